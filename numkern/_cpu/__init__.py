@@ -1,0 +1,1 @@
+"""The CPU back end: one module of `@njit` kernels for each op family."""

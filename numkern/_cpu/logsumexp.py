@@ -1,0 +1,244 @@
+"""logsumexp, softmax and log_softmax, and their derivatives.
+
+A slice is summed up by its `peak`, the largest entry, and its `rest`, the sum of `exp(x - peak)` without
+the peak's own 1. Keeping that 1 apart is what makes results near zero and saturated derivatives accurate.
+A slice with nothing in it has the lowest finite peak and a rest of -1.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from math import inf, nan
+
+from .compiler import inline
+from .simd import Mask, Vector, at_least, exp_nonpositive, full_like, largest_like, log1p, select
+from .tiles import (
+    Entries,
+    Group,
+    Kernel,
+    accumulate,
+    entrywise,
+    fetch_ahead,
+    fold,
+    highest,
+    load,
+    new_sum,
+    slicewise,
+    store,
+    summed,
+    total,
+)
+
+Pair = tuple[Vector, Vector]
+
+
+@entrywise("x")
+def masked(x: Vector, where: Vector) -> Vector:
+    return select(where != 0, x, -inf)
+
+
+@inline
+def gap(x: Vector, peak: Vector) -> Vector:
+    """`x - peak`, and 0 where both are infinite."""
+    return select(x == peak, 0, x - peak)
+
+
+@inline
+def is_dropped(x: Vector, peak: Vector) -> Mask:
+    """Whether an entry's weight is exactly 0: it is -inf, or finite beside +inf."""
+    return x <= select(peak == inf, largest_like(x), -inf)
+
+
+@inline
+def _merge(peak: Vector, rest: Vector, other_peak: Vector, other_rest: Vector) -> Pair:
+    swap = other_peak > peak
+    high_peak, high_rest = select(swap, other_peak, peak), select(swap, other_rest, rest)
+    low_peak, low_rest = select(swap, peak, other_peak), select(swap, rest, other_rest)
+    return high_peak, high_rest + (1 + low_rest) * exp_nonpositive(gap(low_peak, high_peak))
+
+
+@fold("peak", "rest", merge=_merge)
+def normalise(group: Group, x: Entries, terms: Entries | None = None) -> Pair:
+    """Also stores each `exp(x - peak)` in `terms`, with -1 for a dropped entry."""
+    peak = -largest_like(x.missing)
+    for step in range(group.steps):
+        peak = at_least(peak, load(group, x, step))
+    peak = highest(group, peak)
+
+    ties, below = full_like(peak, 0), new_sum(peak)
+    for step in range(group.steps):
+        fetch_ahead(x, step)
+        entry = load(group, x, step)
+        term, is_peak = exp_nonpositive(entry - peak), entry == peak
+        ties += select(is_peak, full_like(peak, 1), 0)
+        below = accumulate(below, step, select(is_peak, 0, term))
+        if terms is not None:
+            fetch_ahead(terms, step)
+            store(group, terms, step, select(entry == -inf, -1, select(is_peak, 1, term)))
+    return peak, total(group, below) + (total(group, ties) - 1)
+
+
+@slicewise("out", "sign")
+def _value(peak: Vector, rest: Vector) -> Pair:
+    return peak + log1p(rest), select(rest >= 0, 1, rest + 1)
+
+
+@slicewise("scale")
+def _scale(rest: Vector) -> Vector:
+    return 1 / (1 + rest)
+
+
+@slicewise("log_total")
+def _log_total(rest: Vector) -> Vector:
+    return log1p(rest)
+
+
+@inline
+def _weight(x: Vector, peak: Vector, scale: Vector) -> Vector:
+    return exp_nonpositive(gap(x, peak)) * scale
+
+
+@inline
+def _weighted(term: Vector, x: Vector, peak: Vector, scale: Vector) -> Vector:
+    """`term` times the entry's weight. A dropped entry gives 0 whatever the term is."""
+    return select(is_dropped(x, peak), 0, _weight(x, peak, scale) * term)
+
+
+@entrywise("out")
+def _softmax(x: Vector, peak: Vector, scale: Vector) -> Vector:
+    return select(x == -inf, 0, _weight(x, peak, scale))
+
+
+@entrywise("out")
+def _rescale(out: Vector, scale: Vector) -> Vector:
+    return select(out < 0, 0, out * scale)
+
+
+@entrywise("out")
+def _log_softmax(x: Vector, peak: Vector, log_total: Vector) -> Vector:
+    return select(x == -inf, x, gap(x, peak) - log_total)
+
+
+logsumexp = signed_logsumexp = Kernel(masked, normalise, _value)
+softmax = Kernel(
+    masked, normalise, _scale, _softmax, whole=(masked, replace(normalise, writes=("out",)), _scale, _rescale)
+)
+log_softmax = Kernel(masked, normalise, _log_total, _log_softmax)
+
+
+# Derivatives. Where one weight is nearly 1, `v - mean(v)` at that entry is tiny and would cancel to
+# nothing. So a mean is kept in two parts: that entry's own `v`, the anchor, and the offset from it.
+
+
+@inline
+def _dominates(x: Vector, peak: Vector, rest: Vector) -> Mask:
+    """Whether the entry has over half the weight."""
+    return x == select(rest < 1, peak, nan)
+
+
+@summed("v_anchor")
+def _anchor(v: Vector, x: Vector, peak: Vector, rest: Vector) -> Vector:
+    return select(_dominates(x, peak, rest), v, 0)
+
+
+@summed("v_offset")
+def _offset(v: Vector, v_anchor: Vector, x: Vector, peak: Vector, scale: Vector) -> Vector:
+    return _weighted(v - v_anchor, x, peak, scale)
+
+
+@entrywise("out")
+def _softmax_jvp(
+    v: Vector,
+    v_anchor: Vector,
+    v_offset: Vector,
+    x: Vector,
+    peak: Vector,
+    scale: Vector,
+    g: Vector | None = None,
+) -> Vector:
+    """`weight * (v - mean(v))`, times the slice's `g` if there is one."""
+    deviation = (v - v_anchor) - v_offset
+    return _weighted(deviation if g is None else deviation * g, x, peak, scale)
+
+
+@entrywise("out")
+def _logsumexp_vjp(g: Vector, x: Vector, peak: Vector, scale: Vector) -> Vector:
+    return _weighted(g, x, peak, scale)
+
+
+@summed("out")
+def _mean(v: Vector, x: Vector, peak: Vector, scale: Vector) -> Vector:
+    return _weighted(v, x, peak, scale)
+
+
+@summed("g_offset", "v_offset", "moment")
+def _moments(
+    g: Vector, g_anchor: Vector, v: Vector, v_anchor: Vector, x: Vector, peak: Vector, scale: Vector
+) -> tuple[Vector, Vector, Vector]:
+    dropped, weight = is_dropped(x, peak), _weight(x, peak, scale)
+    g, v = g - g_anchor, v - v_anchor
+    return select(dropped, 0, weight * g), select(dropped, 0, weight * v), select(dropped, 0, weight * g * v)
+
+
+@entrywise("out")
+def _softmax_hvp(
+    g: Vector,
+    g_anchor: Vector,
+    g_offset: Vector,
+    v: Vector,
+    v_anchor: Vector,
+    v_offset: Vector,
+    moment: Vector,
+    x: Vector,
+    peak: Vector,
+    scale: Vector,
+) -> Vector:
+    covariance = moment - g_offset * v_offset
+    return _weighted(((g - g_anchor) - g_offset) * ((v - v_anchor) - v_offset) - covariance, x, peak, scale)
+
+
+@summed("g_anchor", "g_others")
+def _cotangent_sums(g: Vector, x: Vector, peak: Vector, rest: Vector) -> Pair:
+    dominant, g = _dominates(x, peak, rest), select(is_dropped(x, peak), 0, g)
+    return select(dominant, g, 0), select(dominant, 0, g)
+
+
+@entrywise("out")
+def _log_softmax_vjp(
+    g: Vector, g_anchor: Vector, g_others: Vector, x: Vector, peak: Vector, rest: Vector, scale: Vector
+) -> Vector:
+    """`g - weight * sum(g)`, with `1 - weight` as `rest * scale` at the dominant entry."""
+    plain = g - _weight(x, peak, scale) * (g_anchor + g_others)
+    result = select(_dominates(x, peak, rest), (g_anchor * rest - g_others) * scale, plain)
+    return select(is_dropped(x, peak), 0, result)
+
+
+@entrywise("out")
+def _log_softmax_jvp(v: Vector, v_anchor: Vector, v_offset: Vector, x: Vector, peak: Vector) -> Vector:
+    return select(is_dropped(x, peak), 0, (v - v_anchor) - v_offset)
+
+
+@slicewise("g")
+def _negated_sum(g_anchor: Vector, g_others: Vector) -> Vector:
+    return -(g_anchor + g_others)
+
+
+@slicewise("peak")
+def _spread_nan(peak: Vector, rest: Vector) -> Vector:
+    """With NaN in the slice, even +inf does not settle the other entries' weights."""
+    return select(rest == rest, peak, nan)
+
+
+_WEIGHTS = masked, _spread_nan, _scale
+_MEAN_OF_V = *_WEIGHTS, _anchor, _offset
+
+logsumexp_vjp = Kernel(*_WEIGHTS, _logsumexp_vjp)
+logsumexp_jvp = Kernel(*_WEIGHTS, _mean)
+logsumexp_hvp = Kernel(*_MEAN_OF_V, _softmax_jvp)
+
+softmax_jvp = Kernel(*_MEAN_OF_V, _softmax_jvp)
+softmax_hvp = Kernel(*_WEIGHTS, _anchor, _anchor.renamed(v="g", v_anchor="g_anchor"), _moments, _softmax_hvp)
+
+log_softmax_vjp = Kernel(*_WEIGHTS, _cotangent_sums, _log_softmax_vjp)
+log_softmax_jvp = Kernel(*_MEAN_OF_V, _log_softmax_jvp)
+log_softmax_hvp = Kernel(*_MEAN_OF_V, _cotangent_sums, _negated_sum, _softmax_jvp)

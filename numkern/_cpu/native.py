@@ -1,0 +1,87 @@
+"""Raw memory and calls by address, which let one compiled routine serve arrays of any type and shape."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numba
+import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.extending import intrinsic
+
+from .simd.memory import read_word
+from .simd.tracing import traced
+from .simd.values import INT64, Word, call_llvm
+
+WORD = 8
+_POINTER = ir.IntType(8).as_pointer()
+
+
+def record(*fields: str) -> np.dtype:
+    """A structure of 64-bit integers that Python fills and routines read."""
+    return np.dtype([(field, np.int64) for field in fields], align=True)
+
+
+def reader(layout: np.dtype) -> Callable[[int, int], Any]:
+    """A function for routines: record number `index` of the table at `address`, by reference."""
+
+    def typed(context: Any, address: Any, index: Any) -> Any:
+        def lower(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Any) -> ir.Value:
+            start = builder.add(arguments[0], builder.mul(arguments[1], INT64(layout.itemsize)))
+            return builder.inttoptr(start, context.get_value_type(signature.return_type))
+
+        return numba.from_dtype(layout)(types.int64, types.int64), lower
+
+    read: Callable[[int, int], Any] = intrinsic(typed)
+    return read
+
+
+@intrinsic
+def words(context: Any, address: Any) -> Any:
+    """The 64-bit integers from `address` on, to index."""
+
+    def lower(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Any) -> ir.Value:
+        return builder.inttoptr(arguments[0], INT64.as_pointer())
+
+    return types.CPointer(types.int64)(types.int64), lower
+
+
+@traced
+def invoke(address: Any, arguments: tuple[Any, ...]) -> Any:
+    """Call the routine at `address`."""
+    builder = address.builder
+    function = builder.inttoptr(address.llvm, ir.FunctionType(INT64, [INT64] * len(arguments)).as_pointer())
+    return Word(builder, builder.call(function, [argument.llvm for argument in arguments]))
+
+
+@traced
+def allocate(size: Any) -> Any:
+    """`malloc`: the address of `size` bytes, or 0."""
+    return Word(
+        size.builder, size.builder.ptrtoint(call_llvm(size.builder, "malloc", _POINTER, size.llvm), INT64)
+    )
+
+
+@traced
+def release(address: Any) -> None:
+    call_llvm(address.builder, "free", ir.VoidType(), address.builder.inttoptr(address.llvm, _POINTER))
+
+
+@traced
+def copy_bytes(target: Any, source: Any, size: Any) -> None:
+    pointers = [size.builder.inttoptr(address.llvm, _POINTER) for address in (target, source)]
+    call_llvm(size.builder, "llvm.memcpy.p0.p0.i64", ir.VoidType(), *pointers, size.llvm, ir.IntType(1)(0))
+
+
+@traced
+def array_data(arrays: Any, index: Any) -> Any:
+    """Where the numbers of `arrays[index]` start, given the `id` of a tuple of NumPy arrays.
+
+    This is `PyArray_DATA(PyTuple_GET_ITEM(arrays, index))`. C extensions inline both macros, so the
+    offsets are part of the ABI. Passing arrays as Numba arguments instead would compile once for each
+    dtype, rank, layout and flag.
+    """
+    array = read_word(arrays + tuple.__basicsize__ + index * WORD)
+    return read_word(array + object.__basicsize__)

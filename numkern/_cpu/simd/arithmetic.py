@@ -1,0 +1,77 @@
+"""Lane-wise arithmetic beyond the operators, and folds across the lanes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import numpy as np
+
+from .tracing import traced
+from .values import Mask, Value, Vector
+
+V = TypeVar("V", bound=Value)
+
+
+@traced
+def full_like(x: Vector, number: float) -> Vector:
+    return x.like(number)
+
+
+@traced
+def largest_like(x: Vector) -> Vector:
+    """The largest finite number of `x`'s precision."""
+    return x.like(np.finfo(x.dtype).max)
+
+
+@traced
+def select(condition: Mask, if_true: V | float, if_false: V | float) -> V:
+    model: Any = if_true if isinstance(if_true, Vector) or not isinstance(if_false, Value) else if_false
+    chosen = condition.builder.select(condition.llvm, model.like(if_true).llvm, model.like(if_false).llvm)
+    result: V = type(model)(condition.builder, chosen)
+    return result
+
+
+@traced
+def at_least(x: Vector, bound: Vector | float) -> Vector:
+    """The larger of the two, in one instruction. NaN in `x` stays; NaN in `bound` is ignored."""
+    return select(x < bound, bound, x)
+
+
+@traced
+def at_most(x: Vector, bound: Vector | float) -> Vector:
+    """The smaller of the two, with NaN as in `at_least`."""
+    return select(x > bound, bound, x)
+
+
+@traced
+def magnitude(x: Vector) -> Vector:
+    return abs(x)
+
+
+@traced
+def floor(x: Vector) -> Vector:
+    return x.call("floor")
+
+
+@traced
+def fma(x: Vector, y: Vector | float, z: Vector | float) -> Vector:
+    """`x * y + z`, rounded once."""
+    return x.call("fma", y, z)
+
+
+@traced
+def two_sum(x: Vector, y: Vector) -> tuple[Vector, Vector]:
+    """The rounded sum and, exactly, what the rounding lost."""
+    total = x + y
+    share = total - x
+    return total, (x - (total - share)) + (y - share)
+
+
+def fold_lanes(x: Vector, combine: Callable[[Vector, Vector], Vector]) -> Vector:
+    """Combine all lanes as a balanced tree, and give the result in every lane."""
+    width = x.lanes
+    while x.lanes > 1:
+        half = x.lanes // 2
+        x = combine(x.pick(range(half)), x.pick(range(half, 2 * half)))
+    return x.pick([0] * width)

@@ -1,0 +1,154 @@
+"""exp, expm1, log and log1p on vectors: within 2 ulp, and free of branches and tables."""
+
+from __future__ import annotations
+
+import math
+from math import inf, nan
+
+import numpy as np
+
+from . import coefficients
+from .arithmetic import at_least, at_most, fma, select
+from .tracing import traced
+from .values import FLOAT32, FLOAT64, Vector
+
+LOG2_E = 1 / math.log(2)
+
+# log(2) as a rounded head and the remainder.
+_LOG_2 = {
+    FLOAT32: (0.6931471824645996, -1.904654299957768e-09),
+    FLOAT64: (0.6931471805599453, 2.3190468138462996e-17),
+}
+
+
+def _mantissa_bits(x: Vector) -> int:
+    return int(np.finfo(x.dtype).nmant)
+
+
+def _bias(x: Vector) -> int:
+    return int(np.finfo(x.dtype).maxexp) - 1
+
+
+def _horner(x: Vector, terms: tuple[float, ...]) -> Vector:
+    result = x.like(terms[-1])
+    for term in terms[-2::-1]:
+        result = fma(result, x, term)
+    return result
+
+
+def _rounder(x: Vector) -> float:
+    """Adding this rounds to a whole number and leaves it, biased as an exponent, in the low bits."""
+    return 1.5 * 2.0 ** _mantissa_bits(x) + _bias(x)
+
+
+def _to_power(rounded: Vector) -> Vector:
+    """`2**n` from `n + _rounder`. One step under the normal exponents, that is exactly 0."""
+    return (rounded.bits() << _mantissa_bits(rounded)).as_floats()
+
+
+def _split_exp(x: Vector) -> tuple[Vector, Vector]:
+    """`p` near 1 and `n + _rounder` such that `exp(x) = p * 2**n`."""
+    head, tail = _LOG_2[x.dtype]
+    rounded = fma(x, LOG2_E, _rounder(x))
+    n = rounded - _rounder(x)
+    r = fma(n, -tail, fma(n, -head, x))
+    return _horner(r, (1, 1, *coefficients.EXP[x.dtype.name])), rounded
+
+
+def _split_power(n: Vector) -> tuple[Vector, Vector]:
+    """Two normal numbers whose product is `2**n`, which alone might overflow or underflow."""
+    n = at_most(at_least(n, 2 - 2 * _bias(n)), 2 * _bias(n))
+    half = fma(n, 0.5, _rounder(n))
+    return _to_power(half), _to_power(n - (half - _rounder(n)) + _rounder(n))
+
+
+@traced
+def exp_nonpositive(x: Vector) -> Vector:
+    """`exp(x)` for `x <= 0`, the quickest form. Results under the smallest normal number may be 0."""
+    p, rounded = _split_exp(at_least(x, -_bias(x) / LOG2_E))
+    return p * _to_power(rounded)
+
+
+@traced
+def exp_scaled(x: Vector, factor: Vector | float, power: Vector | float) -> Vector:
+    """`factor * exp(x) * 2**power` for a whole `power`, with no overflow or underflow on the way."""
+    reach = 4 * _bias(x)  # beyond this, no factor or power brings the result back into range
+    p, rounded = _split_exp(at_most(at_least(x, -reach), reach))
+    first, second = _split_power(rounded - _rounder(x) + power)
+    return (first * factor) * p * second
+
+
+@traced
+def exp(x: Vector) -> Vector:
+    return exp_scaled(x, 1, 0)
+
+
+@traced
+def expm1(x: Vector) -> Vector:
+    head, tail = _LOG_2[x.dtype]
+    bounded = at_most(at_least(x, -_mantissa_bits(x)), (_bias(x) + 1.25) / LOG2_E)
+    rounded = fma(bounded, LOG2_E, _rounder(x))
+    n = rounded - _rounder(x)
+    exact, slip = fma(n, -head, bounded), n * -tail
+    r = exact + slip
+    curve = fma(r * r, _horner(r, coefficients.EXPM1[x.dtype.name]), slip)
+    half = _to_power(rounded - 1)  # 2**n itself overflows just before the result does
+    result = 2 * fma(half, curve, fma(half, exact, half - 0.5))
+    return select(abs(x) < np.finfo(x.dtype).eps / 4, x, result)
+
+
+def _exponent_field(x: Vector) -> Vector:
+    """The biased exponent of a nonnegative `x`. AVX2 cannot convert 64-bit integers, hence the bits."""
+    whole = x.like(2.0 ** _mantissa_bits(x))
+    return ((x.bits() >> _mantissa_bits(x)) | whole.bits()).as_floats() - whole
+
+
+@traced
+def exponent(x: Vector) -> Vector:
+    """`floor(log2(|x|))` of a normal number; one less than the lowest for zero and subnormals."""
+    return _exponent_field(abs(x)) - _bias(x)
+
+
+def _split_log(x: Vector) -> tuple[Vector, Vector]:
+    """`m` within a factor `sqrt(2)` of 1 and a whole `n` such that `x = m * 2**n`, for normal `x > 0`."""
+    lowest = x.like(math.sqrt(0.5)).bits()
+    shifted = x.bits() + (x.like(1).bits() - lowest)
+    m = ((shifted & (2 ** _mantissa_bits(x) - 1)) + lowest).as_floats()
+    return m, _exponent_field(shifted.as_floats()) - _bias(x)
+
+
+def _join_log(f: Vector, n: Vector) -> Vector:
+    """`log((1 + f) * 2**n)`."""
+    head, tail = _LOG_2[f.dtype]
+    s = f / (2 + f)
+    square = s * s
+    # 2 * s = f - s * f: starting from the exact f leaves the division's error in a small term.
+    correction = fma(square, _horner(square, coefficients.LOG[f.dtype.name]), -f)
+    return fma(n, head, f + fma(s, correction, n * tail))
+
+
+def _with_log_limits(x: Vector, result: Vector) -> Vector:
+    """`result`, corrected where `x` is zero, negative, infinite or NaN."""
+    return select(x > 0, select(x < inf, result, x), select(x == 0, x.like(-inf), nan))
+
+
+@traced
+def log_scaled(x: Vector, power: Vector | float) -> Vector:
+    """`log(x * 2**power)` for a whole `power`, with no overflow or underflow on the way."""
+    subnormal, lift = x < np.finfo(x.dtype).tiny, _mantissa_bits(x)
+    m, n = _split_log(x * select(subnormal, x.like(2.0**lift), 1))
+    return _with_log_limits(x, _join_log(m - 1, n + select(subnormal, x.like(power) - lift, power)))
+
+
+@traced
+def log(x: Vector) -> Vector:
+    return log_scaled(x, 0)
+
+
+@traced
+def log1p(x: Vector) -> Vector:
+    rounded = 1 + x
+    m, n = _split_log(rounded)
+    lost = x - (rounded - 1)
+    f = fma(lost, _to_power(_rounder(x) - at_most(n, _bias(x))), m - 1)
+    return _with_log_limits(rounded, _join_log(f, n))

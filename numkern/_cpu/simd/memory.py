@@ -1,0 +1,81 @@
+"""Loads and stores at raw addresses. None needs alignment, and none touches a byte beyond its count."""
+
+from __future__ import annotations
+
+import functools
+
+from llvmlite import ir
+
+from .target import REGISTER_BYTES, VECTOR_BYTES
+from .values import INT32, INT64, Mask, Vector, Word, branch, call_llvm, llvm_suffix, splat
+
+CACHE_LINE = 64
+
+
+def read(address: Word, llvm_type: ir.Type) -> ir.Value:
+    return address.builder.load(address.builder.inttoptr(address.llvm, llvm_type.as_pointer()), align=1)
+
+
+def write(address: Word, llvm: ir.Value) -> None:
+    address.builder.store(llvm, address.builder.inttoptr(address.llvm, llvm.type.as_pointer()), align=1)
+
+
+def read_word(address: Word) -> Word:
+    return Word(address.builder, read(address, INT64))
+
+
+def first_lanes(count: Word, like: Vector) -> Mask:
+    """True in the lanes under `count`, which must fit 32 bits."""
+    builder, integers = count.builder, like.bits().llvm.type
+    bound = splat(builder, builder.trunc(count.llvm, integers.element), like.lanes)
+    return Mask(builder, builder.icmp_signed("<", integers(list(range(like.lanes))), bound))
+
+
+def load_splat(address: Word, like: Vector) -> Vector:
+    return Vector(like.builder, splat(like.builder, read(address, like.llvm.type.element), like.lanes))
+
+
+def load_first(address: Word, count: Word, fill: Vector) -> Vector:
+    """Up to `count` numbers, with `fill` in the lanes left over."""
+    builder, vector = fill.builder, fill.llvm.type
+
+    def masked() -> Vector:
+        pointer = builder.inttoptr(address.llvm, vector.as_pointer())
+        arguments = pointer, INT32(1), first_lanes(count, fill).llvm, fill.llvm
+        return Vector(
+            builder, call_llvm(builder, f"llvm.masked.load.{llvm_suffix(vector)}.p0", vector, *arguments)
+        )
+
+    loaded: Vector = branch(count < fill.lanes, masked, lambda: Vector(builder, read(address, vector)))
+    return loaded
+
+
+def store_first(address: Word, count: Word, x: Vector) -> None:
+    """Store up to `count` lanes."""
+    branch(count < x.lanes, lambda: _store_tail(address, count, x), lambda: write(address, x.llvm))
+
+
+def _store_tail(address: Word, count: Word, x: Vector) -> None:
+    """Halve down to one register, because a masked store costs a dozen plain ones on AMD processors."""
+    builder, half = x.builder, x.lanes // 2
+    if x.lanes * x.dtype.itemsize <= REGISTER_BYTES:
+        pointer = builder.inttoptr(address.llvm, x.llvm.type.as_pointer())
+        arguments = x.llvm, pointer, INT32(1), first_lanes(count, x).llvm
+        with builder.if_then((count > 0).llvm):
+            call_llvm(builder, f"llvm.masked.store.{llvm_suffix(x.llvm.type)}.p0", ir.VoidType(), *arguments)
+        return
+    low, high = x.pick(range(half)), x.pick(range(half, x.lanes))
+
+    def past_the_low_half() -> None:
+        write(address, low.llvm)
+        _store_tail(address + half * x.dtype.itemsize, count - half, high)
+
+    branch(count < half, functools.partial(_store_tail, address, count, low), past_the_low_half)
+
+
+def prefetch(address: Word) -> None:
+    """Start fetching a vector into the second-level cache. Any address is harmless."""
+    builder = address.builder
+    for offset in range(0, VECTOR_BYTES, CACHE_LINE):
+        pointer = builder.inttoptr((address + offset).llvm, ir.IntType(8).as_pointer())
+        call_llvm(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, INT32(0), INT32(2), INT32(1))

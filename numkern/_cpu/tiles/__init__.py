@@ -1,0 +1,29 @@
+"""Run a kernel's stages over arrays of any layout, a cache-sized tile at a time.
+
+A tile is a few slices by a stretch of their length. Its *lines* are contiguous and are what vectors
+run over: either each line is a slice ("along"), or it holds one entry of each slice ("across").
+Operands that are not laid out that way, or have another dtype, pass through a small buffer, so each
+stage is compiled once for a precision.
+
+A *bundle* is the slices that share tiles, and a *block* is one tile of a bundle.
+"""
+
+from .groups import Entries, Group, accumulate, fetch_ahead, highest, load, new_sum, store, total
+from .kernel import Kernel, entrywise, fold, slicewise, summed
+
+__all__ = [
+    "Entries",
+    "Group",
+    "Kernel",
+    "accumulate",
+    "entrywise",
+    "fetch_ahead",
+    "fold",
+    "highest",
+    "load",
+    "new_sum",
+    "slicewise",
+    "store",
+    "summed",
+    "total",
+]

@@ -1,0 +1,102 @@
+"""What a stage loops over: the vectors of one slice, or of as many slices as there are lanes.
+
+The same loop serves both. The only difference is whether its result is then folded across the lanes.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+from math import inf
+from typing import Any, NamedTuple
+
+from ..simd import Vector, at_least, select
+from ..simd.arithmetic import fold_lanes
+from ..simd.memory import first_lanes, load_first, prefetch, store_first
+from ..simd.tracing import traced
+from ..simd.values import branch
+
+_STRETCH = 8  # terms that a lane adds plainly before their rounding error is set aside
+
+
+class Group(NamedTuple):
+    steps: Any  # how many vectors
+    width: Any  # the numbers left in the line at the first step
+    advance: Any  # and how many each step uses up: 0 when the lanes are different slices
+
+
+class Entries(NamedTuple):
+    address: Any
+    stride: Any
+    ahead: Any
+    missing: Vector  # what lanes past the end read as: -inf
+
+
+class Sum(NamedTuple):
+    settled: Vector
+    recent: Vector
+
+
+def count(group: Group, step: Any) -> Any:
+    return group.width - step * group.advance
+
+
+@traced
+def load(group: Group, entries: Entries, step: Any) -> Vector:
+    address = entries.address + step * entries.stride
+    return load_first(address, count(group, step), entries.missing)
+
+
+@traced
+def fetch_ahead(entries: Entries, step: Any) -> None:
+    """Have memory deliver later entries while this step computes."""
+    prefetch(entries.address + entries.ahead + step * entries.stride)
+
+
+@traced
+def store(group: Group, entries: Entries, step: Any, x: Vector) -> None:
+    store_first(entries.address + step * entries.stride, count(group, step), x)
+
+
+def without_tail(group: Group, step: Any, x: Vector) -> Vector:
+    """`x` with 0 in the lanes past the end."""
+    left = count(group, step)
+    result: Vector = branch(left < x.lanes, lambda: select(first_lanes(left, x), x, 0), lambda: x)
+    return result
+
+
+def _over_slice(group: Group, x: Vector, combine: Callable[[Vector, Vector], Vector]) -> Vector:
+    result: Vector = branch(group.advance > 0, lambda: fold_lanes(x, combine), lambda: x)
+    return result
+
+
+@traced
+def highest(group: Group, x: Vector) -> Vector:
+    """Each slice's maximum, from a running maximum without NaN."""
+    return _over_slice(group, x, at_least)
+
+
+@traced
+def new_sum(like: Vector) -> Sum:
+    return Sum(like.like(0), like.like(0))
+
+
+@traced
+def accumulate(running: Sum, step: Any, term: Vector) -> Sum:
+    """Add `term` by Kahan's method, applied every few steps so that it costs next to nothing."""
+    recent = running.recent + term
+
+    def settle() -> tuple[Vector, Vector]:
+        settled = running.settled + recent
+        return settled, select(abs(settled) < inf, (running.settled - settled) + recent, 0)
+
+    due = (step & (_STRETCH - 1)).equals(_STRETCH - 1)
+    return Sum(*branch(due, settle, lambda: (running.settled, recent)))
+
+
+@traced
+def total(group: Group, running: Sum | Vector) -> Vector:
+    """Each slice's sum."""
+    return _over_slice(
+        group, running.settled + running.recent if isinstance(running, Sum) else running, operator.add
+    )

@@ -1,0 +1,215 @@
+"""Lay a kernel's stages out as phases of steps, with the copies and buffers that they need."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from ..._stages import Kind, Stage
+from ..simd import Vector
+from ..simd.memory import CACHE_LINE
+from ..simd.target import VECTOR_BYTES
+from ..simd.tracing import traced
+from .copies import Pattern, copy_routine
+from .loops import Role, stage_routine
+from .records import EACH_BLOCK, EARLIER, FIRST_ARRAY, LENGTH, MERGED, ONCE, ONE, SCRATCH, SLICES, View
+from .tiling import KIB, Tiling, ceil_div
+
+_ABSENT = View(SCRATCH, 0, 0, 0)
+_LEAD_BYTES = 4 * KIB  # prefetching this far ahead covers the memory's latency
+
+
+class Step(NamedTuple):
+    routine: int
+    views: tuple[View, ...]
+    lines: int
+    width: int
+    along: int = 0
+
+
+@dataclass
+class Phase:
+    kind: int
+    steps: list[Step] = field(default_factory=list)
+    merge: Step | None = None
+    result_offset: int = 0
+    result_bytes: int = 0
+
+
+@dataclass(eq=False)
+class _Value:
+    view: View
+    role: Role
+    # Entries in a buffer last for one tile, so each phase that reads them repeats these first.
+    recipe: tuple[Step, ...] = ()
+
+
+@traced
+def _add_halves(*sums: Vector) -> tuple[Vector, ...]:
+    """The merge of a summed stage."""
+    half = len(sums) // 2
+    return tuple(earlier + later for earlier, later in zip(sums[:half], sums[half:], strict=True))
+
+
+def _padded(nbytes: int) -> int:
+    return ceil_div(nbytes, VECTOR_BYTES) * VECTOR_BYTES
+
+
+class Schedule:
+    def __init__(self, tiling: Tiling, stages: list[Stage]) -> None:
+        self._tiling, self._work = tiling, tiling.work
+        self._size = self._work.precision.itemsize
+        self._whole = tiling.count(reduced=True) == 1
+        self._shape = (SLICES, LENGTH) if tiling.along else (LENGTH, SLICES)
+        self._slot_bytes = _padded(tiling.slices * self._size)
+        slots = sum(operand.per_slice for operand in self._work.operands)
+        slots += sum(len(stage.makes) for stage in stages if stage.kind is not Kind.ENTRYWISE)
+        self._used_state = 0
+        self.state_bytes = self.scratch_bytes = slots * self._slot_bytes
+        self.phases = [Phase(ONCE)]
+        self._outputs = {operand.name: k for k, operand in enumerate(self._work.operands) if operand.written}
+        self._values: dict[str, _Value] = {}
+        for k, operand in enumerate(self._work.operands):
+            if not operand.written:
+                self._values[operand.name] = (
+                    self._slice_input(k) if operand.per_slice else self._entry_input(k)
+                )
+        for stage in stages:
+            self._add_stage(stage)
+        self._finish()
+
+    def _append(self, kind: int, steps: tuple[Step, ...]) -> Phase:
+        """Add steps to the last phase if they can share it, without repeating one that it has."""
+        kind = ONCE if self._whole else kind
+        if kind == MERGED or self.phases[-1].kind != kind:
+            self.phases.append(Phase(kind))
+        phase = self.phases[-1]
+        phase.steps += [step for step in dict.fromkeys(steps) if step not in phase.steps]
+        return phase
+
+    def _slot(self) -> View:
+        self._used_state += self._slot_bytes
+        return View(SCRATCH, self._used_state - self._slot_bytes, 0, self._size)
+
+    def _buffer(self, lines: int, width: int) -> View:
+        pitch = _padded(width * self._size)
+        pitch += CACHE_LINE if pitch % KIB == 0 else 0  # keeps a column out of a single cache set
+        view = View(SCRATCH, self.scratch_bytes, pitch if lines > 1 else 0, self._size)
+        self.scratch_bytes += pitch * lines
+        return view
+
+    def _slice_array(self, operand: int) -> View:
+        return View(FIRST_ARRAY + operand, 0, 0, self._work.axes[self._tiling.slice_axis].strides[operand])
+
+    def _entry_array(self, operand: int) -> View:
+        tiling = self._tiling
+        line_stride, lane_stride = tiling.strides(operand)
+        if not tiling.along:
+            ahead = 2 * VECTOR_BYTES if self._whole else tiling.length * line_stride
+        elif not self._whole:
+            ahead = tiling.length * lane_stride
+        else:
+            ahead = line_stride * ceil_div(_LEAD_BYTES, max(tiling.length, 1) * self._size)
+        return View(FIRST_ARRAY + operand, 0, line_stride, lane_stride, ahead)
+
+    def _copy(self, operand: int, array: View, buffer: View, shape: tuple[int, int]) -> Step:
+        _, dtype, _, written = self._work.operands[operand]
+        if buffer.lane_stride == 0:
+            pattern = Pattern.SPREAD
+        elif array.lane_stride == dtype.itemsize:
+            pattern = Pattern.LINES
+        else:
+            pattern = Pattern.TRANSPOSED if array.line_stride == dtype.itemsize else Pattern.SCATTERED
+        address = copy_routine(pattern, dtype, self._work.precision, not written)
+        return Step(address, (buffer, array) if written else (array, buffer), *shape)
+
+    def _is_direct_per_slice(self, operand: int) -> bool:
+        adjacent = self._tiling.slices == 1 or self._slice_array(operand).lane_stride == self._size
+        return adjacent and self._work.operands[operand].dtype == self._work.precision
+
+    def _slice_input(self, operand: int) -> _Value:
+        if self._is_direct_per_slice(operand):
+            return _Value(self._slice_array(operand), Role.PER_SLICE)
+        slot = self._slot()
+        self._append(ONCE, (self._copy(operand, self._slice_array(operand), slot, (ONE, SLICES)),))
+        return _Value(slot, Role.PER_SLICE)
+
+    def _entry_input(self, operand: int) -> _Value:
+        array, tiling = self._entry_array(operand), self._tiling
+        if tiling.is_direct(operand):
+            return _Value(array, Role.ENTRIES)
+        # Along a broadcast axis, one line or one vector stands for all.
+        lines, width = self._shape
+        buffer = self._buffer(
+            tiling.lines if array.line_stride else 1, tiling.width if array.lane_stride else 1
+        )
+        if not array.lane_stride:
+            buffer, width = buffer._replace(lane_stride=0), ONE
+        if not array.line_stride and tiling.lines:
+            lines = ONE
+        return _Value(buffer, Role.ENTRIES, (self._copy(operand, array, buffer, (lines, width)),))
+
+    def _entry_target(self, name: str) -> View:
+        if name in self._outputs and name in self._values:  # a later stage finishes it in place
+            return self._values[name].view
+        if name in self._outputs and self._tiling.is_direct(self._outputs[name]):
+            return self._entry_array(self._outputs[name])
+        return self._buffer(self._tiling.lines, self._tiling.width)
+
+    def _slice_target(self, name: str, stage: Stage) -> View:
+        final = self._whole or stage.kind is Kind.SLICEWISE  # partial results must stay in scratch
+        if final and name in self._outputs and self._is_direct_per_slice(self._outputs[name]):
+            return self._slice_array(self._outputs[name])
+        return self._slot()
+
+    def _add_stage(self, stage: Stage) -> None:
+        taken = [self._values[name] if name else _Value(_ABSENT, Role.ABSENT) for name in stage.takes]
+        stored = {name: _Value(self._entry_target(name), Role.ENTRIES) for name in stage.writes}
+        if stage.kind is Kind.ENTRYWISE:
+            made = {name: _Value(self._entry_target(name), Role.ENTRIES) for name in stage.makes}
+        else:
+            made = {name: _Value(self._slice_target(name, stage), Role.PER_SLICE) for name in stage.makes}
+        if stored:  # they take the place of the last, optional, parameters
+            taken[-len(stored) :] = stored.values()
+        roles = tuple(value.role for value in taken)
+        address = stage_routine(stage.kind, stage.function, roles, len(made), self._work.precision)
+        views = tuple(value.view for value in (*taken, *made.values()))
+        self._values |= stored | made
+        if stage.kind is Kind.SLICEWISE:
+            self._append(ONCE, (Step(address, views, ONE, SLICES),))
+            return
+        steps = (
+            *(step for value in taken for step in value.recipe),
+            Step(address, views, *self._shape, self._tiling.along),
+        )
+        if stage.kind is Kind.ENTRYWISE:
+            for value in made.values():
+                value.recipe = steps
+            return
+        phase = self._append(MERGED, steps)
+        if not self._whole:
+            self._add_merge(phase, stage, [value.view for value in made.values()])
+
+    def _add_merge(self, phase: Phase, stage: Stage, slots: list[View]) -> None:
+        phase.result_offset, phase.result_bytes = slots[0].offset, len(slots) * self._slot_bytes
+        earlier = [slot._replace(origin=EARLIER, offset=slot.offset - phase.result_offset) for slot in slots]
+        merge, roles = stage.merge or _add_halves, (Role.PER_SLICE,) * 2 * len(slots)
+        address = stage_routine(Kind.SLICEWISE, merge, roles, len(slots), self._work.precision)
+        phase.merge = Step(address, (*earlier, *slots, *slots), ONE, SLICES)
+
+    def _finish(self) -> None:
+        """Compute the entries that were asked for, and copy out whatever was made in a buffer."""
+        for name, operand in self._outputs.items():
+            value = self._values[name]
+            buffered = value.view.origin == SCRATCH
+            if value.role is Role.ENTRIES:
+                copy = (
+                    (self._copy(operand, self._entry_array(operand), value.view, self._shape),)
+                    if buffered
+                    else ()
+                )
+                self._append(EACH_BLOCK, value.recipe + copy)
+            elif buffered:
+                self._append(
+                    ONCE, (self._copy(operand, self._slice_array(operand), value.view, (ONE, SLICES)),)
+                )

@@ -1,0 +1,174 @@
+"""The arrays of one call: gathered on one device, run through a kernel, and answered in kind."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .._work import Launcher
+from .devices import CPU, Device
+from .kinds import Found, Restore, identify
+from .lowering import lower
+from .task import Layout, Layouts, Shape, Task
+
+Describe = Callable[..., Task]  # takes the layouts, then the op's options
+_PLANS_KEPT = 2048
+
+
+class _Plan(NamedTuple):
+    launch: Launcher
+    inputs: tuple[str, ...]
+    results: tuple[tuple[Shape, Shape, np.dtype], ...]
+    entrywise: bool  # whether the first result may replace an input entry for entry
+
+
+def _layouts(weak: tuple[str, ...], described: tuple[Any, ...]) -> Layouts:
+    fields = (described[k : k + 4] for k in range(0, len(described), 4))
+    return {name: Layout(shape, strides, dtype, name in weak) for name, shape, strides, dtype in fields}
+
+
+@functools.lru_cache(_PLANS_KEPT)
+def _plan(
+    device: Device,
+    describe: Describe,
+    options: tuple[Any, ...],
+    weak: tuple[str, ...],
+    described: tuple[Any, ...],
+) -> _Plan:
+    layouts = _layouts(weak, described)
+    task = describe(layouts, *options)
+    work, inputs, results = lower(task, layouts)
+    launch = device.plan(work) if work.slices else lambda arrays: None
+    return _Plan(launch, inputs, tuple(layout[:3] for layout in results), not task.results[0].per_slice)
+
+
+@functools.lru_cache(_PLANS_KEPT)
+def _examined(check: Callable[..., Any], options: tuple[Any, ...], *described: tuple[Any, ...]) -> Any:
+    return check(_layouts(*described), *options)
+
+
+class Arguments:
+    """`required` names the arguments for which None is an error; any other None is left out."""
+
+    __slots__ = "_placed", "_restore", "_weak", "arrays", "device"
+
+    def __init__(self, given: dict[str, Any], required: tuple[str, ...]) -> None:
+        self.device = CPU
+        self.arrays: dict[str, Any] = {}
+        self._restore: Restore | None = None
+        self._weak: tuple[str, ...] = ()
+        self._placed: str | None = None  # the argument that settled the device
+        self._add(given, required)
+
+    def _add(self, given: dict[str, Any], required: tuple[str, ...]) -> None:
+        loose = None
+        for name, value in given.items():
+            if type(value) is np.ndarray and self.device is CPU and not value.dtype.hasobject:
+                self.arrays[name] = value
+                self._placed = self._placed or name
+            elif value is not None or name in required:
+                found = self._identify(name, value)
+                self.arrays[name] = found.array
+                if found.device is None:
+                    loose = [*(loose or ()), name]
+        for name in loose or ():
+            self.arrays[name] = self.device.upload(self.arrays[name])
+            if type(given[name]) in (float, int, bool, complex):
+                self._weak += (name,)
+
+    def _identify(self, name: str, value: Any) -> Found:
+        found = identify(name, value)
+        if found.device is not None:
+            if self._placed is None:
+                self.device, self._placed = found.device, name
+            elif found.device != self.device:
+                raise ValueError(f"{self._placed} is on {self.device}, but {name} is on {found.device}")
+            self._restore = self._restore or found.restore
+        return found
+
+    def including(self, given: dict[str, Any]) -> Arguments:
+        """These arguments and some more, all required, on the same device."""
+        wider = self.with_arrays({})
+        wider._placed = self._placed or next(iter(self.arrays))
+        wider._add(given, tuple(given))
+        return wider
+
+    def with_arrays(self, arrays: dict[str, Any]) -> Arguments:
+        """These arguments and some arrays that a kernel made."""
+        wider = Arguments.__new__(Arguments)
+        wider.device, wider._restore, wider._weak, wider._placed = (
+            self.device,
+            self._restore,
+            self._weak,
+            self._placed,
+        )
+        wider.arrays = self.arrays | arrays
+        return wider
+
+    def _describe(self) -> tuple[Any, ...]:
+        """Names and layouts as one flat tuple, the quickest key to build and to hash."""
+        described: tuple[Any, ...] = ()
+        for name, array in self.arrays.items():
+            described += name, array.shape, array.strides, array.dtype
+        return described
+
+    def examine(self, check: Callable[..., Any], *options: Hashable) -> Any:
+        """`check(layouts, *options)`, remembered."""
+        return _examined(check, options, self._weak, self._describe())
+
+    def run(self, describe: Describe, options: tuple[Hashable, ...]) -> list[Any]:
+        """Run the task `describe(layouts, *options)`, and return its results as the device's arrays."""
+        device = self.device
+        launch, inputs, layouts, _ = _plan(device, describe, options, self._weak, self._describe())
+        results = []
+        for layout in layouts:
+            results.append(device.empty(*layout))
+        launch((*map(self.arrays.__getitem__, inputs), *results))
+        return results
+
+    def call(self, describe: Describe, options: tuple[Hashable, ...], out: Any = None) -> Any:
+        """Run a task and return its first result, to the user."""
+        if out is None:
+            return self.give(self.run(describe, options)[0])
+        self.run_into(describe, options, out)
+        return out
+
+    def writable(self, out: Any) -> Any:
+        """The device's view of `out=`."""
+        found = identify("out", out)
+        if not found.is_view:
+            raise TypeError(f"out must be an array that can be written to, not {type(out).__name__}")
+        if found.device != self.device:
+            raise ValueError(f"out is on {found.device}, but the input is on {self.device}")
+        if isinstance(found.array, np.ndarray) and not found.array.flags.writeable:
+            raise ValueError("out is read-only")
+        return found.array
+
+    def run_into(self, describe: Describe, options: tuple[Hashable, ...], out: Any) -> list[Any]:
+        """Like `run`, with the first result stored in the user's `out`."""
+        device, target = self.device, self.writable(out)
+        plan = _plan(device, describe, options, self._weak, self.with_arrays({"out": target})._describe())
+        inputs = [self.arrays[name] for name in plan.inputs]
+        overlapping = [array for array in inputs if device.may_overlap(array, target)]
+        if overlapping and not (
+            plan.entrywise and all(self._coincide(array, target) for array in overlapping)
+        ):
+            results = self.run(describe, options)
+            device.copy(results[0], target)
+        else:
+            results = [target, *(device.empty(*layout) for layout in plan.results[1:])]
+            plan.launch((*inputs, *results))
+        return results
+
+    def _coincide(self, first: Any, second: Any) -> bool:
+        alike = (first.shape, first.strides, first.dtype) == (second.shape, second.strides, second.dtype)
+        return alike and self.device.address(first) == self.device.address(second)
+
+    def give(self, result: Any) -> Any:
+        """A device's array as the kind of array that the user passed."""
+        if self._restore is not None:
+            return self._restore(result)
+        return result if result.ndim or self.device is not CPU else result[()]

@@ -1,0 +1,66 @@
+"""Checks on `axis`, flags and shapes."""
+
+from __future__ import annotations
+
+import operator
+from typing import Any
+
+import numpy as np
+from numpy.exceptions import AxisError
+
+from .task import Layouts, Shape
+
+AxisLike = int | tuple[int, ...] | None
+
+
+def _as_integer(axis: Any) -> int:
+    if isinstance(axis, bool | np.bool_) or not hasattr(axis, "__index__") or getattr(axis, "ndim", 0):
+        raise TypeError(f"axis must be None, an integer or a tuple of integers, not {axis!r}")
+    return operator.index(axis)
+
+
+def as_axis(axis: Any) -> AxisLike:
+    """`axis` in plain integers. Plans are looked up by it, where `True` and `1.0` would pass for 1."""
+    if axis is None or type(axis) is int:
+        return axis
+    return tuple(map(_as_integer, axis)) if isinstance(axis, tuple) else _as_integer(axis)
+
+
+def as_flag(name: str, flag: Any) -> bool:
+    if flag is True or flag is False:
+        return flag
+    if isinstance(flag, int | np.integer | np.bool_):
+        return bool(flag)
+    raise ValueError(f"{name} must be True or False, not {flag!r}")
+
+
+def reduced_axes(axis: AxisLike, ndim: int) -> Shape:
+    if axis is None:
+        return tuple(range(ndim))
+    if ndim == 0 and axis in (0, -1):  # as NumPy's and SciPy's reductions allow
+        return ()
+    given = axis if isinstance(axis, tuple) else (axis,)
+    for each in given:
+        if not -ndim <= each < ndim:
+            raise AxisError(each, ndim)
+    axes = sorted(each % ndim for each in given)
+    if len(set(axes)) < len(axes):
+        raise ValueError(f"axis names the same axis twice: {axis}")
+    return tuple(axes)
+
+
+def broadcasts_to(shape: Shape, target: Shape) -> bool:
+    pairs = zip(reversed(shape), reversed(target), strict=False)
+    return len(shape) <= len(target) and all(extent in (1, wanted) for extent, wanted in pairs)
+
+
+def broadcast_shape(layouts: Layouts, names: list[str]) -> Shape:
+    """Unlike `numpy.broadcast_shapes`, this names the arguments and takes 64 dimensions."""
+    shapes = [layouts[name].shape for name in names]
+    ndim = max(map(len, shapes))
+    padded = [(1,) * (ndim - len(shape)) + shape for shape in shapes]
+    common = tuple(0 if 0 in extents else max(extents) for extents in zip(*padded, strict=True))
+    if not all(broadcasts_to(shape, common) for shape in shapes):
+        found = " and ".join(f"{name} of shape {shape}" for name, shape in zip(names, shapes, strict=True))
+        raise ValueError(f"{found} do not broadcast together")
+    return common

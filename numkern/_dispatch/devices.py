@@ -1,0 +1,52 @@
+"""What the dispatcher needs from the place where arrays live, and the CPU's answer."""
+
+from __future__ import annotations
+
+from typing import Any, Protocol
+
+import numpy as np
+
+from .._work import Launcher, Work
+from .task import Shape
+
+
+class Device(Protocol):
+    """Its arrays have `shape`, `strides` in bytes and a NumPy `dtype`. Its `str` is for messages."""
+
+    def plan(self, work: Work) -> Launcher: ...
+
+    def empty(self, shape: Shape, strides: Shape, dtype: np.dtype) -> Any: ...
+
+    def upload(self, array: np.ndarray) -> Any: ...
+
+    def address(self, array: Any) -> int: ...
+
+    def may_overlap(self, first: Any, second: Any) -> bool: ...
+
+    def copy(self, source: Any, target: Any) -> None: ...
+
+
+class _Cpu:
+    def __str__(self) -> str:
+        return "the CPU"
+
+    def plan(self, work: Work) -> Launcher:
+        return work.plan("numkern._cpu")
+
+    def empty(self, shape: Shape, strides: Shape, dtype: np.dtype) -> np.ndarray:
+        return np.ndarray(shape, dtype, None, 0, strides)
+
+    def upload(self, array: np.ndarray) -> np.ndarray:
+        return array
+
+    def address(self, array: np.ndarray) -> int:
+        return int(array.__array_interface__["data"][0])
+
+    def may_overlap(self, first: np.ndarray, second: np.ndarray) -> bool:
+        return np.may_share_memory(first, second)
+
+    def copy(self, source: np.ndarray, target: np.ndarray) -> None:
+        np.copyto(target, source)
+
+
+CPU: Device = _Cpu()

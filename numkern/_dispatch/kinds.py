@@ -1,0 +1,77 @@
+"""What kind of array something is: where it lives, how to read it, and how to give a result in kind."""
+
+from __future__ import annotations
+
+import functools
+import numbers
+import sys
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .devices import CPU, Device
+
+Restore = Callable[[Any], Any]
+
+
+class Found(NamedTuple):
+    array: Any
+    device: Device | None  # None for numbers and lists, which go wherever the arrays are
+    restore: Restore | None = None  # from the device's own kind of array to the user's
+    is_view: bool = False  # whether writing to `array` reaches the user's
+
+
+def _is_a(value: Any, module: str, name: str) -> bool:
+    """`isinstance` without importing an optional package."""
+    return isinstance(value, getattr(sys.modules.get(module), name, ()))
+
+
+def _numpy_array(name: str, value: Any) -> np.ndarray:
+    try:
+        array = np.asarray(value)
+    except ValueError as error:
+        raise ValueError(f"{name} is not a regular array: {error}") from None
+    if array.dtype.kind != "O":
+        return array
+    for item in array.flat:
+        if not isinstance(item, numbers.Number | np.bool_):
+            raise TypeError(f"{name} must hold numbers, not {type(item).__name__}")
+    is_complex = any(isinstance(item, complex | np.complexfloating) for item in array.flat)
+    try:
+        return array.astype(complex if is_complex else float)
+    except OverflowError:
+        raise ValueError(f"{name} holds a number too large for float64") from None
+
+
+def _namespace_of(name: str, value: Any) -> Any:
+    if not _is_a(value, "torch", "Tensor"):
+        return value.__array_namespace__() if hasattr(value, "__array_namespace__") else None
+    if value.requires_grad:
+        raise TypeError(f"{name} is a tensor that requires grad, which would be lost; detach it first")
+    return sys.modules["torch"]
+
+
+def _in_namespace(name: str, value: Any, namespace: Any) -> Found:
+    restore = functools.partial(namespace.asarray, device=value.device)
+    try:
+        return Found(np.from_dlpack(value), CPU, restore, is_view=True)
+    except (AttributeError, BufferError, RuntimeError, TypeError, ValueError):  # DLPack lacks some dtypes
+        try:
+            return Found(_numpy_array(name, value), CPU, restore)
+        except (RuntimeError, TypeError) as error:
+            raise TypeError(f"{name} cannot be read as an array on the CPU: {error}") from None
+
+
+def identify(name: str, value: Any) -> Found:
+    if type(value) in (float, int, bool, complex, list, tuple, range) or isinstance(value, np.generic):
+        return Found(_numpy_array(name, value), None)
+    if _is_a(value, "numpy.ma", "MaskedArray"):
+        raise TypeError(f"{name} is a masked array; pass its data, and the entries to keep as where=")
+    if isinstance(value, np.ndarray):
+        return Found(_numpy_array(name, value), CPU, is_view=value.dtype.kind != "O")
+    if _is_a(value, "dask.array", "Array"):
+        raise TypeError(f"{name} is a Dask array; use the functions in numkern.dask")
+    if (namespace := _namespace_of(name, value)) is not None:
+        return _in_namespace(name, value, namespace)
+    return Found(_numpy_array(name, value), CPU)

@@ -1,0 +1,103 @@
+"""From a task on the user's shapes to a back end's work: broadcast as strides, then sort and merge axes."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+
+from .._work import Axis, Operand, Work
+from .axes import broadcasts_to
+from .task import Layout, Layouts, Result, Shape, Task
+
+
+class Lowered(NamedTuple):
+    work: Work
+    inputs: tuple[str, ...]  # the arguments to pass, before the results
+    results: tuple[Layout, ...]
+
+
+def _positions(ndim: int, lacks: Shape, rank: int) -> list[int]:
+    """Which axes of the task the axes of an operand stand for."""
+    present = [k for k in range(ndim) if k not in lacks]
+    return present[len(present) - rank :]
+
+
+def _aligned_strides(name: str, layout: Layout, lacks: Shape, shape: Shape) -> Shape:
+    target = tuple(extent for k, extent in enumerate(shape) if k not in lacks)
+    if not broadcasts_to(layout.shape, target):
+        raise ValueError(f"{name} of shape {layout.shape} does not broadcast to shape {target}")
+    strides = [0] * len(shape)
+    positions = _positions(len(shape), lacks, len(layout.shape))
+    for k, extent, stride in zip(positions, layout.shape, layout.strides, strict=True):
+        strides[k] = stride if extent > 1 else 0
+    return tuple(strides)
+
+
+def _memory_order(shape: Shape, inputs: list[Shape]) -> list[int]:
+    """The axes from closest to farthest in the first input that is not broadcast, or else in C order."""
+    order = list(reversed(range(len(shape))))
+    for strides in inputs:
+        if all(stride or extent <= 1 for stride, extent in zip(strides, shape, strict=True)):
+            return sorted(order, key=lambda k: abs(strides[k]))
+    return order
+
+
+def _fresh_layout(result: Result, ndim: int, order: list[int]) -> Layout:
+    """A result keeps its input's order in memory, as NumPy's do."""
+    positions = _positions(ndim, result.lacks, len(result.shape))
+    strides, stride = [0] * len(positions), result.dtype.itemsize
+    for own in sorted(range(len(positions)), key=lambda own: order.index(positions[own])):
+        strides[own] = stride
+        stride *= max(result.shape[own], 1)
+    return Layout(result.shape, tuple(strides), result.dtype)
+
+
+def check_out(out: Layout, shape: Shape, dtype: np.dtype) -> None:
+    if out.shape != shape:
+        raise ValueError(f"out has shape {out.shape}, but the result has shape {shape}")
+    if out.dtype.type is not dtype.type:
+        raise ValueError(f"out has dtype {out.dtype}, but the result has dtype {dtype}")
+    if 0 not in shape and any(
+        extent > 1 and not stride for extent, stride in zip(shape, out.strides, strict=True)
+    ):
+        raise ValueError("out is a broadcast view, whose entries share memory")
+
+
+def _merged(axes: list[Axis], operands: int) -> tuple[Axis, ...]:
+    still = (0,) * operands
+    empty = {axis.reduced for axis in axes if axis.extent == 0}
+    merged: list[Axis] = []
+    for axis in axes:
+        if axis.extent == 1 or axis.reduced in empty:
+            continue
+        last = merged[-1] if merged else None
+        if (
+            last
+            and last.reduced == axis.reduced
+            and axis.strides == tuple(s * last.extent for s in last.strides)
+        ):
+            merged[-1] = last._replace(extent=last.extent * axis.extent)
+        else:
+            merged.append(axis)
+    missing = [reduced for reduced in (True, False) if all(axis.reduced != reduced for axis in merged)]
+    return (*merged, *(Axis(int(reduced not in empty), reduced, still) for reduced in missing))
+
+
+def lower(task: Task, layouts: Layouts) -> Lowered:
+    inputs = [each for each in task.inputs if each.argument in layouts]
+    strides = [
+        _aligned_strides(each.argument, layouts[each.argument], each.lacks, task.shape) for each in inputs
+    ]
+    order = _memory_order(task.shape, strides)
+    results = [_fresh_layout(result, len(task.shape), order) for result in task.results]
+    if "out" in layouts:
+        check_out(layouts["out"], results[0].shape, results[0].dtype)
+        results[0] = layouts["out"]
+    operands = [Operand(each.name, layouts[each.argument].dtype, each.per_slice, False) for each in inputs]
+    for result, layout in zip(task.results, results, strict=True):
+        strides.append(_aligned_strides(result.name, layout, result.lacks, task.shape))
+        operands.append(Operand(result.name, layout.dtype, result.per_slice, True))
+    axes = [Axis(task.shape[k], k in task.axes, tuple(each[k] for each in strides)) for k in order]
+    work = Work(task.kernel, task.precision, tuple(operands), _merged(axes, len(operands)))
+    return Lowered(work, tuple(each.argument for each in inputs), tuple(results))

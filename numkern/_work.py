@@ -1,0 +1,52 @@
+"""What a back end is asked to do. Both back ends and the dispatcher import this; it imports none of them.
+
+A kernel sees *entries* grouped into *slices*. Reduced axes run along a slice and the others tell slices
+apart. Adjacent axes arrive merged, so contiguous input is at most `(outer, length, inner)`.
+"""
+
+from __future__ import annotations
+
+import importlib
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+Launcher = Callable[[tuple[Any, ...]], None]  # takes one array for each operand
+
+
+class Operand(NamedTuple):
+    name: str
+    dtype: np.dtype
+    per_slice: bool
+    written: bool
+
+
+class Axis(NamedTuple):
+    extent: int
+    reduced: bool
+    strides: tuple[int, ...]  # in bytes, one for each operand; 0 where it is broadcast
+
+
+class Work(NamedTuple):
+    """One kernel on arrays of known layout. It holds no array, so a back end plans it once."""
+
+    kernel: str  # "family.name"
+    precision: np.dtype
+    operands: tuple[Operand, ...]
+    axes: tuple[Axis, ...]  # closest in memory first; at least one reduced and one not
+
+    @property
+    def size(self) -> int:
+        return math.prod(axis.extent for axis in self.axes)
+
+    @property
+    def slices(self) -> int:
+        return math.prod(axis.extent for axis in self.axes if not axis.reduced)
+
+    def plan(self, back_end: str) -> Launcher:
+        """Have the kernel of this name in the package `back_end` prepare for this work."""
+        family, name = self.kernel.split(".")
+        launcher: Launcher = getattr(importlib.import_module(f"{back_end}.{family}"), name).plan(self)
+        return launcher

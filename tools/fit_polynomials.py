@@ -1,0 +1,103 @@
+"""Fit the polynomials behind the vector exp, expm1 and log, and print them as a module.
+
+    python tools/fit_polynomials.py > numkern/_cpu/simd/coefficients.py
+
+Each fit minimises the largest relative error of the finished function, by Lawson's reweighted least
+squares in 50 digits. Coefficients are rounded one at a time, so that the later ones make up for it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import mpmath as mp
+import numpy as np
+
+mp.mp.dps = 50
+NODES = 120
+ROUNDS = 25
+
+
+@dataclass(frozen=True)
+class Fit:
+    name: str
+    meaning: str
+    interval: tuple[mp.mpf, mp.mpf]
+    target: Callable[[mp.mpf], mp.mpf]
+    sensitivity: Callable[[mp.mpf], mp.mpf]  # relative error of the result per unit error of P
+    terms: dict[str, int]
+
+
+def exp_remainder(r: mp.mpf) -> mp.mpf:
+    return (mp.expm1(r) - r) / r**2
+
+
+# A little past log(2) / 2, because the range reduction picks its multiple from a rounded product.
+HALF_LOG2 = mp.log(2) / 2 * mp.mpf("1.001")
+FITS = (
+    Fit(
+        "EXP",
+        "exp(r) = 1 + r + r**2 * P(r), for |r| <= log(2) / 2",
+        (-HALF_LOG2, HALF_LOG2),
+        exp_remainder,
+        lambda r: r**2 / mp.exp(r),
+        {"float32": 5, "float64": 10},
+    ),
+    Fit(
+        "EXPM1",
+        "expm1(r) = r + r**2 * P(r), for |r| <= log(2) / 2",
+        (-HALF_LOG2, HALF_LOG2),
+        exp_remainder,
+        lambda r: abs(r**2 / mp.expm1(r)),
+        {"float32": 6, "float64": 11},
+    ),
+    Fit(
+        "LOG",
+        "log((1 + s) / (1 - s)) = 2 * s + s**3 * P(s**2), for |s| <= 3 - sqrt(8)",
+        (mp.mpf(0), (3 - mp.sqrt(8)) ** 2),
+        lambda z: (2 * mp.atanh(mp.sqrt(z)) / mp.sqrt(z) - 2) / z,
+        lambda z: z / 2,
+        {"float32": 3, "float64": 7},
+    ),
+)
+
+
+def minimax(basis: mp.matrix, target: mp.matrix) -> mp.matrix:
+    """The coefficients that bring `basis @ coefficients` closest to `target` in the worst row."""
+    weights = [mp.mpf(1)] * basis.rows
+    for _ in range(ROUNDS):
+        weighted = mp.matrix([[w * entry for entry in basis[i, :]] for i, w in enumerate(weights)]).T
+        coefficients = mp.lu_solve(weighted * basis, weighted * target)
+        weights = [w * abs(error) for w, error in zip(weights, basis * coefficients - target, strict=True)]
+        largest = max(weights)
+        weights = [w / largest for w in weights]
+    return coefficients
+
+
+def solve(fit: Fit, dtype: str) -> tuple[list[float], float]:
+    """The rounded coefficients, lowest power first, and the largest error they leave, in eps."""
+    low, high = fit.interval
+    nodes = [low + (high - low) * (1 + mp.cospi(mp.mpf(2 * i + 1) / (2 * NODES))) / 2 for i in range(NODES)]
+    basis = mp.matrix([[fit.sensitivity(x) * x**k for k in range(fit.terms[dtype])] for x in nodes])
+    remainder = mp.matrix([fit.sensitivity(x) * fit.target(x) for x in nodes])
+    rounded = []
+    for k in range(basis.cols):
+        rounded.append(float(np.dtype(dtype).type(minimax(basis[:, k:], remainder)[0])))
+        remainder -= basis[:, k] * rounded[-1]
+    return rounded, float(mp.norm(remainder, mp.inf)) / float(np.finfo(dtype).eps)
+
+
+def main() -> None:
+    print('"""Polynomials P, lowest power first. Written by tools/fit_polynomials.py: do not edit."""')
+    for fit in FITS:
+        print(f"\n# {fit.meaning}\n{fit.name} = {{")
+        for dtype in fit.terms:
+            coefficients, error = solve(fit, dtype)
+            print(f'    "{dtype}": (  # within {error:.3f} eps')
+            print(*(f"        {c!r}," for c in coefficients), "    ),", sep="\n")
+        print("}")
+
+
+if __name__ == "__main__":
+    main()
