@@ -72,6 +72,7 @@ def routine(
             if saved is None:
                 options = {"no_cpython_wrapper": not from_python, "parallel": parallel, "_nrt": parallel}
                 _loaded[name] = _compile(function, name, options)
+                assert not _loaded[name].library.has_dynamic_globals, "addresses of this process"
                 cache.save(name, _loaded[name]._reduce())
             else:
                 _loaded[name] = CompileResult._rebuild(cpu_target.target_context, *saved)

@@ -11,12 +11,14 @@ from dataclasses import replace
 from math import inf, nan
 
 from .compiler import inline
-from .simd import Mask, Vector, at_least, exp_nonpositive, full_like, largest_like, log1p, select
+from .simd import Mask, Vector, at_least, at_most, exp_nonpositive, full_like, largest_like, log1p, select
 from .tiles import (
     Entries,
     Group,
     Kernel,
+    Sum,
     accumulate,
+    any_slice,
     entrywise,
     fetch_ahead,
     fold,
@@ -25,6 +27,7 @@ from .tiles import (
     new_sum,
     slicewise,
     store,
+    sum_of,
     summed,
     total,
 )
@@ -39,8 +42,8 @@ def masked(x: Vector, where: Vector) -> Vector:
 
 @inline
 def gap(x: Vector, peak: Vector) -> Vector:
-    """`x - peak`, and 0 where both are infinite."""
-    return select(x == peak, 0, x - peak)
+    """`x - peak`, and 0 where both are infinite. NaN gives 0 too: the slice's `rest` carries it."""
+    return at_most(full_like(x, 0), x - peak)
 
 
 @inline
@@ -57,6 +60,29 @@ def _merge(peak: Vector, rest: Vector, other_peak: Vector, other_rest: Vector) -
     return high_peak, high_rest + (1 + low_rest) * exp_nonpositive(gap(low_peak, high_peak))
 
 
+@inline
+def hold_largest(held: Vector, others: Sum, step: int, term: Vector) -> tuple[Vector, Sum]:
+    """Each lane holds back its largest term so far, and adds up the others."""
+    return at_least(held, term), accumulate(others, step, at_most(term, held))
+
+
+@inline
+def total_without(group: Group, held: Vector, others: Sum, top: Vector) -> Vector:
+    """The slice's sum with its largest term, `top`, left out once."""
+    ties = total(group, select(held == top, full_like(top, 1), 0))
+    return total(group, sum_of(others) + select(held == top, 0, held)) + (ties - 1) * top
+
+
+@inline
+def _share_infinity(group: Group, x: Entries, peak: Vector) -> Vector:
+    """The rest of slices whose peak is +inf, for which `normalise` gets `inf - inf`."""
+    ties = full_like(peak, 0)
+    for step in range(group.steps):
+        entry = load(group, x, step)
+        ties += select(entry == inf, 1, select(entry == entry, 0, entry))
+    return total(group, ties) - 1
+
+
 @fold("peak", "rest", merge=_merge)
 def normalise(group: Group, x: Entries, terms: Entries | None = None) -> Pair:
     """Also stores each `exp(x - peak)` in `terms`, with -1 for a dropped entry."""
@@ -64,18 +90,20 @@ def normalise(group: Group, x: Entries, terms: Entries | None = None) -> Pair:
     for step in range(group.steps):
         peak = at_least(peak, load(group, x, step))
     peak = highest(group, peak)
+    infinite_rest = _share_infinity(group, x, peak) if any_slice(group, peak == inf) else peak
 
-    ties, below = full_like(peak, 0), new_sum(peak)
+    held, others = full_like(peak, 0), new_sum(peak)
     for step in range(group.steps):
         fetch_ahead(x, step)
         entry = load(group, x, step)
-        term, is_peak = exp_nonpositive(entry - peak), entry == peak
-        ties += select(is_peak, full_like(peak, 1), 0)
-        below = accumulate(below, step, select(is_peak, 0, term))
-        if terms is not None:
+        if terms is None:
+            term = exp_nonpositive(entry - peak)
+        else:
+            term = exp_nonpositive(select(entry == peak, 0, entry - peak))
             fetch_ahead(terms, step)
-            store(group, terms, step, select(entry == -inf, -1, select(is_peak, 1, term)))
-    return peak, total(group, below) + (total(group, ties) - 1)
+            store(group, terms, step, select(entry == -inf, -1, term))
+        held, others = hold_largest(held, others, step, term)
+    return peak, select(peak == inf, infinite_rest, total_without(group, held, others, full_like(peak, 1)))
 
 
 @slicewise("out", "sign")
@@ -101,7 +129,7 @@ def _weight(x: Vector, peak: Vector, scale: Vector) -> Vector:
 @inline
 def _weighted(term: Vector, x: Vector, peak: Vector, scale: Vector) -> Vector:
     """`term` times the entry's weight. A dropped entry gives 0 whatever the term is."""
-    return select(is_dropped(x, peak), 0, _weight(x, peak, scale) * term)
+    return select(is_dropped(x, peak), 0, _weight(x, peak, scale * term))
 
 
 @entrywise("out")

@@ -19,6 +19,8 @@ import numba
 from .._work import Launcher
 from .compiler import routine
 from .native import invoke
+from .simd.tracing import traced
+from .simd.values import INT64, Word, call_llvm
 
 # Under this many bytes through an exp, a second thread saves less than waking it costs.
 SERIAL_BYTES = 96 * 1024
@@ -46,13 +48,19 @@ if _forked_before_import():
     _stay_serial()
 
 
+@traced
+def _thread_setting(anchor: Any) -> Any:
+    """`numba.get_num_threads()`, which itself compiles to an address that cannot be cached."""
+    return Word(anchor.builder, call_llvm(anchor.builder, "get_num_threads", INT64))
+
+
 def _alone(task: int, job: int, arrays: int, pieces: int) -> int:
     status: int = invoke(task, (job, arrays, 0, pieces))
     return status
 
 
 def _spread(task: int, job: int, arrays: int, pieces: int) -> int:
-    workers = min(numba.get_num_threads(), pieces)
+    workers = min(_thread_setting(pieces), pieces)
     failures = 0
     for worker in numba.prange(workers):
         start = numba.int64(worker) * pieces

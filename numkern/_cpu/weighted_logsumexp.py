@@ -1,8 +1,7 @@
 """logsumexp with weights `b`, and its derivatives for both arguments.
 
-A slice's sum is `(top + rest) * 2**power * exp(peak)`. `top` holds the weights of the entries at the
-peak, which need no exp and so cancel exactly. The power of two keeps the sum near 1 however large or
-small the weights are.
+A slice's sum is `(top + rest) * 2**power * exp(peak)`. The leading term is kept apart in `top`, for the
+sake of results near zero. The power of two keeps the sum near 1 however large or small the weights are.
 """
 
 from __future__ import annotations
@@ -10,12 +9,14 @@ from __future__ import annotations
 from math import inf, nan
 
 from .compiler import inline
-from .logsumexp import Pair, gap, is_dropped, masked
+from .logsumexp import Pair, hold_largest, is_dropped, masked, total_without
 from .simd import (
     LOG2_E,
     Mask,
     Vector,
     at_least,
+    at_most,
+    exp_nonpositive,
     exp_scaled,
     exponent,
     floor,
@@ -24,6 +25,7 @@ from .simd import (
     largest_like,
     log_scaled,
     magnitude,
+    power_of_two,
     select,
     two_sum,
 )
@@ -32,12 +34,14 @@ from .tiles import (
     Group,
     Kernel,
     accumulate,
+    any_slice,
     entrywise,
     fetch_ahead,
     fold,
     highest,
     load,
     new_sum,
+    padded,
     slicewise,
     summed,
     total,
@@ -45,6 +49,13 @@ from .tiles import (
 
 State = tuple[Vector, Vector, Vector, Vector]
 _NO_POWER = -10_000.0  # under that of any weight
+_SAFE_RANGE = 2.0**80
+
+
+@inline
+def gap(x: Vector, peak: Vector) -> Vector:
+    """`x - peak`, and 0 where both are infinite. An entry with a zero weight may lie above the peak."""
+    return select(x == peak, 0, x - peak)
 
 
 @inline
@@ -71,13 +82,9 @@ def _merge(
     return new_peak, new_power, new_top, fma(rest, factor, other_rest * other_factor) + fallen
 
 
-@fold("peak", "power", "top", "rest", merge=_merge)
-def _normalise(group: Group, x: Entries, b: Entries) -> State:
-    peak = -largest_like(x.missing)
-    for step in range(group.steps):
-        peak = at_least(peak, select(load(group, b, step) == 0, -inf, load(group, x, step)))
-    peak = highest(group, peak)
-
+@inline
+def _sum_in_full_range(group: Group, x: Entries, b: Entries, peak: Vector) -> State:
+    """Right for any weights, at twice the cost. `top` takes all entries at the peak: they may cancel."""
     power = full_like(peak, _NO_POWER)
     for step in range(group.steps):
         weight = load(group, b, step)
@@ -87,14 +94,44 @@ def _normalise(group: Group, x: Entries, b: Entries) -> State:
 
     top, rest = new_sum(peak), new_sum(peak)
     for step in range(group.steps):
-        fetch_ahead(x, step)
-        fetch_ahead(b, step)
         entry, weight = load(group, x, step), load(group, b, step)
         term = exp_scaled(gap(entry, peak), weight, -power)
         term = select(weight == 0, 0, select(is_dropped(entry, peak), 0, term))
         top = accumulate(top, step, select(entry == peak, term, 0))
         rest = accumulate(rest, step, select(entry == peak, 0, term))
     return peak, power, total(group, top), total(group, rest)
+
+
+@fold("peak", "power", "top", "rest", merge=_merge)
+def _normalise(group: Group, x: Entries, b: Entries) -> State:
+    b = padded(b, 1)
+    peak = -largest_like(x.missing)
+    lightest, heaviest = full_like(peak, 1), full_like(peak, 1)
+    for step in range(group.steps):
+        weight = load(group, b, step)
+        peak = at_least(peak, load(group, x, step))
+        lightest, heaviest = at_most(lightest, weight), at_least(heaviest, weight)
+    lightest, heaviest = -highest(group, -lightest), highest(group, heaviest)
+    if any_slice(group, lightest <= 0):  # an entry without weight must not be the peak
+        peak = -largest_like(peak)
+        for step in range(group.steps):
+            peak = at_least(peak, select(load(group, b, step) == 0, -inf, load(group, x, step)))
+    peak = highest(group, peak)
+
+    if not any_slice(group, lightest < 0):
+        held, others = full_like(peak, 0), new_sum(peak)
+        for step in range(group.steps):
+            fetch_ahead(x, step)
+            fetch_ahead(b, step)
+            term = load(group, b, step) * exp_nonpositive(at_most(load(group, x, step) - peak, 0))
+            held, others = hold_largest(held, others, step, term)
+        top = highest(group, held)
+        rest = total_without(group, held, others, top)
+        # A sum in this range has lost nothing to overflow or underflow.
+        if not any_slice(group, ~((top + rest > heaviest / _SAFE_RANGE) & (top + rest < _SAFE_RANGE))):
+            power = exponent(top)
+            return peak, power, top * power_of_two(-power), rest * power_of_two(-power)
+    return _sum_in_full_range(group, x, b, peak)
 
 
 @slicewise("log_size", "sign")

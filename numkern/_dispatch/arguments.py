@@ -3,31 +3,46 @@
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy import ndarray
 
 from .._work import Launcher
 from .devices import CPU, Device
 from .kinds import Found, Restore, identify
 from .lowering import lower
-from .task import Layout, Layouts, Shape, Task
+from .task import Layout, Layouts, Task
 
+Arrays = tuple[Any, ...]
 Describe = Callable[..., Task]  # takes the layouts, then the op's options
 _PLANS_KEPT = 2048
 
 
 class _Plan(NamedTuple):
     launch: Launcher
-    inputs: tuple[str, ...]
-    results: tuple[tuple[Shape, Shape, np.dtype], ...]
+    pick: Callable[[dict[str, Any]], Arrays]  # the inputs, from the arguments
+    allocate: Callable[[], Arrays]  # the results, apart from `out`
     entrywise: bool  # whether the first result may replace an input entry for entry
 
 
 def _layouts(weak: tuple[str, ...], described: tuple[Any, ...]) -> Layouts:
     fields = (described[k : k + 4] for k in range(0, len(described), 4))
     return {name: Layout(shape, strides, dtype, name in weak) for name, shape, strides, dtype in fields}
+
+
+def _picker(names: tuple[str, ...]) -> Callable[[dict[str, Any]], Arrays]:
+    first = names[0]
+    return operator.itemgetter(*names) if len(names) > 1 else lambda arrays: (arrays[first],)
+
+
+def _allocator(makers: list[Callable[[], Any]]) -> Callable[[], Arrays]:
+    if len(makers) == 1:
+        make = makers[0]
+        return lambda: (make(),)
+    return lambda: tuple([make() for make in makers])
 
 
 @functools.lru_cache(_PLANS_KEPT)
@@ -42,7 +57,8 @@ def _plan(
     task = describe(layouts, *options)
     work, inputs, results = lower(task, layouts)
     launch = device.plan(work) if work.slices else lambda arrays: None
-    return _Plan(launch, inputs, tuple(layout[:3] for layout in results), not task.results[0].per_slice)
+    makers = [device.allocator(layout) for layout in results["out" in layouts :]]
+    return _Plan(launch, _picker(inputs), _allocator(makers), not task.results[0].per_slice)
 
 
 @functools.lru_cache(_PLANS_KEPT)
@@ -53,28 +69,31 @@ def _examined(check: Callable[..., Any], options: tuple[Any, ...], *described: t
 class Arguments:
     """`required` names the arguments for which None is an error; any other None is left out."""
 
-    __slots__ = "_placed", "_restore", "_weak", "arrays", "device"
+    # Defaults on the class, because a small call has no microsecond to spare for setting them.
+    device = CPU
+    _restore: Restore | None = None
+    _weak: tuple[str, ...] = ()
+    _placed: str | None = None  # the argument that settled the device
 
     def __init__(self, given: dict[str, Any], required: tuple[str, ...]) -> None:
-        self.device = CPU
         self.arrays: dict[str, Any] = {}
-        self._restore: Restore | None = None
-        self._weak: tuple[str, ...] = ()
-        self._placed: str | None = None  # the argument that settled the device
-        self._add(given, required)
+        for name, value in given.items():
+            if type(value) is ndarray and not value.dtype.hasobject:
+                self.arrays[name] = value
+            elif value is not None or name in required:
+                self.arrays = {}
+                self._add(given, required)
+                return
 
     def _add(self, given: dict[str, Any], required: tuple[str, ...]) -> None:
-        loose = None
+        loose = []
         for name, value in given.items():
-            if type(value) is np.ndarray and self.device is CPU and not value.dtype.hasobject:
-                self.arrays[name] = value
-                self._placed = self._placed or name
-            elif value is not None or name in required:
+            if value is not None or name in required:
                 found = self._identify(name, value)
                 self.arrays[name] = found.array
                 if found.device is None:
-                    loose = [*(loose or ()), name]
-        for name in loose or ():
+                    loose.append(name)
+        for name in loose:
             self.arrays[name] = self.device.upload(self.arrays[name])
             if type(given[name]) in (float, int, bool, complex):
                 self._weak += (name,)
@@ -91,6 +110,8 @@ class Arguments:
 
     def including(self, given: dict[str, Any]) -> Arguments:
         """These arguments and some more, all required, on the same device."""
+        if self.device is CPU and all(type(value) is ndarray and not value.dtype.hasobject for value in given.values()):
+            return self.with_arrays(given)
         wider = self.with_arrays({})
         wider._placed = self._placed or next(iter(self.arrays))
         wider._add(given, tuple(given))
@@ -119,14 +140,11 @@ class Arguments:
         """`check(layouts, *options)`, remembered."""
         return _examined(check, options, self._weak, self._describe())
 
-    def run(self, describe: Describe, options: tuple[Hashable, ...]) -> list[Any]:
+    def run(self, describe: Describe, options: tuple[Hashable, ...]) -> Arrays:
         """Run the task `describe(layouts, *options)`, and return its results as the device's arrays."""
-        device = self.device
-        launch, inputs, layouts, _ = _plan(device, describe, options, self._weak, self._describe())
-        results = []
-        for layout in layouts:
-            results.append(device.empty(*layout))
-        launch((*map(self.arrays.__getitem__, inputs), *results))
+        launch, pick, allocate, _ = _plan(self.device, describe, options, self._weak, self._describe())
+        results = allocate()
+        launch(pick(self.arrays) + results)
         return results
 
     def call(self, describe: Describe, options: tuple[Hashable, ...], out: Any = None) -> Any:
@@ -147,11 +165,11 @@ class Arguments:
             raise ValueError("out is read-only")
         return found.array
 
-    def run_into(self, describe: Describe, options: tuple[Hashable, ...], out: Any) -> list[Any]:
+    def run_into(self, describe: Describe, options: tuple[Hashable, ...], out: Any) -> Arrays:
         """Like `run`, with the first result stored in the user's `out`."""
         device, target = self.device, self.writable(out)
         plan = _plan(device, describe, options, self._weak, self.with_arrays({"out": target})._describe())
-        inputs = [self.arrays[name] for name in plan.inputs]
+        inputs = plan.pick(self.arrays)
         overlapping = [array for array in inputs if device.may_overlap(array, target)]
         if overlapping and not (
             plan.entrywise and all(self._coincide(array, target) for array in overlapping)
@@ -159,8 +177,8 @@ class Arguments:
             results = self.run(describe, options)
             device.copy(results[0], target)
         else:
-            results = [target, *(device.empty(*layout) for layout in plan.results[1:])]
-            plan.launch((*inputs, *results))
+            results = (target, *plan.allocate())
+            plan.launch(inputs + results)
         return results
 
     def _coincide(self, first: Any, second: Any) -> bool:

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Callable
 from typing import Any, Protocol
 
 import numpy as np
 
 from .._work import Launcher, Work
-from .task import Shape
+from .task import Layout
 
 
 class Device(Protocol):
@@ -15,7 +17,7 @@ class Device(Protocol):
 
     def plan(self, work: Work) -> Launcher: ...
 
-    def empty(self, shape: Shape, strides: Shape, dtype: np.dtype) -> Any: ...
+    def allocator(self, layout: Layout) -> Callable[[], Any]: ...
 
     def upload(self, array: np.ndarray) -> Any: ...
 
@@ -33,8 +35,10 @@ class _Cpu:
     def plan(self, work: Work) -> Launcher:
         return work.plan("numkern._cpu")
 
-    def empty(self, shape: Shape, strides: Shape, dtype: np.dtype) -> np.ndarray:
-        return np.ndarray(shape, dtype, None, 0, strides)
+    def allocator(self, layout: Layout) -> Callable[[], np.ndarray]:
+        if list(layout.strides) == sorted(layout.strides, reverse=True):  # C order, the quicker call
+            return functools.partial(np.empty, layout.shape, layout.dtype)
+        return functools.partial(np.ndarray, layout.shape, layout.dtype, None, 0, layout.strides)
 
     def upload(self, array: np.ndarray) -> np.ndarray:
         return array

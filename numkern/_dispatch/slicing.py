@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import NamedTuple
 
 import numpy as np
@@ -9,6 +10,11 @@ import numpy as np
 from .axes import AxisLike, broadcast_shape, broadcasts_to, reduced_axes
 from .dtypes import check_numeric, floating, precision_for, promote
 from .task import Input, Layout, Layouts, Result, Shape, Task
+
+
+@functools.lru_cache
+def _reduced_shape(shape: Shape, axes: Shape, keepdims: bool) -> Shape:
+    return tuple(1 if k in axes else extent for k, extent in enumerate(shape) if keepdims or k not in axes)
 
 
 class Slicing(NamedTuple):
@@ -23,9 +29,7 @@ class Slicing(NamedTuple):
 
     @property
     def reduced_shape(self) -> Shape:
-        if self.keepdims:
-            return tuple(1 if k in self.axes else extent for k, extent in enumerate(self.shape))
-        return tuple(extent for k, extent in enumerate(self.shape) if k not in self.axes)
+        return _reduced_shape(self.shape, self.axes, self.keepdims)
 
     def per_slice(self, *names: str) -> tuple[Input, ...]:
         """Inputs with one number for each slice."""

@@ -146,7 +146,7 @@ class _FamilyRule(Rule):
     _state_names: tuple[str, ...] = _STATE
     _state: dict[str, Any] | None = None
 
-    def _keep_state(self, results: list[Any]) -> dict[str, Any]:
+    def _keep_state(self, results: tuple[Any, ...]) -> dict[str, Any]:
         self._state = dict(zip(self._state_names, results[1:], strict=True))
         return self._state
 

@@ -36,6 +36,14 @@ def _horner(x: Vector, terms: tuple[float, ...]) -> Vector:
     return result
 
 
+def _polynomial(x: Vector, terms: tuple[float, ...]) -> Vector:
+    """A long one goes as its even and odd halves, which costs a multiplication and halves the wait."""
+    if len(terms) < 7:
+        return _horner(x, terms)
+    square = x * x
+    return fma(_horner(square, terms[1::2]), x, _horner(square, terms[::2]))
+
+
 def _rounder(x: Vector) -> float:
     """Adding this rounds to a whole number and leaves it, biased as an exponent, in the low bits."""
     return 1.5 * 2.0 ** _mantissa_bits(x) + _bias(x)
@@ -46,26 +54,35 @@ def _to_power(rounded: Vector) -> Vector:
     return (rounded.bits() << _mantissa_bits(rounded)).as_floats()
 
 
-def _split_exp(x: Vector) -> tuple[Vector, Vector]:
+@traced
+def power_of_two(n: Vector) -> Vector:
+    """`2**n` for a whole `n` among the normal exponents."""
+    return _to_power(n + _rounder(n))
+
+
+def _split_exp(x: Vector, exact: bool = True) -> tuple[Vector, Vector]:
     """`p` near 1 and `n + _rounder` such that `exp(x) = p * 2**n`."""
     head, tail = _LOG_2[x.dtype]
     rounded = fma(x, LOG2_E, _rounder(x))
     n = rounded - _rounder(x)
-    r = fma(n, -tail, fma(n, -head, x))
-    return _horner(r, (1, 1, *coefficients.EXP[x.dtype.name])), rounded
+    r = fma(n, -tail, fma(n, -head, x)) if exact else fma(n, -head, x)
+    return fma(fma(_polynomial(r, coefficients.EXP[x.dtype.name]), r, 1), r, 1), rounded
 
 
 def _split_power(n: Vector) -> tuple[Vector, Vector]:
     """Two normal numbers whose product is `2**n`, which alone might overflow or underflow."""
     n = at_most(at_least(n, 2 - 2 * _bias(n)), 2 * _bias(n))
     half = fma(n, 0.5, _rounder(n))
-    return _to_power(half), _to_power(n - (half - _rounder(n)) + _rounder(n))
+    return _to_power(half), power_of_two(n - (half - _rounder(n)))
 
 
 @traced
 def exp_nonpositive(x: Vector) -> Vector:
-    """`exp(x)` for `x <= 0`, the quickest form. Results under the smallest normal number may be 0."""
-    p, rounded = _split_exp(at_least(x, -_bias(x) / LOG2_E))
+    """`exp(x)` for `x <= 0`, the quickest form. Results under the smallest normal number may be 0.
+
+    float32's log(2) happens to be so close that leaving out its tail costs a fiftieth of an ulp of `x`.
+    """
+    p, rounded = _split_exp(at_least(x, -_bias(x) / LOG2_E), exact=x.dtype != FLOAT32)
     return p * _to_power(rounded)
 
 
@@ -91,7 +108,7 @@ def expm1(x: Vector) -> Vector:
     n = rounded - _rounder(x)
     exact, slip = fma(n, -head, bounded), n * -tail
     r = exact + slip
-    curve = fma(r * r, _horner(r, coefficients.EXPM1[x.dtype.name]), slip)
+    curve = fma(r * r, _polynomial(r, coefficients.EXPM1[x.dtype.name]), slip)
     half = _to_power(rounded - 1)  # 2**n itself overflows just before the result does
     result = 2 * fma(half, curve, fma(half, exact, half - 0.5))
     return select(abs(x) < np.finfo(x.dtype).eps / 4, x, result)
@@ -123,7 +140,7 @@ def _join_log(f: Vector, n: Vector) -> Vector:
     s = f / (2 + f)
     square = s * s
     # 2 * s = f - s * f: starting from the exact f leaves the division's error in a small term.
-    correction = fma(square, _horner(square, coefficients.LOG[f.dtype.name]), -f)
+    correction = fma(square, _polynomial(square, coefficients.LOG[f.dtype.name]), -f)
     return fma(n, head, f + fma(s, correction, n * tail))
 
 
@@ -150,5 +167,5 @@ def log1p(x: Vector) -> Vector:
     rounded = 1 + x
     m, n = _split_log(rounded)
     lost = x - (rounded - 1)
-    f = fma(lost, _to_power(_rounder(x) - at_most(n, _bias(x))), m - 1)
+    f = fma(lost, power_of_two(-at_most(n, _bias(x))), m - 1)
     return _with_log_limits(rounded, _join_log(f, n))

@@ -73,9 +73,12 @@ def _store_tail(address: Word, count: Word, x: Vector) -> None:
     branch(count < half, functools.partial(_store_tail, address, count, low), past_the_low_half)
 
 
+def prefetch_line(address: Word) -> None:
+    """Start fetching a cache line into the second-level cache. Any address is harmless."""
+    pointer = address.builder.inttoptr(address.llvm, ir.IntType(8).as_pointer())
+    call_llvm(address.builder, "llvm.prefetch.p0", ir.VoidType(), pointer, INT32(0), INT32(2), INT32(1))
+
+
 def prefetch(address: Word) -> None:
-    """Start fetching a vector into the second-level cache. Any address is harmless."""
-    builder = address.builder
     for offset in range(0, VECTOR_BYTES, CACHE_LINE):
-        pointer = builder.inttoptr((address + offset).llvm, ir.IntType(8).as_pointer())
-        call_llvm(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, INT32(0), INT32(2), INT32(1))
+        prefetch_line(address + offset)

@@ -11,6 +11,7 @@ import numpy as np
 from ..compiler import routine
 from ..simd import Vector
 from ..simd.formats import read_as, write_as
+from ..simd.memory import prefetch_line
 from ..simd.target import lanes
 from ..simd.tracing import traced
 from .records import read_view
@@ -38,7 +39,7 @@ def _transpose(a: Vector, b: Vector, c: Vector, d: Vector) -> list[Vector]:
 def copy_routine(pattern: Pattern, stored: np.dtype, precision: np.dtype, inward: bool) -> int:
     """The routine takes two views, source first. `inward` is from the array to the buffer."""
     source_dtype, target_dtype = (stored, precision) if inward else (precision, stored)
-    height, breadth = {Pattern.LINES: (1, 16), Pattern.TRANSPOSED: (4, 4)}.get(pattern, (1, 1))
+    height, breadth = {Pattern.LINES: (1, lanes(precision)), Pattern.TRANSPOSED: (4, 4)}.get(pattern, (1, 1))
 
     @traced
     def open_views(origins: Any, views: Any) -> tuple[Any, ...]:
@@ -58,6 +59,7 @@ def copy_routine(pattern: Pattern, stored: np.dtype, precision: np.dtype, inward
     @traced
     def move_patch(ends: Any, line: Any, lane: Any) -> None:
         source, target = addresses(ends, line, lane)
+        prefetch_line(source + ends[0][1].ahead if inward else target + ends[1][1].ahead)
         if pattern is not Pattern.TRANSPOSED:
             write_as(target, read_as(source, breadth, source_dtype, precision), target_dtype)
             return

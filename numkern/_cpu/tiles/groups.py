@@ -10,11 +10,13 @@ from collections.abc import Callable
 from math import inf
 from typing import Any, NamedTuple
 
-from ..simd import Vector, at_least, select
+from llvmlite import ir
+
+from ..simd import Mask, Vector, at_least, select
 from ..simd.arithmetic import fold_lanes
 from ..simd.memory import first_lanes, load_first, prefetch, store_first
 from ..simd.tracing import traced
-from ..simd.values import branch
+from ..simd.values import INT64, Word, branch
 
 _STRETCH = 8  # terms that a lane adds plainly before their rounding error is set aside
 
@@ -45,6 +47,12 @@ def count(group: Group, step: Any) -> Any:
 def load(group: Group, entries: Entries, step: Any) -> Vector:
     address = entries.address + step * entries.stride
     return load_first(address, count(group, step), entries.missing)
+
+
+@traced
+def padded(entries: Entries, number: float) -> Entries:
+    """The same entries, reading as `number` past the end."""
+    return entries._replace(missing=entries.missing.like(number))
 
 
 @traced
@@ -95,8 +103,21 @@ def accumulate(running: Sum, step: Any, term: Vector) -> Sum:
 
 
 @traced
+def sum_of(running: Sum) -> Vector:
+    """Each lane's sum."""
+    return running.settled + running.recent
+
+
+@traced
 def total(group: Group, running: Sum | Vector) -> Vector:
     """Each slice's sum."""
-    return _over_slice(
-        group, running.settled + running.recent if isinstance(running, Sum) else running, operator.add
-    )
+    return _over_slice(group, sum_of(running) if isinstance(running, Sum) else running, operator.add)
+
+
+@traced
+def any_slice(group: Group, condition: Mask) -> Mask:
+    """Whether a condition on slices holds for one of them, as a plain truth value for an `if`."""
+    builder, width = condition.builder, condition.llvm.type.count
+    present = (group.width.like(1) << select(group.width < width, group.width, width)) - 1
+    lanes = Word(builder, builder.zext(builder.bitcast(condition.llvm, ir.IntType(width)), INT64))
+    return (lanes & present) > 0

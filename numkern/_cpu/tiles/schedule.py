@@ -105,7 +105,7 @@ class Schedule:
         tiling = self._tiling
         line_stride, lane_stride = tiling.strides(operand)
         if not tiling.along:
-            ahead = 2 * VECTOR_BYTES if self._whole else tiling.length * line_stride
+            ahead = tiling.slices * lane_stride if self._whole else tiling.length * line_stride
         elif not self._whole:
             ahead = tiling.length * lane_stride
         else:

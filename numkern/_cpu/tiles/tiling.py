@@ -13,8 +13,10 @@ SHORT_SLICE_BYTES = 3 * VECTOR_BYTES  # under this, transposing costs less than 
 BUFFERED_TILE_BYTES = 8 * KIB  # a few buffers fit the first-level cache together
 TILE_BYTES = 16 * KIB
 WHOLE_SLICE_BYTES = 256 * KIB  # a slice that the second-level cache holds between two passes
-STRIDED_LINES = 32  # lines far apart may all fall into the same few cache sets
+CROWDED_STRIDE, CACHE_WAYS = 2 * KIB, 8
+STRIDED_LINES = 32  # enough to pay for a merge
 STRIDED_LINE_BYTES = 2 * KIB
+BUFFERED_LINE_BYTES = KIB // 2
 
 
 def ceil_div(numerator: int, denominator: int) -> int:
@@ -43,11 +45,17 @@ class Tiling:
     def width(self) -> int:
         return self.length if self.along else self.slices
 
+    def _crowded(self, operand: int) -> bool:
+        """Whether an input's column would fall into too few cache sets to stay for a second pass."""
+        stride = self.strides(operand)[0]
+        aliased = stride != 0 and stride % CROWDED_STRIDE == 0 and not self.work.operands[operand].written
+        return aliased and not self.along and self.lines > CACHE_WAYS
+
     def is_direct(self, operand: int) -> bool:
         """Whether stages can use an operand's entries where they are."""
         precision = self.work.precision
         adjacent = self.width <= 1 or self.strides(operand)[1] == precision.itemsize
-        return adjacent and self.work.operands[operand].dtype == precision
+        return adjacent and self.work.operands[operand].dtype == precision and not self._crowded(operand)
 
     def grid(self, reduced: bool) -> list[tuple[Axis, int]]:
         """The axes that blocks (`reduced`) or bundles step over, each with a tile's size on it."""
@@ -101,7 +109,7 @@ def choose(work: Work) -> Tiling:
             length = _even(length, entries, per_vector)
         slices = _even(slices, entries // max(length, 1), 1)
     elif interleaved:
-        line = _even(slices, STRIDED_LINE_BYTES // size, per_vector)
+        line = _even(slices, (STRIDED_LINE_BYTES if direct else BUFFERED_LINE_BYTES) // size, per_vector)
         length = _even(length, max(STRIDED_LINES, entries // line), 1)
         slices = _even(slices, max(line, entries // max(length, 1)), per_vector)
     else:
