@@ -29,6 +29,7 @@ class Stage:
     required: int  # how many of `takes` have no default
     makes: tuple[str, ...]
     merge: Any = None  # for a fold: the results of an earlier and a later part, to those of both
+    empty: tuple[float, ...] = ()  # for a fold: its results on no entries, if the back end needs them
     writes: tuple[str, ...] = ()  # for a fold: entries that it stores on the way, passed after `takes`
 
     @classmethod

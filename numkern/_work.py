@@ -16,6 +16,10 @@ import numpy as np
 Launcher = Callable[[tuple[Any, ...]], None]  # takes one array for each operand
 
 
+def ceil_div(numerator: int, denominator: int) -> int:
+    return -(-numerator // denominator)
+
+
 class Operand(NamedTuple):
     name: str
     dtype: np.dtype
@@ -45,8 +49,10 @@ class Work(NamedTuple):
     def slices(self) -> int:
         return math.prod(axis.extent for axis in self.axes if not axis.reduced)
 
-    def plan(self, back_end: str) -> Launcher:
+    def plan(self, back_end: str, *device: Any) -> Launcher:
         """Have the kernel of this name in the package `back_end` prepare for this work."""
         family, name = self.kernel.split(".")
-        launcher: Launcher = getattr(importlib.import_module(f"{back_end}.{family}"), name).plan(self)
+        launcher: Launcher = getattr(importlib.import_module(f"{back_end}.{family}"), name).plan(
+            self, *device
+        )
         return launcher

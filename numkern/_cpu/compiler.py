@@ -13,12 +13,14 @@ from numba.core.compiler import CompileResult
 from numba.core.compiler_lock import global_compiler_lock
 from numba.core.registry import cpu_target
 
-from . import cache
+from .._cache import Cache, digest
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 # fastmath is spelt out because a caller's would otherwise leak in and delete the tests for inf and NaN.
 _OPTIONS = {"fastmath": False, "error_model": "numpy", "boundscheck": False, "nogil": True}
+
+_CACHE = Cache("_cpu", cpu_target.target_context.codegen().magic_tuple())
 
 if hasattr(os, "register_at_fork"):
     # A child forked while another thread compiles would inherit a lock that nobody releases.
@@ -61,19 +63,17 @@ def routine(
     function: Callable[..., int], *variant: object, from_python: bool = False, parallel: bool = False
 ) -> Routine:
     """Compile `function`, or load it from disk. `variant` must name everything that it closes over."""
-    name = (
-        f"{function.__name__.strip('_')}_{cache.digest(function.__module__, function.__qualname__, variant)}"
-    )
+    name = f"{function.__name__.strip('_')}_{digest(function.__module__, function.__qualname__, variant)}"
     with _jit_enabled():
         if name not in _loaded:
             if parallel:  # its threads need Numba's run time, which the others load faster without
                 cpu_target.target_context.refresh()
-            saved = cache.load(name)
+            saved = _CACHE.load(name)
             if saved is None:
                 options = {"no_cpython_wrapper": not from_python, "parallel": parallel, "_nrt": parallel}
                 _loaded[name] = _compile(function, name, options)
                 assert not _loaded[name].library.has_dynamic_globals, "addresses of this process"
-                cache.save(name, _loaded[name]._reduce())
+                _CACHE.save(name, _loaded[name]._reduce())
             else:
                 _loaded[name] = CompileResult._rebuild(cpu_target.target_context, *saved)
         result = _loaded[name]

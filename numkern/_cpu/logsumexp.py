@@ -123,7 +123,8 @@ def _log_total(rest: Vector) -> Vector:
 
 @inline
 def _weight(x: Vector, peak: Vector, scale: Vector) -> Vector:
-    return exp_nonpositive(gap(x, peak)) * scale
+    # As `gap`, but LLVM spends two instructions on a minimum with 0, and one on this.
+    return exp_nonpositive(at_most(full_like(x, -1e-30), x - peak)) * scale
 
 
 @inline

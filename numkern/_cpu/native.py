@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numba
@@ -17,6 +17,16 @@ from .simd.values import INT64, Word, call_llvm
 
 WORD = 8
 _POINTER = ir.IntType(8).as_pointer()
+
+
+class Table:
+    """Rows of 64-bit integers at a fixed address. A cell may be another table, which it then keeps alive."""
+
+    def __init__(self, rows: Iterable[Iterable[int | Table]]) -> None:
+        self._rows = [list(row) for row in rows]
+        cells = [[cell.address if isinstance(cell, Table) else cell for cell in row] for row in self._rows]
+        self._array = np.array(cells, np.int64)
+        self.address: int = self._array.ctypes.data
 
 
 def record(*fields: str) -> np.dtype:
@@ -38,14 +48,20 @@ def reader(layout: np.dtype) -> Callable[[int, int], Any]:
     return read
 
 
-@intrinsic
-def words(context: Any, address: Any) -> Any:
-    """The 64-bit integers from `address` on, to index."""
+def pointer_reader(dtype: np.dtype) -> Callable[[int], Any]:
+    """A function for routines: the numbers from `address` on, to index."""
 
-    def lower(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Any) -> ir.Value:
-        return builder.inttoptr(arguments[0], INT64.as_pointer())
+    def typed(context: Any, address: Any) -> Any:
+        def lower(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Any) -> ir.Value:
+            return builder.inttoptr(arguments[0], context.get_value_type(signature.return_type))
 
-    return types.CPointer(types.int64)(types.int64), lower
+        return types.CPointer(numba.from_dtype(dtype))(types.int64), lower
+
+    read: Callable[[int], Any] = intrinsic(typed)
+    return read
+
+
+words = pointer_reader(np.dtype(np.int64))
 
 
 @traced

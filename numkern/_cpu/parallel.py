@@ -18,7 +18,7 @@ import numba
 
 from .._work import Launcher
 from .compiler import routine
-from .native import invoke
+from .native import Table, invoke
 from .simd.tracing import traced
 from .simd.values import INT64, Word, call_llvm
 
@@ -78,8 +78,8 @@ def spread_address() -> int:
     return routine(_spread, from_python=True, parallel=True).address
 
 
-def launcher(task: int, job: Any, pieces: int, threads: int, conductor: int | None = None) -> Launcher:
-    """A function that runs `task` on a tuple of arrays. `job.address` is passed on, and `job` kept alive.
+def launcher(task: int, job: Table, pieces: int, threads: int, conductor: int | None = None) -> Launcher:
+    """A function that runs `task` on a tuple of arrays.
 
     Given threads, `conductor` runs in place of `task`, on the calling thread, and spreads its own steps.
     """

@@ -7,7 +7,6 @@ import operator
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
-import numpy as np
 from numpy import ndarray
 
 from .._work import Launcher
@@ -110,7 +109,9 @@ class Arguments:
 
     def including(self, given: dict[str, Any]) -> Arguments:
         """These arguments and some more, all required, on the same device."""
-        if self.device is CPU and all(type(value) is ndarray and not value.dtype.hasobject for value in given.values()):
+        if self.device is CPU and all(
+            type(value) is ndarray and not value.dtype.hasobject for value in given.values()
+        ):
             return self.with_arrays(given)
         wider = self.with_arrays({})
         wider._placed = self._placed or next(iter(self.arrays))
@@ -161,7 +162,7 @@ class Arguments:
             raise TypeError(f"out must be an array that can be written to, not {type(out).__name__}")
         if found.device != self.device:
             raise ValueError(f"out is on {found.device}, but the input is on {self.device}")
-        if isinstance(found.array, np.ndarray) and not found.array.flags.writeable:
+        if not (found.array.flags.writeable if isinstance(found.array, ndarray) else found.writable):
             raise ValueError("out is read-only")
         return found.array
 
@@ -189,4 +190,4 @@ class Arguments:
         """A device's array as the kind of array that the user passed."""
         if self._restore is not None:
             return self._restore(result)
-        return result if result.ndim or self.device is not CPU else result[()]
+        return result if result.shape or self.device is not CPU else result[()]

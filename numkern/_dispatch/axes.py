@@ -14,7 +14,7 @@ AxisLike = int | tuple[int, ...] | None
 
 
 def _as_integer(axis: Any) -> int:
-    if isinstance(axis, bool | np.bool_) or not hasattr(axis, "__index__") or getattr(axis, "ndim", 0):
+    if isinstance(axis, bool | np.bool_) or not hasattr(axis, "__index__") or np.ndim(axis):
         raise TypeError(f"axis must be None, an integer or a tuple of integers, not {axis!r}")
     return operator.index(axis)
 

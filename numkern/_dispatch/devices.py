@@ -15,6 +15,8 @@ from .task import Layout
 class Device(Protocol):
     """Its arrays have `shape`, `strides` in bytes and a NumPy `dtype`. Its `str` is for messages."""
 
+    def __hash__(self) -> int: ...
+
     def plan(self, work: Work) -> Launcher: ...
 
     def allocator(self, layout: Layout) -> Callable[[], Any]: ...
@@ -38,7 +40,8 @@ class _Cpu:
     def allocator(self, layout: Layout) -> Callable[[], np.ndarray]:
         if list(layout.strides) == sorted(layout.strides, reverse=True):  # C order, the quicker call
             return functools.partial(np.empty, layout.shape, layout.dtype)
-        return functools.partial(np.ndarray, layout.shape, layout.dtype, None, 0, layout.strides)
+        construct: Callable[..., np.ndarray] = np.ndarray
+        return functools.partial(construct, layout.shape, layout.dtype, None, 0, layout.strides)
 
     def upload(self, array: np.ndarray) -> np.ndarray:
         return array

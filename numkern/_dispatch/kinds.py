@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from .cuda import on_gpu
 from .devices import CPU, Device
 
 Restore = Callable[[Any], Any]
@@ -20,6 +21,7 @@ class Found(NamedTuple):
     device: Device | None  # None for numbers and lists, which go wherever the arrays are
     restore: Restore | None = None  # from the device's own kind of array to the user's
     is_view: bool = False  # whether writing to `array` reaches the user's
+    writable: bool = True
 
 
 def _is_a(value: Any, module: str, name: str) -> bool:
@@ -72,6 +74,12 @@ def identify(name: str, value: Any) -> Found:
         return Found(_numpy_array(name, value), CPU, is_view=value.dtype.kind != "O")
     if _is_a(value, "dask.array", "Array"):
         raise TypeError(f"{name} is a Dask array; use the functions in numkern.dask")
-    if (namespace := _namespace_of(name, value)) is not None:
+    namespace = _namespace_of(name, value)
+    if (found := on_gpu(name, value)) is not None:
+        array, gpu = found
+        # An array of CuPy's is used as it is, and needs no way back.
+        restore = namespace.from_dlpack if namespace is not None and array is not value else None
+        return Found(array, gpu, restore, is_view=True, writable=getattr(array, "writable", True))
+    if namespace is not None:
         return _in_namespace(name, value, namespace)
     return Found(_numpy_array(name, value), CPU)

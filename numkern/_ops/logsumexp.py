@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
+import numpy as np
+
 from .._dispatch import Arguments, Input, Layouts, Slicing, Task, as_axis, as_flag, slicing_of
 from .._dispatch.axes import AxisLike
 from .linearize import Rule, rule_of, tangent
@@ -123,7 +125,9 @@ def _describe_logsumexp(
 ) -> Task:
     slicing = slicing_of(layouts, ("a", "b"), axis, keepdims)
     kernel = f"{_family(layouts, slicing)}.{'signed_logsumexp' if signed else 'logsumexp'}"
-    results = map(slicing.slice_result, ("out", "sign") if signed else ("out",))
+    results = [slicing.slice_result(name) for name in (("out", "sign") if signed else ("out",))]
+    if signed and slicing.dtype.kind == "c":  # the sign takes the phase
+        results[0] = results[0]._replace(dtype=np.finfo(slicing.dtype).dtype)
     return slicing.task(kernel, _point("a"), *results, *slicing.state(*state))
 
 

@@ -27,7 +27,7 @@ def _from_float16(half: Bits) -> Vector:
 
 def _round_off(bits: Bits, places: int) -> Bits:
     """Drop low bits, rounding to nearest with ties to even."""
-    return (bits + ((bits >> places) & 1) + (2 ** (places - 1) - 1)) >> places
+    return (bits + ((bits >> places) & 1) + ((1 << (places - 1)) - 1)) >> places
 
 
 def _to_float16(x: Vector) -> Bits:

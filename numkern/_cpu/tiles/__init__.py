@@ -8,7 +8,21 @@ stage is compiled once for a precision.
 A *bundle* is the slices that share tiles, and a *block* is one tile of a bundle.
 """
 
-from .groups import Entries, Group, Sum, accumulate, any_slice, fetch_ahead, highest, load, new_sum, padded, store, sum_of, total
+from .groups import (
+    Entries,
+    Group,
+    Sum,
+    accumulate,
+    any_slice,
+    fetch_ahead,
+    highest,
+    load,
+    new_sum,
+    padded,
+    store,
+    sum_of,
+    total,
+)
 from .kernel import Kernel, entrywise, fold, slicewise, summed
 
 __all__ = [

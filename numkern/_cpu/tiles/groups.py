@@ -118,6 +118,6 @@ def total(group: Group, running: Sum | Vector) -> Vector:
 def any_slice(group: Group, condition: Mask) -> Mask:
     """Whether a condition on slices holds for one of them, as a plain truth value for an `if`."""
     builder, width = condition.builder, condition.llvm.type.count
-    present = (group.width.like(1) << select(group.width < width, group.width, width)) - 1
+    present: Word = (group.width.like(1) << select(group.width < width, group.width, width)) - 1
     lanes = Word(builder, builder.zext(builder.bitcast(condition.llvm, ir.IntType(width)), INT64))
     return (lanes & present) > 0

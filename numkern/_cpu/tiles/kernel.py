@@ -2,20 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
-
 from ..._stages import Kind, Stage, resolve
-from ..._work import Launcher, Work
+from ..._work import Axis, Launcher, Work, ceil_div
 from .. import parallel
 from ..compiler import inline, routine
+from ..native import Table
 from . import driver
 from .records import FIRST_ARRAY, JOB
 from .schedule import Phase, Schedule, Step
-from .tiling import Tiling, ceil_div, choose, tiles
+from .tiling import Tiling, choose, tiles
 
 Decorator = Callable[[Callable[..., Any]], Stage]
 _PIECES_PER_THREAD = 8  # enough that an odd one out costs little
@@ -47,54 +46,38 @@ def fold(*makes: str, merge: Callable[..., Any]) -> Decorator:
     return _stage(Kind.FOLD, makes, skip=1, merge=merge)
 
 
-class _Job:
+def _steps(steps: Iterable[Step]) -> Table:
+    return Table((step.routine, Table(step.views), step.lines, step.width, step.along) for step in steps)
+
+
+def _phase(phase: Phase) -> tuple[int | Table, ...]:
+    merge = _steps([phase.merge]) if phase.merge else 0
+    return phase.kind, _steps(phase.steps), len(phase.steps), merge, phase.result_offset, phase.result_bytes
+
+
+def _axis(axis: Axis, chunk: int) -> tuple[int | Table, ...]:
+    jumps = Table([[0] * FIRST_ARRAY + [stride * chunk for stride in axis.strides]])
+    return tiles(axis, chunk), chunk, axis.extent, jumps
+
+
+def _job(tiling: Tiling, schedule: Schedule, **sharing: int) -> Table:
     """A schedule written out as the driver's tables."""
-
-    def __init__(self, tiling: Tiling, schedule: Schedule, **sharing: int) -> None:
-        self._tables: list[np.ndarray] = []
-        blocks = tiling.count(reduced=True)
-        fields = {
-            "origins": FIRST_ARRAY + len(tiling.work.operands),
-            "blocks": blocks,
-            "length": tiling.length,
-            "phases": self._table(map(self._phase, schedule.phases)),
-            "phase_count": len(schedule.phases),
-            "state_bytes": schedule.state_bytes,
-            "scratch_bytes": schedule.scratch_bytes,
-            "stack_bytes": (blocks - 1).bit_length() * max(phase.result_bytes for phase in schedule.phases),
-            **sharing,
-        }
-        for name, reduced in (("bundle", False), ("block", True)):
-            grid = tiling.grid(reduced)
-            fields[f"{name}_rank"] = len(grid)
-            fields[f"{name}_axes"] = self._table(
-                (tiles(axis, chunk), chunk, axis.extent, self._jumps(axis.strides, chunk))
-                for axis, chunk in grid
-            )
-        self.address = self._table([[fields.get(name, 0) for name in JOB.names or ()]])
-
-    def _table(self, rows: Iterable[Sequence[int]]) -> int:
-        self._tables.append(np.array(list(rows), np.int64))
-        return self._tables[-1].ctypes.data
-
-    def _jumps(self, strides: tuple[int, ...], chunk: int) -> int:
-        return self._table([[0] * FIRST_ARRAY + [stride * chunk for stride in strides]])
-
-    def _steps(self, steps: Iterable[Step]) -> int:
-        return self._table(
-            (step.routine, self._table(step.views), step.lines, step.width, step.along) for step in steps
-        )
-
-    def _phase(self, phase: Phase) -> tuple[int, ...]:
-        merge = self._steps([phase.merge]) if phase.merge else 0
-        return (
-            phase.kind,
-            self._steps(phase.steps),
-            len(phase.steps),
-            merge,
-            phase.result_offset,
-            phase.result_bytes,
-        )
+    blocks = tiling.count(reduced=True)
+    fields: dict[str, int | Table] = {
+        "origins": FIRST_ARRAY + len(tiling.work.operands),
+        "blocks": blocks,
+        "length": tiling.length,
+        "phases": Table(map(_phase, schedule.phases)),
+        "phase_count": len(schedule.phases),
+        "state_bytes": schedule.state_bytes,
+        "scratch_bytes": schedule.scratch_bytes,
+        "stack_bytes": (blocks - 1).bit_length() * max(phase.result_bytes for phase in schedule.phases),
+        **sharing,
+    }
+    for name, reduced in (("bundle", False), ("block", True)):
+        grid = tiling.grid(reduced)
+        fields[f"{name}_rank"], fields[f"{name}_axes"] = len(grid), Table(_axis(*each) for each in grid)
+    return Table([[fields.get(name, 0) for name in JOB.names or ()]])
 
 
 class Kernel:
@@ -110,8 +93,8 @@ class Kernel:
         threads = parallel.most_threads(work.size * work.precision.itemsize)
         task, pieces = routine(driver.run_bundles).address, threads * _PIECES_PER_THREAD
         if threads == 1 or blocks <= bundles or bundles >= pieces or bundles % threads == 0:
-            return parallel.launcher(task, _Job(tiling, schedule), bundles, threads)
-        job = _Job(
+            return parallel.launcher(task, _job(tiling, schedule), bundles, threads)
+        job = _job(
             tiling,
             schedule,
             piece_blocks=1 << (ceil_div(blocks, 2 * pieces) - 1).bit_length(),  # a whole branch of the tree

@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from ..._stages import Kind, Stage
+from ..._work import ceil_div
+from ..compiler import inline
 from ..simd import Vector
 from ..simd.memory import CACHE_LINE
 from ..simd.target import VECTOR_BYTES
@@ -13,7 +15,7 @@ from ..simd.tracing import traced
 from .copies import Pattern, copy_routine
 from .loops import Role, stage_routine
 from .records import EACH_BLOCK, EARLIER, FIRST_ARRAY, LENGTH, MERGED, ONCE, ONE, SCRATCH, SLICES, View
-from .tiling import KIB, Tiling, ceil_div
+from .tiling import KIB, Tiling
 
 _ABSENT = View(SCRATCH, 0, 0, 0)
 _LEAD_BYTES = 4 * KIB  # prefetching this far ahead covers the memory's latency
@@ -45,10 +47,14 @@ class _Value:
 
 
 @traced
-def _add_halves(*sums: Vector) -> tuple[Vector, ...]:
-    """The merge of a summed stage."""
+def _add_halves(sums: tuple[Vector, ...]) -> tuple[Vector, ...]:
     half = len(sums) // 2
     return tuple(earlier + later for earlier, later in zip(sums[:half], sums[half:], strict=True))
+
+
+@inline
+def _merge_sums(*sums: Vector) -> tuple[Vector, ...]:
+    return _add_halves(sums)
 
 
 def _padded(nbytes: int) -> int:
@@ -193,7 +199,7 @@ class Schedule:
     def _add_merge(self, phase: Phase, stage: Stage, slots: list[View]) -> None:
         phase.result_offset, phase.result_bytes = slots[0].offset, len(slots) * self._slot_bytes
         earlier = [slot._replace(origin=EARLIER, offset=slot.offset - phase.result_offset) for slot in slots]
-        merge, roles = stage.merge or _add_halves, (Role.PER_SLICE,) * 2 * len(slots)
+        merge, roles = stage.merge or _merge_sums, (Role.PER_SLICE,) * 2 * len(slots)
         address = stage_routine(Kind.SLICEWISE, merge, roles, len(slots), self._work.precision)
         phase.merge = Step(address, (*earlier, *slots, *slots), ONE, SLICES)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
-from ..._work import Axis, Work
+from ..._work import Axis, Work, ceil_div
 from ..simd.target import VECTOR_BYTES, lanes
 
 KIB = 1024
@@ -17,10 +17,6 @@ CROWDED_STRIDE, CACHE_WAYS = 2 * KIB, 8
 STRIDED_LINES = 32  # enough to pay for a merge
 STRIDED_LINE_BYTES = 2 * KIB
 BUFFERED_LINE_BYTES = KIB // 2
-
-
-def ceil_div(numerator: int, denominator: int) -> int:
-    return -(-numerator // denominator)
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,73 @@
+"""Compiled code on disk.
+
+Numba's own cache misses edits to other files, cannot hold code specialised by a closure, fails where
+nothing is writable and shares one index between racing processes. Here each piece of code has its own
+file, replaced atomically and stamped with a digest of all the sources that could have shaped it.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import os
+import pickle
+import sys
+import uuid
+from pathlib import Path
+from typing import Any
+
+import llvmlite
+import numba
+import numpy as np
+from numba.misc.appdirs import AppDirs
+
+_PACKAGE = Path(__file__).resolve().parent
+_SEAL_BYTES = hashlib.sha256().digest_size
+
+
+def digest(*parts: object) -> str:
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:20]
+
+
+class Cache:
+    """The code of the back end in the folder `back_end`, for the machine or toolkit `target`."""
+
+    def __init__(self, back_end: str, target: object) -> None:
+        sources = [_PACKAGE / "_stages.py", *sorted((_PACKAGE / back_end).rglob("*.py"))]
+        self._stamp = digest(*(path.read_bytes() for path in sources)).encode()
+        versions = sys.implementation.cache_tag, numba.__version__, llvmlite.__version__, np.__version__
+        name = f"numkern{back_end}-{digest(versions, target, numba.config.OPT)}"
+        shared = f"{name}-{digest(_PACKAGE)}"  # several installs may use one folder
+        # Where to look, in order. Code is saved in the first that can be written.
+        if numba.config.CACHE_DIR:
+            self.folders = [Path(numba.config.CACHE_DIR, shared)]
+        else:
+            personal = AppDirs("numba", appauthor=False).user_cache_dir
+            self.folders = [_PACKAGE / "__pycache__" / name, Path(personal, shared)]
+
+    def _seal(self, body: bytes) -> bytes:
+        return hashlib.sha256(self._stamp + body).digest()
+
+    def load(self, name: str) -> Any:
+        """What was saved under `name`, or None if it is missing, stale or damaged."""
+        for folder in self.folders:
+            with contextlib.suppress(OSError):
+                content = (folder / name).read_bytes()
+                seal, body = content[:_SEAL_BYTES], content[_SEAL_BYTES:]
+                if seal == self._seal(body):
+                    return pickle.loads(body)
+        return None
+
+    def save(self, name: str, payload: Any) -> None:
+        """Save if possible: with no writable folder, the next process compiles again."""
+        body = numba.core.serialize.dumps(payload)
+        for folder in self.folders:
+            draft = folder / f"{uuid.uuid4().hex}.tmp"
+            try:
+                folder.mkdir(parents=True, exist_ok=True)
+                draft.write_bytes(self._seal(body) + body)
+                os.replace(draft, folder / name)
+                return
+            except OSError:
+                with contextlib.suppress(OSError):
+                    draft.unlink()

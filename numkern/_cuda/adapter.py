@@ -1,0 +1,108 @@
+"""Every call into CuPy, and through it the driver. Tests without a GPU replace this module alone.
+
+A GPU is named by its number. All work is queued on CuPy's current stream for that GPU, and nothing here
+waits for it except `download` and `seconds`.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Callable
+from typing import Any
+
+import cupy
+import numpy as np
+
+
+def gpus() -> dict[int, str]:
+    """The name of each GPU that can be used."""
+    with contextlib.suppress(cupy.cuda.runtime.CUDARuntimeError):  # no driver, or no device
+        count = cupy.cuda.runtime.getDeviceCount()
+        return {gpu: cupy.cuda.runtime.getDeviceProperties(gpu)["name"].decode() for gpu in range(count)}
+    return {}
+
+
+def capability(gpu: int) -> tuple[int, int]:
+    major, minor = divmod(int(cupy.cuda.Device(gpu).compute_capability), 10)
+    return major, minor
+
+
+def is_array(value: Any) -> bool:
+    return isinstance(value, cupy.ndarray)
+
+
+def gpu_of(array: Any) -> int:
+    return int(array.device.id)
+
+
+def address(array: Any) -> int:
+    return int(array.data.ptr)
+
+
+def gpu_at(address: int) -> int:
+    """The GPU that owns some memory. An empty array has the address 0, and goes to the current GPU."""
+    runtime = cupy.cuda.runtime
+    return int(runtime.pointerGetAttributes(address).device if address else runtime.getDevice())
+
+
+def from_dlpack(gpu: int, value: Any) -> Any:
+    """The exchange also queues the current stream behind the producer's."""
+    with cupy.cuda.Device(gpu):
+        return cupy.from_dlpack(value)
+
+
+def empty(gpu: int, shape: tuple[int, ...], strides: tuple[int, ...], dtype: np.dtype) -> Any:
+    """An array from CuPy's memory pool. `strides` must leave no gaps."""
+    with cupy.cuda.Device(gpu):
+        return cupy.ndarray(shape, dtype, cupy.cuda.alloc(math.prod(shape) * dtype.itemsize), strides)
+
+
+def upload(gpu: int, array: np.ndarray) -> Any:
+    with cupy.cuda.Device(gpu):
+        return cupy.asarray(array)
+
+
+def download(array: Any) -> np.ndarray:
+    with array.device:
+        return np.asarray(array.get())
+
+
+class _ForeignStream:
+    def __init__(self, handle: int) -> None:
+        self._handle = handle
+
+    def __cuda_stream__(self) -> tuple[int, int]:
+        return 0, self._handle
+
+
+def order_streams(gpu: int, other: int, ours_waits: bool) -> None:
+    """Queue the current stream behind the stream with the handle `other`, or that one behind it."""
+    with cupy.cuda.Device(gpu):
+        streams = cupy.cuda.get_current_stream(), cupy.cuda.Stream.from_external(_ForeignStream(other))
+        waiting, awaited = streams if ours_waits else streams[::-1]
+        waiting.wait_event(awaited.record(cupy.cuda.Event(disable_timing=True)))
+
+
+def load(gpu: int, binary: Any) -> Any:
+    with cupy.cuda.Device(gpu):
+        module = cupy.cuda.Module()
+        module.load(binary.cubin)
+        return module.get_function(binary.name)
+
+
+def launch(gpu: int, function: Any, blocks: int, threads: int, arguments: tuple[int | float, ...]) -> None:
+    """CuPy passes an `int` as 64 bits and a `float` as a double."""
+    with cupy.cuda.Device(gpu):
+        function((blocks,), (threads,), arguments)
+
+
+def seconds(gpu: int, work: Callable[[], object]) -> float:
+    """How long the GPU takes over what `work` queues on the current stream."""
+    with cupy.cuda.Device(gpu):
+        start, stop = cupy.cuda.Event(), cupy.cuda.Event()
+        start.record()
+        work()
+        stop.record()
+        stop.synchronize()
+        return float(cupy.cuda.get_elapsed_time(start, stop)) / 1000

@@ -1,0 +1,114 @@
+"""The compiler: the only module that imports numba-cuda. It needs no GPU and never calls the driver.
+
+Every kernel is compiled to one PTX text for all GPUs, and that is assembled for the GPU at hand. So the
+PTX that the tests execute is the PTX that runs.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import re
+import types as python_types
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple, TypeVar, cast
+
+import numba_cuda
+import numpy as np
+from cuda.bindings import nvjitlink
+from numba.core.compiler_lock import global_compiler_lock
+
+from .._cache import Cache, digest
+
+F = TypeVar("F", bound=Callable[..., Any])
+OLDEST_GPU = 7, 5  # the oldest that CUDA 13 compiles for
+
+
+@contextlib.contextmanager
+def _replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
+    absent = object()
+    original = vars(owner).get(name, absent)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        delattr(owner, name) if original is absent else setattr(owner, name, original)
+
+
+# numba-cuda 0.30 registers an overload of np.row_stack, which NumPy 2.5 no longer has.
+with contextlib.nullcontext() if hasattr(np, "row_stack") else _replaced(np, "row_stack", lambda rows: rows):
+    from numba import cuda, typeof, types
+    from numba.cuda import libdevice
+    from numba.cuda.cudadrv import nvvm
+    from numba.cuda.extending import intrinsic, models, register_model
+
+    importlib.import_module("numba.cuda.np.arrayobj")
+
+__all__ = ["Binary", "build", "cuda", "device", "intrinsic", "libdevice", "models", "register_model", "types"]
+
+_CACHE = Cache("_cuda", (numba_cuda.__version__, nvvm.NVVM().get_version(), nvjitlink.version()))
+
+
+def device(function: F) -> F:
+    """`@cuda.jit` for a piece of a kernel."""
+    return cast(F, cuda.jit(device=True, forceinline=True, fastmath=False, debug=False, opt=True)(function))
+
+
+class Binary(NamedTuple):
+    name: str
+    ptx: str
+    cubin: bytes
+
+
+def _to_ptx(kernel: Any, arguments: tuple[Any, ...], most_threads: int) -> str:
+    # Device functions ask the driver which GPU they are for, although their code does not depend on it.
+    any_gpu = python_types.SimpleNamespace(compute_capability=OLDEST_GPU)
+    with _replaced(importlib.import_module("numba.cuda.dispatcher"), "get_current_device", lambda: any_gpu):
+        signature = tuple(map(typeof, arguments))
+        options = {
+            "device": False,
+            "abi": "numba",
+            "debug": False,
+            "opt": True,
+            "launch_bounds": most_threads,
+        }
+        return str(cuda.compile_ptx(kernel.py_func, signature, cc=OLDEST_GPU, **options)[0])
+
+
+def assemble(ptx: str, capability: tuple[int, int]) -> tuple[bytes, str]:
+    """The cubin for one kind of GPU, and the assembler's report."""
+    options = [f"-arch=sm_{capability[0]}{capability[1]}", "-Xptxas=-v", "-verbose", "-no-cache"]
+    linker, source = nvjitlink.create(len(options), options), ptx.encode()
+    try:
+        nvjitlink.add_data(linker, nvjitlink.InputType.PTX, source, len(source), "kernel.ptx")
+        nvjitlink.complete(linker)
+        cubin = bytearray(nvjitlink.get_linked_cubin_size(linker))
+        report = bytearray(nvjitlink.get_info_log_size(linker))
+        nvjitlink.get_linked_cubin(linker, cubin)
+        nvjitlink.get_info_log(linker, report)
+    finally:
+        nvjitlink.destroy(linker)
+    return bytes(cubin), report.decode().rstrip("\0")
+
+
+def build(
+    label: str,
+    variant: object,
+    write_kernel: Callable[[], Any],
+    arguments: tuple[Any, ...],
+    most_threads: int,
+    capability: tuple[int, int],
+) -> Binary:
+    """Compile `write_kernel()` for arguments like these, or load it from disk.
+
+    `variant` must name everything that shapes the code. Profilers show the kernel as `label`.
+    """
+    name = f"{label}_{digest(variant)}"
+    with global_compiler_lock:
+        saved = _CACHE.load(f"{name}_sm{capability[0]}{capability[1]}")
+        if saved is None:
+            ptx = _to_ptx(write_kernel(), arguments, most_threads)
+            ptx = ptx.replace(re.findall(r"\.entry\s+(\w+)", ptx)[0], name)
+            saved = name, ptx, assemble(ptx, capability)[0]
+            _CACHE.save(f"{name}_sm{capability[0]}{capability[1]}", saved)
+    return Binary(*saved)

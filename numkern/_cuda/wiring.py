@@ -1,0 +1,240 @@
+"""Join a kernel's stages by name, as device functions over a thread's registers.
+
+A thread holds `entries`, a fragment for each entry input, and `values`, a number for each thing that a
+slice has one of. An entrywise stage is never stored: it is computed wherever its result is read.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+from llvmlite import ir
+
+from .._stages import Kind, Stage
+from .._work import Work
+from .fragments import FragmentType, Operand, Unroller
+from .geometry import Access
+from .memory import Format, Run, Walk
+from .teams import Place, Window
+from .toolkit import intrinsic, types
+
+
+class _Held(NamedTuple):
+    per_slice: bool
+    number: int  # into `values` or `entries`
+
+
+class _Computed(NamedTuple):
+    function: Any
+    operands: tuple[Any, ...]
+    number: int  # among the function's results
+
+
+class Wiring:
+    """Each method gives a device function. Ask for the stages' in order: a name means its latest value."""
+
+    def __init__(self, work: Work, stages: list[Stage], count: int, pack: int) -> None:
+        self.work, self.count, self.pack = work, count, pack
+        self.real = getattr(types, work.precision.name)
+        inputs = [(k, operand) for k, operand in enumerate(work.operands) if not operand.written]
+        self._entry_inputs = [k for k, operand in inputs if not operand.per_slice]
+        self._slice_inputs = [k for k, operand in inputs if operand.per_slice]
+        self._names: dict[str | None, Any] = {None: None}
+        for per_slice, numbers in ((False, self._entry_inputs), (True, self._slice_inputs)):
+            self._names |= {work.operands[k].name: _Held(per_slice, index) for index, k in enumerate(numbers)}
+        self._used = len(self._slice_inputs)
+        made = sum(len(stage.makes) for stage in stages if stage.kind is not Kind.ENTRYWISE)
+        self._values = types.UniTuple(self.real, max(self._used + made, 1))
+        self._entries = types.UniTuple(FragmentType(self.real, count), len(self._entry_inputs))
+
+    def _function(self, result: types.Type, write: Callable[..., ir.Value | None]) -> Any:
+        """A device function whose code is written by `write(unroller, *arguments)`."""
+
+        def typed(typing_context: Any, *arguments: Any) -> Any:
+            def lower(context: Any, builder: ir.IRBuilder, signature: Any, given: Any) -> ir.Value:
+                code = Unroller(context, builder, self.real)
+                return write(code, *code.unpack(given[0])) or context.get_dummy_value()
+
+            return result(types.StarArgTuple.from_types(arguments)), lower
+
+        return intrinsic(typed)
+
+    def state_type(self, stage: Stage) -> types.Type:
+        return types.UniTuple(self.real, len(stage.makes))
+
+    def _address(
+        self, code: Unroller, accesses: ir.Value, k: int, place: ir.Value, window: Any = None
+    ) -> Any:
+        """The address of a slice's number or of a thread's first entry, and the stride of the run."""
+        builder, access = code.builder, Access(*code.unpack(code.unpack(accesses)[k]))
+        steps = list(
+            zip(
+                code.unpack(Place(*code.unpack(place)).position),
+                code.unpack(access.kept_strides),
+                strict=True,
+            )
+        )
+        if window is not None:
+            first, position, _ = code.unpack(window)
+            steps += [
+                (first, access.run_stride),
+                *zip(code.unpack(position), code.unpack(access.outer_strides), strict=True),
+            ]
+        return functools.reduce(
+            builder.add, (builder.mul(*step) for step in steps), access.address
+        ), access.run_stride
+
+    def _walk(self, code: Unroller, window: ir.Value) -> Walk:
+        return Walk(code, Window(*code.unpack(window)).cursor, self.count, self.pack)
+
+    def _run(self, code: Unroller, accesses: ir.Value, k: int, place: ir.Value, window: ir.Value) -> Run:
+        stored = Format(code, self.work.operands[k].dtype)
+        return Run(stored, self._walk(code, window), *self._address(code, accesses, k, place, window))
+
+    def _evaluate(self, code: Unroller, wanted: Iterable[Any], entries: Any, values: Any) -> list[Operand]:
+        @functools.cache
+        def results(function: Any, operands: tuple[Any, ...]) -> list[list[ir.Value]]:
+            return code.map(function, list(map(find, operands)), self.count)
+
+        def find(item: Any) -> Operand:
+            if isinstance(item, _Computed):
+                return results(item.function, item.operands)[item.number]
+            if item is None:
+                return None
+            held = code.builder.extract_value(values if item.per_slice else entries, item.number)
+            return held if item.per_slice else code.unpack(held)
+
+        return list(map(find, wanted))
+
+    def _operands(self, stage: Stage) -> tuple[Any, ...]:
+        return tuple(self._names[name] for name in stage.takes)
+
+    def _new_values(self, stage: Stage) -> Callable[[Unroller, ir.Value, Sequence[ir.Value]], ir.Value]:
+        first = self._used
+        self._used += len(stage.makes)
+        self._names |= {name: _Held(True, first + k) for k, name in enumerate(stage.makes)}
+
+        def assign(code: Unroller, values: ir.Value, numbers: Sequence[ir.Value]) -> ir.Value:
+            for k, number in enumerate(numbers):
+                values = code.builder.insert_value(values, number, first + k)
+            return values
+
+        return assign
+
+    def no_entries(self) -> Any:
+        """`() -> entries`, for a variable to start from."""
+        return self._function(
+            self._entries, lambda code: code.context.get_value_type(self._entries)(ir.Undefined)
+        )
+
+    def load_entries(self) -> Any:
+        """`(accesses, place, window) -> entries`"""
+
+        def write(code: Unroller, accesses: ir.Value, *where: ir.Value) -> ir.Value:
+            return code.pack(
+                [code.pack(self._run(code, accesses, k, *where).load()) for k in self._entry_inputs]
+            )
+
+        return self._function(self._entries, write)
+
+    def load_values(self) -> Any:
+        """`(accesses, place) -> values`"""
+
+        def write(code: Unroller, accesses: ir.Value, place: ir.Value) -> ir.Value:
+            values = code.context.get_value_type(self._values)(None)
+            for index, k in enumerate(self._slice_inputs):
+                stored = Format(code, self.work.operands[k].dtype)
+                number = stored.decode(stored.read(self._address(code, accesses, k, place)[0]))
+                values = code.builder.insert_value(values, number, index)
+            return values
+
+        return self._function(self._values, write)
+
+    def define(self, stage: Stage) -> None:
+        """Note an entrywise stage."""
+        operands = self._operands(stage)
+        self._names |= {name: _Computed(stage.function, operands, k) for k, name in enumerate(stage.makes)}
+
+    def slicewise(self, stage: Stage) -> Any:
+        """`(values) -> values`"""
+        operands, assign = self._operands(stage), self._new_values(stage)
+
+        def write(code: Unroller, values: ir.Value) -> ir.Value:
+            return assign(
+                code, values, code.call(stage.function, self._evaluate(code, operands, None, values))
+            )
+
+        return self._function(self._values, write)
+
+    def summarise(self, stage: Stage) -> Any:
+        """`(entries, values, window) -> state`, for a summed stage or a fold"""
+        operands = self._operands(stage)
+
+        def write(code: Unroller, entries: ir.Value, values: ir.Value, window: ir.Value) -> ir.Value:
+            given = self._evaluate(code, operands, entries, values)
+            if stage.kind is not Kind.SUMMED:
+                return code.pack(code.call(stage.function, given))
+            walk, sums = self._walk(code, window), []
+            for terms in code.map(stage.function, given, self.count):
+                sums.append(
+                    code.add_up(
+                        [code.builder.select(walk.has(k), term, term.type(0)) for k, term in enumerate(terms)]
+                    )
+                )
+            return code.pack(sums)
+
+        return self._function(self.state_type(stage), write)
+
+    def merge(self, stage: Stage) -> Any:
+        """`(earlier state, later state) -> state`"""
+
+        def write(code: Unroller, earlier: ir.Value, later: ir.Value) -> ir.Value:
+            if stage.merge is None:
+                return code.pack(list(map(code.builder.fadd, code.unpack(earlier), code.unpack(later))))
+            return code.pack(code.call(stage.merge, code.unpack(earlier) + code.unpack(later)))
+
+        return self._function(self.state_type(stage), write)
+
+    def empty(self, stage: Stage) -> Any:
+        """`() -> state`, of no entries"""
+        numbers = stage.empty or (0.0,) * len(stage.makes)
+        state = self.state_type(stage)
+        return self._function(state, lambda code: code.context.get_value_type(state)(list(numbers)))
+
+    def keep(self, stage: Stage) -> Any:
+        """`(values, state) -> values`"""
+        assign = self._new_values(stage)
+        return self._function(
+            self._values, lambda code, values, state: assign(code, values, code.unpack(state))
+        )
+
+    def _outputs(self, per_slice: bool) -> dict[int, Any]:
+        operands = enumerate(self.work.operands)
+        return {
+            k: self._names[each.name] for k, each in operands if each.written and each.per_slice == per_slice
+        }
+
+    def store_entries(self) -> Any:
+        """`(accesses, place, window, entries, values) -> None`"""
+        outputs = self._outputs(per_slice=False)
+
+        def write(
+            code: Unroller, accesses: ir.Value, place: ir.Value, window: ir.Value, *held: ir.Value
+        ) -> None:
+            for k, numbers in zip(outputs, self._evaluate(code, outputs.values(), *held), strict=True):
+                self._run(code, accesses, k, place, window).store(numbers)
+
+        return self._function(types.none, write)
+
+    def store_values(self) -> Any:
+        """`(accesses, place, values) -> None`"""
+        outputs = self._outputs(per_slice=True)
+
+        def write(code: Unroller, accesses: ir.Value, place: ir.Value, values: ir.Value) -> None:
+            for k, number in zip(outputs, self._evaluate(code, outputs.values(), None, values), strict=True):
+                stored = Format(code, self.work.operands[k].dtype)
+                stored.write(self._address(code, accesses, k, place)[0], stored.encode(number))
+
+        return self._function(types.none, write)

@@ -1,0 +1,159 @@
+"""Arrays on a GPU: recognising them, and the GPU as a device. CuPy is loaded at the first such array."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from .._work import Launcher, Work
+from .lowering import lower
+from .task import Input, Layout, Result, Shape, Task
+
+_DLPACK_CUDA = 2, 13  # device memory, and managed memory
+_ADAPTER = "numkern._cuda.adapter"
+
+
+def adapter() -> Any:
+    try:
+        return sys.modules.get(_ADAPTER) or importlib.import_module(_ADAPTER)
+    except ImportError as error:
+        raise _missing_extra(error) from error
+
+
+def _missing_extra(error: ImportError) -> ImportError:
+    return ImportError(
+        f"arrays on a GPU need numkern's cuda12 or cuda13 extra, which is not installed: {error}"
+    )
+
+
+@dataclass(frozen=True)
+class ForeignArray:
+    """Memory that another library describes by `__cuda_array_interface__`."""
+
+    owner: Any
+    address: int
+    shape: Shape
+    strides: Shape
+    dtype: np.dtype
+    stream: int | None  # where its owner queues work on it
+    writable: bool
+
+
+@dataclass(frozen=True)
+class Gpu:
+    number: int
+
+    def __str__(self) -> str:
+        return f"GPU {self.number}"
+
+    def plan(self, work: Work) -> Launcher:
+        if work.precision.kind == "c":
+            raise TypeError("complex input is supported only on the CPU")
+        try:
+            launch = work.plan("numkern._cuda", self)
+        except ImportError as error:
+            raise _missing_extra(error) from error
+
+        def in_stream_order(arrays: tuple[Any, ...]) -> None:
+            streams = {array.stream for array in arrays if type(array) is ForeignArray} - {None}
+            for stream in streams:
+                adapter().order_streams(self.number, stream, ours_waits=True)
+            launch(arrays)
+            for stream in streams:  # or the owner might free or change the array under the kernel
+                adapter().order_streams(self.number, stream, ours_waits=False)
+
+        return in_stream_order
+
+    def allocator(self, layout: Layout) -> Callable[[], Any]:
+        return lambda: adapter().empty(self.number, layout.shape, layout.strides, layout.dtype)
+
+    def upload(self, array: np.ndarray) -> Any:
+        return adapter().upload(self.number, array)
+
+    def address(self, array: Any) -> int:
+        return array.address if type(array) is ForeignArray else int(adapter().address(array))
+
+    def _bounds(self, array: Any) -> tuple[int, int]:
+        reaches = [stride * (extent - 1) for extent, stride in zip(array.shape, array.strides, strict=True)]
+        start = self.address(array)
+        return start + sum(min(r, 0) for r in reaches), start + sum(
+            max(r, 0) for r in reaches
+        ) + array.dtype.itemsize
+
+    def may_overlap(self, first: Any, second: Any) -> bool:
+        (start, stop), (other_start, other_stop) = self._bounds(first), self._bounds(second)
+        return start < other_stop and other_start < stop
+
+    def copy(self, source: Any, target: Any) -> None:
+        if 0 not in source.shape:
+            _copier(self, *(Layout(each.shape, each.strides, each.dtype) for each in (source, target)))(
+                (source, target)
+            )
+
+    # What the back end asks of a GPU.
+
+    def capability(self) -> Any:
+        return adapter().capability(self.number)
+
+    def load(self, binary: Any) -> Any:
+        return adapter().load(self.number, binary)
+
+    def scratch(self, count: int, dtype: np.dtype) -> Any:
+        return adapter().empty(self.number, (count,), (dtype.itemsize,), dtype)
+
+    def launch(self, function: Any, blocks: int, threads: int, arguments: tuple[int | float, ...]) -> None:
+        adapter().launch(self.number, function, blocks, threads, arguments)
+
+
+@functools.lru_cache
+def _copier(gpu: Gpu, source: Layout, target: Layout) -> Launcher:
+    precision = np.dtype(np.float64 if source.dtype.itemsize == 8 else np.float32)
+    result, axes = Result("out", target.shape, target.dtype), tuple(range(len(target.shape)))
+    task = Task("copy.copy", target.shape, axes, precision, (Input("x", "x"),), (result,))
+    return gpu.plan(lower(task, {"x": source, "out": target}).work)
+
+
+def _from_interface(name: str, value: Any) -> ForeignArray:
+    interface = value.__cuda_array_interface__
+    if interface.get("mask") is not None:
+        raise TypeError(f"{name} is a masked array; pass its data, and the entries to keep as where=")
+    shape, dtype, (address, read_only) = (
+        tuple(map(int, interface["shape"])),
+        np.dtype(interface["typestr"]),
+        interface["data"],
+    )
+    packed = (dtype.itemsize * int(np.prod(shape[k + 1 :])) for k in range(len(shape)))
+    strides = tuple(map(int, interface.get("strides") or packed))
+    return ForeignArray(
+        value, int(address or 0), shape, strides, dtype, interface.get("stream"), not read_only
+    )
+
+
+def _dlpack_gpu(value: Any) -> int | None:
+    kind, number = value.__dlpack_device__() if hasattr(value, "__dlpack_device__") else (0, 0)
+    return int(number) if kind in _DLPACK_CUDA else None
+
+
+def on_gpu(name: str, value: Any) -> tuple[Any, Gpu] | None:
+    """The array that kernels can take and its GPU, or None if `value` does not live on one."""
+    if ("cupy" in sys.modules or _ADAPTER in sys.modules) and adapter().is_array(value):
+        array, gpu = value, Gpu(adapter().gpu_of(value))
+    elif (number := _dlpack_gpu(value)) is not None:
+        array, gpu = adapter().from_dlpack(number, value), Gpu(number)
+    elif hasattr(value, "__cuda_array_interface__"):
+        array = _from_interface(name, value)
+        gpu = Gpu(adapter().gpu_at(array.address))
+    else:
+        return None
+    steps = (stride for stride, extent in zip(array.strides, array.shape, strict=True) if extent > 1)
+    if not array.dtype.isnative or any(
+        n % max(array.dtype.itemsize, 1) for n in (gpu.address(array), *steps)
+    ):
+        raise ValueError(f"{name} is unaligned or byte-swapped, which a GPU cannot read")
+    return array, gpu
