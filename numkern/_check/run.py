@@ -1,0 +1,141 @@
+"""Compare and time the cases, and print a table for each device."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+import numkern as nk
+
+from .cases import CASES, Case, Shape
+from .places import CPU, Place, gpus, optional_module
+
+# On a GPU these reach a thread, a warp, a block and several blocks for each slice, and a strided axis.
+COMPARED = (((70, 12), 1), ((9, 300), 1), ((3, 2000), 1), ((1, 41_001), 1), ((90, 40), 0))
+TIMED_ROW, TIMED_BYTES_ON_CPU, TIMED_BYTES_ON_GPU = 4096, 2**26, 2**28  # well past the caches
+TOLERANCE = 100  # in eps of the largest result: this looks for faults, and the test suite for the last bits
+
+
+def _calls(case: Case, arrays: dict[str, Any], g: Any, axis: int) -> dict[str, Callable[[], tuple[Any, ...]]]:
+    """The value and each derivative. The arrays serve as their own tangents."""
+    linear = nk.linearize(case.op, **arrays, axis=axis, **case.options, wrt=tuple(arrays))
+    tangents = tuple(arrays.values())
+    return {
+        "value": lambda: (case.op(**arrays, axis=axis, **case.options),),
+        "vjp": lambda: linear.vjp(g),
+        "jvp": lambda: (linear.jvp(tangents),),
+        "hvp": lambda: linear.hvp(g, tangents),
+    }
+
+
+def _inputs(case: Case, shape: Shape, axis: int, dtype: np.dtype) -> tuple[dict[str, np.ndarray], np.ndarray]:
+    arrays = case.build(shape, dtype)
+    value_shape = np.shape(case.op(**arrays, axis=axis, **case.options))
+    return arrays, np.asarray(np.random.default_rng(1).standard_normal(value_shape), dtype)
+
+
+def _errors(case: Case, place: Place, dtype: np.dtype) -> dict[str, float]:
+    """Each result's worst error beside the CPU's in float64, in eps."""
+    worst: dict[str, float] = {}
+    for shape, axis in COMPARED:
+        arrays, g = _inputs(case, shape, axis, dtype)
+        wanted = _calls(case, {name: array.astype(float) for name, array in arrays.items()}, g, axis)
+        for name, call in _calls(
+            case, {name: place.put(a) for name, a in arrays.items()}, place.put(g), axis
+        ).items():
+            for got, want in zip(call(), wanted[name](), strict=True):
+                error = np.abs(place.get(got) - want).max() / max(np.abs(want).max(), 1) / np.finfo(dtype).eps
+                worst[name] = max(worst.get(name, 0), math.inf if np.isnan(error) else error)
+    return worst
+
+
+def _best_seconds(place: Place, work: Callable[[], object], repeats: int = 4) -> float:
+    """Calls are queued in a row, so that a GPU does not wait for Python."""
+    work()
+    return (
+        min(place.seconds(lambda: collections.deque((work() for _ in range(repeats)), 0)) for _ in range(3))
+        / repeats
+    )
+
+
+def _nbytes(*arrays: Any) -> int:
+    return sum(math.prod(array.shape) * array.dtype.itemsize for array in arrays)
+
+
+def _peer_calls(case: Case, place: Place, arrays: list[Any]) -> dict[str, Callable[[], object]]:
+    calls: dict[str, Callable[[], object]] = {}
+    if "special" in case.peers and (special := optional_module(place.special)):
+        calls["SciPy" if place is CPU else "CuPy"] = functools.partial(
+            case.peers["special"], special, 1, *arrays
+        )
+    if (
+        "torch" in case.peers
+        and (torch := optional_module("torch"))
+        and (place is CPU or torch.cuda.is_available())
+    ):
+        calls["PyTorch"] = functools.partial(case.peers["torch"], torch, 1, *map(torch.from_dlpack, arrays))
+    return calls
+
+
+def _timed_shape(place: Place, dtype: np.dtype) -> Shape:
+    return (
+        TIMED_BYTES_ON_CPU if place is CPU else TIMED_BYTES_ON_GPU
+    ) // dtype.itemsize // TIMED_ROW, TIMED_ROW
+
+
+def _copy_bandwidth(place: Place) -> float:
+    """Bytes read and written in a second, by the array library's own copy."""
+    array = place.put(np.ones(_timed_shape(place, np.dtype(float))))
+    return 2 * _nbytes(array) / _best_seconds(place, array.copy)
+
+
+def _speeds(case: Case, place: Place, dtype: np.dtype, bandwidth: float) -> dict[str, str]:
+    host_arrays, host_g = _inputs(case, _timed_shape(place, dtype), 1, dtype)
+    arrays, g = {name: place.put(array) for name, array in host_arrays.items()}, place.put(host_g)
+    speeds = {}
+    for name, call in _calls(case, arrays, g, 1).items():
+        # The least that must move: each distinct array once.
+        moved = _nbytes(*arrays.values(), *call(), *([g] if name in ("vjp", "hvp") else []))
+        speeds[name] = f"{moved / _best_seconds(place, call) / bandwidth:8.0%}"
+        for peer, work in (
+            _peer_calls(case, place, list(arrays.values())) if name == "value" else {}
+        ).items():
+            with contextlib.suppress(
+                TypeError, AttributeError
+            ):  # its version lacks the function or an option
+                speeds[name] += f"   {peer} {moved / _best_seconds(place, work, 1) / bandwidth:.0%}"
+    return speeds
+
+
+def check(prefixes: tuple[str, ...] = (), timing: bool = True) -> bool:
+    """Whether every result agrees."""
+    cases = [case for case in CASES.values() if case.name.startswith(prefixes or "")]
+    if not cases:
+        raise LookupError(f"no op starts with {' or '.join(prefixes)}; there are {', '.join(CASES)}")
+    places, wrong = [CPU, *gpus()], 0
+    print(f"numkern {nk.__version__}. The first run compiles each kernel, which takes a few minutes.")
+    for place in places:
+        bandwidth = _copy_bandwidth(place) if timing else 0
+        print(f"\n{place.name}" + (f": copies {bandwidth / 1e9:.0f} GB/s" if timing else ""))
+        print(f"{'op':24}{'dtype':9}{'result':7}{'error/eps':>10}{'':7}{'of copy bandwidth' * timing}")
+        for case in cases:
+            for dtype in map(np.dtype, ("float32", "float64")):
+                speeds = _speeds(case, place, dtype, bandwidth) if timing else {}
+                label = f"{case.name:24}{dtype.name:9}"
+                for name, error in _errors(case, place, dtype).items():
+                    wrong += error > TOLERANCE
+                    verdict = "WRONG" if error > TOLERANCE else "ok"
+                    print(
+                        f"{label}{name:7}{error:10.1f} {verdict:6}{speeds.get(name, '')}",
+                        flush=True,
+                    )
+    if len(places) == 1:
+        print("\nNo GPU was found. One needs a driver and the cuda12 or cuda13 extra.")
+    print(f"\n{wrong} results are WRONG." if wrong else "\nAll results agree.")
+    return not wrong

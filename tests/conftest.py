@@ -1,0 +1,36 @@
+import hypothesis
+import numpy as np
+import pytest
+
+from .kit.devices import Cpu, Gpu
+from .kit.kinds import KINDS
+
+# Seeded, and with no deadline because an example may compile.
+hypothesis.settings.register_profile(
+    "numkern",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(hypothesis.HealthCheck),
+)
+hypothesis.settings.load_profile("numkern")
+
+
+@pytest.fixture(params=[Cpu, Gpu], ids=["cpu", "gpu"])
+def device(request):
+    return request.param()
+
+
+@pytest.fixture(params=list(KINDS))
+def kind(request):
+    return KINDS[request.param]()
+
+
+@pytest.fixture(params=["float32", "float64"])
+def dtype(request):
+    return np.dtype(request.param)
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(0)

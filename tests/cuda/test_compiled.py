@@ -1,0 +1,111 @@
+"""`python -m numkern check`, and the code of every kernel that it launches."""
+
+import importlib
+import pkgutil
+import re
+
+import numpy as np
+import pytest
+
+import numkern as nk
+from numkern.__main__ import main
+from numkern._check import run
+from numkern._check.cases import CASES
+
+from ..kit.devices import cuda_adapter
+
+MOST_STACK_BYTES = 1024  # the tree of partial results takes up to 512
+MOST_REGISTERS = 128  # two blocks for each multiprocessor
+
+
+@pytest.fixture(scope="module")
+def binaries():
+    adapter = cuda_adapter()
+    if not hasattr(adapter, "loaded"):
+        pytest.skip("these tests watch the emulated adapter")
+    assert main(["check", "--no-timing"]) == 0
+    # What the check has no case for.
+    x = adapter.Array(np.ones((2, 50), "f4"))
+    nk.logsumexp(x, 1, x, return_sign=True)
+    nk.softmax(x, 1, out=adapter.Array(x.host[::-1]))
+    return list(adapter.loaded.values())
+
+
+def kernel_of(binary):
+    from numkern import _cuda
+
+    families = [module.name for module in pkgutil.iter_modules(_cuda.__path__)]
+    family = max((name for name in families if binary.name.startswith(f"{name}_")), key=len)
+    name = re.fullmatch(rf"{family}_(\w+)_float\d\d_\w+", binary.name)[1]
+    return getattr(importlib.import_module(f"numkern._cuda.{family}"), name)
+
+
+def test_every_kernel_is_reached(binaries):
+    from numkern import _cuda
+    from numkern._cuda.kernel import Kernel
+
+    names = [module.name for module in pkgutil.iter_modules(_cuda.__path__) if module.name != "adapter"]
+    members = [
+        item for name in names for item in vars(importlib.import_module(f"numkern._cuda.{name}")).items()
+    ]
+    reached = set(map(kernel_of, binaries))
+    assert [name for name, value in members if isinstance(value, Kernel) and value not in reached] == []
+
+
+def test_float32_kernels_do_no_float64_arithmetic(binaries):
+    singles = [binary for binary in binaries if "_float32_" in binary.name]
+    assert singles
+    for binary in singles:
+        # An operand may be stored as float64, as a Python number is.
+        instructions = set(re.findall(r"\b(\w+)(?:\.\w+)*\.f64\b", binary.ptx)) - {
+            "reg",
+            "mov",
+            "ld",
+            "st",
+            "cvt",
+        }
+        assert not instructions, binary.name
+
+
+def test_kernels_load_128_bits_at_a_time(binaries):
+    for binary in binaries:
+        assert re.search(r"ld\.global\.(nc\.)?(v4\.[ubf]32|v2\.[ubf]64)", binary.ptx), binary.name
+
+
+@pytest.mark.parametrize("capability", [(8, 0), (9, 0)], ids=["sm_80", "sm_90"])
+def test_kernels_assemble_within_their_budget(binaries, capability):
+    from numkern._cuda.toolkit import assemble
+
+    for binary in binaries:
+        cubin, report = assemble(binary.ptx, capability)
+        registers, stack = map(int, re.search(r"used (\d+) registers.*? (\d+) stack", report).groups())
+        assert cubin.startswith(b"\x7fELF")
+        assert registers <= MOST_REGISTERS, binary.name
+        assert stack <= MOST_STACK_BYTES, binary.name
+
+
+def test_check_prints_speeds(binaries, monkeypatch, capsys):
+    monkeypatch.setattr(run, "TIMED_BYTES_ON_CPU", 2**16)
+    monkeypatch.setattr(run, "TIMED_BYTES_ON_GPU", 2**16)
+    monkeypatch.setattr(cuda_adapter().Array, "copy", lambda array: array.host.copy(), raising=False)
+    monkeypatch.setattr(
+        run,
+        "optional_module",
+        lambda name: importlib.import_module(name) if name == "scipy.special" else None,
+    )
+    assert main(["check", "softmax"]) == 0
+    printed = capsys.readouterr().out
+    assert re.search(r"softmax +float32 +value +[\d.]+ ok +\d+% +SciPy \d+%", printed)
+    assert re.search(r"GPU 1 \(emulated 1\): copies", printed)
+
+
+def test_check_reports_a_wrong_gpu(binaries, monkeypatch, capsys):
+    monkeypatch.setattr(cuda_adapter(), "download", lambda array: array.host * 1.001)
+    assert main(["check", "softmax", "--no-timing"]) == 1
+    assert "WRONG" in capsys.readouterr().out
+
+
+def test_check_names_the_ops_it_has(capsys):
+    with pytest.raises(SystemExit):
+        main(["check", "nothing"])
+    assert ", ".join(CASES) in capsys.readouterr().err

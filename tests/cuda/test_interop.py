@@ -1,0 +1,139 @@
+"""How arrays on a GPU are recognised, ordered between streams and refused."""
+
+import sys
+
+import numpy as np
+import pytest
+import scipy.special
+
+import numkern as nk
+
+from ..kit.accuracy import assert_close
+from ..kit.devices import cuda_adapter
+from ..kit.processes import run_script
+
+X = np.arange(60.0).reshape(5, 12) % 7
+
+
+@pytest.fixture
+def gpu():
+    adapter = cuda_adapter()
+    if not hasattr(adapter, "events"):
+        pytest.skip("these tests watch the emulated adapter")
+    adapter.events.clear()
+    return adapter
+
+
+class Interface:
+    def __init__(self, array, **fields):
+        self.array, self.__cuda_array_interface__ = array, array.host.__array_interface__ | fields
+
+
+class Dlpack:
+    def __init__(self, array):
+        self.__dlpack__, self.__dlpack_device__ = lambda: array, lambda: (2, array.gpu)
+
+
+@pytest.mark.parametrize(
+    "wrap", [lambda array: array, Interface, Dlpack], ids=["native", "interface", "dlpack"]
+)
+@pytest.mark.parametrize("host", [X, X.T[::-1]], ids=["contiguous", "strided"])
+def test_work_and_result_stay_on_the_arrays_gpu(gpu, wrap, host):
+    result = nk.softmax(wrap(gpu.Array(host, gpu=1)), 1)
+    assert result.gpu == 1
+    assert [(event[0], event[2]) for event in gpu.events] == [("launch", 1)]
+    assert_close(result.host, scipy.special.softmax(host, 1))
+
+
+def test_an_array_api_array_comes_back_in_its_namespace(gpu):
+    class Array(Dlpack):
+        def __array_namespace__(self):
+            return type("namespace", (), {"from_dlpack": Array})
+
+    assert isinstance(nk.softmax(Array(gpu.Array(X)), 1), Array)
+
+
+def test_the_producers_stream_is_ordered_before_and_after(gpu):
+    nk.logsumexp(Interface(gpu.Array(X), stream=77), 1)
+    assert [event[0] for event in gpu.events] == ["wait for", "launch", "hold back"]
+    assert gpu.events[0][1] == gpu.events[2][1] == 77
+
+
+def test_numbers_and_lists_follow_the_arrays(gpu):
+    result = nk.logsumexp(X.tolist(), 1, gpu.Array(np.ones(12), gpu=1))
+    assert result.gpu == 1
+    assert_close(nk.linearize(nk.logsumexp, gpu.Array(X), 1).vjp().host, scipy.special.softmax(X, 1))
+
+
+def test_a_full_reduction_stays_on_the_gpu(gpu):
+    assert nk.logsumexp(gpu.Array(X)).shape == ()
+    assert ("download",) not in gpu.events
+
+
+def test_out_that_overlaps_the_input(gpu):
+    memory = np.vstack([X, X[:1]])
+    nk.softmax(gpu.Array(memory[:-1]), 1, out=Interface(gpu.Array(memory[1:])))
+    assert_close(memory[1:], scipy.special.softmax(X, 1))
+
+
+def test_refusals(gpu):
+    x = gpu.Array(X)
+    with pytest.raises(ValueError, match="a is on GPU 0, but b is on the CPU"):
+        nk.logsumexp(x, b=X)
+    with pytest.raises(ValueError, match="a is on the CPU, but b is on GPU 0"):
+        nk.logsumexp(X, b=x)
+    with pytest.raises(ValueError, match="a is on GPU 0, but b is on GPU 1"):
+        nk.logsumexp(x, b=gpu.Array(X, gpu=1))
+    with pytest.raises(ValueError, match="x is on the CPU, but g is on GPU 0"):
+        nk.linearize(nk.softmax, X).vjp(x)
+    with pytest.raises(ValueError, match="out is on the CPU"):
+        nk.softmax(x, out=X.copy())
+    with pytest.raises(ValueError, match="out is read-only"):
+        nk.softmax(x, out=Interface(x, data=(gpu.address(x), True)))
+    with pytest.raises(ValueError, match="x is unaligned"):
+        nk.softmax(Interface(x, data=(gpu.address(x) + 1, False)))
+    with pytest.raises(TypeError, match="masked"):
+        nk.softmax(Interface(x, mask=x))
+    with pytest.raises(TypeError, match="only on the CPU"):
+        nk.softmax(gpu.Array(X + 1j))
+    assert not gpu.events
+
+
+def test_a_gpu_array_without_the_extra():
+    script = """
+        import sys, numkern as nk
+        sys.modules["cupy"] = None
+        class Array:
+            __cuda_array_interface__ = {"shape": (2,), "typestr": "<f4", "data": (64, False), "version": 3}
+        try:
+            nk.softmax(Array())
+        except ImportError as error:
+            print(error)
+    """
+    assert "cuda12 or cuda13 extra" in run_script(script)
+
+
+def test_a_grid_past_the_limit_is_launched_in_pieces(gpu, monkeypatch, rng):
+    from numkern._cuda import geometry
+
+    monkeypatch.setattr(geometry, "LARGEST_GRID", 2)
+    x = rng.standard_normal((1111, 7))
+    assert_close(nk.softmax(gpu.Array(x), 1).host, scipy.special.softmax(x, 1))
+    assert [event[3] for event in gpu.events] == [2, 2, 1]
+
+
+def test_threads_that_take_many_chunks(gpu, monkeypatch, rng):
+    from numkern._cuda import geometry
+
+    monkeypatch.setattr(geometry, "ENOUGH_BLOCKS", 8)  # as if the array were a hundred times the size
+    for shape in [(4, 23_002), (1, 91_002)]:
+        x = rng.standard_normal(shape)
+        assert_close(nk.softmax(gpu.Array(x), 1).host, scipy.special.softmax(x, 1))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs memory that is reserved but never touched")
+def test_offsets_beyond_32_bits(gpu):
+    spread = np.zeros((3, 2**28 + 2**20))[:, :12]
+    spread[...] = X[:3]
+    for axis in (0, 1):
+        assert_close(nk.logsumexp(gpu.Array(spread), axis).host, scipy.special.logsumexp(X[:3], axis))

@@ -1,0 +1,1 @@
+"""What the tests of every op share: references, a derivative checker, devices and array kinds."""

@@ -1,0 +1,66 @@
+"""Compilation is lazy, and kept on disk without going stale."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+
+import numkern as nk
+
+from .kit.processes import run_script
+
+COUNT_COMPILATIONS = """
+    import numpy as np
+    from numba.core import event
+    with event.install_recorder("numba:compile") as recorder:
+        import numkern as nk
+        assert nk.logsumexp(np.zeros((100, 1024)), axis=1)[0] == np.log(1024)
+    print(len(recorder.buffer))
+"""
+
+
+@pytest.fixture(scope="module")
+def warm_install(tmp_path_factory):
+    """A copy of the package, with the cache of one call."""
+    folder = tmp_path_factory.mktemp("install")
+    shutil.copytree(
+        Path(nk.__file__).parent, folder / "numkern", ignore=shutil.ignore_patterns("__pycache__")
+    )
+    assert compilations(folder) > 0
+    return folder
+
+
+@pytest.fixture
+def install(warm_install, tmp_path):
+    return shutil.copytree(warm_install, tmp_path / "install")
+
+
+def compilations(folder, NUMBA_CACHE_DIR="", **environment):
+    return int(run_script(COUNT_COMPILATIONS, folder, NUMBA_CACHE_DIR=NUMBA_CACHE_DIR, **environment))
+
+
+def test_importing_loads_no_back_end_and_no_optional_package():
+    loaded = run_script("import sys, numkern; print(*sys.modules)").split()
+    assert not {"numba", "numkern._cpu", "numkern._cuda", "cupy", "ml_dtypes", "torch", "jax"} & set(loaded)
+
+
+def test_a_second_process_compiles_nothing(install):
+    assert compilations(install) == 0
+
+
+def test_editing_a_helper_file_compiles_again(install):
+    with (install / "numkern/_cpu/simd/coefficients.py").open("a") as file:
+        file.write("# edited\n")
+    assert compilations(install) > 0
+
+
+def test_a_truncated_file_is_replaced(install):
+    damaged = next(install.glob("numkern/__pycache__/numkern_cpu-*/slicewise*"))
+    damaged.write_bytes(damaged.read_bytes()[:-100])
+    assert compilations(install) > 0
+    assert compilations(install) == 0
+
+
+def test_nowhere_to_write_and_the_jit_switched_off(install):
+    (install / "a file").touch()  # not even root can make a folder in that
+    assert compilations(install, install / "a file/cache", NUMBA_DISABLE_JIT=1) > 0

@@ -1,0 +1,80 @@
+"""Threads: the same bits for any number of them, and safety around forks and other Python threads."""
+
+import os
+
+import pytest
+
+from .kit.processes import run_script
+
+DIGEST = """
+    import hashlib, numpy as np, numkern as nk
+
+    def digest():
+        rng, bits = np.random.default_rng(0), hashlib.sha256()
+        for shape, axis in [((300, 700), 1), ((1_000_003,), 0), ((3, 200_000), 1), ((3000, 300), 0)]:
+            x = rng.standard_normal(shape).astype("f4")
+            for op in (nk.logsumexp, nk.softmax):
+                linear = nk.linearize(op, x, axis)
+                bits.update(linear.value.tobytes() + linear.jvp(x).tobytes())
+        return bits.hexdigest()
+"""
+
+
+def test_the_bits_do_not_depend_on_the_number_of_threads():
+    serial = run_script(DIGEST + "\n    print(digest())", NUMBA_NUM_THREADS=1)
+    script = """
+    import numba
+    for threads in (1, 2, 3, 7):
+        numba.set_num_threads(threads)
+        print(digest())
+    """
+    assert run_script(DIGEST + script, NUMBA_NUM_THREADS=7, OMP_WAIT_POLICY="passive").split() == [serial] * 4
+
+
+@pytest.mark.parametrize(
+    ("size", "threads", "started"), [(100, 2, False), (10**6, 1, False), (10**6, 2, True)]
+)
+def test_threads_start_only_for_large_input_and_if_allowed(size, threads, started):
+    script = f"""
+        import numba, numpy as np, numkern as nk
+        nk.logsumexp(np.zeros({size}))
+        print(numba.np.ufunc.parallel._is_initialized)
+    """
+    assert run_script(script, NUMBA_NUM_THREADS=threads) == str(started)
+
+
+@pytest.mark.parametrize("layer", ["default", "workqueue"])
+def test_several_python_threads(layer):
+    script = """
+    from concurrent.futures import ThreadPoolExecutor
+    with ThreadPoolExecutor(8) as pool:
+        print(len(set(pool.map(lambda _: digest(), range(16)))))
+    """
+    assert run_script(DIGEST + script, NUMBA_THREADING_LAYER=layer, NUMBA_NUM_THREADS=2) == "1"
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="no fork here")
+def test_a_forked_child_after_threads_have_run():
+    script = """
+    import multiprocessing
+    want = digest()
+    with multiprocessing.get_context("fork").Pool(1) as pool:
+        print(pool.apply_async(digest).get(120) == want == digest())
+    """
+    assert run_script(DIGEST + script, NUMBA_NUM_THREADS=2) == "True"
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="no fork here")
+def test_a_forked_child_that_imports_numkern_after_its_parent_used_numba():
+    script = """
+        import multiprocessing, numba, numpy as np
+        numba.njit(parallel=True)(lambda x: x.sum())(np.ones(1000))
+
+        def work():
+            import numkern
+            return numkern.softmax(np.zeros(2**20))[0] == 2**-20
+
+        with multiprocessing.get_context("fork").Pool(1) as pool:
+            print(pool.apply_async(work).get(120))
+    """
+    assert run_script(script, NUMBA_NUM_THREADS=2) == "True"
