@@ -1,8 +1,20 @@
 """Log-space maths and its derivatives, as Numba kernels."""
 
+from ._ops.kl_div import kl_div
+from ._ops.kl_div_logits import kl_div_logits
 from ._ops.linearize import Linearization, linearize
+from ._ops.logcumsumexp import logcumsumexp
 from ._ops.logsumexp import log_softmax, logsumexp, softmax
 
 __version__ = "0.1.0.dev0"
 
-__all__ = ["Linearization", "linearize", "log_softmax", "logsumexp", "softmax"]
+__all__ = [
+    "Linearization",
+    "kl_div",
+    "kl_div_logits",
+    "linearize",
+    "log_softmax",
+    "logcumsumexp",
+    "logsumexp",
+    "softmax",
+]

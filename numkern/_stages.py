@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
-from ._work import Operand
+from ._work import Work
 
 
 class Kind(enum.Enum):
@@ -19,6 +19,7 @@ class Kind(enum.Enum):
     SUMMED = enum.auto()  # a formula for each entry, added up over the slice
     SLICEWISE = enum.auto()  # a formula for each slice
     FOLD = enum.auto()  # hand-written loops over part of a slice, whose results merge
+    SCAN = enum.auto()  # a fold that goes on from its results so far, and writes entries on the way
 
 
 @dataclass(frozen=True)
@@ -28,9 +29,10 @@ class Stage:
     takes: tuple[str | None, ...]  # None, once resolved, for an optional operand that is absent
     required: int  # how many of `takes` have no default
     makes: tuple[str, ...]
-    merge: Any = None  # for a fold: the results of an earlier and a later part, to those of both
-    empty: tuple[float, ...] = ()  # for a fold: its results on no entries, if the back end needs them
-    writes: tuple[str, ...] = ()  # for a fold: entries that it stores on the way, passed after `takes`
+    # For folds and scans:
+    merge: Any = None  # from the results of an earlier and a later part, to those of both
+    empty: tuple[float, ...] = ()  # the results on no entries, where the back end needs them
+    writes: tuple[str, ...] = ()  # entries stored on the way; those that nobody asks for are left out
 
     @classmethod
     def of(cls, kind: Kind, function: Callable[..., Any], makes: tuple[str, ...], skip: int = 0) -> Stage:
@@ -48,17 +50,20 @@ class Stage:
         )
 
 
-def resolve(stages: Iterable[Stage], operands: tuple[Operand, ...]) -> list[Stage]:
-    """The stages that can run on these operands and that some result depends on.
+def resolve(stages: Iterable[Stage], work: Work) -> list[Stage]:
+    """The stages that can run on the work's operands and that some result depends on.
 
     An entrywise result that is asked for per slice is summed: that is how a broadcast input gets its
     gradient.
     """
-    known = {operand.name for operand in operands if not operand.written}
+    operands = work.operands
+    known = {operand.name for operand in operands if not operand.written} | dict(work.constants).keys()
     wanted = {operand.name for operand in operands if operand.written}
     wanted_per_slice = {operand.name for operand in operands if operand.written and operand.per_slice}
     possible = []
     for stage in stages:
+        if stage.kind is Kind.SCAN:
+            known.update(stage.makes)
         if known.issuperset(stage.takes[: stage.required]):
             summed = stage.kind is Kind.ENTRYWISE and wanted_per_slice.issuperset(stage.makes)
             takes = tuple(name if name in known else None for name in stage.takes)

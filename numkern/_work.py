@@ -40,6 +40,8 @@ class Work(NamedTuple):
     precision: np.dtype
     operands: tuple[Operand, ...]
     axes: tuple[Axis, ...]  # closest in memory first; at least one reduced and one not
+    offsets: tuple[int, ...]  # bytes from each operand's address to the first entry to visit
+    constants: tuple[tuple[str, float], ...]  # numbers that stages take by name
 
     @property
     def size(self) -> int:

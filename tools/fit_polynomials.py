@@ -53,6 +53,14 @@ FITS = (
         {"float32": 6, "float64": 11},
     ),
     Fit(
+        "EXP_EXCESS",
+        "exp(r) - 1 - r = r**2 * P(r), for |r| <= 1",
+        (mp.mpf(-1), mp.mpf(1)),
+        exp_remainder,
+        lambda r: 1 / exp_remainder(r),
+        {"float32": 8, "float64": 14},
+    ),
+    Fit(
         "LOG",
         "log((1 + s) / (1 - s)) = 2 * s + s**3 * P(s**2), for |s| <= 3 - sqrt(8)",
         (mp.mpf(0), (3 - mp.sqrt(8)) ** 2),

@@ -53,7 +53,7 @@ def is_dropped(x: Vector, peak: Vector) -> Mask:
 
 
 @inline
-def _merge(peak: Vector, rest: Vector, other_peak: Vector, other_rest: Vector) -> Pair:
+def merge(peak: Vector, rest: Vector, other_peak: Vector, other_rest: Vector) -> Pair:
     swap = other_peak > peak
     high_peak, high_rest = select(swap, other_peak, peak), select(swap, other_rest, rest)
     low_peak, low_rest = select(swap, peak, other_peak), select(swap, rest, other_rest)
@@ -83,7 +83,7 @@ def _share_infinity(group: Group, x: Entries, peak: Vector) -> Vector:
     return total(group, ties) - 1
 
 
-@fold("peak", "rest", merge=_merge)
+@fold("peak", "rest", merge=merge)
 def normalise(group: Group, x: Entries, terms: Entries | None = None) -> Pair:
     """Also stores each `exp(x - peak)` in `terms`, with -1 for a dropped entry."""
     peak = -largest_like(x.missing)

@@ -17,13 +17,17 @@ from typing import Any
 import numba
 
 from .._work import Launcher
-from .compiler import routine
+from .compiler import Routine, routine
 from .native import Table, invoke
 from .simd.tracing import traced
 from .simd.values import INT64, Word, call_llvm
 
 # Under this many bytes through an exp, a second thread saves less than waking it costs.
 SERIAL_BYTES = 96 * 1024
+
+
+# What a layout may depend on: unlike the number of threads, it is fixed for a machine.
+CORES = os.cpu_count() or 1
 
 
 def _forked_before_import() -> bool:
@@ -73,33 +77,51 @@ def most_threads(nbytes: int) -> int:
     return int(numba.config.NUMBA_NUM_THREADS) if nbytes >= SERIAL_BYTES else 1
 
 
-def spread_address() -> int:
-    """The routine `(task, job, arrays, pieces)` that runs a task on threads, for a `conductor` to call."""
-    return routine(_spread, from_python=True, parallel=True).address
+def _launcher(
+    serial: tuple[Routine, int], threaded: tuple[Routine, int] | None, job: Table, pieces: int
+) -> Launcher:
+    """Each way is a routine `(first, job, arrays, pieces)` and its first argument."""
 
+    def way(entry: Routine, first: int) -> Launcher:
+        call, address = entry.call, job.address
 
-def launcher(task: int, job: Table, pieces: int, threads: int, conductor: int | None = None) -> Launcher:
-    """A function that runs `task` on a tuple of arrays.
-
-    Given threads, `conductor` runs in place of `task`, on the calling thread, and spreads its own steps.
-    """
-    alone: Callable[..., int] = routine(_alone, from_python=True).call
-
-    def serial(arrays: tuple[Any, ...]) -> None:
-        if alone(task, job.address, id(arrays), pieces):
-            raise MemoryError("no memory for a kernel's work space")
-
-    if threads == 1 or (pieces == 1 and conductor is None):
-        return serial
-    enter = routine(_spread, from_python=True, parallel=True).call if conductor is None else alone
-
-    def threaded(arrays: tuple[Any, ...]) -> None:
-        if not _region.acquire(False):
-            return serial(arrays)
-        try:
-            if enter(conductor or task, job.address, id(arrays), pieces):
+        def launch(arrays: tuple[Any, ...], alive: Table = job) -> None:
+            if call(first, address, id(arrays), pieces):
                 raise MemoryError("no memory for a kernel's work space")
+
+        return launch
+
+    if threaded is None:
+        return way(*serial)
+    on_one, on_several = way(*serial), way(*threaded)
+
+    def launch(arrays: tuple[Any, ...]) -> None:
+        if not _region.acquire(False):
+            return on_one(arrays)
+        try:
+            on_several(arrays)
         finally:
             _region.release()
 
-    return threaded
+    return launch
+
+
+def _spreader() -> Routine:
+    return routine(_spread, from_python=True, parallel=True)
+
+
+def launcher(task: int, job: Table, pieces: int, threads: int) -> Launcher:
+    """A function that runs the routine at `task` on a tuple of arrays."""
+    threaded = (_spreader(), task) if threads > 1 and pieces > 1 else None
+    return _launcher((routine(_alone, from_python=True), task), threaded, job, pieces)
+
+
+def conducted(conductor: Callable[..., int], job: Table, pieces: int, threads: int) -> Launcher:
+    """Like `launcher`, for a job of several parallel steps.
+
+    `conductor(spread, job, arrays, pieces)` runs on the calling thread, and starts each step by invoking
+    `spread` with `(task, job, arrays, pieces)`.
+    """
+    entry = routine(conductor, from_python=True)
+    threaded = (entry, _spreader().address) if threads > 1 else None
+    return _launcher((entry, routine(_alone, from_python=True).address), threaded, job, pieces)

@@ -7,7 +7,7 @@ Describing, checking and planning happen once for each layout; a repeated call o
 from .arguments import Arguments
 from .axes import as_axis, as_flag
 from .slicing import Slicing, slicing_of
-from .task import Input, Layout, Layouts, Result, Task
+from .task import Input, Layout, Layouts, Result, Span, Task
 
 __all__ = [
     "Arguments",
@@ -16,6 +16,7 @@ __all__ = [
     "Layouts",
     "Result",
     "Slicing",
+    "Span",
     "Task",
     "as_axis",
     "as_flag",

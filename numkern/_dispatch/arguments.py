@@ -57,7 +57,7 @@ def _plan(
     work, inputs, results = lower(task, layouts)
     launch = device.plan(work) if work.slices else lambda arrays: None
     makers = [device.allocator(layout) for layout in results["out" in layouts :]]
-    return _Plan(launch, _picker(inputs), _allocator(makers), not task.results[0].per_slice)
+    return _Plan(launch, _picker(inputs), _allocator(makers), task.entrywise)
 
 
 @functools.lru_cache(_PLANS_KEPT)
@@ -165,6 +165,10 @@ class Arguments:
         if not (found.array.flags.writeable if isinstance(found.array, ndarray) else found.writable):
             raise ValueError("out is read-only")
         return found.array
+
+    def overlaps(self, target: Any) -> bool:
+        """Whether writing to one of the device's arrays might change an argument."""
+        return any(self.device.may_overlap(target, array) for array in self.arrays.values())
 
     def run_into(self, describe: Describe, options: tuple[Hashable, ...], out: Any) -> Arrays:
         """Like `run`, with the first result stored in the user's `out`."""

@@ -114,8 +114,8 @@ class Gpu:
 @functools.lru_cache
 def _copier(gpu: Gpu, source: Layout, target: Layout) -> Launcher:
     precision = np.dtype(np.float64 if source.dtype.itemsize == 8 else np.float32)
-    result, axes = Result("out", target.shape, target.dtype), tuple(range(len(target.shape)))
-    task = Task("copy.copy", target.shape, axes, precision, (Input("x", "x"),), (result,))
+    result = Result("out", target.shape, target.dtype)
+    task = Task("copy.copy", target.shape, None, precision, (Input("x", "x"),), (result,))
     return gpu.plan(lower(task, {"x": source, "out": target}).work)
 
 

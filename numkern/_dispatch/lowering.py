@@ -8,7 +8,7 @@ import numpy as np
 
 from .._work import Axis, Operand, Work
 from .axes import broadcasts_to
-from .task import Layout, Layouts, Result, Shape, Task
+from .task import Layout, Layouts, Result, Shape, Span, Task
 
 
 class Lowered(NamedTuple):
@@ -64,24 +64,32 @@ def check_out(out: Layout, shape: Shape, dtype: np.dtype) -> None:
         raise ValueError("out is a broadcast view, whose entries share memory")
 
 
-def _merged(axes: list[Axis], operands: int) -> tuple[Axis, ...]:
-    still = (0,) * operands
+def _continues(inner: Axis, outer: Axis) -> bool:
+    return inner.reduced == outer.reduced and outer.strides == tuple(s * inner.extent for s in inner.strides)
+
+
+def _merged(axes: list[Axis], operands: int, any_slices: bool) -> tuple[Axis, ...]:
+    """With `any_slices`, the closest axis is the slices'."""
     empty = {axis.reduced for axis in axes if axis.extent == 0}
     merged: list[Axis] = []
     for axis in axes:
         if axis.extent == 1 or axis.reduced in empty:
             continue
-        last = merged[-1] if merged else None
-        if (
-            last
-            and last.reduced == axis.reduced
-            and axis.strides == tuple(s * last.extent for s in last.strides)
-        ):
-            merged[-1] = last._replace(extent=last.extent * axis.extent)
+        if merged and _continues(merged[-1], axis):
+            merged[-1] = merged[-1]._replace(extent=merged[-1].extent * axis.extent)
         else:
             merged.append(axis)
+    if any_slices and merged:
+        merged[0] = merged[0]._replace(reduced=True)
     missing = [reduced for reduced in (True, False) if all(axis.reduced != reduced for axis in merged)]
-    return (*merged, *(Axis(int(reduced not in empty), reduced, still) for reduced in missing))
+    return (*merged, *(Axis(int(reduced not in empty), reduced, (0,) * operands) for reduced in missing))
+
+
+def _spanned(axis: Axis, span: Span, starts: list[int]) -> tuple[Axis, Shape]:
+    """The part of an axis that a span covers, and each operand's offset to where it begins."""
+    lead, sign = (span.length - 1, -1) if span.backward and span.length else (0, 1)
+    offsets = tuple((start + lead) * stride for start, stride in zip(starts, axis.strides, strict=True))
+    return Axis(span.length, True, tuple(sign * stride for stride in axis.strides)), offsets
 
 
 def lower(task: Task, layouts: Layouts) -> Lowered:
@@ -98,6 +106,14 @@ def lower(task: Task, layouts: Layouts) -> Lowered:
     for result, layout in zip(task.results, results, strict=True):
         strides.append(_aligned_strides(result.name, layout, result.lacks, task.shape))
         operands.append(Operand(result.name, layout.dtype, result.per_slice, True))
-    axes = [Axis(task.shape[k], k in task.axes, tuple(each[k] for each in strides)) for k in order]
-    work = Work(task.kernel, task.precision, tuple(operands), _merged(axes, len(operands)))
+    axes = [Axis(task.shape[k], k in (task.axes or ()), tuple(each[k] for each in strides)) for k in order]
+    offsets = (0,) * len(operands)
+    if task.span is not None:
+        if not task.axes:  # a single number is a slice of one
+            axes = [Axis(1, True, offsets)]
+        along = [axis.reduced for axis in axes].index(True)
+        starts = [each.start for each in inputs] + [each.start for each in task.results]
+        axes[along], offsets = _spanned(axes[along], task.span, starts)
+    merged = _merged(axes, len(operands), any_slices=task.axes is None)
+    work = Work(task.kernel, task.precision, tuple(operands), merged, offsets, task.constants)
     return Lowered(work, tuple(each.argument for each in inputs), tuple(results))

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from .axes import AxisLike, broadcast_shape, broadcasts_to, reduced_axes
-from .dtypes import check_numeric, floating, precision_for, promote
+from .dtypes import check_numeric, check_real, floating, precision_for, promote
 from .task import Input, Layout, Layouts, Result, Shape, Task
 
 
@@ -22,6 +22,7 @@ class Slicing(NamedTuple):
     axes: Shape
     keepdims: bool
     dtype: np.dtype
+    constants: tuple[tuple[str, float], ...] = ()
 
     @property
     def precision(self) -> np.dtype:
@@ -46,24 +47,26 @@ class Slicing(NamedTuple):
         return tuple(self.slice_result(name)._replace(dtype=self.precision) for name in names)
 
     def task(self, kernel: str, inputs: tuple[Input, ...], *results: Result) -> Task:
-        return Task(kernel, self.shape, self.axes, self.precision, inputs, results)
+        return Task(kernel, self.shape, self.axes, self.precision, inputs, results, self.constants)
 
     def gradient_task(self, kernel: str, inputs: tuple[Input, ...], argument: Layout) -> Task:
         """An entrywise kernel's result in an argument's shape, summed over the axes it was broadcast on."""
         padded = (1,) * (len(self.shape) - len(argument.shape)) + argument.shape
         summed = tuple(k for k, extent in enumerate(self.shape) if padded[k] != extent)
         result = Result("out", argument.shape, floating(argument.dtype), per_slice=bool(summed))
-        if not summed:
+        if not summed and any(each.per_slice for each in inputs):
             return self.task(kernel, inputs, result)
         entries = tuple(each._replace(per_slice=False) for each in inputs)
-        return self.task(kernel, entries, result)._replace(axes=summed)
+        return self.task(kernel, entries, result)._replace(axes=summed or None)
 
 
-def slicing_of(layouts: Layouts, names: tuple[str, ...], axis: AxisLike, keepdims: bool = False) -> Slicing:
+def slicing_of(
+    layouts: Layouts, names: tuple[str, ...], axis: AxisLike, keepdims: bool = False, real: bool = False
+) -> Slicing:
     """Check and broadcast those of the arguments `names` that were given, and `where`."""
     given = [name for name in names if name in layouts]
     for name in given:
-        check_numeric(name, layouts[name].dtype)
+        (check_real if real else check_numeric)(name, layouts[name].dtype)
     shape = broadcast_shape(layouts, given)
     if (where := layouts.get("where")) is not None:
         if where.dtype.kind != "b" and 0 not in where.shape:

@@ -24,6 +24,7 @@ class Input(NamedTuple):
     argument: str  # the user's; if there is no such argument, the kernel goes without
     lacks: Shape = ()  # axes of the task that the array does not have
     per_slice: bool = False
+    start: int = 0  # where the task's `span` begins in this array
 
 
 class Result(NamedTuple):
@@ -32,12 +33,28 @@ class Result(NamedTuple):
     dtype: np.dtype
     lacks: Shape = ()
     per_slice: bool = False
+    start: int = 0
+
+
+class Span(NamedTuple):
+    """The part of its one axis that a task covers, and in which order."""
+
+    length: int
+    backward: bool = False
 
 
 class Task(NamedTuple):
     kernel: str  # "family.name", the same in each back end
     shape: Shape  # that every operand broadcasts to
-    axes: Shape  # that slices run along
+    axes: Shape | None  # that slices run along; None if the kernel has no use for slices
     precision: np.dtype
     inputs: tuple[Input, ...]
     results: tuple[Result, ...]  # `out=` stands for the first
+    constants: tuple[tuple[str, float], ...] = ()
+    span: Span | None = None
+
+    @property
+    def entrywise(self) -> bool:
+        """Whether the first result may replace an input, entry for entry."""
+        first = self.results[0]
+        return not first.per_slice and all(each.start == first.start for each in self.inputs)

@@ -144,17 +144,14 @@ class Linearization:
         for name, target in zip(self._names, targets, strict=True):  # all of them, before any is written
             like = arguments.arrays[name]
             check_out(Layout(target.shape, target.strides, target.dtype), like.shape, floating(like.dtype))
-        device = arguments.device
-        if not any(
-            device.may_overlap(target, array) for target in targets for array in arguments.arrays.values()
-        ):
+        if not any(map(arguments.overlaps, targets)):
             return tuple(derive(arguments, name, each) for name, each in zip(self._names, outs, strict=True))
         # One gradient would overwrite what the next one reads.
         fresh = arguments.including(
             {f"gradient of {name}": derive(arguments, name, None) for name in self._names}
         )
         for name, target in zip(self._names, targets, strict=True):
-            device.copy(fresh.arrays[f"gradient of {name}"], target)
+            arguments.device.copy(fresh.arrays[f"gradient of {name}"], target)
         return outs
 
 

@@ -1,15 +1,28 @@
 """Explicit vectors for Numba, which has no vector exp or log of its own."""
 
-from .arithmetic import at_least, at_most, floor, fma, full_like, largest_like, magnitude, select, two_sum
+from .arithmetic import (
+    any_lane,
+    at_least,
+    at_most,
+    floor,
+    fma,
+    full_like,
+    largest_like,
+    magnitude,
+    select,
+    two_sum,
+)
 from .elementary import (
     LOG2_E,
     exp,
+    exp_excess,
     exp_nonpositive,
     exp_scaled,
     expm1,
     exponent,
     log,
     log1p,
+    log1p_moderate,
     log_scaled,
     power_of_two,
 )
@@ -19,9 +32,11 @@ __all__ = [
     "LOG2_E",
     "Mask",
     "Vector",
+    "any_lane",
     "at_least",
     "at_most",
     "exp",
+    "exp_excess",
     "exp_nonpositive",
     "exp_scaled",
     "expm1",
@@ -32,6 +47,7 @@ __all__ = [
     "largest_like",
     "log",
     "log1p",
+    "log1p_moderate",
     "log_scaled",
     "magnitude",
     "power_of_two",

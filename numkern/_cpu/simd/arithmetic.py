@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import numpy as np
+from llvmlite import ir
 
 from .tracing import traced
 from .values import Mask, Value, Vector
@@ -66,6 +67,13 @@ def two_sum(x: Vector, y: Vector) -> tuple[Vector, Vector]:
     total = x + y
     share = total - x
     return total, (x - (total - share)) + (y - share)
+
+
+@traced
+def any_lane(condition: Mask) -> Mask:
+    """A plain truth value, for an `if`."""
+    builder, flags = condition.builder, ir.IntType(condition.llvm.type.count)
+    return Mask(builder, builder.icmp_unsigned("!=", builder.bitcast(condition.llvm, flags), flags(0)))
 
 
 def fold_lanes(x: Vector, combine: Callable[[Vector, Vector], Vector]) -> Vector:

@@ -78,7 +78,7 @@ def _split_power(n: Vector) -> tuple[Vector, Vector]:
 
 @traced
 def exp_nonpositive(x: Vector) -> Vector:
-    """`exp(x)` for `x <= 0`, the quickest form. Results under the smallest normal number may be 0.
+    """`exp(x)` with no test for overflow, the quickest form. Subnormal results may be 0.
 
     float32's log(2) happens to be so close that leaving out its tail costs a fiftieth of an ulp of `x`.
     """
@@ -114,6 +114,12 @@ def expm1(x: Vector) -> Vector:
     return select(abs(x) < np.finfo(x.dtype).eps / 4, x, result)
 
 
+@traced
+def exp_excess(x: Vector) -> Vector:
+    """`exp(x) - 1 - x` for `|x| <= 1`."""
+    return x * x * _polynomial(x, coefficients.EXP_EXCESS[x.dtype.name])
+
+
 def _exponent_field(x: Vector) -> Vector:
     """The biased exponent of a nonnegative `x`. AVX2 cannot convert 64-bit integers, hence the bits."""
     whole = x.like(2.0 ** _mantissa_bits(x))
@@ -134,14 +140,19 @@ def _split_log(x: Vector) -> tuple[Vector, Vector]:
     return m, _exponent_field(shifted.as_floats()) - _bias(x)
 
 
-def _join_log(f: Vector, n: Vector) -> Vector:
-    """`log((1 + f) * 2**n)`."""
-    head, tail = _LOG_2[f.dtype]
+def _log1p_near_zero(f: Vector, small: Vector | None) -> Vector:
+    """`log(1 + f) + small` for `1 + f` within a factor `sqrt(2)` of 1."""
     s = f / (2 + f)
     square = s * s
     # 2 * s = f - s * f: starting from the exact f leaves the division's error in a small term.
     correction = fma(square, _polynomial(square, coefficients.LOG[f.dtype.name]), -f)
-    return fma(n, head, f + fma(s, correction, n * tail))
+    return fma(s, correction, f) if small is None else f + fma(s, correction, small)
+
+
+def _join_log(f: Vector, n: Vector) -> Vector:
+    """`log((1 + f) * 2**n)`."""
+    head, tail = _LOG_2[f.dtype]
+    return fma(n, head, _log1p_near_zero(f, n * tail))
 
 
 def _with_log_limits(x: Vector, result: Vector) -> Vector:
@@ -169,3 +180,14 @@ def log1p(x: Vector) -> Vector:
     lost = x - (rounded - 1)
     f = fma(lost, power_of_two(-at_most(n, _bias(x))), m - 1)
     return _with_log_limits(rounded, _join_log(f, n))
+
+
+@traced
+def log1p_moderate(x: Vector) -> Vector:
+    """`log1p(x)` for NaN or `0 <= x < 2**100`, in two thirds of the instructions."""
+    one, places = x.like(1).bits(), _mantissa_bits(x)
+    field = ((1 + x).bits() + (one - x.like(math.sqrt(0.5)).bits())) >> places
+    scale = (one + one - (field << places)).as_floats()
+    whole = x.like(2.0**places)
+    n = (field | whole.bits()).as_floats() - (2.0**places + _bias(x))
+    return fma(n, _LOG_2[x.dtype][0], _log1p_near_zero(fma(x, scale, scale - 1), None))

@@ -23,7 +23,7 @@ from .groups import (
     sum_of,
     total,
 )
-from .kernel import Kernel, entrywise, fold, slicewise, summed
+from .kernel import Kernel, entrywise, fold, scan, slicewise, summed
 
 __all__ = [
     "Entries",
@@ -39,6 +39,7 @@ __all__ = [
     "load",
     "new_sum",
     "padded",
+    "scan",
     "slicewise",
     "store",
     "sum_of",

@@ -36,8 +36,13 @@ def _transpose(a: Vector, b: Vector, c: Vector, d: Vector) -> list[Vector]:
 
 
 @functools.cache
-def copy_routine(pattern: Pattern, stored: np.dtype, precision: np.dtype, inward: bool) -> int:
-    """The routine takes two views, source first. `inward` is from the array to the buffer."""
+def copy_routine(
+    pattern: Pattern, stored: np.dtype, precision: np.dtype, inward: bool, mirrored: bool
+) -> int:
+    """The routine takes two views, source first.
+
+    `inward` is from the array to the buffer. A `mirrored` array is contiguous backwards.
+    """
     source_dtype, target_dtype = (stored, precision) if inward else (precision, stored)
     height, breadth = {Pattern.LINES: (1, lanes(precision)), Pattern.TRANSPOSED: (4, 4)}.get(pattern, (1, 1))
 
@@ -60,14 +65,19 @@ def copy_routine(pattern: Pattern, stored: np.dtype, precision: np.dtype, inward
     def move_patch(ends: Any, line: Any, lane: Any) -> None:
         source, target = addresses(ends, line, lane)
         prefetch_line(source + ends[0][1].ahead if inward else target + ends[1][1].ahead)
+        if mirrored:  # a patch then starts in memory at its last number
+            back = (breadth - 1) * stored.itemsize
+            source, target = (source - back, target) if inward else (source, target - back)
+        order = slice(None, None, -1 if mirrored else 1)
         if pattern is not Pattern.TRANSPOSED:
-            write_as(target, read_as(source, breadth, source_dtype, precision), target_dtype)
+            numbers = read_as(source, breadth, source_dtype, precision)
+            write_as(target, numbers.pick(range(breadth)[order]), target_dtype)
             return
         (_, reading), (_, writing) = ends
         read_stride = reading.lane_stride if inward else reading.line_stride
         write_stride = writing.line_stride if inward else writing.lane_stride
         rows = [read_as(source + k * read_stride, 4, source_dtype, precision) for k in range(4)]
-        for k, row in enumerate(_transpose(*rows)):
+        for k, row in enumerate(_transpose(*rows)[order] if inward else _transpose(*rows[order])):
             write_as(target + k * write_stride, row, target_dtype)
 
     def copy(origins: int, views: int, lines: int, width: int, along: int) -> int:
@@ -83,4 +93,4 @@ def copy_routine(pattern: Pattern, stored: np.dtype, precision: np.dtype, inward
                     move_one(ends, line, lane)
         return 0
 
-    return routine(copy, pattern, stored, precision, inward).address
+    return routine(copy, pattern, stored, precision, inward, mirrored).address

@@ -15,8 +15,8 @@ from .records import (
     EARLIER,
     FIRST_ARRAY,
     LENGTH,
-    MERGED,
     ONCE,
+    RESUMED,
     SCRATCH,
     SLICES,
     axis_at,
@@ -26,7 +26,7 @@ from .records import (
 )
 
 # One phase of one bundle, for threads to share.
-_SHARE = record("job", "bundle", "phase", "state", "results")
+_SHARE = record("job", "bundle", "phase", "state", "results", "prefixes")
 _share_at = reader(_SHARE)
 
 
@@ -105,8 +105,18 @@ def _run_blocks(job: Any, phase: Any, frame: Frame, slices: int, start: int, sto
         copy_bytes(frame.block, frame.bundle, job.origins * WORD)
         length = _move(job, frame.block, job.block_axes, job.block_rank, block)
         _run_steps(phase.steps, phase.step_count, frame.block, slices, length)
-        if phase.kind == MERGED:
+        if phase.merge:
             _push(phase, frame, slices, block - start, block == stop - 1)
+
+
+@inline
+def _take(phase: Any, frame: Frame, table: int, piece: int) -> None:
+    copy_bytes(frame.scratch + phase.result_offset, table + piece * phase.result_bytes, phase.result_bytes)
+
+
+@inline
+def _put(phase: Any, frame: Frame, table: int, piece: int) -> None:
+    copy_bytes(table + piece * phase.result_bytes, frame.scratch + phase.result_offset, phase.result_bytes)
 
 
 def run_bundles(job_address: int, arrays: int, start: int, stop: int) -> int:
@@ -141,12 +151,10 @@ def run_pieces(share_address: int, arrays: int, start: int, stop: int) -> int:
     copy_bytes(frame.scratch, share.state, job.state_bytes)
     for piece in range(start, stop):
         first = piece * job.piece_blocks
+        if phase.kind == RESUMED:
+            _take(phase, frame, share.prefixes, piece)
         _run_blocks(job, phase, frame, slices, first, min(first + job.piece_blocks, job.blocks))
-        copy_bytes(
-            share.results + piece * phase.result_bytes,
-            frame.scratch + phase.result_offset,
-            phase.result_bytes,
-        )
+        _put(phase, frame, share.results, piece)
     release(memory)
     return 0
 
@@ -154,18 +162,20 @@ def run_pieces(share_address: int, arrays: int, start: int, stop: int) -> int:
 _SHARE_BYTES = _SHARE.itemsize
 
 
-def share_bundles(job_address: int, arrays: int, start: int, stop: int) -> int:
+def share_bundles(spread: int, job_address: int, arrays: int, bundles: int) -> int:
     """Take the bundles in turn, and spread each one's blocks over the threads."""
     job = job_at(job_address, 0)
     pieces = (job.blocks + job.piece_blocks - 1) // job.piece_blocks
-    memory = allocate(_SHARE_BYTES + pieces * job.state_bytes + _frame_bytes(job))
+    table_bytes = pieces * job.state_bytes
+    memory = allocate(_SHARE_BYTES + 2 * table_bytes + _frame_bytes(job))
     if not memory:
         return 1
     share = _share_at(memory, 0)
-    frame = _frame_in(job, memory + _SHARE_BYTES + pieces * job.state_bytes)
-    share.job, share.state, share.results = job_address, frame.scratch, memory + _SHARE_BYTES
+    share.results, share.prefixes = memory + _SHARE_BYTES, memory + _SHARE_BYTES + table_bytes
+    frame = _frame_in(job, share.prefixes + table_bytes)
+    share.job, share.state = job_address, frame.scratch
     failures = 0
-    for bundle in range(start, stop):
+    for bundle in range(bundles):
         slices = _enter_bundle(job, frame, arrays, bundle)
         for number in range(job.phase_count):
             phase = phase_at(job.phases, number)
@@ -173,10 +183,11 @@ def share_bundles(job_address: int, arrays: int, start: int, stop: int) -> int:
                 _run_steps(phase.steps, phase.step_count, frame.bundle, slices, job.length)
                 continue
             share.bundle, share.phase = bundle, number
-            failures += invoke(job.spread, (job.piece_task, memory, arrays, pieces))
-            for piece in range(pieces if phase.kind == MERGED else 0):
-                result = share.results + piece * phase.result_bytes
-                copy_bytes(frame.scratch + phase.result_offset, result, phase.result_bytes)
-                _push(phase, frame, slices, piece, piece == pieces - 1)
+            failures += invoke(spread, (job.piece_task, memory, arrays, pieces))
+            for piece in range(pieces if phase.merge else 0):
+                _put(phase, frame, share.prefixes, piece)
+                for last in (False, True):  # into the tree, and then the total so far
+                    _take(phase, frame, share.results, piece)
+                    _push(phase, frame, slices, piece, last)
     release(memory)
     return failures

@@ -20,9 +20,9 @@ Decorator = Callable[[Callable[..., Any]], Stage]
 _PIECES_PER_THREAD = 8  # enough that an odd one out costs little
 
 
-def _stage(kind: Kind, makes: tuple[str, ...], skip: int = 0, merge: Any = None) -> Decorator:
+def _stage(kind: Kind, makes: tuple[str, ...], skip: int = 0, **details: Any) -> Decorator:
     return lambda function: replace(
-        Stage.of(kind, function, makes, skip), function=inline(function), merge=merge
+        Stage.of(kind, function, makes, skip), function=inline(function), **details
     )
 
 
@@ -44,6 +44,14 @@ def slicewise(*makes: str) -> Decorator:
 def fold(*makes: str, merge: Callable[..., Any]) -> Decorator:
     """Loops over a `Group`. `merge` takes an earlier block's results, then a later block's."""
     return _stage(Kind.FOLD, makes, skip=1, merge=merge)
+
+
+def scan(carry: dict[str, float], writes: tuple[str, ...], merge: Callable[..., Any]) -> Decorator:
+    """A fold that takes its own results so far, starting from `carry`, and stores entries as it goes.
+
+    Its last parameters are the entries that it `writes`, each None when that is not wanted.
+    """
+    return _stage(Kind.SCAN, tuple(carry), skip=1, merge=merge, empty=tuple(carry.values()), writes=writes)
 
 
 def _steps(steps: Iterable[Step]) -> Table:
@@ -71,7 +79,7 @@ def _job(tiling: Tiling, schedule: Schedule, **sharing: int) -> Table:
         "phase_count": len(schedule.phases),
         "state_bytes": schedule.state_bytes,
         "scratch_bytes": schedule.scratch_bytes,
-        "stack_bytes": (blocks - 1).bit_length() * max(phase.result_bytes for phase in schedule.phases),
+        "stack_bytes": blocks.bit_length() * max(phase.result_bytes for phase in schedule.phases),
         **sharing,
     }
     for name, reduced in (("bundle", False), ("block", True)):
@@ -87,18 +95,23 @@ class Kernel:
         self._stages, self._whole = stages, whole or stages
 
     def plan(self, work: Work) -> Launcher:
-        tiling = choose(work)
+        scanning = any(stage.kind is Kind.SCAN for stage in self._stages)
+        tiling = choose(work, scanning)
         bundles, blocks = tiling.count(reduced=False), tiling.count(reduced=True)
-        schedule = Schedule(tiling, resolve(self._whole if blocks == 1 else self._stages, work.operands))
-        threads = parallel.most_threads(work.size * work.precision.itemsize)
-        task, pieces = routine(driver.run_bundles).address, threads * _PIECES_PER_THREAD
-        if threads == 1 or blocks <= bundles or bundles >= pieces or bundles % threads == 0:
-            return parallel.launcher(task, _job(tiling, schedule), bundles, threads)
-        job = _job(
-            tiling,
-            schedule,
-            piece_blocks=1 << (ceil_div(blocks, 2 * pieces) - 1).bit_length(),  # a whole branch of the tree
-            piece_task=routine(driver.run_pieces).address,
-            spread=parallel.spread_address(),
-        )
-        return parallel.launcher(task, job, bundles, threads, conductor=routine(driver.share_bundles).address)
+        nbytes = work.size * work.precision.itemsize
+        threads = parallel.most_threads(nbytes)
+        if scanning:  # sharing costs a second pass and changes the rounding, so threads have no say
+            workers = parallel.CORES
+            shared = blocks > bundles and 3 * bundles <= 2 * workers and nbytes >= 4 * parallel.SERIAL_BYTES
+        else:
+            workers = threads
+            shared = blocks > bundles and bundles < workers * _PIECES_PER_THREAD and bundles % workers != 0
+        schedule = Schedule(tiling, resolve(self._whole if blocks == 1 else self._stages, work), shared)
+        if not shared:
+            return parallel.launcher(
+                routine(driver.run_bundles).address, _job(tiling, schedule), bundles, threads
+            )
+        # A power of two, so that a piece is a whole branch of the tree.
+        piece_blocks = 1 << (ceil_div(blocks, 2 * workers * _PIECES_PER_THREAD) - 1).bit_length()
+        job = _job(tiling, schedule, piece_blocks=piece_blocks, piece_task=routine(driver.run_pieces).address)
+        return parallel.conducted(driver.share_bundles, job, bundles, threads)

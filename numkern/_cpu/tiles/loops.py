@@ -16,7 +16,7 @@ from ..simd import select
 from ..simd.memory import load_first, load_splat, store_first, write
 from ..simd.target import lanes
 from ..simd.tracing import traced
-from ..simd.values import Vector, branch, zeros
+from ..simd.values import FLOAT64, FLOAT_TYPES, Number, Vector, branch, zeros
 from .groups import Entries, Group, accumulate, fetch_ahead, load, new_sum, store, total, without_tail
 from .records import read_view
 
@@ -25,6 +25,7 @@ class Role(enum.Enum):
     ABSENT = enum.auto()
     ENTRIES = enum.auto()
     PER_SLICE = enum.auto()
+    CONSTANT = enum.auto()  # its view's offset holds the bits of a float64
 
 
 def _several(results: Any) -> tuple[Any, ...]:
@@ -90,8 +91,19 @@ class _Binding:
         left = self.group(tile, index).width
         return branch(tile[4] > 0, lambda: load_splat(address, zero), lambda: load_first(address, left, zero))
 
+    def _constant(self, tile: Any, index: Any, number: int) -> Vector:
+        builder, bits = index.builder, read_view(tile[0], tile[1], number)[1].offset
+        return zeros(builder, self.precision).like(
+            Number(builder, builder.bitcast(bits.llvm, FLOAT_TYPES[FLOAT64]))
+        )
+
     def operands(self, tile: Any, index: Any) -> tuple[Any, ...]:
-        find = {Role.ENTRIES: self._entries, Role.PER_SLICE: self._per_slice, Role.ABSENT: lambda *_: None}
+        find = {
+            Role.ENTRIES: self._entries,
+            Role.PER_SLICE: self._per_slice,
+            Role.CONSTANT: self._constant,
+            Role.ABSENT: lambda *_: None,
+        }
         return tuple(find[role](tile, index, number) for number, role in enumerate(self.takes))
 
     def targets(self, tile: Any, index: Any) -> tuple[Entries, ...]:

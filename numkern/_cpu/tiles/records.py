@@ -14,7 +14,8 @@ SCRATCH, EARLIER, FIRST_ARRAY = range(3)
 ONE, SLICES, LENGTH = range(3)
 
 # How a phase goes over a bundle: its steps once, on each block, or on each block with results merged.
-ONCE, EACH_BLOCK, MERGED = range(3)
+# Where threads share a scan, each piece is resumed from the merged results of those before it.
+ONCE, EACH_BLOCK, MERGED, RESUMED = range(4)
 
 JOB = record(
     "origins",
@@ -31,7 +32,6 @@ JOB = record(
     "stack_bytes",
     "piece_blocks",  # threads that share a bundle take this many blocks at a time
     "piece_task",
-    "spread",
 )
 AXIS = record("tiles", "chunk", "extent", "jumps")  # jumps: each origin's bytes from tile to tile
 PHASE = record("kind", "steps", "step_count", "merge", "result_offset", "result_bytes")

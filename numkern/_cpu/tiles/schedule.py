@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from ..._stages import Kind, Stage
 from ..._work import ceil_div
@@ -14,10 +16,21 @@ from ..simd.target import VECTOR_BYTES
 from ..simd.tracing import traced
 from .copies import Pattern, copy_routine
 from .loops import Role, stage_routine
-from .records import EACH_BLOCK, EARLIER, FIRST_ARRAY, LENGTH, MERGED, ONCE, ONE, SCRATCH, SLICES, View
+from .records import (
+    EACH_BLOCK,
+    EARLIER,
+    FIRST_ARRAY,
+    LENGTH,
+    MERGED,
+    ONCE,
+    ONE,
+    RESUMED,
+    SCRATCH,
+    SLICES,
+    View,
+)
 from .tiling import KIB, Tiling
 
-_ABSENT = View(SCRATCH, 0, 0, 0)
 _LEAD_BYTES = 4 * KIB  # prefetching this far ahead covers the memory's latency
 
 
@@ -46,6 +59,9 @@ class _Value:
     recipe: tuple[Step, ...] = ()
 
 
+_ABSENT = _Value(View(SCRATCH, 0, 0, 0), Role.ABSENT)
+
+
 @traced
 def _add_halves(sums: tuple[Vector, ...]) -> tuple[Vector, ...]:
     half = len(sums) // 2
@@ -57,13 +73,23 @@ def _merge_sums(*sums: Vector) -> tuple[Vector, ...]:
     return _add_halves(sums)
 
 
+@inline
+def _unchanged(*numbers: Vector) -> tuple[Vector, ...]:
+    return numbers
+
+
+def _constant(number: float) -> _Value:
+    return _Value(View(SCRATCH, int(np.float64(number).view(np.int64)), 0, 0), Role.CONSTANT)
+
+
 def _padded(nbytes: int) -> int:
     return ceil_div(nbytes, VECTOR_BYTES) * VECTOR_BYTES
 
 
 class Schedule:
-    def __init__(self, tiling: Tiling, stages: list[Stage]) -> None:
-        self._tiling, self._work = tiling, tiling.work
+    def __init__(self, tiling: Tiling, stages: list[Stage], shared: bool) -> None:
+        """`shared` says whether several threads will take the blocks of one bundle."""
+        self._tiling, self._work, self._shared = tiling, tiling.work, shared
         self._size = self._work.precision.itemsize
         self._whole = tiling.count(reduced=True) == 1
         self._shape = (SLICES, LENGTH) if tiling.along else (LENGTH, SLICES)
@@ -74,20 +100,21 @@ class Schedule:
         self.state_bytes = self.scratch_bytes = slots * self._slot_bytes
         self.phases = [Phase(ONCE)]
         self._outputs = {operand.name: k for k, operand in enumerate(self._work.operands) if operand.written}
-        self._values: dict[str, _Value] = {}
+        self._values = {name: _constant(number) for name, number in self._work.constants}
         for k, operand in enumerate(self._work.operands):
             if not operand.written:
                 self._values[operand.name] = (
                     self._slice_input(k) if operand.per_slice else self._entry_input(k)
                 )
         for stage in stages:
-            self._add_stage(stage)
+            (self._add_scan if stage.kind is Kind.SCAN else self._add_stage)(stage)
         self._finish()
 
     def _append(self, kind: int, steps: tuple[Step, ...]) -> Phase:
         """Add steps to the last phase if they can share it, without repeating one that it has."""
         kind = ONCE if self._whole else kind
-        if kind == MERGED or self.phases[-1].kind != kind:
+        last = EACH_BLOCK if self.phases[-1].kind == RESUMED else self.phases[-1].kind
+        if kind == MERGED or last != kind:
             self.phases.append(Phase(kind))
         phase = self.phases[-1]
         phase.steps += [step for step in dict.fromkeys(steps) if step not in phase.steps]
@@ -116,17 +143,19 @@ class Schedule:
             ahead = tiling.length * lane_stride
         else:
             ahead = line_stride * ceil_div(_LEAD_BYTES, max(tiling.length, 1) * self._size)
-        return View(FIRST_ARRAY + operand, 0, line_stride, lane_stride, ahead)
+        return View(FIRST_ARRAY + operand, self._work.offsets[operand], line_stride, lane_stride, ahead)
 
     def _copy(self, operand: int, array: View, buffer: View, shape: tuple[int, int]) -> Step:
         _, dtype, _, written = self._work.operands[operand]
         if buffer.lane_stride == 0:
-            pattern = Pattern.SPREAD
-        elif array.lane_stride == dtype.itemsize:
-            pattern = Pattern.LINES
+            pattern, step = Pattern.SPREAD, 0
+        elif abs(array.lane_stride) == dtype.itemsize:
+            pattern, step = Pattern.LINES, array.lane_stride
+        elif abs(array.line_stride) == dtype.itemsize:
+            pattern, step = Pattern.TRANSPOSED, array.line_stride
         else:
-            pattern = Pattern.TRANSPOSED if array.line_stride == dtype.itemsize else Pattern.SCATTERED
-        address = copy_routine(pattern, dtype, self._work.precision, not written)
+            pattern, step = Pattern.SCATTERED, 0
+        address = copy_routine(pattern, dtype, self._work.precision, not written, step < 0)
         return Step(address, (buffer, array) if written else (array, buffer), *shape)
 
     def _is_direct_per_slice(self, operand: int) -> bool:
@@ -168,54 +197,69 @@ class Schedule:
             return self._slice_array(self._outputs[name])
         return self._slot()
 
-    def _add_stage(self, stage: Stage) -> None:
-        taken = [self._values[name] if name else _Value(_ABSENT, Role.ABSENT) for name in stage.takes]
-        stored = {name: _Value(self._entry_target(name), Role.ENTRIES) for name in stage.writes}
-        if stage.kind is Kind.ENTRYWISE:
-            made = {name: _Value(self._entry_target(name), Role.ENTRIES) for name in stage.makes}
-        else:
-            made = {name: _Value(self._slice_target(name, stage), Role.PER_SLICE) for name in stage.makes}
-        if stored:  # they take the place of the last, optional, parameters
-            taken[-len(stored) :] = stored.values()
-        roles = tuple(value.role for value in taken)
-        address = stage_routine(stage.kind, stage.function, roles, len(made), self._work.precision)
-        views = tuple(value.view for value in (*taken, *made.values()))
-        self._values |= stored | made
-        if stage.kind is Kind.SLICEWISE:
-            self._append(ONCE, (Step(address, views, ONE, SLICES),))
-            return
-        steps = (
-            *(step for value in taken for step in value.recipe),
-            Step(address, views, *self._shape, self._tiling.along),
-        )
-        if stage.kind is Kind.ENTRYWISE:
-            for value in made.values():
-                value.recipe = steps
-            return
-        phase = self._append(MERGED, steps)
-        if not self._whole:
-            self._add_merge(phase, stage, [value.view for value in made.values()])
+    def _steps(self, kind: Kind, function: Any, taken: list[_Value], made: list[_Value]) -> tuple[Step, ...]:
+        """The step that runs a stage's function, after those that fill its operands' buffers."""
+        roles, views = tuple(value.role for value in taken), tuple(value.view for value in taken + made)
+        address = stage_routine(kind, function, roles, len(made), self._work.precision)
+        if kind is Kind.SLICEWISE:
+            return (Step(address, views, ONE, SLICES),)
+        recipes = (step for value in taken for step in value.recipe)
+        return *recipes, Step(address, views, *self._shape, self._tiling.along)
 
-    def _add_merge(self, phase: Phase, stage: Stage, slots: list[View]) -> None:
-        phase.result_offset, phase.result_bytes = slots[0].offset, len(slots) * self._slot_bytes
-        earlier = [slot._replace(origin=EARLIER, offset=slot.offset - phase.result_offset) for slot in slots]
-        merge, roles = stage.merge or _merge_sums, (Role.PER_SLICE,) * 2 * len(slots)
-        address = stage_routine(Kind.SLICEWISE, merge, roles, len(slots), self._work.precision)
-        phase.merge = Step(address, (*earlier, *slots, *slots), ONE, SLICES)
+    def _operands(self, stage: Stage, writing: bool = True) -> list[_Value]:
+        """What a stage takes. The entries that it writes are its last, optional, parameters."""
+        taken = [self._values[name] if name else _ABSENT for name in stage.takes]
+        for k, name in enumerate(stage.writes, len(taken) - len(stage.writes)):
+            taken[k] = _ABSENT
+            if writing and name in self._outputs:
+                taken[k] = self._values[name] = _Value(self._entry_target(name), Role.ENTRIES)
+        return taken
+
+    def _add_stage(self, stage: Stage) -> None:
+        taken = self._operands(stage)
+        if stage.kind is Kind.ENTRYWISE:
+            made = [_Value(self._entry_target(name), Role.ENTRIES) for name in stage.makes]
+        else:
+            made = [_Value(self._slice_target(name, stage), Role.PER_SLICE) for name in stage.makes]
+        self._values.update(zip(stage.makes, made, strict=True))
+        steps = self._steps(stage.kind, stage.function, taken, made)
+        if stage.kind is Kind.ENTRYWISE:
+            for value in made:
+                value.recipe = steps
+        elif stage.kind is Kind.SLICEWISE or self._whole:
+            self._append(ONCE, steps)
+        else:
+            self._add_merged(steps, stage, made)
+
+    def _add_merged(self, steps: tuple[Step, ...], stage: Stage, made: list[_Value]) -> Phase:
+        phase, start = self._append(MERGED, steps), made[0].view.offset
+        phase.result_offset, phase.result_bytes = start, len(made) * self._slot_bytes
+        views = (value.view._replace(origin=EARLIER, offset=value.view.offset - start) for value in made)
+        earlier = [_Value(view, Role.PER_SLICE) for view in views]
+        (phase.merge,) = self._steps(Kind.SLICEWISE, stage.merge or _merge_sums, earlier + made, made)
+        return phase
+
+    def _add_scan(self, stage: Stage) -> None:
+        start = list(map(_constant, stage.empty))
+        carry = [_Value(self._slot(), Role.PER_SLICE) for _ in stage.makes]
+        self._values.update(zip(stage.makes, start, strict=True))
+        if not self._whole:
+            self._append(ONCE, self._steps(Kind.SLICEWISE, _unchanged, start, carry))
+            if self._shared:  # first each piece from a fresh start, writing nothing
+                steps = self._steps(Kind.FOLD, stage.function, self._operands(stage, writing=False), carry)
+                summary = self._add_merged(steps, stage, carry)
+                self.phases.append(Phase(RESUMED, [], None, summary.result_offset, summary.result_bytes))
+            self._values.update(zip(stage.makes, carry, strict=True))
+        self._append(EACH_BLOCK, self._steps(Kind.FOLD, stage.function, self._operands(stage), carry))
 
     def _finish(self) -> None:
         """Compute the entries that were asked for, and copy out whatever was made in a buffer."""
         for name, operand in self._outputs.items():
             value = self._values[name]
-            buffered = value.view.origin == SCRATCH
             if value.role is Role.ENTRIES:
-                copy = (
-                    (self._copy(operand, self._entry_array(operand), value.view, self._shape),)
-                    if buffered
-                    else ()
-                )
-                self._append(EACH_BLOCK, value.recipe + copy)
-            elif buffered:
-                self._append(
-                    ONCE, (self._copy(operand, self._slice_array(operand), value.view, (ONE, SLICES)),)
-                )
+                kind, array, shape = EACH_BLOCK, self._entry_array(operand), self._shape
+            else:
+                kind, array, shape = ONCE, self._slice_array(operand), (ONE, SLICES)
+            copies = (self._copy(operand, array, value.view, shape),) if value.view.origin == SCRATCH else ()
+            if value.recipe or copies:
+                self._append(kind, value.recipe + copies)

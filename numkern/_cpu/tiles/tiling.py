@@ -6,6 +6,7 @@ import math
 from dataclasses import dataclass
 
 from ..._work import Axis, Work, ceil_div
+from ..parallel import CORES
 from ..simd.target import VECTOR_BYTES, lanes
 
 KIB = 1024
@@ -90,7 +91,7 @@ def _directions(work: Work) -> tuple[bool, int, int]:
     return False, nearest if extent(nearest) >= per_vector else longest, run
 
 
-def choose(work: Work) -> Tiling:
+def choose(work: Work, scanning: bool) -> Tiling:
     along, slice_axis, run_axis = _directions(work)
     slices, length = work.axes[slice_axis].extent, work.axes[run_axis].extent
     size, per_vector = work.precision.itemsize, lanes(work.precision)
@@ -104,6 +105,11 @@ def choose(work: Work) -> Tiling:
         if length * size > (WHOLE_SLICE_BYTES if direct else TILE_BYTES):
             length = _even(length, entries, per_vector)
         slices = _even(slices, entries // max(length, 1), 1)
+    elif interleaved and scanning:
+        # A scan has nothing to merge, so few lines will do, but it wants a bundle for each core.
+        widest = min(STRIDED_LINE_BYTES // size, max(ceil_div(slices, CORES), 2 * per_vector))
+        slices = _even(slices, widest, per_vector)
+        length = _even(length, max(CACHE_WAYS, BUFFERED_TILE_BYTES // size // slices), 1)
     elif interleaved:
         line = _even(slices, (STRIDED_LINE_BYTES if direct else BUFFERED_LINE_BYTES) // size, per_vector)
         length = _even(length, max(STRIDED_LINES, entries // line), 1)
