@@ -73,6 +73,15 @@ def test_quick_exp(dtype, rng):
     np.testing.assert_array_equal(apply("exp_nonpositive", limits), [1, 0, np.nan, 0, 0])
 
 
+def test_quick_log1p_and_excess(dtype, rng):
+    x = np.concatenate([np.exp(rng.uniform(-80, 60, 300_000)), rng.uniform(0, 4, 300_000), [0]]).astype(dtype)
+    assert ulps(apply("log1p_moderate", x), reference.log1p(reference.wide(x))).max() <= 2
+    assert np.isnan(apply("log1p_moderate", np.array([np.nan, -np.nan], dtype))).all()
+    x = np.concatenate([rng.uniform(-1, 1, 2000), 1e-8 * rng.standard_normal(100)]).astype(dtype)
+    want = (reference.expm1(reference.exact(x)) - reference.exact(x)).astype(float)
+    np.testing.assert_allclose(apply("exp_excess", x), want, rtol=2.5 * np.finfo(dtype).eps)
+
+
 def test_tails_touch_nothing_beyond_their_end(dtype):
     for length in range(1, 70):
         out = np.full(length + 40, 7, dtype)

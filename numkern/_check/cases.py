@@ -23,6 +23,14 @@ def _row_weights(rng: np.random.Generator, shape: Shape) -> np.ndarray:
     return rng.uniform(0.5, 2, shape[-1])
 
 
+def _probabilities(rng: np.random.Generator, shape: Shape) -> np.ndarray:
+    return rng.dirichlet(np.ones(shape[-1]), shape[:-1])
+
+
+def _log_probabilities(rng: np.random.Generator, shape: Shape) -> np.ndarray:
+    return np.asarray(np.log(_probabilities(rng, shape)))
+
+
 @dataclass(frozen=True)
 class Case:
     """`op(**arrays, axis=axis, **options)`, differentiated by all its arrays."""
@@ -48,6 +56,23 @@ def _family(name: str, argument: str) -> Case:
     return Case(name, getattr(nk, name), {argument: _logits}, peers=peers)
 
 
+def _kl_div(name: str, log_target: bool) -> Case:
+    peers: dict[str, Form] = {
+        "torch": lambda torch, axis, x, t: torch.nn.functional.kl_div(
+            x, t, reduction="none", log_target=log_target
+        ).sum(axis)
+    }
+    arrays: dict[str, Build] = {
+        "input": _log_probabilities,
+        "target": _log_probabilities if log_target else _probabilities,
+    }
+    return Case(name, nk.kl_div, arrays, {"reduction": "sum", "log_target": log_target}, peers)
+
+
+def _plain_kl(softmax: Form, log_softmax: Form, axis: int, x: Any, t: Any) -> Any:
+    return (softmax(t, axis) * (log_softmax(t, axis) - log_softmax(x, axis))).sum(axis)
+
+
 CASES = {
     case.name: case
     for case in (
@@ -64,5 +89,28 @@ CASES = {
         ),
         _family("softmax", "x"),
         _family("log_softmax", "x"),
+        Case(
+            "logcumsumexp",
+            nk.logcumsumexp,
+            {"x": _logits},
+            peers={
+                "torch": lambda torch, axis, x: torch.logcumsumexp(x, axis),
+                "jax": lambda jax, axis, x: jax.lax.cumlogsumexp(x, axis),
+            },
+        ),
+        _kl_div("kl_div", log_target=False),
+        _kl_div("kl_div log_target", log_target=True),
+        Case(
+            "kl_div_logits",
+            nk.kl_div_logits,
+            {"input": _logits, "target": _logits},
+            peers={
+                "special": lambda special, axis, x, t: _plain_kl(
+                    special.softmax, special.log_softmax, axis, x, t
+                ),
+                "torch": lambda torch, axis, x, t: _plain_kl(torch.softmax, torch.log_softmax, axis, x, t),
+                "jax": lambda jax, axis, x, t: _plain_kl(jax.nn.softmax, jax.nn.log_softmax, axis, x, t),
+            },
+        ),
     )
 }

@@ -1,6 +1,6 @@
 """kl_div and its derivatives, entry by entry: for a `target` of probabilities, and of their logarithms.
 
-A kernel's terms are summed wherever its result is asked for per slice. `share` is 1 over the count of a mean.
+A kernel's terms are summed wherever its result is asked for per slice. `share` is 1 over a mean's count.
 """
 
 from __future__ import annotations
@@ -9,7 +9,7 @@ from math import inf
 
 from .compiler import inline
 from .simd import Vector, exp_scaled, full_like, log, select
-from .tiles import Kernel, entrywise
+from .tiles import Kernel, entrywise, slicewise
 
 
 @entrywise("out")
@@ -110,7 +110,12 @@ def _log_hvp_target(
     return _times_p((change if v_input is None else change - v_input) * (g * share), target)
 
 
-value, log_value = Kernel(_term), Kernel(_log_term)
+@slicewise("out")
+def _without_terms(mean_of_nothing: Vector) -> Vector:
+    return mean_of_nothing
+
+
+value, log_value = Kernel(_term, _without_terms), Kernel(_log_term, _without_terms)
 vjp_input, log_vjp_input = Kernel(_vjp_input), Kernel(_log_vjp_input)
 vjp_target, log_vjp_target = Kernel(_vjp_target), Kernel(_log_vjp_target)
 jvp, log_jvp = Kernel(_jvp), Kernel(_log_jvp)

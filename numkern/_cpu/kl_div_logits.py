@@ -20,6 +20,7 @@ from .simd import (
     at_least,
     exp_excess,
     exp_nonpositive,
+    exp_scaled,
     full_like,
     largest_like,
     log,
@@ -33,6 +34,7 @@ from .weighted_logsumexp import gap
 
 Three = tuple[Vector, Vector, Vector]
 Four = tuple[Vector, Vector, Vector, Vector]
+_FAINT = 1e-25  # under this, terms whose probability underflows may count
 
 
 @inline
@@ -61,19 +63,12 @@ def _difference(x: Vector, t: Vector, x_peak: Vector, t_peak: Vector, beta: Vect
     return select(exact == exact, exact, gap(x, x_peak) - gap(t, t_peak)) * beta
 
 
-@inline
-def _pull_and_excess(p: Vector, q: Vector, d: Vector, t: Vector, t_peak: Vector) -> Pair:
-    """`p * d` and `p * excess(d)`, given `q = p * exp(d)`. Either of the two may have underflowed."""
-    dropped = is_dropped(t, t_peak)
-    pull = select(dropped, 0, select(d == -inf, d, p * d))
-    return pull, select(magnitude(d) < 1, p * exp_excess(d), (q - p) - pull)
-
-
 @summed("x_total", "t_total", "pull", "excess")
 def _sums(x: Vector, t: Vector, x_peak: Vector, t_peak: Vector, beta: Vector) -> Four:
-    q, p = _term(x, x_peak, beta), _term(t, t_peak, beta)
-    pull, excess = _pull_and_excess(p, q, _difference(x, t, x_peak, t_peak, beta), t, t_peak)
-    return q, p, pull, excess
+    """Of `q`, `p`, `p * d` and `p * excess(d)`, before normalising."""
+    q, p, d = _term(x, x_peak, beta), _term(t, t_peak, beta), _difference(x, t, x_peak, t_peak, beta)
+    pull = select(is_dropped(t, t_peak), 0, select(d == -inf, d, p * d))
+    return q, p, pull, select(magnitude(d) < 1, p * exp_excess(d), (q - p) - pull)
 
 
 @slicewise("x_scale", "t_scale", "mean")
@@ -91,6 +86,7 @@ def _estimate(x_total: Vector, t_total: Vector, excess: Vector, t_scale: Vector,
     shift = select(near & (spread < 1), log1p(spread + mean), rough_shift)
     estimate = select(near, spread - exp_excess(shift), shift - mean)
     cancelled = select(near, exp_excess(shift), magnitude(shift)) - 2 * estimate
+    cancelled = select((magnitude(estimate) < _FAINT) & (t_total > 0), 1, cancelled)
     estimate = select(t_total == 0, 0, select(mean + 0 * x_total == -inf, inf, estimate))
     return estimate, shift, cancelled
 
@@ -109,8 +105,13 @@ def _centred(
 ) -> Vector:
     if not any_lane(cancelled > 0):
         return full_like(x, 0)
-    q, p = _term(x, x_peak, beta) * x_scale, _term(t, t_peak, beta) * t_scale
-    return _pull_and_excess(p, q, _difference(x, t, x_peak, t_peak, beta) - shift, t, t_peak)[1]
+    log_p, d = gap(t, t_peak) * beta, _difference(x, t, x_peak, t_peak, beta) - shift
+    near = magnitude(d) < 1
+    # In full range, because `p * d` may be a normal number where `p` is not.
+    weighted = select(
+        is_dropped(t, t_peak), 0, exp_scaled(log_p, select(near, exp_excess(d), -1 - d), 0) * t_scale
+    )
+    return select(near, weighted, _term(x, x_peak, beta) * x_scale + weighted)
 
 
 @slicewise("out")

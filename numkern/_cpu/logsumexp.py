@@ -11,7 +11,19 @@ from dataclasses import replace
 from math import inf, nan
 
 from .compiler import inline
-from .simd import Mask, Vector, at_least, at_most, exp_nonpositive, full_like, largest_like, log1p, select
+from .simd import (
+    Mask,
+    Vector,
+    any_lane,
+    at_least,
+    at_most,
+    exp_nonpositive,
+    full_like,
+    largest_like,
+    log1p,
+    magnitude,
+    select,
+)
 from .tiles import (
     Entries,
     Group,
@@ -192,7 +204,10 @@ def _softmax_jvp(
 
 @entrywise("out")
 def _logsumexp_vjp(g: Vector, x: Vector, peak: Vector, scale: Vector) -> Vector:
-    return _weighted(g, x, peak, scale)
+    factor = g * scale
+    if any_lane(~(magnitude(factor * peak) < inf)):
+        return _weighted(g, x, peak, scale)
+    return exp_nonpositive(x - peak) * factor  # with all of it finite, -inf gives 0 unaided
 
 
 @summed("out")

@@ -170,7 +170,7 @@ def _through_x(term: Vector, x: Vector, b: Vector, peak: Vector, power: Vector, 
 
 @inline
 def _through_b(term: Vector, x: Vector, peak: Vector, power: Vector, scale: Vector) -> Vector:
-    return select(is_dropped(x, peak), 0, _share(full_like(x, 1), x, peak, power, scale) * term)
+    return select(is_dropped(x, peak), 0, _share(term, x, peak, power, scale))
 
 
 @entrywise("out")

@@ -14,8 +14,8 @@ from .._work import Axis, Work, ceil_div
 
 WARP = 32
 BLOCK, LARGEST_BLOCK = 256, 512
-FRAGMENT_BYTES = 64  # of each operand in a thread: four 128-bit loads in flight
-LARGEST_FRAGMENTS_BYTES = 256  # of all operands together, where that saves reading a slice twice
+FRAGMENT_BYTES = 64  # of one or two operands in a thread, and half as many of more: 128-bit loads in flight
+LARGEST_FRAGMENTS_BYTES = 192  # of all operands together, where that saves reading a slice twice
 ENOUGH_BLOCKS = 1024  # a few for each multiprocessor of the largest GPUs
 TREE_LEVELS = 16  # a thread merges at most 2**TREE_LEVELS chunks
 PARTS_PER_THREAD = 32  # every block merges all its slice's parts again
@@ -58,6 +58,7 @@ class Geometry(NamedTuple):
     accesses: tuple[Access, ...]  # one for each operand, still without its address
     fragment: int  # entries in a fragment
     pack: int  # entries in a wide load
+    mirrored: bool  # whether a pack lies backwards in memory
     threads: int  # in a block
     slice_blocks: int
 
@@ -72,22 +73,19 @@ def _padded(axes: list[Axis], rank: int, operands: int) -> list[Axis]:
 
 
 def _fragment_size(work: Work, length: int, columns: int, passes: int) -> tuple[int, int]:
+    """The entries that a thread holds of each operand, and how many of them move at once."""
     entries = [operand for operand in work.operands if not operand.per_slice]
-    narrowest = min(
-        max(operand.dtype.itemsize, 2)
-        for operand in entries
-        if operand.dtype.kind != "b" or operand is entries[0]
-    )
-    usual = FRAGMENT_BYTES // work.precision.itemsize
-    pack = _PACK_BYTES // narrowest
+    narrowest = min(max(operand.dtype.itemsize, 2) for operand in entries if operand.name != "where")
+    pack, inputs = _PACK_BYTES // narrowest, sum(not operand.written for operand in entries)
+    usual = max(pack, FRAGMENT_BYTES // work.precision.itemsize // (2 if inputs > 2 else 1))
     if length <= pack:
         return pack, pack
     needed = _power_of_two(ceil_div(length, LARGEST_BLOCK // columns))
-    held = needed * work.precision.itemsize * sum(not operand.written for operand in entries)
-    return needed if passes > 1 and needed > usual and held <= LARGEST_FRAGMENTS_BYTES else usual, pack
+    fits = needed * work.precision.itemsize * inputs <= LARGEST_FRAGMENTS_BYTES
+    return needed if passes > 1 and needed > usual and fits else usual, pack
 
 
-def choose(work: Work, passes: int) -> Geometry:
+def choose(work: Work, passes: int, scanning: bool) -> Geometry:
     """`passes` counts how often the kernel goes over a slice."""
     operands = len(work.operands)
     reduced = [axis for axis in work.axes if axis.reduced]
@@ -117,6 +115,8 @@ def choose(work: Work, passes: int) -> Geometry:
     size = work.operands[0].dtype.itemsize
     aligned = all(axis.strides[0] % (pack * size) == 0 for axis in kept + outer)
     steps = (pack, team * pack, 1) if run.strides[0] == size and aligned else (1, team * pack, team)
+    if scanning:  # each member then needs a stretch of its own
+        steps = count, pack, 1
     grid = Grid(
         *(
             0,
@@ -143,4 +143,4 @@ def choose(work: Work, passes: int) -> Geometry:
         )
         for k in range(operands)
     )
-    return Geometry(grid, accesses, count, pack, threads, slice_blocks)
+    return Geometry(grid, accesses, count, pack, scanning and run.strides[0] < 0, threads, slice_blocks)

@@ -120,17 +120,21 @@ class Walk:
 class Run:
     """A thread's entries of one array. A pack that is whole, adjacent and aligned moves at once."""
 
-    def __init__(self, stored: Format, walk: Walk, address: ir.Value, stride: ir.Value) -> None:
+    def __init__(
+        self, stored: Format, walk: Walk, address: ir.Value, stride: ir.Value, mirrored: bool
+    ) -> None:
         self.stored, self.walk = stored, walk
         self.builder = builder = stored.builder
         self._at = walk.spread(address, *(builder.mul(step, stride) for step in walk.cursor[1:]))
         self.pack_bytes = walk.pack * stored.dtype.itemsize
         self.alignment = min(self.pack_bytes, PACK_BYTES)
         adjacent = builder.and_(
-            builder.icmp_signed("==", stride, INT64(stored.dtype.itemsize)),
+            builder.icmp_signed("==", stride, INT64(stored.dtype.itemsize * (-1 if mirrored else 1))),
             builder.icmp_signed("==", walk.cursor.entry_step, INT64(1)),
         )
-        aligned = builder.icmp_signed("==", builder.and_(address, INT64(self.alignment - 1)), INT64(0))
+        self._in_memory = slice(None, None, -1 if mirrored else 1)  # a pack's entries, by rising address
+        lowest = self._at[walk.packs[0][self._in_memory][0]]
+        aligned = builder.icmp_signed("==", builder.and_(lowest, INT64(self.alignment - 1)), INT64(0))
         self.packed = builder.and_(adjacent, aligned)
         # Packs of small numbers move as 32-bit words, the only width that 128-bit instructions take.
         word = ir.IntType(8 * min(self.alignment, max(stored.dtype.itemsize, 4)))
@@ -155,9 +159,11 @@ class Run:
         )
 
         def at_once(pack: range) -> list[ir.Value]:
-            words = builder.load(_pointer(builder, self._at[pack[0]], self.words), align=self.alignment)
+            words = builder.load(
+                _pointer(builder, self._at[pack[self._in_memory][0]], self.words), align=self.alignment
+            )
             numbers = builder.bitcast(words, self.numbers)
-            return [builder.extract_element(numbers, INT32(k)) for k in range(len(pack))]
+            return [builder.extract_element(numbers, INT32(k)) for k in range(len(pack))][self._in_memory]
 
         def one(k: int) -> ir.Value:
             return either(builder, self.walk.has(k), lambda: [stored.read(self._at[k])], lambda: [missing])[0]
@@ -175,9 +181,9 @@ class Run:
 
         def at_once(pack: range) -> list[ir.Value]:
             vector = self.numbers(ir.Undefined)
-            for lane, k in enumerate(pack):
+            for lane, k in enumerate(pack[self._in_memory]):
                 vector = builder.insert_element(vector, raws[k], INT32(lane))
-            pointer = _pointer(builder, self._at[pack[0]], self.words)
+            pointer = _pointer(builder, self._at[pack[self._in_memory][0]], self.words)
             builder.store(builder.bitcast(vector, self.words), pointer, align=self.alignment)
             return []
 

@@ -69,3 +69,25 @@ def log_scaled(x: float, power: float) -> float:
     n = shift + power
     tail: float = like(x, _LOG2_TAIL)
     return n * _LOG2_HEAD + (math.log(math.ldexp(x, types.int32(-shift))) + n * tail)
+
+
+@device
+def two_sum(x: float, y: float) -> tuple[float, float]:
+    """The rounded sum and, exactly, what the rounding lost."""
+    total = x + y
+    share = total - x
+    return total, (x - (total - share)) + (y - share)
+
+
+@intrinsic
+def exp_excess(typing_context: Any, x: Any) -> Any:
+    """`exp(x) - 1 - x` for `|x| <= 1`, by as much of its series as the precision needs."""
+
+    def lower(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Any) -> ir.Value:
+        (number,), last = arguments, 11 if x == types.float32 else 19
+        series = number.type(1 / math.factorial(last))
+        for power in range(last - 1, 1, -1):
+            series = builder.fadd(builder.fmul(series, number), number.type(1 / math.factorial(power)))
+        return builder.fmul(builder.fmul(number, number), series)
+
+    return x(x), lower

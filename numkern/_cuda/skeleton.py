@@ -10,7 +10,7 @@ from typing import Any
 
 from .._stages import Kind, Stage
 from .._work import Work
-from .geometry import LARGEST_BLOCK, TREE_LEVELS, Grid
+from .geometry import LARGEST_BLOCK, TREE_LEVELS, Geometry, Grid
 from .memory import read_state, write_state
 from .teams import Place, divide, locate, merging, open_window
 from .toolkit import cuda, device
@@ -20,13 +20,13 @@ Held = tuple[Any, Any]
 
 
 def reductions(stages: list[Stage]) -> list[Stage]:
-    return [stage for stage in stages if stage.kind in (Kind.SUMMED, Kind.FOLD)]
+    return [stage for stage in stages if stage.kind in (Kind.SUMMED, Kind.FOLD, Kind.SCAN)]
 
 
 def _reduction(wiring: Wiring, stage: Stage, number: int, earlier_fields: int) -> Any:
     load, summarise, empty = wiring.load_entries(), wiring.summarise(stage), wiring.empty(stage)
-    push, across_team = merging(wiring.merge(stage))
-    keep = wiring.keep(stage)
+    push, across_team, _ = merging(wiring.merge(stage))
+    keep, scanning = wiring.keep(stage), stage.kind is Kind.SCAN
 
     @device
     def step(
@@ -35,6 +35,9 @@ def _reduction(wiring: Wiring, stage: Stage, number: int, earlier_fields: int) -
         """Reduce this block's chunks or, if an earlier launch has done that for every part, their results."""
         if grid.phase < number:
             return entries, values
+        if scanning and grid.parts == 1:
+            return entries, keep(values, empty())
+        wanted = place.part if scanning else grid.parts  # a scan goes on from the parts before its own
         computing = grid.parts == 1 or grid.phase == number
         items = place.chunks if computing else divide(grid.parts + grid.team - 1, grid.team)[0]
         field_stride = grid.slices * grid.parts
@@ -48,7 +51,7 @@ def _reduction(wiring: Wiring, stage: Stage, number: int, earlier_fields: int) -
                 state = summarise(entries, values, window)
             else:
                 part = place.member * items + item
-                present = place.active and part < grid.parts
+                present = place.active and part < wanted
                 state = (
                     read_state(grid.partials, first_partial + part, field_stride, state)
                     if present
@@ -110,8 +113,33 @@ def _stores(wiring: Wiring, last_phase: int) -> Any:
     return step
 
 
-def write_kernel(work: Work, stages: list[Stage], count: int, pack: int) -> Any:
-    wiring = Wiring(work, stages, count, pack)
+def _scan(wiring: Wiring, stage: Stage) -> Any:
+    load, summarise, empty = wiring.load_entries(), wiring.summarise(stage), wiring.empty(stage)
+    merge, kept, store = wiring.merge(stage), wiring.kept(stage), wiring.store_scan(stage)
+    push, _, before_and_total = merging(merge)
+
+    @device
+    def step(
+        grid: Grid, place: Place, accesses: Any, board: Any, stack: Any, entries: Any, values: Any
+    ) -> Held:
+        """Each thread goes on from the parts, the chunks and the members before it."""
+        carried, chunk = kept(values), 0
+        while grid.phase > 0 and chunk < place.chunks:
+            window = open_window(grid, place, chunk)
+            entries = load(accesses, place, window)
+            before, total = before_and_total(grid, board, summarise(entries, values, window), empty())
+            store(accesses, place, window, entries, merge(carried, before))
+            if chunk + 1 < place.chunks:
+                carried = merge(kept(values), push(stack, total, chunk, True))
+                push(stack, total, chunk, False)
+            chunk += 1
+        return entries, values
+
+    return step
+
+
+def write_kernel(work: Work, stages: list[Stage], shape: Geometry) -> Any:
+    wiring = Wiring(work, stages, shape)
     steps = []
     sizes: list[int] = []  # of each reduction's state
     for stage in stages:
@@ -122,14 +150,15 @@ def write_kernel(work: Work, stages: list[Stage], count: int, pack: int) -> Any:
         else:
             steps.append(_reduction(wiring, stage, len(sizes), sum(sizes)))
             sizes.append(len(stage.makes))
-    run = functools.reduce(_then, [*steps, _stores(wiring, len(sizes))])
+    last = _scan(wiring, stages[-1]) if stages[-1].kind is Kind.SCAN else _stores(wiring, len(sizes))
+    run = functools.reduce(_then, [*steps, last])
     no_entries, load_values, real = wiring.no_entries(), wiring.load_values(), wiring.real
     board_size, stack_size = LARGEST_BLOCK * max(sizes, default=1), TREE_LEVELS * max(sizes, default=1)
 
     @cuda.jit
-    def kernel(grid: Grid, accesses: Any) -> None:
+    def kernel(grid: Grid, accesses: Any, constants: Any) -> None:
         board, stack = cuda.shared.array(board_size, real), cuda.local.array(stack_size, real)
         place = locate(grid)
-        run(grid, place, accesses, board, stack, no_entries(), load_values(accesses, place))
+        run(grid, place, accesses, board, stack, no_entries(), load_values(accesses, place, constants))
 
     return kernel

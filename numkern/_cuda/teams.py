@@ -133,6 +133,7 @@ class Merging(NamedTuple):
 
     push: Any
     across_team: Any
+    before_and_total: Any
 
 
 def merging(merge: Any) -> Merging:
@@ -161,4 +162,17 @@ def merging(merge: Any) -> Merging:
             distance *= 2
         return state
 
-    return Merging(push, across_team)
+    @device
+    def before_and_total(grid: Grid, board: Any, state: Any, before: Any) -> tuple[Any, Any]:
+        """The states of the members before this one, merged into the empty `before`, and those of all."""
+        distance = grid.columns
+        while distance < grid.columns * grid.team:
+            other = exchange(board, state, distance)
+            if cuda.threadIdx.x & distance:
+                before, state = merge(other, before), merge(other, state)
+            else:
+                state = merge(state, other)
+            distance *= 2
+        return before, state
+
+    return Merging(push, across_team, before_and_total)

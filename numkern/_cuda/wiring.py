@@ -15,7 +15,7 @@ from llvmlite import ir
 from .._stages import Kind, Stage
 from .._work import Work
 from .fragments import FragmentType, Operand, Unroller
-from .geometry import Access
+from .geometry import Access, Geometry
 from .memory import Format, Run, Walk
 from .teams import Place, Window
 from .toolkit import intrinsic, types
@@ -35,8 +35,8 @@ class _Computed(NamedTuple):
 class Wiring:
     """Each method gives a device function. Ask for the stages' in order: a name means its latest value."""
 
-    def __init__(self, work: Work, stages: list[Stage], count: int, pack: int) -> None:
-        self.work, self.count, self.pack = work, count, pack
+    def __init__(self, work: Work, stages: list[Stage], shape: Geometry) -> None:
+        self.work, self.count, self._shape = work, shape.fragment, shape
         self.real = getattr(types, work.precision.name)
         inputs = [(k, operand) for k, operand in enumerate(work.operands) if not operand.written]
         self._entry_inputs = [k for k, operand in inputs if not operand.per_slice]
@@ -45,9 +45,10 @@ class Wiring:
         for per_slice, numbers in ((False, self._entry_inputs), (True, self._slice_inputs)):
             self._names |= {work.operands[k].name: _Held(per_slice, index) for index, k in enumerate(numbers)}
         self._used = len(self._slice_inputs)
+        self._keep_constants = self._new_values(tuple(name for name, _ in work.constants))
         made = sum(len(stage.makes) for stage in stages if stage.kind is not Kind.ENTRYWISE)
         self._values = types.UniTuple(self.real, max(self._used + made, 1))
-        self._entries = types.UniTuple(FragmentType(self.real, count), len(self._entry_inputs))
+        self._entries = types.UniTuple(FragmentType(self.real, self.count), len(self._entry_inputs))
 
     def _function(self, result: types.Type, write: Callable[..., ir.Value | None]) -> Any:
         """A device function whose code is written by `write(unroller, *arguments)`."""
@@ -87,13 +88,14 @@ class Wiring:
         ), access.run_stride
 
     def _walk(self, code: Unroller, window: ir.Value) -> Walk:
-        return Walk(code, Window(*code.unpack(window)).cursor, self.count, self.pack)
+        return Walk(code, Window(*code.unpack(window)).cursor, self.count, self._shape.pack)
 
     def _run(self, code: Unroller, accesses: ir.Value, k: int, place: ir.Value, window: ir.Value) -> Run:
         stored = Format(code, self.work.operands[k].dtype)
-        return Run(stored, self._walk(code, window), *self._address(code, accesses, k, place, window))
+        address, stride = self._address(code, accesses, k, place, window)
+        return Run(stored, self._walk(code, window), address, stride, self._shape.mirrored)
 
-    def _evaluate(self, code: Unroller, wanted: Iterable[Any], entries: Any, values: Any) -> list[Operand]:
+    def _evaluate(self, code: Unroller, wanted: Iterable[Any], entries: Any, values: Any) -> list[Any]:
         @functools.cache
         def results(function: Any, operands: tuple[Any, ...]) -> list[list[ir.Value]]:
             return code.map(function, list(map(find, operands)), self.count)
@@ -109,12 +111,15 @@ class Wiring:
         return list(map(find, wanted))
 
     def _operands(self, stage: Stage) -> tuple[Any, ...]:
-        return tuple(self._names[name] for name in stage.takes)
+        takes = stage.takes[len(stage.makes) :] if stage.kind is Kind.SCAN else stage.takes
+        return tuple(self._names[name] for name in takes)
 
-    def _new_values(self, stage: Stage) -> Callable[[Unroller, ir.Value, Sequence[ir.Value]], ir.Value]:
+    def _new_values(
+        self, names: tuple[str, ...]
+    ) -> Callable[[Unroller, ir.Value, Sequence[ir.Value]], ir.Value]:
         first = self._used
-        self._used += len(stage.makes)
-        self._names |= {name: _Held(True, first + k) for k, name in enumerate(stage.makes)}
+        self._used += len(names)
+        self._names |= {name: _Held(True, first + k) for k, name in enumerate(names)}
 
         def assign(code: Unroller, values: ir.Value, numbers: Sequence[ir.Value]) -> ir.Value:
             for k, number in enumerate(numbers):
@@ -140,15 +145,17 @@ class Wiring:
         return self._function(self._entries, write)
 
     def load_values(self) -> Any:
-        """`(accesses, place) -> values`"""
+        """`(accesses, place, constants) -> values`"""
 
-        def write(code: Unroller, accesses: ir.Value, place: ir.Value) -> ir.Value:
+        def write(code: Unroller, accesses: ir.Value, place: ir.Value, constants: ir.Value) -> ir.Value:
             values = code.context.get_value_type(self._values)(None)
             for index, k in enumerate(self._slice_inputs):
                 stored = Format(code, self.work.operands[k].dtype)
                 number = stored.decode(stored.read(self._address(code, accesses, k, place)[0]))
                 values = code.builder.insert_value(values, number, index)
-            return values
+            real = code.context.get_value_type(self.real)
+            numbers = [code.builder.fptrunc(number, real) for number in code.unpack(constants)]
+            return self._keep_constants(code, values, numbers)
 
         return self._function(self._values, write)
 
@@ -159,7 +166,7 @@ class Wiring:
 
     def slicewise(self, stage: Stage) -> Any:
         """`(values) -> values`"""
-        operands, assign = self._operands(stage), self._new_values(stage)
+        operands, assign = self._operands(stage), self._new_values(stage.makes)
 
         def write(code: Unroller, values: ir.Value) -> ir.Value:
             return assign(
@@ -168,13 +175,50 @@ class Wiring:
 
         return self._function(self._values, write)
 
+    def _no_state(self, code: Unroller, stage: Stage) -> list[ir.Value]:
+        return list(map(code.context.get_value_type(self.real), stage.empty or (0.0,) * len(stage.makes)))
+
+    def _sweep(
+        self, code: Unroller, stage: Stage, state: list[ir.Value], given: list[Any]
+    ) -> tuple[Any, Any]:
+        """A scan's state after a thread's entries, and a fragment for each thing that it writes."""
+        rows = []
+        for k in range(self.count):
+            results = code.call(stage.function, state + [fragment[k] for fragment in given])
+            state = results[: len(state)]
+            rows.append(results[len(state) :])
+        return state, dict(zip(stage.writes, map(list, zip(*rows, strict=True)), strict=True))
+
+    def store_scan(self, stage: Stage) -> Any:
+        """`(accesses, place, window, entries, state) -> None`, given the state before the thread's entries"""
+        operands = self._operands(stage)
+
+        def write(
+            code: Unroller,
+            accesses: ir.Value,
+            place: ir.Value,
+            window: ir.Value,
+            entries: ir.Value,
+            state: ir.Value,
+        ) -> None:
+            _, made = self._sweep(
+                code, stage, code.unpack(state), self._evaluate(code, operands, entries, None)
+            )
+            for k, operand in enumerate(self.work.operands):
+                if operand.written:
+                    self._run(code, accesses, k, place, window).store(made[operand.name])
+
+        return self._function(types.none, write)
+
     def summarise(self, stage: Stage) -> Any:
-        """`(entries, values, window) -> state`, for a summed stage or a fold"""
+        """`(entries, values, window) -> state`"""
         operands = self._operands(stage)
 
         def write(code: Unroller, entries: ir.Value, values: ir.Value, window: ir.Value) -> ir.Value:
             given = self._evaluate(code, operands, entries, values)
-            if stage.kind is not Kind.SUMMED:
+            if stage.kind is Kind.SCAN:
+                return code.pack(self._sweep(code, stage, self._no_state(code, stage), given)[0])
+            if stage.kind is Kind.FOLD:
                 return code.pack(code.call(stage.function, given))
             walk, sums = self._walk(code, window), []
             for terms in code.map(stage.function, given, self.count):
@@ -199,15 +243,20 @@ class Wiring:
 
     def empty(self, stage: Stage) -> Any:
         """`() -> state`, of no entries"""
-        numbers = stage.empty or (0.0,) * len(stage.makes)
-        state = self.state_type(stage)
-        return self._function(state, lambda code: code.context.get_value_type(state)(list(numbers)))
+        return self._function(self.state_type(stage), lambda code: code.pack(self._no_state(code, stage)))
 
     def keep(self, stage: Stage) -> Any:
         """`(values, state) -> values`"""
-        assign = self._new_values(stage)
+        assign = self._new_values(stage.makes)
         return self._function(
             self._values, lambda code, values, state: assign(code, values, code.unpack(state))
+        )
+
+    def kept(self, stage: Stage) -> Any:
+        """`(values) -> state`, the reverse of `keep`"""
+        fields = [self._names[name] for name in stage.makes]
+        return self._function(
+            self.state_type(stage), lambda code, values: code.pack(self._evaluate(code, fields, None, values))
         )
 
     def _outputs(self, per_slice: bool) -> dict[int, Any]:

@@ -68,7 +68,9 @@ def _slicing(layouts: Layouts, reduction: str, axis: AxisLike) -> Slicing:
     slicing = slicing_of(layouts, _ARRAYS, () if reduction == "none" else axis, real=True)
     counted = {"mean": slicing.axes, "batchmean": slicing.axes[:1]}.get(reduction, ())
     count = math.prod(slicing.shape[k] for k in counted)
-    return slicing._replace(constants=(("share", 1 / count if count else math.nan),))
+    return slicing._replace(
+        constants=(("share", 1 / count),) if count else (("share", 1), ("mean_of_nothing", math.nan))
+    )
 
 
 def _kernel(name: str, log_target: bool) -> str:

@@ -67,6 +67,27 @@ def logsumexp(a, axis=None, b=None, keepdims=False):
     return value if keepdims else value.squeeze(axis)
 
 
+def logcumsumexp(x, axis=0, reverse=False, exclusive=False):
+    x = np.moveaxis(np.flip(x, axis) if reverse else x, axis, 0)
+    if x.dtype == object:
+        sums = log(np.cumsum(exp(x), 0))
+    else:
+        with np.errstate(invalid="ignore"):
+            sums = np.logaddexp.accumulate(x, 0)
+    if exclusive:
+        sums = np.concatenate([np.full_like(sums[:1], -np.inf), sums[:-1]])
+    return np.flip(np.moveaxis(sums, 0, axis), axis) if reverse else np.moveaxis(sums, 0, axis)
+
+
+def kl_terms(input, target, log_target=False):
+    return exp(target) * (target - input) if log_target else target * (log(target) - input)
+
+
+def kl_div_logits(input, target, axis=-1, temperature=1):
+    log_q, log_p = (log_softmax(x / temperature, axis) for x in np.broadcast_arrays(input, target))
+    return _sum(kl_terms(log_q, log_p, True), axis).squeeze(axis)
+
+
 class Linearization:
     """The exact derivatives of `f(**point)` by the arguments `wrt`, as tuples of float64 arrays."""
 
