@@ -72,6 +72,26 @@ def test_array_api_result_and_out():
     assert_close(np.from_dlpack(out), scipy.special.logsumexp(X, 1))
 
 
+def test_array_api_devices_do_not_mix():
+    first, second = (
+        array_api_strict.asarray(X, device=array_api_strict.Device(name))
+        for name in ("CPU_DEVICE", "device1")
+    )
+    assert nk.softmax(second).device == second.device
+    assert type(nk.logsumexp(X, 1, first)) is np.ndarray
+    with pytest.raises(ValueError, match=r"a is on .*CPU_DEVICE.* but b is on .*device1"):
+        nk.logsumexp(first, b=second)
+
+
+def test_tensors():
+    torch = pytest.importorskip("torch")
+    negated = torch.tensor([1 + 1j, 2 + 5j]).conj().imag
+    assert_close(nk.softmax(negated).numpy(), scipy.special.softmax([-1, -5]))
+    assert nk.logsumexp(torch.zeros(1, dtype=torch.bfloat16)).dtype == torch.bfloat16
+    with pytest.raises(TypeError, match="requires grad"):
+        nk.softmax(torch.zeros(2, requires_grad=True))
+
+
 class TestOut:
     @pytest.mark.parametrize("op", [nk.softmax, nk.log_softmax])
     @pytest.mark.parametrize("shape", [(50, 5), (4, 300), (2, 50_000)], ids=str)

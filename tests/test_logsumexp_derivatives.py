@@ -102,6 +102,12 @@ def test_zero_weights(device):
     assert_allclose(for_b, [[1, np.e, nan], [0.5, np.exp(700) / 2, 0]], 1e-14)
 
 
+def test_a_zero_tangent_for_a_zero_weight_far_above_the_peak(device):
+    b = np.array([0.0, 1, 1])
+    linear = device.linearize(nk.logsumexp, np.array([1000.0, 1, 2]), b=b, wrt=("a", "b"))
+    assert_allclose(linear.jvp((0 * b, b)), 1)
+
+
 def test_infinite_entries_share_in_proportion_to_b(device):
     linear = device.linearize(nk.logsumexp, np.array([inf, 9, inf]), b=np.array([1.0, 5, 3]), wrt=("a", "b"))
     assert_array_equal(linear.vjp(np.array(1.0)), [[0.25, 0, 0.75], [0.25, 0, 0.25]])

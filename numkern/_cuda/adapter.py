@@ -52,6 +52,12 @@ def from_dlpack(gpu: int, value: Any) -> Any:
         return cupy.from_dlpack(value)
 
 
+def export(gpu: int, array: Any, consume: Callable[[Any], Any]) -> Any:
+    """Hand an array to another library's `from_dlpack`, which queues its stream behind the current one."""
+    with cupy.cuda.Device(gpu):
+        return consume(array)
+
+
 def empty(gpu: int, shape: tuple[int, ...], strides: tuple[int, ...], dtype: np.dtype) -> Any:
     """An array from CuPy's memory pool. `strides` must leave no gaps."""
     with cupy.cuda.Device(gpu):

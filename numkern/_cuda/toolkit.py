@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import importlib
 import re
+import threading
 import types as python_types
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, TypeVar, cast
@@ -16,7 +17,6 @@ from typing import Any, NamedTuple, TypeVar, cast
 import numba_cuda
 import numpy as np
 from cuda.bindings import nvjitlink
-from numba.core.compiler_lock import global_compiler_lock
 
 from .._cache import Cache, digest
 
@@ -39,6 +39,7 @@ def _replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
 with contextlib.nullcontext() if hasattr(np, "row_stack") else _replaced(np, "row_stack", lambda rows: rows):
     from numba import cuda, typeof, types
     from numba.cuda import libdevice
+    from numba.cuda.core.compiler_lock import global_compiler_lock
     from numba.cuda.cudadrv import nvvm
     from numba.cuda.extending import intrinsic, models, register_model
 
@@ -62,8 +63,16 @@ class Binary(NamedTuple):
 
 def _to_ptx(kernel: Any, arguments: tuple[Any, ...], most_threads: int) -> str:
     # Device functions ask the driver which GPU they are for, although their code does not depend on it.
-    any_gpu = python_types.SimpleNamespace(compute_capability=OLDEST_GPU)
-    with _replaced(importlib.import_module("numba.cuda.dispatcher"), "get_current_device", lambda: any_gpu):
+    dispatcher, any_gpu = (
+        importlib.import_module("numba.cuda.dispatcher"),
+        python_types.SimpleNamespace(compute_capability=OLDEST_GPU),
+    )
+    ask_driver, our_thread = dispatcher.get_current_device, threading.get_ident()
+
+    def current_gpu() -> Any:
+        return any_gpu if threading.get_ident() == our_thread else ask_driver()
+
+    with _replaced(dispatcher, "get_current_device", current_gpu):
         signature = tuple(map(typeof, arguments))
         options = {
             "device": False,
@@ -86,6 +95,13 @@ def assemble(ptx: str, capability: tuple[int, int]) -> tuple[bytes, str]:
         report = bytearray(nvjitlink.get_info_log_size(linker))
         nvjitlink.get_linked_cubin(linker, cubin)
         nvjitlink.get_info_log(linker, report)
+    except nvjitlink.nvJitLinkError as error:
+        log = bytearray(nvjitlink.get_error_log_size(linker))
+        nvjitlink.get_error_log(linker, log)
+        raise RuntimeError(
+            f"nvJitLink {nvjitlink.version()} could not assemble for compute capability {capability}. "
+            f"It must know that GPU, and be as new as the installed NVVM.\n{log.decode().strip(chr(0))}"
+        ) from error
     finally:
         nvjitlink.destroy(linker)
     return bytes(cubin), report.decode().rstrip("\0")
@@ -103,6 +119,10 @@ def build(
 
     `variant` must name everything that shapes the code. Profilers show the kernel as `label`.
     """
+    if capability < OLDEST_GPU:
+        raise RuntimeError(
+            f"numkern needs a GPU of compute capability {OLDEST_GPU} or later, not {capability}"
+        )
     name = f"{label}_{digest(variant)}"
     with global_compiler_lock:
         saved = _CACHE.load(f"{name}_sm{capability[0]}{capability[1]}")

@@ -13,7 +13,20 @@ from math import inf
 from .fragments import Fragment, highest, total
 from .kernel import Kernel, entrywise, fold, slicewise, summed
 from .logsumexp import Pair, gap, is_dropped, masked
-from .scalars import HALF, INF, LOG2_E, NAN, ONE, ZERO, exp_scaled, exponent, log_scaled, single, whole_below
+from .scalars import (
+    HALF,
+    INF,
+    LOG2_E,
+    NAN,
+    ONE,
+    ZERO,
+    exp_scaled,
+    exponent,
+    log_scaled,
+    single,
+    two_sum,
+    whole_below,
+)
 from .toolkit import device
 
 State = tuple[float, float, float, float]
@@ -71,9 +84,8 @@ def _normalise(x: Fragment, b: Fragment) -> State:
 
 @slicewise("log_size", "sign")
 def _log_size(peak: float, power: float, top: float, rest: float) -> Pair:
-    size = top + rest
-    share = size - top
-    correction = ((top - (size - share)) + (rest - share)) / size  # NaN where the sum is 0 or infinite
+    size, lost = two_sum(top, rest)
+    correction = lost / size  # NaN where the sum is 0 or infinite
     log_size = peak + (log_scaled(abs(size), power) + (correction if correction == correction else ZERO))
     return log_size, (NAN if log_size != log_size else ONE if size > ZERO else -ONE if size < ZERO else ZERO)
 
@@ -100,7 +112,8 @@ def _through_x(term: float, x: float, b: float, peak: float, power: float, scale
 
 @device
 def _through_b(term: float, x: float, peak: float, power: float, scale: float) -> float:
-    return _through_x(term, x, ONE, peak, power, scale)
+    """`term * exp(x - value)`. Where `b` is 0 the exp alone may overflow, and the term be 0."""
+    return ZERO if is_dropped(x, peak) else exp_scaled(gap(x, peak), term, -power) * scale
 
 
 @entrywise("out")

@@ -11,6 +11,7 @@ from numpy import ndarray
 
 from .._work import Launcher
 from .devices import CPU, Device
+from .dtypes import check_numeric
 from .kinds import Found, Restore, identify
 from .lowering import lower
 from .task import Layout, Layouts, Task
@@ -72,7 +73,8 @@ class Arguments:
     device = CPU
     _restore: Restore | None = None
     _weak: tuple[str, ...] = ()
-    _placed: str | None = None  # the argument that settled the device
+    _placed: str | None = None  # the argument that settled the device and the kind of the results
+    _homes: dict[Any, tuple[str, Any]] = {}  # noqa: RUF012 (replaced, never changed)
 
     def __init__(self, given: dict[str, Any], required: tuple[str, ...]) -> None:
         self.arrays: dict[str, Any] = {}
@@ -93,6 +95,7 @@ class Arguments:
                 if found.device is None:
                     loose.append(name)
         for name in loose:
+            check_numeric(name, self.arrays[name].dtype)
             self.arrays[name] = self.device.upload(self.arrays[name])
             if type(given[name]) in (float, int, bool, complex):
                 self._weak += (name,)
@@ -101,11 +104,18 @@ class Arguments:
         found = identify(name, value)
         if found.device is not None:
             if self._placed is None:
-                self.device, self._placed = found.device, name
+                self.device, self._placed, self._restore = found.device, name, found.restore
             elif found.device != self.device:
                 raise ValueError(f"{self._placed} is on {self.device}, but {name} is on {found.device}")
-            self._restore = self._restore or found.restore
+            if found.home is not None:
+                self._check_home(name, *found.home)
         return found
+
+    def _check_home(self, name: str, namespace: Any, home: Any) -> None:
+        self._homes = {namespace: (name, home)} | self._homes
+        first, wanted = self._homes[namespace]
+        if home != wanted:
+            raise ValueError(f"{first} is on {wanted}, but {name} is on {home}")
 
     def including(self, given: dict[str, Any]) -> Arguments:
         """These arguments and some more, all required, on the same device."""
@@ -121,12 +131,7 @@ class Arguments:
     def with_arrays(self, arrays: dict[str, Any]) -> Arguments:
         """These arguments and some arrays that a kernel made."""
         wider = Arguments.__new__(Arguments)
-        wider.device, wider._restore, wider._weak, wider._placed = (
-            self.device,
-            self._restore,
-            self._weak,
-            self._placed,
-        )
+        wider.__dict__ = self.__dict__.copy()
         wider.arrays = self.arrays | arrays
         return wider
 

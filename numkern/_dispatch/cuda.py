@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import importlib
 import sys
@@ -16,12 +17,13 @@ from .lowering import lower
 from .task import Input, Layout, Result, Shape, Task
 
 _DLPACK_CUDA = 2, 13  # device memory, and managed memory
+_DEFAULT_STREAM = 1  # the handle of the legacy default stream
 _ADAPTER = "numkern._cuda.adapter"
 
 
 def adapter() -> Any:
     try:
-        return sys.modules.get(_ADAPTER) or importlib.import_module(_ADAPTER)
+        return importlib.import_module(_ADAPTER)
     except ImportError as error:
         raise _missing_extra(error) from error
 
@@ -34,15 +36,18 @@ def _missing_extra(error: ImportError) -> ImportError:
 
 @dataclass(frozen=True)
 class ForeignArray:
-    """Memory that another library describes by `__cuda_array_interface__`."""
+    """Memory of a library other than CuPy, which has its own stream."""
 
     owner: Any
     address: int
     shape: Shape
     strides: Shape
     dtype: np.dtype
-    stream: int | None  # where its owner queues work on it
     writable: bool
+    acquire: Callable[[], object]  # before a launch: queue our stream behind the owner's
+    release: Callable[
+        [], object
+    ]  # after it: the reverse, or the owner might change or free the array under us
 
 
 @dataclass(frozen=True)
@@ -61,12 +66,12 @@ class Gpu:
             raise _missing_extra(error) from error
 
         def in_stream_order(arrays: tuple[Any, ...]) -> None:
-            streams = {array.stream for array in arrays if type(array) is ForeignArray} - {None}
-            for stream in streams:
-                adapter().order_streams(self.number, stream, ours_waits=True)
+            foreign = [array for array in arrays if type(array) is ForeignArray]
+            for array in foreign:
+                array.acquire()
             launch(arrays)
-            for stream in streams:  # or the owner might free or change the array under the kernel
-                adapter().order_streams(self.number, stream, ours_waits=False)
+            for array in foreign:
+                array.release()
 
         return in_stream_order
 
@@ -96,6 +101,9 @@ class Gpu:
                 (source, target)
             )
 
+    def export(self, consume: Callable[[Any], Any], array: Any) -> Any:
+        return adapter().export(self.number, array, consume)
+
     # What the back end asks of a GPU.
 
     def capability(self) -> Any:
@@ -119,19 +127,35 @@ def _copier(gpu: Gpu, source: Layout, target: Layout) -> Launcher:
     return gpu.plan(lower(task, {"x": source, "out": target}).work)
 
 
-def _from_interface(name: str, value: Any) -> ForeignArray:
+def _stream_order(gpu: int, stream: int | None, ours_waits: bool) -> Callable[[], object]:
+    return lambda: None if stream is None else adapter().order_streams(gpu, stream, ours_waits)
+
+
+def _from_interface(name: str, value: Any) -> tuple[ForeignArray, int]:
     interface = value.__cuda_array_interface__
     if interface.get("mask") is not None:
         raise TypeError(f"{name} is a masked array; pass its data, and the entries to keep as where=")
-    shape, dtype, (address, read_only) = (
-        tuple(map(int, interface["shape"])),
-        np.dtype(interface["typestr"]),
-        interface["data"],
-    )
+    shape, dtype = tuple(map(int, interface["shape"])), np.dtype(interface["typestr"])
     packed = (dtype.itemsize * int(np.prod(shape[k + 1 :])) for k in range(len(shape)))
     strides = tuple(map(int, interface.get("strides") or packed))
+    address, read_only = int(interface["data"][0] or 0), interface["data"][1]
+    gpu = adapter().gpu_at(address)
+    orders = (_stream_order(gpu, interface.get("stream"), ours_waits) for ours_waits in (True, False))
+    return ForeignArray(value, address, shape, strides, dtype, not read_only, *orders), gpu
+
+
+def _from_dlpack(value: Any, gpu: int, namespace: Any) -> ForeignArray:
+    acquire = functools.partial(adapter().from_dlpack, gpu, value)
+    view, interface = acquire(), {}
+    with contextlib.suppress(AttributeError, KeyError, RuntimeError, TypeError):  # it lacks some dtypes
+        interface = value.__cuda_array_interface__
+    # DLPack names neither the owner's stream nor, as CuPy reads it, whether the array may be written.
+    writable = not interface.get("data", (0, False))[1]
+    release = _stream_order(gpu, interface.get("stream") or _DEFAULT_STREAM, ours_waits=False)
+    if namespace is not None:
+        release = functools.partial(adapter().export, gpu, view, namespace.from_dlpack)
     return ForeignArray(
-        value, int(address or 0), shape, strides, dtype, interface.get("stream"), not read_only
+        view, adapter().address(view), view.shape, view.strides, view.dtype, writable, acquire, release
     )
 
 
@@ -140,17 +164,17 @@ def _dlpack_gpu(value: Any) -> int | None:
     return int(number) if kind in _DLPACK_CUDA else None
 
 
-def on_gpu(name: str, value: Any) -> tuple[Any, Gpu] | None:
+def on_gpu(name: str, value: Any, namespace: Any) -> tuple[Any, Gpu] | None:
     """The array that kernels can take and its GPU, or None if `value` does not live on one."""
-    if ("cupy" in sys.modules or _ADAPTER in sys.modules) and adapter().is_array(value):
-        array, gpu = value, Gpu(adapter().gpu_of(value))
+    if (sys.modules.get("cupy") or _ADAPTER in sys.modules) and adapter().is_array(value):
+        array, number = value, adapter().gpu_of(value)
     elif (number := _dlpack_gpu(value)) is not None:
-        array, gpu = adapter().from_dlpack(number, value), Gpu(number)
+        array = _from_dlpack(value, number, namespace)
     elif hasattr(value, "__cuda_array_interface__"):
-        array = _from_interface(name, value)
-        gpu = Gpu(adapter().gpu_at(array.address))
+        array, number = _from_interface(name, value)
     else:
         return None
+    gpu = Gpu(number)
     steps = (stride for stride, extent in zip(array.strides, array.shape, strict=True) if extent > 1)
     if not array.dtype.isnative or any(
         n % max(array.dtype.itemsize, 1) for n in (gpu.address(array), *steps)

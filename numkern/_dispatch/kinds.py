@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import importlib
 import numbers
 import sys
 from collections.abc import Callable
@@ -22,6 +23,7 @@ class Found(NamedTuple):
     restore: Restore | None = None  # from the device's own kind of array to the user's
     is_view: bool = False  # whether writing to `array` reaches the user's
     writable: bool = True
+    home: Any = None  # its library's own device, where that library has several on the CPU
 
 
 def _is_a(value: Any, module: str, name: str) -> bool:
@@ -47,6 +49,8 @@ def _numpy_array(name: str, value: Any) -> np.ndarray:
 
 
 def _namespace_of(name: str, value: Any) -> Any:
+    if _is_a(value, "jax.core", "Tracer"):
+        raise TypeError(f"{name} is being traced by JAX; numkern takes only arrays that have values")
     if not _is_a(value, "torch", "Tensor"):
         return value.__array_namespace__() if hasattr(value, "__array_namespace__") else None
     if value.requires_grad:
@@ -54,13 +58,34 @@ def _namespace_of(name: str, value: Any) -> Any:
     return sys.modules["torch"]
 
 
-def _in_namespace(name: str, value: Any, namespace: Any) -> Found:
-    restore = functools.partial(namespace.asarray, device=value.device)
+def _tensor_from(result: np.ndarray) -> Any:
+    torch = sys.modules["torch"]
+    if result.dtype.name == "bfloat16":
+        return torch.from_numpy(result.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(result)
+
+
+def _from_tensor(name: str, tensor: Any) -> Found:
+    torch, resolved = sys.modules["torch"], tensor.resolve_conj().resolve_neg()  # flags that DLPack drops
     try:
-        return Found(np.from_dlpack(value), CPU, restore, is_view=True)
+        if tensor.dtype == torch.bfloat16:
+            array = resolved.view(torch.int16).numpy().view(importlib.import_module("ml_dtypes").bfloat16)
+        else:
+            array = resolved.numpy()
+    except (ImportError, RuntimeError, TypeError) as error:
+        raise TypeError(f"{name} cannot be read as an array on the CPU: {error}") from None
+    return Found(array, CPU, _tensor_from, is_view=resolved is tensor)
+
+
+def _in_namespace(name: str, value: Any, namespace: Any) -> Found:
+    if _is_a(value, "torch", "Tensor"):
+        return _from_tensor(name, value)
+    restore, home = functools.partial(namespace.asarray, device=value.device), (namespace, value.device)
+    try:
+        return Found(np.from_dlpack(value), CPU, restore, is_view=True, home=home)
     except (AttributeError, BufferError, RuntimeError, TypeError, ValueError):  # DLPack lacks some dtypes
         try:
-            return Found(_numpy_array(name, value), CPU, restore)
+            return Found(_numpy_array(name, value), CPU, restore, home=home)
         except (RuntimeError, TypeError) as error:
             raise TypeError(f"{name} cannot be read as an array on the CPU: {error}") from None
 
@@ -75,10 +100,11 @@ def identify(name: str, value: Any) -> Found:
     if _is_a(value, "dask.array", "Array"):
         raise TypeError(f"{name} is a Dask array; use the functions in numkern.dask")
     namespace = _namespace_of(name, value)
-    if (found := on_gpu(name, value)) is not None:
+    if (found := on_gpu(name, value, namespace)) is not None:
         array, gpu = found
         # An array of CuPy's is used as it is, and needs no way back.
-        restore = namespace.from_dlpack if namespace is not None and array is not value else None
+        foreign = namespace is not None and array is not value
+        restore = functools.partial(gpu.export, namespace.from_dlpack) if foreign else None
         return Found(array, gpu, restore, is_view=True, writable=getattr(array, "writable", True))
     if namespace is not None:
         return _in_namespace(name, value, namespace)

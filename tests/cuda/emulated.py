@@ -51,7 +51,13 @@ def gpu_at(address):
 
 
 def from_dlpack(gpu, value):
+    events.append(("import", gpu))
     return value.__dlpack__()
+
+
+def export(gpu, array, consume):
+    events.append(("export", gpu))
+    return consume(array)
 
 
 def empty(gpu, shape, strides, dtype):

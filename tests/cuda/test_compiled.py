@@ -68,7 +68,7 @@ def test_float32_kernels_do_no_float64_arithmetic(binaries):
 
 
 def test_kernels_load_128_bits_at_a_time(binaries):
-    for binary in binaries:
+    for binary in (each for each in binaries if "ld.global" in each.ptx):  # a derivative may be plain zeros
         assert re.search(r"ld\.global\.(nc\.)?(v4\.[ubf]32|v2\.[ubf]64)", binary.ptx), binary.name
 
 

@@ -41,7 +41,7 @@ class Dlpack:
 def test_work_and_result_stay_on_the_arrays_gpu(gpu, wrap, host):
     result = nk.softmax(wrap(gpu.Array(host, gpu=1)), 1)
     assert result.gpu == 1
-    assert [(event[0], event[2]) for event in gpu.events] == [("launch", 1)]
+    assert [event[2] for event in gpu.events if event[0] == "launch"] == [1]
     assert_close(result.host, scipy.special.softmax(host, 1))
 
 
@@ -50,7 +50,33 @@ def test_an_array_api_array_comes_back_in_its_namespace(gpu):
         def __array_namespace__(self):
             return type("namespace", (), {"from_dlpack": Array})
 
-    assert isinstance(nk.softmax(Array(gpu.Array(X)), 1), Array)
+    assert isinstance(nk.softmax(Array(gpu.Array(X, gpu=1)), 1), Array)
+    assert [event[:2] for event in gpu.events[-2:]] == [
+        ("export", 1)
+    ] * 2  # the input goes back, then the result
+
+
+def test_a_dlpack_producer_is_ordered_around_every_launch(gpu):
+    linear = nk.linearize(nk.logsumexp, Dlpack(gpu.Array(X)), 1)
+    gpu.events.clear()
+    linear.vjp()
+    assert [event[0] for event in gpu.events] == ["import", "launch", "hold back"] * 2
+
+
+def test_a_read_only_dlpack_array_is_no_out(gpu):
+    out = Dlpack(gpu.Array(X.copy()))
+    out.__cuda_array_interface__ = {"data": (0, True)}
+    with pytest.raises(ValueError, match="out is read-only"):
+        nk.softmax(gpu.Array(X), out=out)
+
+
+def test_a_gpu_that_the_toolkit_cannot_serve(gpu):
+    from numkern._cuda import toolkit
+
+    with pytest.raises(RuntimeError, match=r"compute capability \(7, 5\) or later"):
+        toolkit.build("kernel", (), None, (), 32, (7, 0))
+    with pytest.raises(RuntimeError, match="could not assemble"):
+        toolkit.assemble(".version 99.0", (9, 0))
 
 
 def test_the_producers_stream_is_ordered_before_and_after(gpu):
@@ -92,6 +118,8 @@ def test_refusals(gpu):
         nk.softmax(x, out=Interface(x, data=(gpu.address(x), True)))
     with pytest.raises(ValueError, match="x is unaligned"):
         nk.softmax(Interface(x, data=(gpu.address(x) + 1, False)))
+    with pytest.raises(TypeError, match="b must hold numbers"):
+        nk.logsumexp(x, b=["1"])
     with pytest.raises(TypeError, match="masked"):
         nk.softmax(Interface(x, mask=x))
     with pytest.raises(TypeError, match="only on the CPU"):
