@@ -9,7 +9,7 @@ NEW ?= HEAD
 WIDTHS = "x86-64 +sse4.2" "haswell +avx,+avx2,+fma,+f16c"
 OTHER_PYTHONS ?= python3.10 python3.13
 
-.PHONY: test test-widths test-all demo lint bench bench-quick bench-compare clean
+.PHONY: test test-widths test-all demo demo-language-model lint bench bench-quick bench-compare clean
 
 test: $(VENV)/test.installed $(VENV)/cuda.tried
 	$(BIN)/python -m pytest -n auto --dist loadfile $(ARGS)
@@ -25,6 +25,11 @@ test-all: test test-widths
 demo: $(VENV)/examples.installed
 	$(BIN)/python examples/colour_transfer.py
 	$(BIN)/python examples/digits_regression.py
+	$(BIN)/python examples/cox_regression.py
+
+# Downloads a model of 353 MB.
+demo-language-model: $(VENV)/language-model.installed
+	$(BIN)/python examples/weight_rounding.py
 
 lint: $(VENV)/lint.installed $(VENV)/examples.installed
 	$(BIN)/ruff check .
