@@ -1,8 +1,19 @@
 """Log-space maths and its derivatives, as Numba kernels."""
 
+from ._ops.embedding import embedding, embedding_bag
 from ._ops.linearize import Linearization, linearize
 from ._ops.logsumexp import log_softmax, logsumexp, softmax
+from ._ops.sparse_rows import SparseRows
 
 __version__ = "0.1.0.dev0"
 
-__all__ = ["Linearization", "linearize", "log_softmax", "logsumexp", "softmax"]
+__all__ = [
+    "Linearization",
+    "SparseRows",
+    "embedding",
+    "embedding_bag",
+    "linearize",
+    "log_softmax",
+    "logsumexp",
+    "softmax",
+]

@@ -33,7 +33,7 @@ class Cache:
     """The code of the back end in the folder `back_end`, for the machine or toolkit `target`."""
 
     def __init__(self, back_end: str, target: object) -> None:
-        sources = [_PACKAGE / "_stages.py", *sorted((_PACKAGE / back_end).rglob("*.py"))]
+        sources = [*sorted(_PACKAGE.glob("_[a-z]*.py")), *sorted((_PACKAGE / back_end).rglob("*.py"))]
         self._stamp = digest(*(path.read_bytes() for path in sources)).encode()
         versions = sys.implementation.cache_tag, numba.__version__, llvmlite.__version__, np.__version__
         name = f"numkern{back_end}-{digest(versions, target, numba.config.OPT)}"

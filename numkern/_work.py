@@ -20,6 +20,11 @@ def ceil_div(numerator: int, denominator: int) -> int:
     return -(-numerator // denominator)
 
 
+def find_kernel(back_end: str, kernel: str) -> Any:
+    family, name = kernel.split(".")
+    return getattr(importlib.import_module(f"{back_end}.{family}"), name)
+
+
 class Operand(NamedTuple):
     name: str
     dtype: np.dtype
@@ -51,8 +56,5 @@ class Work(NamedTuple):
 
     def plan(self, back_end: str, *device: Any) -> Launcher:
         """Have the kernel of this name in the package `back_end` prepare for this work."""
-        family, name = self.kernel.split(".")
-        launcher: Launcher = getattr(importlib.import_module(f"{back_end}.{family}"), name).plan(
-            self, *device
-        )
+        launcher: Launcher = find_kernel(back_end, self.kernel).plan(self, *device)
         return launcher

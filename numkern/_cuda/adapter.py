@@ -58,6 +58,22 @@ def empty(gpu: int, shape: tuple[int, ...], strides: tuple[int, ...], dtype: np.
         return cupy.ndarray(shape, dtype, cupy.cuda.alloc(math.prod(shape) * dtype.itemsize), strides)
 
 
+def zeros(gpu: int, shape: tuple[int, ...], dtype: np.dtype) -> Any:
+    with cupy.cuda.Device(gpu):
+        return cupy.zeros(shape, dtype)
+
+
+def argsort(gpu: int, array: Any) -> Any:
+    """As int64. Equal numbers keep their order."""
+    with cupy.cuda.Device(gpu):
+        return cupy.argsort(array, kind="stable")
+
+
+def cumsum(gpu: int, array: Any) -> Any:
+    with cupy.cuda.Device(gpu):
+        return cupy.cumsum(array)
+
+
 def upload(gpu: int, array: np.ndarray) -> Any:
     with cupy.cuda.Device(gpu):
         return cupy.asarray(array)

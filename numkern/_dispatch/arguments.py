@@ -13,10 +13,11 @@ from .._work import Launcher
 from .devices import CPU, Device
 from .kinds import Found, Restore, identify
 from .lowering import lower
+from .rows import RowTask, plan_rows
 from .task import Layout, Layouts, Task
 
 Arrays = tuple[Any, ...]
-Describe = Callable[..., Task]  # takes the layouts, then the op's options
+Describe = Callable[..., Task | RowTask]  # takes the layouts, then the op's options
 _PLANS_KEPT = 2048
 
 
@@ -54,6 +55,9 @@ def _plan(
 ) -> _Plan:
     layouts = _layouts(weak, described)
     task = describe(layouts, *options)
+    if isinstance(task, RowTask):
+        launch, inputs, makers = plan_rows(device, task, layouts)
+        return _Plan(launch, _picker(inputs) if inputs else lambda arrays: (), _allocator(makers), False)
     work, inputs, results = lower(task, layouts)
     launch = device.plan(work) if work.slices else lambda arrays: None
     makers = [device.allocator(layout) for layout in results["out" in layouts :]]

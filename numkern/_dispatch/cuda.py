@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from .._row_work import RowWork
 from .._work import Launcher, Work
 from .lowering import lower
 from .task import Input, Layout, Result, Shape, Task
@@ -52,7 +53,7 @@ class Gpu:
     def __str__(self) -> str:
         return f"GPU {self.number}"
 
-    def plan(self, work: Work) -> Launcher:
+    def plan(self, work: Work | RowWork) -> Launcher:
         if work.precision.kind == "c":
             raise TypeError("complex input is supported only on the CPU")
         try:
@@ -72,6 +73,12 @@ class Gpu:
 
     def allocator(self, layout: Layout) -> Callable[[], Any]:
         return lambda: adapter().empty(self.number, layout.shape, layout.strides, layout.dtype)
+
+    def zeros(self, layout: Layout) -> Callable[[], Any]:
+        return lambda: adapter().zeros(self.number, layout.shape, layout.dtype)
+
+    def download(self, array: Any) -> np.ndarray:
+        return np.asarray(adapter().download(array))
 
     def upload(self, array: np.ndarray) -> Any:
         return adapter().upload(self.number, array)
@@ -106,6 +113,12 @@ class Gpu:
 
     def scratch(self, count: int, dtype: np.dtype) -> Any:
         return adapter().empty(self.number, (count,), (dtype.itemsize,), dtype)
+
+    def argsort(self, array: Any) -> Any:
+        return adapter().argsort(self.number, array)
+
+    def cumsum(self, array: Any) -> Any:
+        return adapter().cumsum(self.number, array)
 
     def launch(self, function: Any, blocks: int, threads: int, arguments: tuple[int | float, ...]) -> None:
         adapter().launch(self.number, function, blocks, threads, arguments)

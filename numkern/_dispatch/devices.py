@@ -8,6 +8,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from .._row_work import RowWork
 from .._work import Launcher, Work
 from .task import Layout
 
@@ -17,11 +18,15 @@ class Device(Protocol):
 
     def __hash__(self) -> int: ...
 
-    def plan(self, work: Work) -> Launcher: ...
+    def plan(self, work: Work | RowWork) -> Launcher: ...
 
     def allocator(self, layout: Layout) -> Callable[[], Any]: ...
 
+    def zeros(self, layout: Layout) -> Callable[[], Any]: ...
+
     def upload(self, array: np.ndarray) -> Any: ...
+
+    def download(self, array: Any) -> np.ndarray: ...
 
     def address(self, array: Any) -> int: ...
 
@@ -34,7 +39,7 @@ class _Cpu:
     def __str__(self) -> str:
         return "the CPU"
 
-    def plan(self, work: Work) -> Launcher:
+    def plan(self, work: Work | RowWork) -> Launcher:
         return work.plan("numkern._cpu")
 
     def allocator(self, layout: Layout) -> Callable[[], np.ndarray]:
@@ -43,7 +48,14 @@ class _Cpu:
         construct: Callable[..., np.ndarray] = np.ndarray
         return functools.partial(construct, layout.shape, layout.dtype, None, 0, layout.strides)
 
+    def zeros(self, layout: Layout) -> Callable[[], np.ndarray]:
+        """In C order. A large array's pages cost nothing until they are touched."""
+        return functools.partial(np.zeros, layout.shape, layout.dtype)
+
     def upload(self, array: np.ndarray) -> np.ndarray:
+        return array
+
+    def download(self, array: np.ndarray) -> np.ndarray:
         return array
 
     def address(self, array: np.ndarray) -> int:

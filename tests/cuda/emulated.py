@@ -56,8 +56,20 @@ def from_dlpack(gpu, value):
 
 def empty(gpu, shape, strides, dtype):
     host = np.ndarray(shape, dtype, None, 0, strides)
-    host[...] = np.nan  # so that an entry nobody wrote shows
+    host[...] = -(2**40) if dtype.kind == "i" else np.nan  # so that an entry nobody wrote shows
     return Array(host, gpu)
+
+
+def zeros(gpu, shape, dtype):
+    return Array(np.zeros(shape, dtype), gpu)
+
+
+def argsort(gpu, array):
+    return Array(np.argsort(array.host, kind="stable"), gpu)
+
+
+def cumsum(gpu, array):
+    return Array(np.cumsum(array.host), gpu)
 
 
 def upload(gpu, array):

@@ -1,0 +1,101 @@
+"""How an op describes a launch on the rows of tables, and how that becomes a back end's work."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .._row_work import RowOperand, RowWork, Sizes
+from .._work import Launcher
+from .devices import Device
+from .lowering import check_out
+from .task import Layout, Layouts, Shape
+
+
+class RowInput(NamedTuple):
+    name: str  # the kernel's name for it
+    argument: str  # the user's; if there is no such argument, the kernel goes without
+    shape: Shape | None = None  # for rows, what it broadcasts to, columns last; None for single numbers
+
+
+class RowResult(NamedTuple):
+    name: str
+    shape: Shape
+    dtype: np.dtype
+    has_columns: bool = False
+    zeroed: bool = False  # the kernel writes only part of it
+
+
+class RowTask(NamedTuple):
+    kernel: str  # "family.name", the same in each back end
+    precision: np.dtype
+    sizes: Sizes
+    inputs: tuple[RowInput, ...]
+    results: tuple[RowResult, ...]  # `out=` stands for the first
+
+
+def _operand(name: str, layout: Layout, rows_shape: Shape | None) -> RowOperand:
+    shape = layout.shape if rows_shape is None else rows_shape
+    own = [stride if extent > 1 else 0 for extent, stride in zip(layout.shape, layout.strides, strict=True)]
+    axes = list(zip(shape, [0] * (len(shape) - len(own)) + own, strict=True))
+    columns, column_stride = (1, 0) if rows_shape is None else axes.pop()
+    extents: list[int] = []
+    strides: list[int] = []
+    for extent, stride in reversed(axes):
+        if extents and stride == strides[-1] * extents[-1]:
+            extents[-1] *= extent
+        elif extent > 1:
+            extents.append(extent)
+            strides.append(stride)
+    column_stride = column_stride if columns > 1 else layout.dtype.itemsize
+    return RowOperand(name, layout.dtype, column_stride, tuple(strides or [0]), tuple(extents[:-1]))
+
+
+def _packed(result: RowResult) -> Layout:
+    extents = [max(extent, 1) for extent in result.shape]
+    strides = (result.dtype.itemsize * math.prod(extents[k + 1 :]) for k in range(len(extents)))
+    return Layout(result.shape, tuple(strides), result.dtype)
+
+
+def _launcher(device: Device, work: RowWork) -> Launcher:
+    return device.plan(work) if work.sizes.items and work.sizes.columns else lambda arrays: None
+
+
+def _after_clearing(device: Device, work: RowWork, out: RowResult, place: int) -> Launcher:
+    sizes = (
+        Sizes(math.prod(out.shape[:-1]), out.shape[-1]) if out.has_columns else Sizes(math.prod(out.shape))
+    )
+    clear = _launcher(device, RowWork("embedding.clear", work.precision, (work.operands[place],), sizes))
+    launch = _launcher(device, work)
+
+    def both(arrays: tuple[Any, ...]) -> None:
+        clear((arrays[place],))
+        launch(arrays)
+
+    return both
+
+
+def plan_rows(
+    device: Device, task: RowTask, layouts: Layouts
+) -> tuple[Launcher, tuple[str, ...], list[Callable[[], Any]]]:
+    """The launcher, the arguments to pass it before the results, and makers of the results apart from `out`."""
+    inputs = [each for each in task.inputs if each.argument in layouts]
+    results, first, has_out = list(map(_packed, task.results)), task.results[0], "out" in layouts
+    if has_out:
+        check_out(layouts["out"], first.shape, first.dtype)
+        results[0] = layouts["out"]
+    operands = [_operand(each.name, layouts[each.argument], each.shape) for each in inputs]
+    makers = []
+    for result, layout in zip(task.results, results, strict=True):
+        operands.append(_operand(result.name, layout, result.shape if result.has_columns else None))
+        makers.append(device.zeros(layout) if result.zeroed else device.allocator(layout))
+    work = RowWork(task.kernel, task.precision, tuple(operands), task.sizes)
+    launch = (
+        _after_clearing(device, work, first, len(inputs))
+        if has_out and first.zeroed
+        else _launcher(device, work)
+    )
+    return launch, tuple(each.argument for each in inputs), makers[has_out:]

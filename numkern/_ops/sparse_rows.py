@@ -1,0 +1,53 @@
+"""The gradient of a table of which few rows were used."""
+
+from __future__ import annotations
+
+import operator
+from dataclasses import dataclass
+from typing import Any
+
+from .._dispatch import Arguments, Layouts
+from .._dispatch.dtypes import check_real, floating
+from .._dispatch.task import Shape
+from .._row_work import PADDING
+from .indices import Lookups, check_integers, checked_ids, runs
+from .pooling import Pool, pooled
+
+
+def _lookups(layouts: Layouts, shape: Shape) -> Lookups:
+    check_integers("rows", layouts)
+    check_real("values", layouts["values"].dtype)
+    rows, values = layouts["rows"].shape, layouts["values"].shape
+    if len(shape) != 2 or min(shape) < 0:
+        raise ValueError(f"shape must be a table's numbers of rows and columns, not {shape}")
+    if len(rows) != 1 or values != (*rows, shape[1]):
+        raise ValueError(f"rows must have shape (n,) and values (n, {shape[1]}), not {rows} and {values}")
+    return Lookups(rows, shape, floating(layouts["values"].dtype))
+
+
+@dataclass(frozen=True, eq=False)
+class SparseRows:
+    """A table of `shape` that is zero apart from `rows`, which hold `values`.
+
+    In a gradient the rows are sorted and unique, so ``weight[g.rows] -= rate * g.values`` is an update.
+
+    Examples
+    --------
+    >>> import numkern as nk
+    >>> nk.SparseRows([1], [[2.0, 3.0]], (2, 2)).toarray()
+    array([[0., 0.],
+           [2., 3.]])
+    """
+
+    rows: Any
+    values: Any
+    shape: tuple[int, ...]
+
+    def toarray(self) -> Any:
+        """The whole table, as the same kind of array as `values`. Repeated rows are summed."""
+        arguments = Arguments({"values": self.values, "rows": self.rows}, ("values", "rows"))
+        lookups = arguments.examine(_lookups, tuple(map(operator.index, self.shape)))
+        arguments = arguments.with_arrays({"ids": checked_ids(arguments, lookups, PADDING, "rows")})
+        return pooled(
+            arguments.with_arrays(runs(arguments, lookups)), lookups, Pool("values", "", by_row=True), None
+        )
