@@ -1,7 +1,10 @@
 """Log-space maths and its derivatives, as Numba kernels."""
 
 from ._ops.embedding import embedding, embedding_bag
+from ._ops.kl_div import kl_div
+from ._ops.kl_div_logits import kl_div_logits
 from ._ops.linearize import Linearization, linearize
+from ._ops.logcumsumexp import logcumsumexp
 from ._ops.logsumexp import log_softmax, logsumexp, softmax
 from ._ops.sparse_rows import SparseRows
 
@@ -12,8 +15,11 @@ __all__ = [
     "SparseRows",
     "embedding",
     "embedding_bag",
+    "kl_div",
+    "kl_div_logits",
     "linearize",
     "log_softmax",
+    "logcumsumexp",
     "logsumexp",
     "softmax",
 ]
