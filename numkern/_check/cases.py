@@ -25,7 +25,10 @@ def _row_weights(rng: np.random.Generator, shape: Shape) -> np.ndarray:
 
 @dataclass(frozen=True)
 class Case:
-    """`op(**arrays, axis=axis, **options)`, differentiated by all its arrays."""
+    """`op(**arrays, axis=axis, **options)`, differentiated by all its arrays.
+
+    An op on a table has `indexing` in place of an axis, and is compared on its own `tables`.
+    """
 
     name: str
     op: Callable[..., Any]
@@ -33,10 +36,53 @@ class Case:
     options: dict[str, Any] = field(default_factory=dict)
     # "special" is scipy.special, or its twin in CuPy.
     peers: dict[str, Form] = field(default_factory=dict)
+    indexing: dict[str, Build] = field(default_factory=dict)
+    tables: tuple[Shape, ...] = ()
+
+    def settings(self, shape: Shape, axis: int, put: Callable[[np.ndarray], Any]) -> dict[str, Any]:
+        """The arguments that have no derivative."""
+        rng = np.random.default_rng(2)
+        where = {name: put(build(rng, shape)) for name, build in self.indexing.items()}
+        return (where or {"axis": axis}) | self.options
 
     def build(self, shape: Shape, dtype: Any) -> dict[str, np.ndarray]:
         rng = np.random.default_rng(0)
         return {name: build(rng, shape).astype(dtype, copy=False) for name, build in self.arrays.items()}
+
+
+def _indices(rng: np.random.Generator, shape: Shape) -> np.ndarray:
+    """As many as the table has rows. Most differ, but one row takes a sixteenth of the hits."""
+    indices = rng.permutation(shape[0])
+    indices[::16] = 1
+    return indices
+
+
+def _offsets(rng: np.random.Generator, shape: Shape) -> np.ndarray:
+    return np.append(0, np.sort(rng.integers(shape[0], size=shape[0] // 8)))
+
+
+def _sample_weights(rng: np.random.Generator, shape: Shape) -> np.ndarray:
+    return rng.uniform(0.5, 2, shape[0])
+
+
+def _bag(mode: str, **arrays: Build) -> Case:
+    peers: dict[str, Form] = {
+        "torch": lambda torch, axis, table, *more: torch.nn.functional.embedding_bag(
+            more[-2], table, more[-1], mode=mode, per_sample_weights=more[0] if arrays else None
+        )
+    }
+    options = {"mode": mode, "padding_idx": 0}
+    indexing: dict[str, Build] = {"indices": _indices, "offsets": _offsets}
+    tables = (70, 12), (40, 301)
+    return Case(
+        f"embedding_bag {mode}",
+        nk.embedding_bag,
+        {"weight": _logits, **arrays},
+        options,
+        peers,
+        indexing,
+        tables,
+    )
 
 
 def _family(name: str, argument: str) -> Case:
@@ -51,6 +97,17 @@ def _family(name: str, argument: str) -> Case:
 CASES = {
     case.name: case
     for case in (
+        Case(
+            "embedding",
+            nk.embedding,
+            {"weight": _logits},
+            {"padding_idx": 0, "scale_grad_by_freq": True},
+            {"torch": lambda torch, axis, table, indices: torch.nn.functional.embedding(indices, table, 0)},
+            {"indices": _indices},
+            ((2400, 12), (40, 301)),  # the first has a run that is long enough to share
+        ),
+        _bag("sum", per_sample_weights=_sample_weights),
+        _bag("max"),
         _family("logsumexp", "a"),
         Case(
             "logsumexp b",

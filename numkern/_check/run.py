@@ -22,12 +22,14 @@ TIMED_ROW, TIMED_BYTES_ON_CPU, TIMED_BYTES_ON_GPU = 4096, 2**26, 2**28  # well p
 TOLERANCE = 100  # in eps of the largest result: this looks for faults, and the test suite for the last bits
 
 
-def _calls(case: Case, arrays: dict[str, Any], g: Any, axis: int) -> dict[str, Callable[[], tuple[Any, ...]]]:
+def _calls(
+    case: Case, arrays: dict[str, Any], g: Any, settings: dict[str, Any]
+) -> dict[str, Callable[[], tuple[Any, ...]]]:
     """The value and each derivative. The arrays serve as their own tangents."""
-    linear = nk.linearize(case.op, **arrays, axis=axis, **case.options, wrt=tuple(arrays))
+    linear = nk.linearize(case.op, **arrays, **settings, wrt=tuple(arrays))
     tangents = tuple(arrays.values())
     return {
-        "value": lambda: (case.op(**arrays, axis=axis, **case.options),),
+        "value": lambda: (case.op(**arrays, **settings),),
         "vjp": lambda: linear.vjp(g),
         "jvp": lambda: (linear.jvp(tangents),),
         "hvp": lambda: linear.hvp(g, tangents),
@@ -36,18 +38,26 @@ def _calls(case: Case, arrays: dict[str, Any], g: Any, axis: int) -> dict[str, C
 
 def _inputs(case: Case, shape: Shape, axis: int, dtype: np.dtype) -> tuple[dict[str, np.ndarray], np.ndarray]:
     arrays = case.build(shape, dtype)
-    value_shape = np.shape(case.op(**arrays, axis=axis, **case.options))
+    value_shape = np.shape(case.op(**arrays, **case.settings(shape, axis, CPU.put)))
     return arrays, np.asarray(np.random.default_rng(1).standard_normal(value_shape), dtype)
 
 
 def _errors(case: Case, place: Place, dtype: np.dtype) -> dict[str, float]:
     """Each result's worst error beside the CPU's in float64, in eps."""
     worst: dict[str, float] = {}
-    for shape, axis in COMPARED:
+    for shape, axis in [(table, 1) for table in case.tables] or COMPARED:
         arrays, g = _inputs(case, shape, axis, dtype)
-        wanted = _calls(case, {name: array.astype(float) for name, array in arrays.items()}, g, axis)
+        wanted = _calls(
+            case,
+            {name: array.astype(float) for name, array in arrays.items()},
+            g,
+            case.settings(shape, axis, CPU.put),
+        )
         for name, call in _calls(
-            case, {name: place.put(a) for name, a in arrays.items()}, place.put(g), axis
+            case,
+            {name: place.put(a) for name, a in arrays.items()},
+            place.put(g),
+            case.settings(shape, axis, place.put),
         ).items():
             for got, want in zip(call(), wanted[name](), strict=True):
                 error = np.abs(place.get(got) - want).max() / max(np.abs(want).max(), 1) / np.finfo(dtype).eps
@@ -98,14 +108,13 @@ def _copy_bandwidth(place: Place) -> float:
 def _speeds(case: Case, place: Place, dtype: np.dtype, bandwidth: float) -> dict[str, str]:
     host_arrays, host_g = _inputs(case, _timed_shape(place, dtype), 1, dtype)
     arrays, g = {name: place.put(array) for name, array in host_arrays.items()}, place.put(host_g)
-    speeds = {}
-    for name, call in _calls(case, arrays, g, 1).items():
+    speeds, settings = {}, case.settings(_timed_shape(place, dtype), 1, place.put)
+    given = [*arrays.values(), *(settings[name] for name in case.indexing)]
+    for name, call in _calls(case, arrays, g, settings).items():
         # The least that must move: each distinct array once.
         moved = _nbytes(*arrays.values(), *call(), *([g] if name in ("vjp", "hvp") else []))
         speeds[name] = f"{moved / _best_seconds(place, call) / bandwidth:8.0%}"
-        for peer, work in (
-            _peer_calls(case, place, list(arrays.values())) if name == "value" else {}
-        ).items():
+        for peer, work in (_peer_calls(case, place, given) if name == "value" else {}).items():
             with contextlib.suppress(
                 TypeError, AttributeError
             ):  # its version lacks the function or an option

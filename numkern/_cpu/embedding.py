@@ -12,7 +12,7 @@ from .simd import Mask, Vector, fma, select, two_sum
 from .simd.arithmetic import fold_lanes
 from .simd.memory import first_lanes
 from .simd.tracing import traced
-from .simd.values import Bits, Word, splat
+from .simd.values import Bits, splat
 
 _AHEAD = 16  # entries between asking for a row and using it, since no processor can guess the next row
 _PLAIN_TERMS = 16  # added with no compensation, which keeps them within a few eps
@@ -33,19 +33,19 @@ def _rounded(total: Sum) -> Vector:
 
 
 @traced
-def _mark(position: Word, like: Vector) -> Vector:
+def _mark(position: Any, like: Vector) -> Vector:
     """A position as the bits of every lane. A bag's positions differ in their low 32 bits."""
     bits = position.builder.trunc(position.llvm, like.bits().llvm.type.element)
     return Bits(position.builder, splat(position.builder, bits, like.lanes)).as_floats()
 
 
 @traced
-def _is_marked(winners: Vector, position: Word) -> Mask:
+def _is_marked(winners: Vector, position: Any) -> Mask:
     return winners.bits().equals(_mark(position, winners).bits())
 
 
 @traced
-def _first(x: Vector, count: Word) -> Vector:
+def _first(x: Vector, count: Any) -> Vector:
     """With zeros from lane `count` on."""
     return select(first_lanes(count, x), x, 0)
 

@@ -22,7 +22,7 @@ def check(operands: Operands) -> Body:
     index, set_id, set_fault = operands.integer("indices"), *map(operands.set_integer, ("ids", "fault"))
 
     def body(n: Sizes, at: Any, start: int, stop: int) -> None:
-        signs = 0  # no branch, so that the loop is vectorised
+        signs = 0  # turns negative at any index out of range, with no branch
         for entry in range(start, stop):
             row = index(at, entry)
             signs |= row | (n.rows - 1 - row)

@@ -202,7 +202,7 @@ class RowKernel:
         function, blocks = self._function(work, pack, gpu), ceil_div(work.sizes.items * packs, _THREADS)
 
         def launch(arrays: tuple[Any, ...]) -> None:
-            arguments = packs, *work.sizes
+            arguments: tuple[int, ...] = packs, *work.sizes
             for array, operand in zip(arrays, work.operands, strict=True):
                 arguments += (gpu.address(array), *operand.fields)
             gpu.launch(function, blocks, _THREADS, arguments)

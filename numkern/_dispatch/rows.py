@@ -81,7 +81,7 @@ def _after_clearing(device: Device, work: RowWork, out: RowResult, place: int) -
 def plan_rows(
     device: Device, task: RowTask, layouts: Layouts
 ) -> tuple[Launcher, tuple[str, ...], list[Callable[[], Any]]]:
-    """The launcher, the arguments to pass it before the results, and makers of the results apart from `out`."""
+    """The launcher, the arguments to pass it first, and makers of the results apart from `out`."""
     inputs = [each for each in task.inputs if each.argument in layouts]
     results, first, has_out = list(map(_packed, task.results)), task.results[0], "out" in layouts
     if has_out:

@@ -28,6 +28,7 @@ def binaries():
     x = adapter.Array(np.ones((2, 50), "f4"))
     nk.logsumexp(x, 1, x, return_sign=True)
     nk.softmax(x, 1, out=adapter.Array(x.host[::-1]))
+    nk.linearize(nk.embedding_bag, [0], x, [0]).vjp(out=x)
     return list(adapter.loaded.values())
 
 
@@ -43,13 +44,16 @@ def kernel_of(binary):
 def test_every_kernel_is_reached(binaries):
     from numkern import _cuda
     from numkern._cuda.kernel import Kernel
+    from numkern._cuda.rows import RowKernel
 
     names = [module.name for module in pkgutil.iter_modules(_cuda.__path__) if module.name != "adapter"]
     members = [
         item for name in names for item in vars(importlib.import_module(f"numkern._cuda.{name}")).items()
     ]
     reached = set(map(kernel_of, binaries))
-    assert [name for name, value in members if isinstance(value, Kernel) and value not in reached] == []
+    assert [
+        name for name, value in members if isinstance(value, Kernel | RowKernel) and value not in reached
+    ] == []
 
 
 def test_float32_kernels_do_no_float64_arithmetic(binaries):
@@ -69,6 +73,8 @@ def test_float32_kernels_do_no_float64_arithmetic(binaries):
 
 def test_kernels_load_128_bits_at_a_time(binaries):
     for binary in binaries:
+        if binary.name.startswith("indices_"):  # a thread has one integer
+            continue
         assert re.search(r"ld\.global\.(nc\.)?(v4\.[ubf]32|v2\.[ubf]64)", binary.ptx), binary.name
 
 
