@@ -1,0 +1,96 @@
+"""embedding and embedding_bag. Indices follow Zipf's law, as words do, and row 0 pads."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import numpy as np
+
+import numkern as nk
+
+from .common import OURS, PEERS, _Benchmark, _place, ready
+
+_LIBRARIES = [*OURS, "numpy", *(name for name in PEERS if name == "torch")]
+_TABLES = {"wide": ((50_257, 768), (16, 512)), "narrow": ((100_000, 64), (2048, 32))}
+
+
+def _arrays(table: tuple[int, int], lookups: tuple[int, int]) -> list[np.ndarray]:
+    """The indices, the table, and a cotangent for the lookup."""
+    rng = np.random.default_rng(0)
+    return [rng.zipf(1.1, lookups) % table[0], np.ones(table, "f4"), np.ones((*lookups, table[1]), "f4")]
+
+
+def _add_at(indices: np.ndarray, weight: np.ndarray, g: np.ndarray) -> np.ndarray:
+    gradient = np.zeros(weight.shape, weight.dtype)
+    np.add.at(gradient, indices, g)
+    gradient[0] = 0
+    return gradient
+
+
+def _forms(library: str) -> dict[str, Callable[..., object]]:
+    if library in OURS:
+        return {
+            "lookup": lambda i, w, g: nk.embedding(i, w, 0),
+            "bag": lambda i, w, g: nk.embedding_bag(i, w, mode="sum", padding_idx=0),
+            "backward": lambda i, w, g: nk.linearize(nk.embedding, i, w, 0).vjp(g),
+        }
+    if library == "numpy":
+        return {
+            "lookup": lambda i, w, g: w.take(i, 0),
+            "bag": lambda i, w, g: w.take(i, 0).sum(1),
+            "backward": _add_at,
+        }
+    torch = importlib.import_module("torch")
+    return {
+        "lookup": lambda i, w, g: torch.nn.functional.embedding(i, w, 0),
+        "bag": lambda i, w, g: torch.nn.functional.embedding_bag(i, w, mode="sum"),
+        "backward": lambda i, w, g: torch.ops.aten.embedding_dense_backward(g, i, len(w), 0, False),
+    }
+
+
+def _call(case: str, table: str, library: str) -> Callable[[], object]:
+    put: Any = importlib.import_module("torch").from_numpy if library == "torch" else _place(library).put
+    return ready(library, functools.partial(_forms(library)[case], *map(put, _arrays(*_TABLES[table]))))
+
+
+class Time(_Benchmark):
+    cases: ClassVar = ["lookup", "bag", "backward"]
+    others: ClassVar = {"table": list(_TABLES), "library": _LIBRARIES}
+
+    def setup(self, case: str, table: str, library: str) -> None:
+        self.call = _call(case, table, library)
+
+    def time_call(self, *parameters: str) -> None:
+        self.call()
+
+
+class Memory(_Benchmark):
+    """The whole process's peak, of which the table is 147 MiB and the cotangent 24 MiB."""
+
+    cases: ClassVar = ["bag", "backward"]
+    others: ClassVar = {"library": [name for name in _LIBRARIES if name != "numkern on GPU"]}
+
+    def setup(self, case: str, library: str) -> None:
+        self.call = _call(case, "wide", library)
+
+    def peakmem_call(self, *parameters: str) -> None:
+        self.call()
+
+
+class BackwardByTableLength(_Benchmark):
+    """The sparse gradient's time should stay flat."""
+
+    cases: ClassVar = ["sparse", "dense"]
+    others: ClassVar = {"rows": ["10000", "100000", "1000000"]}
+
+    def setup(self, case: str, rows: str) -> None:
+        indices, weight, g = _arrays((int(rows), 64), (128, 32))
+        self.call = ready(
+            "numkern", lambda: nk.linearize(nk.embedding, indices, weight, 0, sparse=case == "sparse").vjp(g)
+        )
+
+    def time_call(self, *parameters: str) -> None:
+        self.call()
