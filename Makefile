@@ -25,6 +25,7 @@ test-all: test test-widths
 demo: $(VENV)/examples.installed
 	$(BIN)/python examples/colour_transfer.py
 	$(BIN)/python examples/digits_regression.py
+	$(BIN)/python examples/text_classifier.py
 
 lint: $(VENV)/lint.installed $(VENV)/examples.installed
 	$(BIN)/ruff check .
