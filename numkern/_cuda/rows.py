@@ -82,7 +82,7 @@ class Operands:
         left = builder.select(builder.icmp_signed("<", left, pack), left, pack)
         walk = Walk(code, code.pack([left, pack, INT64(1)]), self.pack, self.pack)
         address = builder.add(self._address(code, name, at, item), builder.mul(column, stride))
-        return Run(self._format(code, name), walk, address, stride)
+        return Run(self._format(code, name), walk, address, stride, mirrored=False)
 
     def _constant(self, code: Unroller, number: float) -> ir.Value:
         return code.context.get_constant(self._real, number)
