@@ -26,6 +26,7 @@ demo: $(VENV)/examples.installed
 	$(BIN)/python examples/colour_transfer.py
 	$(BIN)/python examples/digits_regression.py
 	$(BIN)/python examples/cox_regression.py
+	$(BIN)/python examples/text_classifier.py
 
 # Downloads a model of 353 MB.
 demo-language-model: $(VENV)/language-model.installed
