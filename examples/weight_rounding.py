@@ -96,7 +96,9 @@ def main(plot: Path) -> None:
 
     figure = Figure((9, 6), layout="constrained")
     top, bottom = figure.subplots(2, sharex=True)
-    print(f"{'weights':10}{'mean KL':>10}{'most':>10}   {'method':15}{'ms':>7}{'worst error':>13}{'negative':>10}")
+    print(
+        f"{'weights':10}{'mean KL':>10}{'most':>10}   {'method':15}{'ms':>7}{'worst error':>13}{'negative':>10}"
+    )
     for colour, (name, rounded) in enumerate(ROUNDINGS.items()):
         logits = predict({key: rounded(a) if a.ndim == 2 else a for key, a in weights.items()}, tokens)
         exact = plain_kl(logits.astype(float), original.astype(float))

@@ -66,6 +66,9 @@ def test_sixty_four_dimensions(rng):
     assert_close(nk.logsumexp(x, (0, 16, 32, 48), b=1.0).squeeze(), want)
 
 
+@pytest.mark.skipif(
+    not np.from_dlpack(np.ones(1)).flags.writeable, reason="this NumPy cannot write through DLPack"
+)
 def test_array_api_result_and_out():
     out = array_api_strict.empty(2)
     assert nk.logsumexp(array_api_strict.asarray(X), 1, b=[1, 1, 1], out=out) is out

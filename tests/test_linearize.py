@@ -40,9 +40,10 @@ def test_value_is_kept_and_writing_to_it_changes_nothing(op):
     assert_array_equal(linear.hvp(2.0, X), want)
 
 
-def test_an_input_reshaped_afterwards_is_an_error_and_no_crash():
+@pytest.mark.parametrize("before", [(nk.softmax,), (nk.embedding, [3])], ids=["softmax", "embedding"])
+def test_an_input_reshaped_afterwards_is_an_error_and_no_crash(before):
     x = np.zeros((4, 6))
-    linear = nk.linearize(nk.softmax, x, 1)
+    linear = nk.linearize(*before, x)
     x.resize((2, 2), refcheck=False)
     with pytest.raises(ValueError, match="shape"):
         linear.vjp()

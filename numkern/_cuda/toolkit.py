@@ -11,6 +11,7 @@ import importlib
 import re
 import threading
 import types as python_types
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, TypeVar, cast
 
@@ -35,8 +36,15 @@ def _replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
         delattr(owner, name) if original is absent else setattr(owner, name, original)
 
 
-# numba-cuda 0.30 registers an overload of np.row_stack, which NumPy 2.5 no longer has.
-with contextlib.nullcontext() if hasattr(np, "row_stack") else _replaced(np, "row_stack", lambda rows: rows):
+@contextlib.contextmanager
+def _older_numpy() -> Iterator[None]:
+    """numba-cuda 0.30 loads with a function that NumPy 2.5 has dropped, and a unit that it deprecates."""
+    with warnings.catch_warnings(), _replaced(np, "row_stack", getattr(np, "row_stack", lambda rows: rows)):
+        warnings.filterwarnings("ignore", category=DeprecationWarning)
+        yield
+
+
+with _older_numpy():
     from numba import cuda, typeof, types
     from numba.cuda import libdevice
     from numba.cuda.core.compiler_lock import global_compiler_lock

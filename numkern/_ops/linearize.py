@@ -92,11 +92,21 @@ class Linearization:
         self._several = isinstance(wrt, tuple)
         self._names = wrt if isinstance(wrt, tuple) else (wrt,)
         self._value: Any = None
+        self._shapes = self._current_shapes()
+
+    def _current_shapes(self) -> list[Shape]:
+        return [array.shape for array in self._rule.arguments.arrays.values()]
+
+    def _check_unchanged(self) -> None:
+        """Kernels have no bounds checks, and an array held by reference can be resized."""
+        if self._current_shapes() != self._shapes:
+            raise ValueError("an input has changed its shape since linearize; call it again")
 
     @property
     def value(self) -> Any:
         """The op's result. Writing to it does not affect the derivatives."""
         if self._value is None:
+            self._check_unchanged()
             self._value = self._rule.value()
         return self._value
 
@@ -130,6 +140,7 @@ class Linearization:
         return dict(zip(map(tangent, self._names), self._each("v", v), strict=True))
 
     def _with(self, directions: dict[str, Any]) -> Arguments:
+        self._check_unchanged()
         arguments = self._rule.arguments.including(directions)
         arguments.examine(_check_directions, self._names, self._rule.value_shape)
         return arguments
