@@ -96,6 +96,13 @@ def test_special_values(device, gap, dtype):
     assert_allclose(device.call(nk.kl_div_logits, x, t), want, 1e-5)
 
 
+def test_a_mask_of_the_lowest_number_at_a_low_temperature(device, dtype):
+    x, t = np.array([[0, 0, 0], [0, 0, np.finfo(dtype).min]], dtype)
+    linear = device.linearize(nk.kl_div_logits, x, t, temperature=np.float32(0.25), wrt=BOTH)
+    assert_allclose(linear.value, log(1.5), 1e-6)
+    assert_allclose(linear.vjp(np.ones((), dtype)), [[-2 / 3, -2 / 3, 4 / 3], [0, 0, 0]], 1e-6)
+
+
 @settings(max_examples=100)
 @given(
     hnp.arrays(
@@ -124,7 +131,7 @@ def test_no_temporary_of_the_inputs_size():
     assert peak < x.nbytes / 4
 
 
-@pytest.mark.parametrize("temperature", [0, -1, inf, nan, "2", None, [1.0]])
+@pytest.mark.parametrize("temperature", [0, -1, inf, nan, "2", None, [1.0], 1e-310])
 def test_bad_temperature(temperature):
     with pytest.raises(ValueError, match="temperature must be"):
         nk.kl_div_logits([0.0], [0.0], temperature=temperature)

@@ -83,6 +83,7 @@ def test_one_bad_out_leaves_the_other_as_it_was():
         (lambda: nk.linearize(nk.softmax, X, axis=2), np.exceptions.AxisError, "axis 2"),
         (lambda: nk.linearize(nk.softmax, X, axes=1), TypeError, "axes"),
         (lambda: nk.linearize(nk.softmax, X + 1j), NotImplementedError, "complex"),
+        (lambda: nk.linearize(nk.kl_div, X, X + 1j), NotImplementedError, "complex"),
         (lambda: nk.linearize(nk.softmax, X, wrt="a"), ValueError, "wrt='a'"),
         (lambda: nk.linearize(nk.softmax, X, wrt="where"), NotImplementedError, "where"),
         (lambda: nk.linearize(nk.softmax, X, wrt=("x", "x")), ValueError, "different names"),

@@ -18,6 +18,7 @@ from .simd import (
     Vector,
     any_lane,
     at_least,
+    at_most,
     exp_excess,
     exp_nonpositive,
     exp_scaled,
@@ -34,6 +35,7 @@ from .weighted_logsumexp import gap
 
 Three = tuple[Vector, Vector, Vector]
 Four = tuple[Vector, Vector, Vector, Vector]
+_FAR = 1e30  # a `d` this large has p = 0, and must stay finite for their product to be 0
 _FAINT = 1e-25  # under this, terms whose probability underflows may count
 
 
@@ -60,7 +62,7 @@ def _difference(x: Vector, t: Vector, x_peak: Vector, t_peak: Vector, beta: Vect
     """`d`, without rounding `x - t`, which may be large where `d` is tiny."""
     (head, tail), (peak_head, peak_tail) = two_sum(x, -t), two_sum(x_peak, -t_peak)
     exact = (head - peak_head) + (tail - peak_tail)
-    return select(exact == exact, exact, gap(x, x_peak) - gap(t, t_peak)) * beta
+    return at_most(select(exact == exact, exact, gap(x, x_peak) - gap(t, t_peak)) * beta, _FAR)
 
 
 @summed("x_total", "t_total", "pull", "excess")

@@ -21,6 +21,7 @@ from .toolkit import device
 
 Three = tuple[float, float, float]
 Four = tuple[float, float, float, float]
+_FAR = single(1e30)  # a `d` this large has p = 0, and must stay finite for their product to be 0
 _NEAR = single(0.9)
 
 
@@ -49,7 +50,8 @@ def _difference(x: float, t: float, x_peak: float, t_peak: float, beta: float) -
     """`d`, without rounding `x - t`, which may be large where `d` is tiny."""
     (head, tail), (peak_head, peak_tail) = two_sum(x, -t), two_sum(x_peak, -t_peak)
     exact = (head - peak_head) + (tail - peak_tail)
-    return (exact if exact == exact else _log_term(x, x_peak) - _log_term(t, t_peak)) * beta
+    d = (exact if exact == exact else _log_term(x, x_peak) - _log_term(t, t_peak)) * beta
+    return _FAR if d > _FAR else d
 
 
 @device

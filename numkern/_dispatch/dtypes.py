@@ -9,6 +9,10 @@ from .task import Layout
 FLOAT32, FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
 
 
+class ComplexInputError(TypeError):
+    """`linearize` tells this apart, because for it complex input is a missing derivative."""
+
+
 def is_floating(dtype: np.dtype) -> bool:
     return dtype.char in "efd" or dtype.name == "bfloat16"
 
@@ -23,7 +27,7 @@ def check_numeric(name: str, dtype: np.dtype) -> None:
 def check_real(name: str, dtype: np.dtype) -> None:
     check_numeric(name, dtype)
     if dtype.kind == "c":
-        raise TypeError(f"{name} must be real, not {dtype}")
+        raise ComplexInputError(f"{name} must be real, not {dtype}")
 
 
 def floating(dtype: np.dtype) -> np.dtype:

@@ -50,19 +50,17 @@ def kl_div(
     >>> nk.kl_div([np.log(0.25), np.log(0.75), -np.inf], [0.5, 0.5, 0], reduction="sum").round(4)
     np.float64(0.1438)
     """
-    if type(reduction) is not str:
-        raise _bad_reduction(reduction)
-    options = reduction, as_flag("log_target", log_target), as_axis(axis)
+    options = _as_reduction(reduction), as_flag("log_target", log_target), as_axis(axis)
     return Arguments({"input": input, "target": target}, _ARRAYS).call(_describe_value, options, out)
 
 
-def _bad_reduction(reduction: Any) -> ValueError:
-    return ValueError(f"reduction must be one of {', '.join(map(repr, _REDUCTIONS))}, not {reduction!r}")
+def _as_reduction(reduction: Any) -> str:
+    if isinstance(reduction, str) and reduction in _REDUCTIONS:
+        return reduction
+    raise ValueError(f"reduction must be one of {', '.join(map(repr, _REDUCTIONS))}, not {reduction!r}")
 
 
 def _slicing(layouts: Layouts, reduction: str, axis: AxisLike) -> Slicing:
-    if reduction not in _REDUCTIONS:
-        raise _bad_reduction(reduction)
     if axis is not None and reduction not in ("sum", "mean"):
         raise ValueError(f"axis is for the reductions 'sum' and 'mean', not for {reduction!r}")
     slicing = slicing_of(layouts, _ARRAYS, () if reduction == "none" else axis, real=True)
@@ -77,14 +75,14 @@ def _kernel(name: str, log_target: bool) -> str:
     return f"kl_div.{'log_' if log_target else ''}{name}"
 
 
-def _inputs(slicing: Slicing, *names: str) -> tuple[Input, ...]:
+def _inputs(slicing: Slicing) -> tuple[Input, ...]:
     tangents = (Input(f"v_{name}", tangent(name)) for name in _ARRAYS)
-    return *(Input(name, name) for name in names), *tangents, Input("g", "g", slicing.axes)
+    return *(Input(name, name) for name in _ARRAYS), *tangents, Input("g", "g", slicing.axes)
 
 
 def _describe_terms(layouts: Layouts, slicing: Slicing, kernel: str) -> Task:
     """The value or its tangent: the terms, summed if there are axes."""
-    inputs = _inputs(slicing, *_ARRAYS)
+    inputs = _inputs(slicing)
     if slicing.axes:
         return slicing.task(kernel, inputs, slicing.slice_result())
     return slicing.task(kernel, inputs, slicing.entry_result())._replace(axes=None)
@@ -95,7 +93,7 @@ def _describe_value(layouts: Layouts, reduction: str, log_target: bool, axis: Ax
 
 
 def _describe_gradient(layouts: Layouts, slicing: Slicing, kernel: str, name: str) -> Task:
-    return slicing.gradient_task(kernel, _inputs(slicing, *_ARRAYS), layouts[name])
+    return slicing.gradient_task(kernel, _inputs(slicing), layouts[name])
 
 
 @rule_of(kl_div)
@@ -111,11 +109,9 @@ class _KlDivRule(Rule):
         log_target: bool = False,
         axis: AxisLike = None,
     ) -> None:
-        if type(reduction) is not str:
-            raise _bad_reduction(reduction)
         self.arguments = Arguments({"input": input, "target": target}, _ARRAYS)
         self._log_target = as_flag("log_target", log_target)
-        self._slicing = self.arguments.examine(_slicing, reduction, as_axis(axis))
+        self._slicing = self.arguments.examine(_slicing, _as_reduction(reduction), as_axis(axis))
         self.value_shape = self._slicing.reduced_shape
 
     def _options(self, kernel: str) -> tuple[Slicing, str]:

@@ -6,6 +6,8 @@ import math
 import numbers
 from typing import Any
 
+import numpy as np
+
 from .._dispatch import Arguments, Input, Layouts, Slicing, Task, as_axis, as_flag, slicing_of
 from .._dispatch.axes import AxisLike
 from .linearize import Rule, rule_of, tangent
@@ -55,15 +57,18 @@ def kl_div_logits(
 
 
 def _options(axis: Any, temperature: Any, keepdims: Any) -> tuple[AxisLike, float, bool]:
+    if isinstance(temperature, np.ndarray):
+        temperature = temperature[()]
     if not (isinstance(temperature, numbers.Real) and 0 < float(temperature) < math.inf):
         raise ValueError(f"temperature must be a positive, finite number, not {temperature!r}")
     return as_axis(axis), float(temperature), as_flag("keepdims", keepdims)
 
 
 def _slicing(layouts: Layouts, axis: AxisLike, temperature: float, keepdims: bool) -> Slicing:
-    return slicing_of(layouts, _ARRAYS, axis, keepdims, real=True)._replace(
-        constants=(("beta", 1 / temperature),)
-    )
+    slicing = slicing_of(layouts, _ARRAYS, axis, keepdims, real=True)
+    if not (tiny := float(np.finfo(slicing.precision).tiny)) <= temperature <= 1 / tiny:
+        raise ValueError(f"temperature must be within the range of {slicing.precision}, not {temperature}")
+    return slicing._replace(constants=(("beta", 1 / temperature),))
 
 
 def _inputs(slicing: Slicing) -> tuple[Input, ...]:

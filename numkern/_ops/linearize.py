@@ -9,7 +9,7 @@ from typing import Any, ClassVar, TypeVar
 
 from .._dispatch import Arguments, Layouts
 from .._dispatch.axes import broadcasts_to
-from .._dispatch.dtypes import check_numeric, floating
+from .._dispatch.dtypes import ComplexInputError, check_numeric, floating
 from .._dispatch.lowering import check_out
 from .._dispatch.task import Layout, Shape
 
@@ -214,6 +214,8 @@ def linearize(
         raise ValueError("linearize takes no out=; pass it to vjp, jvp or hvp")
     try:
         rule = rule_type(*args, **options)
+    except ComplexInputError as error:
+        raise NotImplementedError(f"derivatives are not implemented for complex input: {error}") from None
     except TypeError:
         inspect.signature(f).bind(*args, **options)  # a wrong call is better told without the rule's name
         raise

@@ -75,18 +75,18 @@ class _Scan(NamedTuple):
         return Result(name, self.slicing.shape, self.slicing.precision, start=self.start(False))
 
 
-def _examine(layouts: Layouts, axis: AxisLike, reverse: bool, exclusive: bool, real: bool) -> _Scan:
+def _examine(layouts: Layouts, axis: AxisLike, reverse: bool, exclusive: bool) -> _Scan:
     ndim = len(layouts["x"].shape)
     if isinstance(axis, tuple):
         raise TypeError(f"axis must be one integer, not {axis}")
     if axis is None and ndim > 1:
         raise ValueError(f"axis must be given, because x has {ndim} dimensions")
-    return _Scan(slicing_of(layouts, ("x",), axis, real=real), reverse, exclusive)
+    return _Scan(slicing_of(layouts, ("x",), axis, real=True), reverse, exclusive)
 
 
-def _scan_of(arguments: Arguments, axis: Any, reverse: Any, exclusive: Any, real: bool = True) -> _Scan:
+def _scan_of(arguments: Arguments, axis: Any, reverse: Any, exclusive: Any) -> _Scan:
     flags = as_flag("reverse", reverse), as_flag("exclusive", exclusive)
-    scan: _Scan = arguments.examine(_examine, as_axis(axis), *flags, real)
+    scan: _Scan = arguments.examine(_examine, as_axis(axis), *flags)
     return scan
 
 
@@ -133,7 +133,7 @@ class _LogcumsumexpRule(Rule):
         self, x: Any, axis: int | None = None, *, reverse: bool = False, exclusive: bool = False
     ) -> None:
         self.arguments = Arguments({"x": x}, ("x",))
-        self._scan = _scan_of(self.arguments, axis, reverse, exclusive, real=False)
+        self._scan = _scan_of(self.arguments, axis, reverse, exclusive)
         self.value_shape = self._scan.slicing.shape
         self._state: tuple[Any, ...] = ()
 
