@@ -32,7 +32,7 @@ class Stage:
     # For folds and scans:
     merge: Any = None  # from the results of an earlier and a later part, to those of both
     empty: tuple[float, ...] = ()  # the results on no entries, where the back end needs them
-    writes: tuple[str, ...] = ()  # entries stored on the way; those that nobody asks for are left out
+    writes: tuple[str, ...] = ()  # entries stored on the way
 
     @classmethod
     def of(cls, kind: Kind, function: Callable[..., Any], makes: tuple[str, ...], skip: int = 0) -> Stage:

@@ -4,7 +4,7 @@ A prefix is `level + log1p(rest)`, where the level is one of its entries and `re
 `exp(x - level)`. The level is raised only when an entry passes it by a margin. Most steps are then plain
 sums, and the rounding of each rescaling fades before the next, even on a slow ramp.
 
-The derivatives start from each entry's `levels` and `totals = 1 + rest`, and are linear recurrences.
+The derivatives start from each entry's `levels` and `rests`, and are linear recurrences.
 """
 
 from __future__ import annotations
@@ -14,7 +14,7 @@ from math import inf, nan
 from .compiler import inline
 from .logsumexp import is_dropped, merge
 from .simd import Vector, any_lane, exp_nonpositive, full_like, log1p_moderate, magnitude, select
-from .tiles import Entries, Group, Kernel, fetch_ahead, load, scan, store
+from .tiles import Entries, Group, Kernel, entrywise, fetch_ahead, fetch_all, load, scan, store
 from .tiles.prefixes import latest, previous, running_peak, running_recurrence, running_sum, scaled
 from .weighted_logsumexp import gap
 
@@ -38,16 +38,15 @@ def _merge_prefixes(
     return level, rest, full_like(rest, 0)
 
 
-@scan({"level": -inf, "rest": 0, "lost": 0}, ("out", "levels", "totals"), _merge_prefixes)
+@scan({"level": -inf, "rest": 0, "lost": 0}, ("levels", "rests"), _merge_prefixes)
 def _prefixes(
     group: Group,
     x: Entries,
     level: Vector,
     rest: Vector,
     lost: Vector,
-    out: Entries | None = None,
     levels: Entries | None = None,
-    totals: Entries | None = None,
+    rests: Entries | None = None,
 ) -> Three:
     for step in range(group.steps):
         fetch_ahead(x, step)
@@ -61,15 +60,20 @@ def _prefixes(
             level, base, recent = latest(group, now), factors * rest, factors * lost + recent
         else:
             now, base, recent = level, rest, lost + running_sum(group, exp_nonpositive(entry - level))
-        rests, rest, lost = _settle(group, base, recent)
-        if out is not None:
-            fetch_ahead(out, step)
-            store(group, out, step, now + log1p_moderate(rests))
+        sums, rest, lost = _settle(group, base, recent)
         if levels is not None:
+            fetch_ahead(levels, step)
             store(group, levels, step, now)
-        if totals is not None:
-            store(group, totals, step, 1 + rests)
+        if rests is not None:
+            fetch_ahead(rests, step)
+            store(group, rests, step, sums)
     return level, rest, lost
+
+
+@entrywise("out")
+def _value(levels: Vector, rests: Vector) -> Vector:
+    """Apart from the scan, because the two in one loop are too long a chain for the processor to overlap."""
+    return levels + log1p_moderate(rests)
 
 
 @inline
@@ -115,7 +119,7 @@ def _tangents(
     group: Group,
     x: Entries,
     levels: Entries,
-    totals: Entries,
+    rests: Entries,
     v: Entries,
     level: Vector,
     carried: Vector,
@@ -124,12 +128,13 @@ def _tangents(
 ) -> Three:
     """The running mean of `v`, weighted by `exp(x)`."""
     for step in range(group.steps):
+        fetch_all(step, (x, levels, rests, v))
         now = load(group, levels, step)
         terms = _weighted(load(group, v, step), load(group, x, step), now)
         sums, carried, lost = _recur(group, level, now, terms, carried, lost)
         level = latest(group, now)
         if out is not None:
-            store(group, out, step, sums / load(group, totals, step))
+            store(group, out, step, sums / (1 + load(group, rests, step)))
     return level, carried, lost
 
 
@@ -138,7 +143,7 @@ def _gradients(
     group: Group,
     x: Entries,
     levels: Entries,
-    totals: Entries,
+    rests: Entries,
     g: Entries,
     level: Vector,
     carried: Vector,
@@ -147,9 +152,10 @@ def _gradients(
 ) -> Three:
     """Runs from the end, where the levels fall: negated, they make it the same recurrence."""
     for step in range(group.steps):
+        fetch_all(step, (x, levels, rests, g))
         now = -load(group, levels, step)
         sums, carried, lost = _recur(
-            group, level, now, load(group, g, step) / load(group, totals, step), carried, lost
+            group, level, now, load(group, g, step) / (1 + load(group, rests, step)), carried, lost
         )
         level = latest(group, now)
         if out is not None:
@@ -180,7 +186,7 @@ def _curvatures(
     group: Group,
     x: Entries,
     levels: Entries,
-    totals: Entries,
+    rests: Entries,
     g: Entries,
     v: Entries,
     means: Entries,
@@ -193,7 +199,8 @@ def _curvatures(
 ) -> Five:
     """As `_gradients`, with each cotangent times `v - means`, where `means` is what `_tangents` gives."""
     for step in range(group.steps):
-        now, terms = -load(group, levels, step), load(group, g, step) / load(group, totals, step)
+        fetch_all(step, (x, levels, rests, g, v, means))
+        now, terms = -load(group, levels, step), load(group, g, step) / (1 + load(group, rests, step))
         sums, carried, lost = _recur(group, level, now, terms, carried, lost)
         moved_sums, moved, moved_lost = _recur(
             group, level, now, terms * load(group, means, step), moved, moved_lost
@@ -209,7 +216,7 @@ def _curvatures(
     return level, carried, lost, moved, moved_lost
 
 
-logcumsumexp = Kernel(_prefixes)
+logcumsumexp = Kernel(_prefixes, _value)
 jvp = Kernel(_tangents)
 vjp = Kernel(_gradients)
 hvp = Kernel(_curvatures)

@@ -39,7 +39,6 @@ from .tiles import (
     new_sum,
     slicewise,
     store,
-    sum_of,
     summed,
     total,
 )
@@ -82,7 +81,7 @@ def hold_largest(held: Vector, others: Sum, step: int, term: Vector) -> tuple[Ve
 def total_without(group: Group, held: Vector, others: Sum, top: Vector) -> Vector:
     """The slice's sum with its largest term, `top`, left out once."""
     ties = total(group, select(held == top, full_like(top, 1), 0))
-    return total(group, sum_of(others) + select(held == top, 0, held)) + (ties - 1) * top
+    return total(group, accumulate(others, 0, select(held == top, 0, held))) + (ties - 1) * top
 
 
 @inline
@@ -104,7 +103,7 @@ def normalise(group: Group, x: Entries, terms: Entries | None = None) -> Pair:
     peak = highest(group, peak)
     infinite_rest = _share_infinity(group, x, peak) if any_slice(group, peak == inf) else peak
 
-    held, others = full_like(peak, 0), new_sum(peak)
+    held, others = full_like(peak, 0), new_sum(group, peak)
     for step in range(group.steps):
         fetch_ahead(x, step)
         entry = load(group, x, step)

@@ -92,7 +92,7 @@ def _sum_in_full_range(group: Group, x: Entries, b: Entries, peak: Vector) -> St
         power = at_least(power, select(weight == 0, -inf, size))
     power = floor(highest(group, power))
 
-    top, rest = new_sum(peak), new_sum(peak)
+    top, rest = new_sum(group, peak), new_sum(group, peak)
     for step in range(group.steps):
         entry, weight = load(group, x, step), load(group, b, step)
         term = exp_scaled(gap(entry, peak), weight, -power)
@@ -119,7 +119,7 @@ def _normalise(group: Group, x: Entries, b: Entries) -> State:
     peak = highest(group, peak)
 
     if not any_slice(group, lightest < 0):
-        held, others = full_like(peak, 0), new_sum(peak)
+        held, others = full_like(peak, 0), new_sum(group, peak)
         for step in range(group.steps):
             fetch_ahead(x, step)
             fetch_ahead(b, step)

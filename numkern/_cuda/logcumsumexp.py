@@ -4,7 +4,7 @@ A prefix is `level + log1p(rest)`, where the level is one of its entries and `re
 `exp(x - level)`. The level is raised only when an entry passes it by a margin, so that the rounding of each
 rescaling fades before the next, even on a slow ramp.
 
-The derivatives start from each entry's `levels` and `totals = 1 + rest`, and are linear recurrences.
+The derivatives start from each entry's `levels` and `rests`, and are linear recurrences.
 """
 
 from __future__ import annotations
@@ -20,13 +20,13 @@ from .toolkit import device
 Three = tuple[float, float, float]
 
 
-@scan({"level": -inf, "rest": 0.0}, ("out", "levels", "totals"), merge)
+@scan({"level": -inf, "rest": 0.0}, ("out", "levels", "rests"), merge)
 def _prefixes(level: float, rest: float, x: float) -> tuple[float, float, float, float, float]:
     rise = gap(x, level)
     term = math.exp(-rise if rise > HALF else rise)
     rest = (rest * term if rise > HALF else rest) + term
     level = x if rise > HALF else level
-    return level, rest, level + math.log1p(rest), level, ONE + rest
+    return level, rest, level + math.log1p(rest), level, rest
 
 
 @device
@@ -51,16 +51,16 @@ def _merge_sums(level: float, carried: float, later_level: float, later: float) 
 
 
 @scan({"level": nan, "carried": 0.0}, ("out",), _merge_sums)
-def _tangents(level: float, carried: float, x: float, levels: float, totals: float, v: float) -> Three:
+def _tangents(level: float, carried: float, x: float, levels: float, rests: float, v: float) -> Three:
     """The running mean of `v`, weighted by `exp(x)`."""
     carried = _decayed(carried, level, levels) + _weighted(v, x, levels)
-    return levels, carried, carried / totals
+    return levels, carried, carried / (ONE + rests)
 
 
 @scan({"level": nan, "carried": 0.0}, ("out",), _merge_sums)
-def _gradients(level: float, carried: float, x: float, levels: float, totals: float, g: float) -> Three:
+def _gradients(level: float, carried: float, x: float, levels: float, rests: float, g: float) -> Three:
     """Runs from the end, where the levels fall: negated, they make it the same recurrence."""
-    carried = _decayed(carried, level, -levels) + g / totals
+    carried = _decayed(carried, level, -levels) + g / (ONE + rests)
     return -levels, carried, _weighted(carried, x, levels)
 
 
@@ -79,13 +79,13 @@ def _curvatures(
     moved: float,
     x: float,
     levels: float,
-    totals: float,
+    rests: float,
     g: float,
     v: float,
     means: float,
 ) -> tuple[float, float, float, float]:
     """As `_gradients`, with each cotangent times `v - means`, where `means` is what `_tangents` gives."""
-    term = g / totals
+    term = g / (ONE + rests)
     carried, moved = _decayed(carried, level, -levels) + term, _decayed(moved, level, -levels) + term * means
     return -levels, carried, moved, _weighted(v * carried - moved, x, levels)
 

@@ -123,9 +123,10 @@ class Arguments:
 
     def including(self, given: dict[str, Any]) -> Arguments:
         """These arguments and some more, all required, on the same device."""
-        if self.device is CPU and all(
-            type(value) is ndarray and not value.dtype.hasobject for value in given.values()
-        ):
+        for value in given.values():
+            if self.device is not CPU or type(value) is not ndarray or value.dtype.hasobject:
+                break
+        else:
             return self.with_arrays(given)
         wider = self.with_arrays({})
         wider._placed = self._placed or next(iter(self.arrays))

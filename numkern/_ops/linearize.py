@@ -7,7 +7,7 @@ import inspect
 from collections.abc import Callable
 from typing import Any, ClassVar, TypeVar
 
-from .._dispatch import Arguments, Layouts
+from .._dispatch import Arguments
 from .._dispatch.axes import broadcasts_to
 from .._dispatch.dtypes import ComplexInputError, check_numeric, floating
 from .._dispatch.lowering import check_out
@@ -54,30 +54,13 @@ def rule_of(op: Callable[..., Any]) -> Callable[[R], R]:
     return register
 
 
-def _check_real(name: str, layout: Layout) -> None:
-    check_numeric(name, layout.dtype)
-    if layout.dtype.kind == "c":
-        raise NotImplementedError(
-            f"derivatives are not implemented for complex input, and {name} is {layout.dtype}"
-        )
-
-
-def _check_point(layouts: Layouts, differentiable: tuple[str, ...]) -> None:
-    for name in differentiable:
-        if name in layouts:
-            _check_real(name, layouts[name])
-
-
-def _check_directions(layouts: Layouts, names: tuple[str, ...], value_shape: Shape) -> None:
-    if (g := layouts.get("g")) is not None:
-        _check_real("g", g)
-        if not broadcasts_to(g.shape, value_shape):
-            raise ValueError(f"g of shape {g.shape} does not broadcast to the value's shape {value_shape}")
-    for name in names:
-        if (v := layouts.get(tangent(name))) is not None:
-            _check_real(tangent(name), v)
-            if v.shape != layouts[name].shape:
-                raise ValueError(f"v has shape {v.shape}, but {name} has shape {layouts[name].shape}")
+def _check_real(name: str, array: Any) -> None:
+    if array.dtype.char not in "fd":
+        check_numeric(name, array.dtype)
+        if array.dtype.kind == "c":
+            raise NotImplementedError(
+                f"derivatives are not implemented for complex input, and {name} is {array.dtype}"
+            )
 
 
 class Linearization:
@@ -141,8 +124,19 @@ class Linearization:
 
     def _with(self, directions: dict[str, Any]) -> Arguments:
         self._check_unchanged()
-        arguments = self._rule.arguments.including(directions)
-        arguments.examine(_check_directions, self._names, self._rule.value_shape)
+        arguments, value_shape = self._rule.arguments.including(directions), self._rule.value_shape
+        arrays = arguments.arrays
+        for name in directions:
+            _check_real(name, arrays[name])
+        if (
+            "g" in directions
+            and (shape := arrays["g"].shape) != value_shape
+            and not broadcasts_to(shape, value_shape)
+        ):
+            raise ValueError(f"g of shape {shape} does not broadcast to the value's shape {value_shape}")
+        for name in self._names:
+            if (v := arrays.get(tangent(name))) is not None and v.shape != arrays[name].shape:
+                raise ValueError(f"v has shape {v.shape}, but {name} has shape {arrays[name].shape}")
         return arguments
 
     def _gradients(self, derive: Callable[[Arguments, str, Any], Any], arguments: Arguments, out: Any) -> Any:
@@ -219,5 +213,7 @@ def linearize(
     except TypeError:
         inspect.signature(f).bind(*args, **options)  # a wrong call is better told without the rule's name
         raise
-    rule.arguments.examine(_check_point, rule.differentiable)
+    for name in rule.differentiable:
+        if name in rule.arguments.arrays:
+            _check_real(name, rule.arguments.arrays[name])
     return Linearization(rule, _checked_wrt(wrt, f, rule))

@@ -13,7 +13,7 @@ from .._dispatch import Arguments, Input, Layouts, Result, Slicing, Span, Task, 
 from .._dispatch.axes import AxisLike
 from .linearize import Rule, rule_of, tangent
 
-_STATE = "levels", "totals"
+_STATE = "levels", "rests"
 
 
 def logcumsumexp(
@@ -63,7 +63,7 @@ class _Scan(NamedTuple):
         return self.slicing.task(f"logcumsumexp.{kernel}", inputs, *results)._replace(span=span)
 
     def inputs(self) -> tuple[Input, ...]:
-        like_x = {"x": "x", "levels": "levels", "totals": "totals", "v": tangent("x"), "means": "means"}
+        like_x = {"x": "x", "levels": "levels", "rests": "rests", "v": tangent("x"), "means": "means"}
         return *(Input(*names, start=self.start(False)) for names in like_x.items()), Input(
             "g", "g", start=self.start(True)
         )

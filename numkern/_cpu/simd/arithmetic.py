@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import numpy as np
 from llvmlite import ir
 
+from .target import REGISTER_BYTES, lanes
 from .tracing import traced
 from .values import Mask, Value, Vector
 
@@ -76,10 +77,18 @@ def any_lane(condition: Mask) -> Mask:
     return Mask(builder, builder.icmp_unsigned("!=", builder.bitcast(condition.llvm, flags), flags(0)))
 
 
-def fold_lanes(x: Vector, combine: Callable[[Vector, Vector], Vector]) -> Vector:
-    """Combine all lanes as a balanced tree, and give the result in every lane."""
-    width = x.lanes
-    while x.lanes > 1:
+def _folded(x: Vector, combine: Callable[[Vector, Vector], Vector], width: int) -> Vector:
+    while x.lanes > width:
         half = x.lanes // 2
         x = combine(x.pick(range(half)), x.pick(range(half, 2 * half)))
-    return x.pick([0] * width)
+    return x
+
+
+def fold_registers(x: Vector, combine: Callable[[Vector, Vector], Vector]) -> Vector:
+    """Combine a vector's registers, as a balanced tree, into a vector of one."""
+    return _folded(x, combine, REGISTER_BYTES // x.dtype.itemsize)
+
+
+def fold_lanes(x: Vector, combine: Callable[[Vector, Vector], Vector]) -> Vector:
+    """Combine all lanes as a balanced tree, and give the result in every lane of a whole vector."""
+    return _folded(x, combine, 1).pick([0] * lanes(x.dtype))

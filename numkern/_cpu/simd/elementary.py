@@ -1,4 +1,4 @@
-"""exp, expm1, log and log1p on vectors: within 2 ulp, and free of branches and tables."""
+"""exp, expm1, log and log1p on vectors: within 2 ulp, and with no tables."""
 
 from __future__ import annotations
 
@@ -8,9 +8,9 @@ from math import inf, nan
 import numpy as np
 
 from . import coefficients
-from .arithmetic import at_least, at_most, fma, select
+from .arithmetic import any_lane, at_least, at_most, fma, select
 from .tracing import traced
-from .values import FLOAT32, FLOAT64, Vector
+from .values import FLOAT32, FLOAT64, Vector, branch
 
 LOG2_E = 1 / math.log(2)
 
@@ -170,7 +170,14 @@ def log_scaled(x: Vector, power: Vector | float) -> Vector:
 
 @traced
 def log(x: Vector) -> Vector:
-    return log_scaled(x, 0)
+    def of_normal_numbers() -> Vector:
+        m, n = _split_log(x)
+        return _join_log(m - 1, n)
+
+    # A third of the instructions are for the limits, and most vectors need none of them.
+    unusual = any_lane(at_most(at_least(x, np.finfo(x.dtype).tiny), np.finfo(x.dtype).max) != x)
+    result: Vector = branch(unusual, lambda: log_scaled(x, 0), of_normal_numbers)
+    return result
 
 
 @traced

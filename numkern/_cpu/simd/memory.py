@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 
 from llvmlite import ir
 
@@ -35,19 +36,45 @@ def load_splat(address: Word, like: Vector) -> Vector:
     return Vector(like.builder, splat(like.builder, read(address, like.llvm.type.element), like.lanes))
 
 
-def load_first(address: Word, count: Word, fill: Vector) -> Vector:
-    """Up to `count` numbers, with `fill` in the lanes left over."""
+def _load(address: Word, count: Word, fill: Vector, wanted: Callable[[], Mask]) -> Vector:
     builder, vector = fill.builder, fill.llvm.type
 
     def masked() -> Vector:
-        pointer = builder.inttoptr(address.llvm, vector.as_pointer())
-        arguments = pointer, INT32(1), first_lanes(count, fill).llvm, fill.llvm
+        arguments = builder.inttoptr(address.llvm, vector.as_pointer()), INT32(1), wanted().llvm, fill.llvm
         return Vector(
             builder, call_llvm(builder, f"llvm.masked.load.{llvm_suffix(vector)}.p0", vector, *arguments)
         )
 
     loaded: Vector = branch(count < fill.lanes, masked, lambda: Vector(builder, read(address, vector)))
     return loaded
+
+
+def _store_masked(address: Word, x: Vector, wanted: Mask) -> None:
+    arguments = x.llvm, x.builder.inttoptr(address.llvm, x.llvm.type.as_pointer()), INT32(1), wanted.llvm
+    call_llvm(x.builder, f"llvm.masked.store.{llvm_suffix(x.llvm.type)}.p0", ir.VoidType(), *arguments)
+
+
+def load_first(address: Word, count: Word, fill: Vector) -> Vector:
+    """Up to `count` numbers, with `fill` in the lanes left over."""
+    return _load(address, count, fill, lambda: first_lanes(count, fill))
+
+
+def load_backward(address: Word, count: Word, fill: Vector) -> Vector:
+    """As `load_first`, from `address` downwards."""
+    lowest = address - (fill.lanes - 1) * fill.dtype.itemsize
+    return _load(lowest, count, fill, lambda: ~first_lanes(fill.lanes - count, fill)).pick(
+        range(fill.lanes)[::-1]
+    )
+
+
+def store_backward(address: Word, count: Word, x: Vector) -> None:
+    """As `store_first`, from `address` downwards."""
+    lowest, x = address - (x.lanes - 1) * x.dtype.itemsize, x.pick(range(x.lanes)[::-1])
+    branch(
+        count < x.lanes,
+        lambda: _store_masked(lowest, x, ~first_lanes(x.lanes - count, x)),
+        lambda: write(lowest, x.llvm),
+    )
 
 
 def store_first(address: Word, count: Word, x: Vector) -> None:
@@ -59,10 +86,8 @@ def _store_tail(address: Word, count: Word, x: Vector) -> None:
     """Halve down to one register, because a masked store costs a dozen plain ones on AMD processors."""
     builder, half = x.builder, x.lanes // 2
     if x.lanes * x.dtype.itemsize <= REGISTER_BYTES:
-        pointer = builder.inttoptr(address.llvm, x.llvm.type.as_pointer())
-        arguments = x.llvm, pointer, INT32(1), first_lanes(count, x).llvm
         with builder.if_then((count > 0).llvm):
-            call_llvm(builder, f"llvm.masked.store.{llvm_suffix(x.llvm.type)}.p0", ir.VoidType(), *arguments)
+            _store_masked(address, x, first_lanes(count, x))
         return
     low, high = x.pick(range(half)), x.pick(range(half, x.lanes))
 

@@ -16,9 +16,8 @@ def _register_bytes() -> int:
 
 REGISTER_BYTES = _register_bytes()
 
-# A vector spans several registers: their independent chains hide a polynomial's latency. Four
-# AVX2 registers measured slower than two, because they spill.
-VECTOR_BYTES = max(2 * REGISTER_BYTES, 64)
+# A vector spans several registers: their independent chains hide a polynomial's latency.
+VECTOR_BYTES = min(4 * REGISTER_BYTES, 128)
 
 
 def lanes(dtype: np.dtype) -> int:

@@ -19,15 +19,15 @@ from numba import types
 from numba.core.datamodel import default_manager
 from numba.extending import lower_builtin, models, register_model, type_callable
 
-from .values import Mask, Number, Value, Vector, Word, vector_type
+from .values import FLOAT_TYPES, Mask, Number, Value, Vector, Word
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 
 class VectorType(types.Type):
-    def __init__(self, precision: np.dtype) -> None:
-        self.precision = precision
-        super().__init__(f"vector_{precision}")
+    def __init__(self, precision: np.dtype, lanes: int) -> None:
+        self.precision, self.lanes = precision, lanes
+        super().__init__(f"vector_{precision}_{lanes}")
 
 
 class MaskType(types.Type):
@@ -39,7 +39,9 @@ class MaskType(types.Type):
 @register_model(VectorType)
 class _VectorModel(models.PrimitiveModel):
     def __init__(self, manager: Any, numba_type: VectorType) -> None:
-        super().__init__(manager, numba_type, vector_type(numba_type.precision))
+        super().__init__(
+            manager, numba_type, ir.VectorType(FLOAT_TYPES[numba_type.precision], numba_type.lanes)
+        )
 
 
 @register_model(MaskType)
@@ -68,7 +70,7 @@ def _type_of(value: Any) -> types.Type:
     if isinstance(value, tuple):
         return types.BaseTuple.from_types([_type_of(item) for item in value], type(value))
     if isinstance(value, Vector):
-        return VectorType(value.dtype)
+        return VectorType(value.dtype, value.lanes)
     if isinstance(value, Mask):
         return (
             MaskType(value.llvm.type.count) if isinstance(value.llvm.type, ir.VectorType) else types.boolean

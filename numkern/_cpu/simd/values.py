@@ -23,10 +23,6 @@ FLOAT_TYPES = {FLOAT32: ir.FloatType(), FLOAT64: ir.DoubleType()}
 V = TypeVar("V", bound="Value")
 
 
-def vector_type(dtype: np.dtype) -> ir.VectorType:
-    return ir.VectorType(FLOAT_TYPES[dtype], lanes(dtype))
-
-
 def call_llvm(builder: ir.IRBuilder, name: str, result: ir.Type, *arguments: ir.Value) -> ir.Value:
     signature = ir.FunctionType(result, [argument.type for argument in arguments])
     return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), arguments)
@@ -192,7 +188,7 @@ class Vector(Value):
 
 
 def zeros(builder: ir.IRBuilder, dtype: np.dtype) -> Vector:
-    return Vector(builder, vector_type(dtype)(None))
+    return Vector(builder, ir.VectorType(FLOAT_TYPES[dtype], lanes(dtype))(None))
 
 
 def branch(condition: Mask, if_true: Callable[[], Any], if_false: Callable[[], Any]) -> Any:

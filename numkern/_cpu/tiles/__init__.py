@@ -3,7 +3,7 @@
 A tile is a few slices by a stretch of their length. Its *lines* are contiguous and are what vectors
 run over: either each line is a slice ("along"), or it holds one entry of each slice ("across").
 Operands that are not laid out that way, or have another dtype, pass through a small buffer, so each
-stage is compiled once for a precision.
+stage is compiled once for a precision and a direction.
 
 A *bundle* is the slices that share tiles, and a *block* is one tile of a bundle.
 """
@@ -15,12 +15,12 @@ from .groups import (
     accumulate,
     any_slice,
     fetch_ahead,
+    fetch_all,
     highest,
     load,
     new_sum,
     padded,
     store,
-    sum_of,
     total,
 )
 from .kernel import Kernel, entrywise, fold, scan, slicewise, summed
@@ -34,6 +34,7 @@ __all__ = [
     "any_slice",
     "entrywise",
     "fetch_ahead",
+    "fetch_all",
     "fold",
     "highest",
     "load",
@@ -42,7 +43,6 @@ __all__ = [
     "scan",
     "slicewise",
     "store",
-    "sum_of",
     "summed",
     "total",
 ]

@@ -80,7 +80,7 @@ def copy_routine(
         for k, row in enumerate(_transpose(*rows)[order] if inward else _transpose(*rows[order])):
             write_as(target + k * write_stride, row, target_dtype)
 
-    def copy(origins: int, views: int, lines: int, width: int, along: int) -> int:
+    def copy(origins: int, views: int, lines: int, width: int) -> int:
         ends = open_views(origins, views)
         if breadth > 1 and lines >= height and width >= breadth:
             # The last patch overlaps the one before it, so there is no tail.

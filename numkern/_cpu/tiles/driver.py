@@ -80,7 +80,7 @@ def _run_steps(steps: int, count: int, origins: int, slices: int, length: int) -
         step = step_at(steps, k)
         lines = slices if step.lines == SLICES else length if step.lines == LENGTH else 1
         width = slices if step.width == SLICES else length if step.width == LENGTH else 1
-        invoke(step.routine, (origins, step.views, lines, width, step.along))
+        invoke(step.routine, (origins, step.views, lines, width))
 
 
 @inline
@@ -90,9 +90,7 @@ def _push(phase: Any, frame: Frame, slices: int, earlier: int, last: bool) -> No
     while earlier & 1 or (last and earlier):
         if earlier & 1:
             words(frame.bundle)[EARLIER] = slot
-            invoke(
-                step_at(phase.merge, 0).routine, (frame.bundle, step_at(phase.merge, 0).views, 1, slices, 0)
-            )
+            invoke(step_at(phase.merge, 0).routine, (frame.bundle, step_at(phase.merge, 0).views, 1, slices))
         earlier >>= 1
         slot += phase.result_bytes
     if not last:
@@ -149,12 +147,13 @@ def run_pieces(share_address: int, arrays: int, start: int, stop: int) -> int:
     frame = _frame_in(job, memory)
     slices = _enter_bundle(job, frame, arrays, share.bundle)
     copy_bytes(frame.scratch, share.state, job.state_bytes)
-    for piece in range(start, stop):
-        first = piece * job.piece_blocks
+    for index in range(start, stop):
+        pieces = job.stretch_pieces if phase.kind == RESUMED else 1
+        first = index * pieces * job.piece_blocks
         if phase.kind == RESUMED:
-            _take(phase, frame, share.prefixes, piece)
-        _run_blocks(job, phase, frame, slices, first, min(first + job.piece_blocks, job.blocks))
-        _put(phase, frame, share.results, piece)
+            _take(phase, frame, share.prefixes, index * pieces)
+        _run_blocks(job, phase, frame, slices, first, min(first + pieces * job.piece_blocks, job.blocks))
+        _put(phase, frame, share.results, index)
     release(memory)
     return 0
 
@@ -165,8 +164,7 @@ _SHARE_BYTES = _SHARE.itemsize
 def share_bundles(spread: int, job_address: int, arrays: int, bundles: int) -> int:
     """Take the bundles in turn, and spread each one's blocks over the threads."""
     job = job_at(job_address, 0)
-    pieces = (job.blocks + job.piece_blocks - 1) // job.piece_blocks
-    table_bytes = pieces * job.state_bytes
+    table_bytes = (job.pieces + 1) * job.state_bytes
     memory = allocate(_SHARE_BYTES + 2 * table_bytes + _frame_bytes(job))
     if not memory:
         return 1
@@ -183,11 +181,13 @@ def share_bundles(spread: int, job_address: int, arrays: int, bundles: int) -> i
                 _run_steps(phase.steps, phase.step_count, frame.bundle, slices, job.length)
                 continue
             share.bundle, share.phase = bundle, number
-            failures += invoke(spread, (job.piece_task, memory, arrays, pieces))
-            for piece in range(pieces if phase.merge else 0):
-                _put(phase, frame, share.prefixes, piece)
+            tasks = job.pieces // job.stretch_pieces + 1 if phase.kind == RESUMED else job.pieces
+            failures += invoke(spread, (job.piece_task, memory, arrays, tasks))
+            _put(phase, frame, share.prefixes, 0)
+            for piece in range(job.pieces if phase.merge else 0):
                 for last in (False, True):  # into the tree, and then the total so far
                     _take(phase, frame, share.results, piece)
                     _push(phase, frame, slices, piece, last)
+                _put(phase, frame, share.prefixes, piece + 1)
     release(memory)
     return failures

@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 from llvmlite import ir
 
 from ..simd import Mask, Vector, at_least, select
-from ..simd.arithmetic import fold_lanes
-from ..simd.memory import first_lanes, load_first, prefetch, store_first
+from ..simd.arithmetic import fold_lanes, fold_registers
+from ..simd.memory import first_lanes, load_backward, load_first, prefetch, store_backward, store_first
 from ..simd.tracing import traced
 from ..simd.values import INT64, Word, branch
 
@@ -22,9 +22,14 @@ _STRETCH = 8  # terms that a lane adds plainly before their rounding error is se
 
 
 class Group(NamedTuple):
+    """One slice in each lane."""
+
     steps: Any  # how many vectors
     width: Any  # the numbers left in the line at the first step
-    advance: Any  # and how many each step uses up: 0 when the lanes are different slices
+
+
+class Along(Group):
+    """One slice, along the lanes."""
 
 
 class Entries(NamedTuple):
@@ -34,19 +39,25 @@ class Entries(NamedTuple):
     missing: Vector  # what lanes past the end read as: -inf
 
 
+class Mirrored(Entries):
+    """Entries that run backwards in memory."""
+
+
 class Sum(NamedTuple):
     settled: Vector
     recent: Vector
 
 
-def count(group: Group, step: Any) -> Any:
-    return group.width - step * group.advance
+def _left(group: Group, step: Any, lanes: int) -> Any:
+    return group.width - step * lanes if isinstance(group, Along) else group.width
 
 
 @traced
 def load(group: Group, entries: Entries, step: Any) -> Vector:
-    address = entries.address + step * entries.stride
-    return load_first(address, count(group, step), entries.missing)
+    read = load_backward if isinstance(entries, Mirrored) else load_first
+    return read(
+        entries.address + step * entries.stride, _left(group, step, entries.missing.lanes), entries.missing
+    )
 
 
 @traced
@@ -62,20 +73,30 @@ def fetch_ahead(entries: Entries, step: Any) -> None:
 
 
 @traced
+def fetch_all(step: Any, operands: tuple[Any, ...]) -> None:
+    """`fetch_ahead` for those of the operands that are entries."""
+    for operand in operands:
+        if isinstance(operand, Entries):
+            fetch_ahead(operand, step)
+
+
+@traced
 def store(group: Group, entries: Entries, step: Any, x: Vector) -> None:
-    store_first(entries.address + step * entries.stride, count(group, step), x)
+    write = store_backward if isinstance(entries, Mirrored) else store_first
+    write(entries.address + step * entries.stride, _left(group, step, x.lanes), x)
 
 
 def without_tail(group: Group, step: Any, x: Vector) -> Vector:
-    """`x` with 0 in the lanes past the end."""
-    left = count(group, step)
+    """`x` with 0 in the lanes past its slice's end."""
+    if not isinstance(group, Along):
+        return x
+    left = _left(group, step, x.lanes)
     result: Vector = branch(left < x.lanes, lambda: select(first_lanes(left, x), x, 0), lambda: x)
     return result
 
 
 def _over_slice(group: Group, x: Vector, combine: Callable[[Vector, Vector], Vector]) -> Vector:
-    result: Vector = branch(group.advance > 0, lambda: fold_lanes(x, combine), lambda: x)
-    return result
+    return fold_lanes(x, combine) if isinstance(group, Along) else x
 
 
 @traced
@@ -85,14 +106,17 @@ def highest(group: Group, x: Vector) -> Vector:
 
 
 @traced
-def new_sum(like: Vector) -> Sum:
-    return Sum(like.like(0), like.like(0))
+def new_sum(group: Group, like: Vector) -> Sum:
+    """Along a slice one register does, which leaves the others to the formula."""
+    zero = fold_registers(like.like(0), operator.add).like(0) if isinstance(group, Along) else like.like(0)
+    return Sum(zero, zero)
 
 
 @traced
 def accumulate(running: Sum, step: Any, term: Vector) -> Sum:
     """Add `term` by Kahan's method, applied every few steps so that it costs next to nothing."""
-    recent = running.recent + term
+    narrow = running.recent.lanes < term.lanes
+    recent = running.recent + (fold_registers(term, operator.add) if narrow else term)
 
     def settle() -> tuple[Vector, Vector]:
         settled = running.settled + recent
@@ -103,15 +127,11 @@ def accumulate(running: Sum, step: Any, term: Vector) -> Sum:
 
 
 @traced
-def sum_of(running: Sum) -> Vector:
-    """Each lane's sum."""
-    return running.settled + running.recent
-
-
-@traced
 def total(group: Group, running: Sum | Vector) -> Vector:
     """Each slice's sum."""
-    return _over_slice(group, sum_of(running) if isinstance(running, Sum) else running, operator.add)
+    return _over_slice(
+        group, running.settled + running.recent if isinstance(running, Sum) else running, operator.add
+    )
 
 
 @traced

@@ -55,7 +55,7 @@ def scan(carry: dict[str, float], writes: tuple[str, ...], merge: Callable[..., 
 
 
 def _steps(steps: Iterable[Step]) -> Table:
-    return Table((step.routine, Table(step.views), step.lines, step.width, step.along) for step in steps)
+    return Table((step.routine, Table(step.views), step.lines, step.width) for step in steps)
 
 
 def _phase(phase: Phase) -> tuple[int | Table, ...]:
@@ -113,5 +113,14 @@ class Kernel:
             )
         # A power of two, so that a piece is a whole branch of the tree.
         piece_blocks = 1 << (ceil_div(blocks, 2 * workers * _PIECES_PER_THREAD) - 1).bit_length()
-        job = _job(tiling, schedule, piece_blocks=piece_blocks, piece_task=routine(driver.run_pieces).address)
+        pieces = ceil_div(blocks, piece_blocks)
+        stretch = ceil_div(pieces, workers)
+        sharing = {
+            "piece_blocks": piece_blocks,
+            "stretch_pieces": stretch,
+            "piece_task": routine(driver.run_pieces).address,
+        }
+        job = _job(
+            tiling, schedule, pieces=(pieces - 1) // stretch * stretch if scanning else pieces, **sharing
+        )
         return parallel.conducted(driver.share_bundles, job, bundles, threads)

@@ -1,4 +1,4 @@
-"""Turn a stage into a routine `(origins, views, lines, width, along)` that runs it on one tile."""
+"""Turn a stage into a routine `(origins, views, lines, width)` that runs it on one tile."""
 
 from __future__ import annotations
 
@@ -6,26 +6,46 @@ import enum
 import functools
 from collections.abc import Callable
 from math import inf
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ..._stages import Kind
 from ..compiler import routine
-from ..simd import select
 from ..simd.memory import load_first, load_splat, store_first, write
 from ..simd.target import lanes
 from ..simd.tracing import traced
-from ..simd.values import FLOAT64, FLOAT_TYPES, Number, Vector, branch, zeros
-from .groups import Entries, Group, accumulate, fetch_ahead, load, new_sum, store, total, without_tail
+from ..simd.values import FLOAT64, FLOAT_TYPES, Number, Vector, zeros
+from .groups import (
+    Along,
+    Entries,
+    Group,
+    Mirrored,
+    accumulate,
+    fetch_ahead,
+    fetch_all,
+    load,
+    new_sum,
+    store,
+    total,
+    without_tail,
+)
 from .records import read_view
 
 
 class Role(enum.Enum):
     ABSENT = enum.auto()
     ENTRIES = enum.auto()
+    MIRRORED = enum.auto()  # entries whose lanes run backwards in memory
     PER_SLICE = enum.auto()
     CONSTANT = enum.auto()  # its view's offset holds the bits of a float64
+
+
+class _Tile(NamedTuple):
+    origins: Any
+    views: Any
+    lines: Any
+    width: Any
 
 
 def _several(results: Any) -> tuple[Any, ...]:
@@ -34,9 +54,7 @@ def _several(results: Any) -> tuple[Any, ...]:
 
 @traced
 def _values_at(group: Group, operands: tuple[Any, ...], step: Any) -> tuple[Any, ...]:
-    for operand in operands:
-        if isinstance(operand, Entries):
-            fetch_ahead(operand, step)
+    fetch_all(step, operands)
     return tuple(
         load(group, operand, step) if isinstance(operand, Entries) else operand for operand in operands
     )
@@ -63,75 +81,89 @@ def _total_each(group: Group, sums: tuple[Any, ...]) -> tuple[Vector, ...]:
 class _Binding:
     """Traced code that finds a stage's operands and results in group number `index` of a tile."""
 
-    def __init__(self, takes: tuple[Role, ...], results: int, precision: np.dtype) -> None:
-        self.takes, self.results, self.precision = takes, results, precision
+    def __init__(
+        self, takes: tuple[Role, ...], results: tuple[Role, ...], precision: np.dtype, along: bool
+    ) -> None:
+        self.takes, self.results, self.roles = takes, len(results), takes + results
+        self.precision, self.along = precision, along
         self.lanes = lanes(precision)
 
-    def group(self, tile: Any, index: Any) -> Group:
-        _, _, lines, width, along = tile
-        vectors = (width + (self.lanes - 1)) >> (self.lanes.bit_length() - 1)
-        left = select(along > 0, width, width - index * self.lanes)
-        return Group(select(along > 0, vectors, lines), left, along * self.lanes)
+    def _vectors(self, width: Any) -> Any:
+        return (width + (self.lanes - 1)) >> (self.lanes.bit_length() - 1)
 
-    def _entries(self, tile: Any, index: Any, number: int) -> Entries:
-        address, view = read_view(tile[0], tile[1], number)
-        along, vector_stride = tile[4] > 0, view.lane_stride * self.lanes
-        start = address + index * select(along, view.line_stride, vector_stride)
-        missing = zeros(index.builder, self.precision).like(-inf)
-        return Entries(start, select(along, vector_stride, view.line_stride), view.ahead, missing)
+    def groups(self, tile: _Tile) -> Any:
+        return tile.lines if self.along else self._vectors(tile.width)
 
-    def _slice_address(self, tile: Any, index: Any, number: int) -> Any:
-        size = self.precision.itemsize
-        return read_view(tile[0], tile[1], number)[0] + index * (
-            self.lanes * size - tile[4] * (self.lanes - 1) * size
+    def group(self, tile: _Tile, index: Any) -> Group:
+        if self.along:
+            return Along(self._vectors(tile.width), tile.width)
+        return Group(tile.lines, tile.width - index * self.lanes)
+
+    def _entries(self, tile: _Tile, index: Any, number: int) -> Entries:
+        address, view = read_view(tile.origins, tile.views, number)
+        strides = view.line_stride, view.lane_stride * self.lanes
+        between, within = strides if self.along else strides[::-1]
+        kind = Mirrored if self.roles[number] is Role.MIRRORED else Entries
+        return kind(
+            address + index * between, within, view.ahead, zeros(index.builder, self.precision).like(-inf)
         )
 
-    def _per_slice(self, tile: Any, index: Any, number: int) -> Any:
-        address, zero = self._slice_address(tile, index, number), zeros(index.builder, self.precision)
-        left = self.group(tile, index).width
-        return branch(tile[4] > 0, lambda: load_splat(address, zero), lambda: load_first(address, left, zero))
+    def _slice_address(self, tile: _Tile, index: Any, number: int) -> Any:
+        slices = 1 if self.along else self.lanes
+        return read_view(tile.origins, tile.views, number)[0] + index * (slices * self.precision.itemsize)
 
-    def _constant(self, tile: Any, index: Any, number: int) -> Vector:
-        builder, bits = index.builder, read_view(tile[0], tile[1], number)[1].offset
+    def _per_slice(self, tile: _Tile, index: Any, number: int) -> Vector:
+        address, zero = self._slice_address(tile, index, number), zeros(index.builder, self.precision)
+        return (
+            load_splat(address, zero)
+            if self.along
+            else load_first(address, self.group(tile, index).width, zero)
+        )
+
+    def _constant(self, tile: _Tile, index: Any, number: int) -> Vector:
+        builder, bits = index.builder, read_view(tile.origins, tile.views, number)[1].offset
         return zeros(builder, self.precision).like(
             Number(builder, builder.bitcast(bits.llvm, FLOAT_TYPES[FLOAT64]))
         )
 
-    def operands(self, tile: Any, index: Any) -> tuple[Any, ...]:
+    def operands(self, tile: _Tile, index: Any) -> tuple[Any, ...]:
         find = {
             Role.ENTRIES: self._entries,
+            Role.MIRRORED: self._entries,
             Role.PER_SLICE: self._per_slice,
             Role.CONSTANT: self._constant,
-            Role.ABSENT: lambda *_: None,
         }
-        return tuple(find[role](tile, index, number) for number, role in enumerate(self.takes))
+        return tuple(
+            None if role is Role.ABSENT else find[role](tile, index, k) for k, role in enumerate(self.takes)
+        )
 
-    def targets(self, tile: Any, index: Any) -> tuple[Entries, ...]:
+    def targets(self, tile: _Tile, index: Any) -> tuple[Entries, ...]:
         return tuple(self._entries(tile, index, len(self.takes) + k) for k in range(self.results))
 
-    def sums(self, index: Any) -> tuple[Any, ...]:
-        return (new_sum(zeros(index.builder, self.precision)),) * self.results
+    def sums(self, group: Group) -> tuple[Any, ...]:
+        return (new_sum(group, zeros(group.steps.builder, self.precision)),) * self.results
 
-    def deposit(self, tile: Any, index: Any, results: Any) -> None:
-        left = self.group(tile, index).width
+    def deposit(self, tile: _Tile, index: Any, results: Any) -> None:
         for k, result in enumerate(_several(results)):
             address = self._slice_address(tile, index, len(self.takes) + k)
-            one = functools.partial(write, address, result.pick([0]).llvm)
-            branch(tile[4] > 0, one, functools.partial(store_first, address, left, result))
+            if self.along:
+                write(address, result.pick([0]).llvm)
+            else:
+                store_first(address, self.group(tile, index).width, result)
 
 
 def _loops(function: Any, binding: _Binding) -> dict[Kind, Callable[..., int]]:
     # Numba takes functions, but not bound methods.
+    groups_in = traced(lambda tile: binding.groups(tile))
     group_at = traced(lambda tile, index: binding.group(tile, index))
     operands_at = traced(lambda tile, index: binding.operands(tile, index))
     targets_at = traced(lambda tile, index: binding.targets(tile, index))
-    new_sums = traced(lambda index: binding.sums(index))
+    new_sums = traced(lambda group: binding.sums(group))
     deposit = traced(lambda tile, index, results: binding.deposit(tile, index, results))
-    per_vector = binding.lanes
 
-    def entrywise(origins: int, views: int, lines: int, width: int, along: int) -> int:
-        tile = origins, views, lines, width, along
-        for index in range(lines if along else (width + per_vector - 1) // per_vector):
+    def entrywise(origins: int, views: int, lines: int, width: int) -> int:
+        tile = _Tile(origins, views, lines, width)
+        for index in range(groups_in(tile)):
             group, operands, targets = (
                 group_at(tile, index),
                 operands_at(tile, index),
@@ -141,24 +173,25 @@ def _loops(function: Any, binding: _Binding) -> dict[Kind, Callable[..., int]]:
                 _store_each(group, targets, step, function(*_values_at(group, operands, step)))
         return 0
 
-    def summed(origins: int, views: int, lines: int, width: int, along: int) -> int:
-        tile = origins, views, lines, width, along
-        for index in range(lines if along else (width + per_vector - 1) // per_vector):
-            group, operands, sums = group_at(tile, index), operands_at(tile, index), new_sums(index)
+    def summed(origins: int, views: int, lines: int, width: int) -> int:
+        tile = _Tile(origins, views, lines, width)
+        for index in range(groups_in(tile)):
+            group, operands = group_at(tile, index), operands_at(tile, index)
+            sums = new_sums(group)
             for step in range(group.steps):
                 sums = _accumulate_each(group, sums, step, function(*_values_at(group, operands, step)))
             deposit(tile, index, _total_each(group, sums))
         return 0
 
-    def slicewise(origins: int, views: int, lines: int, width: int, along: int) -> int:
-        tile = origins, views, 1, width, 0
-        for index in range((width + per_vector - 1) // per_vector):
+    def slicewise(origins: int, views: int, lines: int, width: int) -> int:
+        tile = _Tile(origins, views, lines, width)
+        for index in range(groups_in(tile)):
             deposit(tile, index, function(*operands_at(tile, index)))
         return 0
 
-    def fold(origins: int, views: int, lines: int, width: int, along: int) -> int:
-        tile = origins, views, lines, width, along
-        for index in range(lines if along else (width + per_vector - 1) // per_vector):
+    def fold(origins: int, views: int, lines: int, width: int) -> int:
+        tile = _Tile(origins, views, lines, width)
+        for index in range(groups_in(tile)):
             deposit(tile, index, function(group_at(tile, index), *operands_at(tile, index)))
         return 0
 
@@ -167,7 +200,13 @@ def _loops(function: Any, binding: _Binding) -> dict[Kind, Callable[..., int]]:
 
 @functools.cache
 def stage_routine(
-    kind: Kind, function: Any, takes: tuple[Role, ...], results: int, precision: np.dtype
+    kind: Kind,
+    function: Any,
+    takes: tuple[Role, ...],
+    results: tuple[Role, ...],
+    precision: np.dtype,
+    along: bool,
 ) -> int:
-    loop = _loops(function, _Binding(takes, results, precision))[kind]
-    return routine(loop, function.__module__, function.__qualname__, takes, precision).address
+    """Each direction has its own code: along a slice, a per-slice value needs one register and not several."""
+    loop = _loops(function, _Binding(takes, results, precision, along))[kind]
+    return routine(loop, function.__module__, function.__qualname__, takes, results, precision, along).address

@@ -10,14 +10,13 @@ from typing import Any
 
 from ..simd import Vector, at_least, fma, select
 from ..simd.tracing import traced
-from ..simd.values import branch
-from .groups import Group
+from .groups import Along, Group
 
 Fields = tuple[Vector, ...]
 
 
 def _if_along(group: Group, along: Callable[[], Any], otherwise: Any) -> Any:
-    return branch(group.advance > 0, along, lambda: otherwise)
+    return along() if isinstance(group, Along) else otherwise
 
 
 def _prefix(

@@ -31,11 +31,13 @@ JOB = record(
     "scratch_bytes",
     "stack_bytes",
     "piece_blocks",  # threads that share a bundle take this many blocks at a time
+    "pieces",  # how many of those; a scan needs no summary of its last stretch
+    "stretch_pieces",  # a scan is resumed at every so many pieces
     "piece_task",
 )
 AXIS = record("tiles", "chunk", "extent", "jumps")  # jumps: each origin's bytes from tile to tile
 PHASE = record("kind", "steps", "step_count", "merge", "result_offset", "result_bytes")
-STEP = record("routine", "views", "lines", "width", "along")
+STEP = record("routine", "views", "lines", "width")
 
 job_at, axis_at, phase_at, step_at = map(reader, (JOB, AXIS, PHASE, STEP))
 

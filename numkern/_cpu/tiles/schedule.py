@@ -39,7 +39,6 @@ class Step(NamedTuple):
     views: tuple[View, ...]
     lines: int
     width: int
-    along: int = 0
 
 
 @dataclass
@@ -80,6 +79,10 @@ def _unchanged(*numbers: Vector) -> tuple[Vector, ...]:
 
 def _constant(number: float) -> _Value:
     return _Value(View(SCRATCH, int(np.float64(number).view(np.int64)), 0, 0), Role.CONSTANT)
+
+
+def _entries(view: View) -> _Value:
+    return _Value(view, Role.MIRRORED if view.lane_stride < 0 else Role.ENTRIES)
 
 
 def _padded(nbytes: int) -> int:
@@ -172,7 +175,7 @@ class Schedule:
     def _entry_input(self, operand: int) -> _Value:
         array, tiling = self._entry_array(operand), self._tiling
         if tiling.is_direct(operand):
-            return _Value(array, Role.ENTRIES)
+            return _entries(array)
         # Along a broadcast axis, one line or one vector stands for all.
         lines, width = self._shape
         buffer = self._buffer(
@@ -199,26 +202,29 @@ class Schedule:
 
     def _steps(self, kind: Kind, function: Any, taken: list[_Value], made: list[_Value]) -> tuple[Step, ...]:
         """The step that runs a stage's function, after those that fill its operands' buffers."""
-        roles, views = tuple(value.role for value in taken), tuple(value.view for value in taken + made)
-        address = stage_routine(kind, function, roles, len(made), self._work.precision)
+        roles, views = zip(*((value.role, value.view) for value in taken + made), strict=True)
+        along = self._tiling.along and kind is not Kind.SLICEWISE
+        address = stage_routine(
+            kind, function, roles[: len(taken)], roles[len(taken) :], self._work.precision, along
+        )
         if kind is Kind.SLICEWISE:
             return (Step(address, views, ONE, SLICES),)
         recipes = (step for value in taken for step in value.recipe)
-        return *recipes, Step(address, views, *self._shape, self._tiling.along)
+        return *recipes, Step(address, views, *self._shape)
 
     def _operands(self, stage: Stage, writing: bool = True) -> list[_Value]:
         """What a stage takes. The entries that it writes are its last, optional, parameters."""
         taken = [self._values[name] if name else _ABSENT for name in stage.takes]
         for k, name in enumerate(stage.writes, len(taken) - len(stage.writes)):
             taken[k] = _ABSENT
-            if writing and name in self._outputs:
-                taken[k] = self._values[name] = _Value(self._entry_target(name), Role.ENTRIES)
+            if writing:
+                taken[k] = self._values[name] = _entries(self._entry_target(name))
         return taken
 
     def _add_stage(self, stage: Stage) -> None:
         taken = self._operands(stage)
         if stage.kind is Kind.ENTRYWISE:
-            made = [_Value(self._entry_target(name), Role.ENTRIES) for name in stage.makes]
+            made = [_entries(self._entry_target(name)) for name in stage.makes]
         else:
             made = [_Value(self._slice_target(name, stage), Role.PER_SLICE) for name in stage.makes]
         self._values.update(zip(stage.makes, made, strict=True))
@@ -256,7 +262,7 @@ class Schedule:
         """Compute the entries that were asked for, and copy out whatever was made in a buffer."""
         for name, operand in self._outputs.items():
             value = self._values[name]
-            if value.role is Role.ENTRIES:
+            if value.role is not Role.PER_SLICE:
                 kind, array, shape = EACH_BLOCK, self._entry_array(operand), self._shape
             else:
                 kind, array, shape = ONCE, self._slice_array(operand), (ONE, SLICES)

@@ -51,7 +51,7 @@ class Tiling:
     def is_direct(self, operand: int) -> bool:
         """Whether stages can use an operand's entries where they are."""
         precision = self.work.precision
-        adjacent = self.width <= 1 or self.strides(operand)[1] == precision.itemsize
+        adjacent = self.width <= 1 or abs(self.strides(operand)[1]) == precision.itemsize
         return adjacent and self.work.operands[operand].dtype == precision and not self._crowded(operand)
 
     def grid(self, reduced: bool) -> list[tuple[Axis, int]]:
@@ -97,12 +97,13 @@ def choose(work: Work, scanning: bool) -> Tiling:
     size, per_vector = work.precision.itemsize, lanes(work.precision)
     uncut = Tiling(work, along, slice_axis, run_axis, slices, length)
     direct = all(uncut.is_direct(k) for k, operand in enumerate(work.operands) if not operand.per_slice)
+    direct = direct and not scanning  # a scan has buffers of its own
     entries = (TILE_BYTES if direct else BUFFERED_TILE_BYTES) // size
     interleaved = slice_axis < run_axis
     if along and interleaved:
         length = _even(length, entries // slices, per_vector)
     elif along:
-        if length * size > (WHOLE_SLICE_BYTES if direct else TILE_BYTES):
+        if length * size > (WHOLE_SLICE_BYTES if direct else BUFFERED_TILE_BYTES if scanning else TILE_BYTES):
             length = _even(length, entries, per_vector)
         slices = _even(slices, entries // max(length, 1), 1)
     elif interleaved and scanning:
