@@ -58,18 +58,28 @@ def _term(logit: Vector, peak: Vector, beta: Vector) -> Vector:
 
 
 @inline
-def _difference(x: Vector, t: Vector, x_peak: Vector, t_peak: Vector, beta: Vector) -> Vector:
-    """`d`, without rounding `x - t`, which may be large where `d` is tiny."""
+def _exact_difference(x: Vector, t: Vector, x_peak: Vector, t_peak: Vector) -> Vector:
+    """Without rounding `x - t`, which may be large where `d` is tiny. NaN if anything is infinite."""
     (head, tail), (peak_head, peak_tail) = two_sum(x, -t), two_sum(x_peak, -t_peak)
-    exact = (head - peak_head) + (tail - peak_tail)
+    return (head - peak_head) + (tail - peak_tail)
+
+
+@inline
+def _difference(x: Vector, t: Vector, x_peak: Vector, t_peak: Vector, beta: Vector) -> Vector:
+    exact = _exact_difference(x, t, x_peak, t_peak)
     return at_most(select(exact == exact, exact, gap(x, x_peak) - gap(t, t_peak)) * beta, _FAR)
 
 
 @summed("x_total", "t_total", "pull", "excess")
 def _sums(x: Vector, t: Vector, x_peak: Vector, t_peak: Vector, beta: Vector) -> Four:
     """Of `q`, `p`, `p * d` and `p * excess(d)`, before normalising."""
-    q, p, d = _term(x, x_peak, beta), _term(t, t_peak, beta), _difference(x, t, x_peak, t_peak, beta)
-    pull = select(is_dropped(t, t_peak), 0, select(d == -inf, d, p * d))
+    d = _exact_difference(x, t, x_peak, t_peak) * beta
+    if any_lane(~(magnitude(d) < _FAR)):
+        q, p, d = _term(x, x_peak, beta), _term(t, t_peak, beta), _difference(x, t, x_peak, t_peak, beta)
+        pull = select(is_dropped(t, t_peak), 0, select(d == -inf, d, p * d))
+    else:
+        q, p = exp_nonpositive((x - x_peak) * beta), exp_nonpositive((t - t_peak) * beta)
+        pull = p * d
     return q, p, pull, select(magnitude(d) < 1, p * exp_excess(d), (q - p) - pull)
 
 

@@ -14,6 +14,9 @@ from .devices import Device
 from .lowering import check_out
 from .task import Layout, Layouts, Shape
 
+# glibc hands out used memory at these sizes, and clears it on one thread. Larger blocks are fresh pages.
+_RECYCLED_BYTES = range(2**18, 2**25)
+
 
 class RowInput(NamedTuple):
     name: str  # the kernel's name for it
@@ -88,14 +91,12 @@ def plan_rows(
         check_out(layouts["out"], first.shape, first.dtype)
         results[0] = layouts["out"]
     operands = [_operand(each.name, layouts[each.argument], each.shape) for each in inputs]
+    cleared = first.zeroed and (has_out or math.prod(first.shape) * first.dtype.itemsize in _RECYCLED_BYTES)
     makers = []
     for result, layout in zip(task.results, results, strict=True):
         operands.append(_operand(result.name, layout, result.shape if result.has_columns else None))
-        makers.append(device.zeros(layout) if result.zeroed else device.allocator(layout))
+        lazily = result.zeroed and not (cleared and result is first)
+        makers.append(device.zeros(layout) if lazily else device.allocator(layout))
     work = RowWork(task.kernel, task.precision, tuple(operands), task.sizes)
-    launch = (
-        _after_clearing(device, work, first, len(inputs))
-        if has_out and first.zeroed
-        else _launcher(device, work)
-    )
+    launch = _after_clearing(device, work, first, len(inputs)) if cleared else _launcher(device, work)
     return launch, tuple(each.argument for each in inputs), makers[has_out:]
