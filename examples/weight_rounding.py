@@ -96,9 +96,7 @@ def main(plot: Path) -> None:
 
     figure = Figure((9, 6), layout="constrained")
     top, bottom = figure.subplots(2, sharex=True)
-    print(
-        f"{'weights':10}{'mean KL':>10}{'most':>10}   {'method':15}{'ms':>7}{'worst error':>13}{'negative':>10}"
-    )
+    print(f"{'weights':10}{'mean KL':>10}{'most':>10}   {'method':15}{'ms':>7}{'worst error':>13}{'< 0':>5}")
     for colour, (name, rounded) in enumerate(ROUNDINGS.items()):
         logits = predict({key: rounded(a) if a.ndim == 2 else a for key, a in weights.items()}, tokens)
         exact = plain_kl(logits.astype(float), original.astype(float))
@@ -107,7 +105,7 @@ def main(plot: Path) -> None:
         for method, kl, style in (("numkern", nk.kl_div_logits, "-"), ("plain float32", plain_kl, ":")):
             result, seconds = timed(kl, logits, original)
             error = np.abs(result / exact - 1)
-            print(f"{summary:30}   {method:15}{seconds * 1e3:7.1f}{error.max():13.1e}{np.sum(result < 0):10}")
+            print(f"{summary:30}   {method:15}{seconds * 1e3:7.1f}{error.max():13.1e}{np.sum(result < 0):5}")
             bottom.semilogy(error, style, color=f"C{colour}", label=f"{name}, {method}")
             summary = ""
 

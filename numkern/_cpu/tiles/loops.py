@@ -207,6 +207,6 @@ def stage_routine(
     precision: np.dtype,
     along: bool,
 ) -> int:
-    """Each direction has its own code: along a slice, a per-slice value needs one register and not several."""
+    """Each direction has its own code: along a slice, a per-slice value needs only one register."""
     loop = _loops(function, _Binding(takes, results, precision, along))[kind]
     return routine(loop, function.__module__, function.__qualname__, takes, results, precision, along).address
