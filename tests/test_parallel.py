@@ -78,3 +78,25 @@ def test_a_forked_child_that_imports_numkern_after_its_parent_used_numba():
             print(pool.apply_async(work).get(120))
     """
     assert run_script(script, NUMBA_NUM_THREADS=2) == "True"
+
+
+def test_a_stalled_region_is_followed_by_serial_calls(monkeypatch):
+    from numkern._cpu import parallel
+    from numkern._cpu.compiler import Routine
+    from numkern._cpu.native import Table
+
+    now, ways, durations = [0.0], [], iter([1e-5, 2e-5, 4e-3, 2e-5, 1e-5])
+
+    def run(way, *arguments):
+        ways.append(way)
+        now[0] += next(durations)
+
+    monkeypatch.setattr(parallel, "perf_counter", lambda: now[0])
+    monkeypatch.setattr(parallel, "_busy_until", 0.0)
+    launch = parallel._launcher(
+        (Routine(0, run), "serial"), (Routine(0, run), "threaded"), Table([[0]]), 2, 2
+    )
+    for pause in (0, 0, 0, 0.01, 1):
+        now[0] += pause
+        launch(())
+    assert ways == ["threaded"] * 3 + ["serial", "threaded"]

@@ -7,11 +7,13 @@ depend on the number of threads.
 
 from __future__ import annotations
 
+import math
 import multiprocessing
 import os
 import sys
 import threading
 from collections.abc import Callable
+from time import perf_counter
 from typing import Any
 
 import numba
@@ -25,6 +27,11 @@ from .simd.values import INT64, Word, call_llvm
 # Under this many bytes through an exp, a second thread saves less than waking it costs.
 SERIAL_BYTES = 96 * 1024
 
+
+# On a busy machine a region waits milliseconds for a thread that has no core. After a call that took
+# that much longer than one thread would have, calls stay serial for a multiple of the time lost.
+_STALL_SECONDS, _BACKING_OFF, _LONGEST_BACK_OFF = 1e-3, 20, 0.2
+_busy_until = 0.0
 
 # What a layout may depend on: unlike the number of threads, it is fixed for a machine.
 CORES = os.cpu_count() or 1
@@ -78,7 +85,7 @@ def most_threads(nbytes: int) -> int:
 
 
 def _launcher(
-    serial: tuple[Routine, int], threaded: tuple[Routine, int] | None, job: Table, pieces: int
+    serial: tuple[Routine, int], threaded: tuple[Routine, int] | None, job: Table, pieces: int, threads: int
 ) -> Launcher:
     """Each way is a routine `(first, job, arrays, pieces)` and its first argument."""
 
@@ -93,15 +100,23 @@ def _launcher(
 
     if threaded is None:
         return way(*serial)
-    on_one, on_several = way(*serial), way(*threaded)
+    on_one, on_several, quickest = way(*serial), way(*threaded), math.inf
 
     def launch(arrays: tuple[Any, ...]) -> None:
-        if not _region.acquire(False):
+        global _busy_until
+        nonlocal quickest
+        start = perf_counter()
+        if start < _busy_until or not _region.acquire(False):
             return on_one(arrays)
         try:
             on_several(arrays)
         finally:
             _region.release()
+        seconds = perf_counter() - start
+        if seconds < quickest:
+            quickest = seconds
+        elif (lost := seconds - threads * quickest) > _STALL_SECONDS:
+            _busy_until = start + seconds + min(_BACKING_OFF * lost, _LONGEST_BACK_OFF)
 
     return launch
 
@@ -113,7 +128,7 @@ def _spreader() -> Routine:
 def launcher(task: int, job: Table, pieces: int, threads: int) -> Launcher:
     """A function that runs the routine at `task` on a tuple of arrays."""
     threaded = (_spreader(), task) if threads > 1 and pieces > 1 else None
-    return _launcher((routine(_alone, from_python=True), task), threaded, job, pieces)
+    return _launcher((routine(_alone, from_python=True), task), threaded, job, pieces, threads)
 
 
 def conducted(conductor: Callable[..., int], job: Table, pieces: int, threads: int) -> Launcher:
@@ -124,4 +139,4 @@ def conducted(conductor: Callable[..., int], job: Table, pieces: int, threads: i
     """
     entry = routine(conductor, from_python=True)
     threaded = (entry, _spreader().address) if threads > 1 else None
-    return _launcher((entry, routine(_alone, from_python=True).address), threaded, job, pieces)
+    return _launcher((entry, routine(_alone, from_python=True).address), threaded, job, pieces, threads)
