@@ -4,7 +4,7 @@ An op wraps its arrays in `Arguments` and runs a function that describes a `Task
 Describing, checking and planning happen once for each layout; a repeated call only looks the plan up.
 """
 
-from .arguments import Arguments
+from .arguments import Arguments, dispatch
 from .axes import as_axis, as_flag
 from .slicing import Slicing, slicing_of
 from .task import Input, Layout, Layouts, Result, Span, Task
@@ -20,5 +20,6 @@ __all__ = [
     "Task",
     "as_axis",
     "as_flag",
+    "dispatch",
     "slicing_of",
 ]

@@ -205,3 +205,26 @@ class Arguments:
         if self._restore is not None:
             return self._restore(result)
         return result if result.shape or self.device is not CPU else result[()]
+
+
+def dispatch(
+    describe: Describe,
+    options: tuple[Hashable, ...],
+    given: dict[str, Any],
+    required: tuple[str, ...],
+    out: Any,
+) -> Any:
+    """`Arguments(given, required).call(describe, options, out)`, for an op that is one task.
+
+    Plain NumPy arrays need no gathering, and for small ones that is a third of the call.
+    """
+    described: tuple[Any, ...] = ()
+    for name, value in given.items():
+        if type(value) is ndarray and out is None and not (dtype := value.dtype).hasobject:
+            described += name, value.shape, value.strides, dtype
+        elif value is not None or name in required:
+            return Arguments(given, required).call(describe, options, out)
+    launch, pick, allocate, _ = _plan(CPU, describe, options, (), described)
+    results = allocate()
+    launch(pick(given) + results)
+    return results[0] if results[0].ndim else results[0][()]

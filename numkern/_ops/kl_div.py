@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from .._dispatch import Arguments, Input, Layouts, Slicing, Task, as_axis, as_flag, slicing_of
+from .._dispatch import Arguments, Input, Layouts, Slicing, Task, as_axis, as_flag, dispatch, slicing_of
 from .._dispatch.axes import AxisLike
 from .linearize import Rule, rule_of, tangent
 
@@ -51,7 +51,7 @@ def kl_div(
     np.float64(0.1438)
     """
     options = _as_reduction(reduction), as_flag("log_target", log_target), as_axis(axis)
-    return Arguments({"input": input, "target": target}, _ARRAYS).call(_describe_value, options, out)
+    return dispatch(_describe_value, options, {"input": input, "target": target}, _ARRAYS, out)
 
 
 def _as_reduction(reduction: Any) -> str:

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from .._dispatch import Arguments, Input, Layouts, Slicing, Task, as_axis, as_flag, slicing_of
+from .._dispatch import Arguments, Input, Layouts, Slicing, Task, as_axis, as_flag, dispatch, slicing_of
 from .._dispatch.axes import AxisLike
 from .linearize import Rule, rule_of, tangent
 
@@ -53,7 +53,7 @@ def kl_div_logits(
     1.3772e-09
     """
     options = _options(axis, temperature, keepdims)
-    return Arguments({"input": input, "target": target}, _ARRAYS).call(_describe_value, (options, ()), out)
+    return dispatch(_describe_value, (options, ()), {"input": input, "target": target}, _ARRAYS, out)
 
 
 def _options(axis: Any, temperature: Any, keepdims: Any) -> tuple[AxisLike, float, bool]:

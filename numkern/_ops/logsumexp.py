@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from .._dispatch import Arguments, Input, Layouts, Slicing, Task, as_axis, as_flag, slicing_of
+from .._dispatch import Arguments, Input, Layouts, Slicing, Task, as_axis, as_flag, dispatch, slicing_of
 from .._dispatch.axes import AxisLike
 from .linearize import Rule, rule_of, tangent
 
@@ -55,10 +55,11 @@ def logsumexp(
     >>> nk.logsumexp([[1000.0, 1000.0], [0.0, -40.0]], axis=1)
     array([1.00069315e+03, 4.24835426e-18])
     """
-    arguments = Arguments({"a": a, "b": b, "where": where}, ("a",))
+    given = {"a": a, "b": b, "where": where}
     options = as_axis(axis), as_flag("keepdims", keepdims), as_flag("return_sign", return_sign)
     if not return_sign:
-        return arguments.call(_describe_logsumexp, options, out)
+        return dispatch(_describe_logsumexp, options, given, ("a",), out)
+    arguments = Arguments(given, ("a",))
     if out is None:
         return tuple(map(arguments.give, arguments.run(_describe_logsumexp, options)))
     return out, arguments.give(arguments.run_into(_describe_logsumexp, options, out)[1])
@@ -89,9 +90,7 @@ def softmax(x: Any, axis: AxisLike = None, *, where: Any = None, out: Any = None
     >>> nk.softmax([3.0, 3.0, 9.0], where=[True, True, False])
     array([0.5, 0.5, 0. ])
     """
-    return Arguments({"x": x, "where": where}, ("x",)).call(
-        _describe_normalised, ("softmax", as_axis(axis)), out
-    )
+    return dispatch(_describe_normalised, ("softmax", as_axis(axis)), {"x": x, "where": where}, ("x",), out)
 
 
 def log_softmax(x: Any, axis: AxisLike = None, *, where: Any = None, out: Any = None) -> Any:
@@ -105,8 +104,8 @@ def log_softmax(x: Any, axis: AxisLike = None, *, where: Any = None, out: Any = 
     >>> nk.log_softmax([0.0, -40.0])
     array([-4.24835426e-18, -4.00000000e+01])
     """
-    return Arguments({"x": x, "where": where}, ("x",)).call(
-        _describe_normalised, ("log_softmax", as_axis(axis)), out
+    return dispatch(
+        _describe_normalised, ("log_softmax", as_axis(axis)), {"x": x, "where": where}, ("x",), out
     )
 
 
