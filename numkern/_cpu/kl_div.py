@@ -8,8 +8,10 @@ from __future__ import annotations
 from math import inf
 
 from .compiler import inline
-from .simd import Vector, exp_scaled, full_like, log, select
+from .simd import Vector, any_lane, exp_nonpositive, exp_scaled, full_like, log, magnitude, select
 from .tiles import Kernel, entrywise, slicewise
+
+_ORDINARY = 87.0  # the exp of anything smaller is a normal number, even in float32
 
 
 @entrywise("out")
@@ -61,7 +63,9 @@ def _hvp_target(
 @inline
 def _times_p(factor: Vector, log_p: Vector) -> Vector:
     """`factor * exp(log_p)`, right also where the exp alone would underflow."""
-    return select(log_p == -inf, 0, exp_scaled(log_p, factor, 0))
+    if any_lane(~(magnitude(log_p) < _ORDINARY)):
+        return select(log_p == -inf, 0, exp_scaled(log_p, factor, 0))
+    return exp_nonpositive(log_p) * factor
 
 
 @entrywise("out")

@@ -30,7 +30,21 @@ from .simd import (
     select,
     two_sum,
 )
-from .tiles import Entries, Group, Kernel, entrywise, fold, highest, load, slicewise, summed
+from .tiles import (
+    Entries,
+    Group,
+    Kernel,
+    accumulate,
+    any_slice,
+    entrywise,
+    fold,
+    highest,
+    load,
+    new_sum,
+    slicewise,
+    summed,
+    total,
+)
 from .weighted_logsumexp import gap
 
 Three = tuple[Vector, Vector, Vector]
@@ -103,10 +117,11 @@ def _estimate(x_total: Vector, t_total: Vector, excess: Vector, t_scale: Vector,
     return estimate, shift, cancelled
 
 
-@summed("centred")
+@fold("centred")
 def _centred(
-    x: Vector,
-    t: Vector,
+    group: Group,
+    x: Entries,
+    t: Entries,
     x_peak: Vector,
     t_peak: Vector,
     x_scale: Vector,
@@ -115,15 +130,19 @@ def _centred(
     shift: Vector,
     cancelled: Vector,
 ) -> Vector:
-    if not any_lane(cancelled > 0):
-        return full_like(x, 0)
-    log_p, d = gap(t, t_peak) * beta, _difference(x, t, x_peak, t_peak, beta) - shift
-    near = magnitude(d) < 1
-    # In full range, because `p * d` may be a normal number where `p` is not.
-    weighted = select(
-        is_dropped(t, t_peak), 0, exp_scaled(log_p, select(near, exp_excess(d), -1 - d), 0) * t_scale
-    )
-    return select(near, weighted, _term(x, x_peak, beta) * x_scale + weighted)
+    """The second pass, which most slices skip."""
+    terms = new_sum(group, beta)
+    for step in range(group.steps if any_slice(group, cancelled > 0) else 0):
+        logit, target = load(group, x, step), load(group, t, step)
+        d = _difference(logit, target, x_peak, t_peak, beta) - shift
+        near = magnitude(d) < 1
+        # In full range, because `p * d` may be a normal number where `p` is not.
+        weighted = exp_scaled(gap(target, t_peak) * beta, select(near, exp_excess(d), -1 - d), 0) * t_scale
+        weighted = select(is_dropped(target, t_peak), 0, weighted)
+        terms = accumulate(
+            terms, step, select(near, weighted, _term(logit, x_peak, beta) * x_scale + weighted)
+        )
+    return total(group, terms)
 
 
 @slicewise("out")

@@ -20,11 +20,13 @@ from .simd import (
     exp_nonpositive,
     full_like,
     largest_like,
-    log1p,
+    log1p_moderate,
     magnitude,
     select,
 )
+from .simd.tracing import traced
 from .tiles import (
+    Along,
     Entries,
     Group,
     Kernel,
@@ -77,11 +79,15 @@ def hold_largest(held: Vector, others: Sum, step: int, term: Vector) -> tuple[Ve
     return at_least(held, term), accumulate(others, step, at_most(term, held))
 
 
-@inline
+@traced
 def total_without(group: Group, held: Vector, others: Sum, top: Vector) -> Vector:
     """The slice's sum with its largest term, `top`, left out once."""
+    if not isinstance(group, Along):  # the lane has held back just that term, or nothing
+        return total(group, others) + (held - top)
     ties = total(group, select(held == top, full_like(top, 1), 0))
-    return total(group, accumulate(others, 0, select(held == top, 0, held))) + (ties - 1) * top
+    return (
+        total(group, accumulate(others, group.steps.like(0), select(held == top, 0, held))) + (ties - 1) * top
+    )
 
 
 @inline
@@ -119,7 +125,7 @@ def normalise(group: Group, x: Entries, terms: Entries | None = None) -> Pair:
 
 @slicewise("out", "sign")
 def _value(peak: Vector, rest: Vector) -> Pair:
-    return peak + log1p(rest), select(rest >= 0, 1, rest + 1)
+    return select(rest < 0, -inf, peak + log1p_moderate(rest)), select(rest >= 0, 1, rest + 1)
 
 
 @slicewise("scale")
@@ -129,7 +135,7 @@ def _scale(rest: Vector) -> Vector:
 
 @slicewise("log_total")
 def _log_total(rest: Vector) -> Vector:
-    return log1p(rest)
+    return log1p_moderate(rest)
 
 
 @inline

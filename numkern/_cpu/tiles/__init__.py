@@ -9,6 +9,7 @@ A *bundle* is the slices that share tiles, and a *block* is one tile of a bundle
 """
 
 from .groups import (
+    Along,
     Entries,
     Group,
     Sum,
@@ -26,6 +27,7 @@ from .groups import (
 from .kernel import Kernel, entrywise, fold, scan, slicewise, summed
 
 __all__ = [
+    "Along",
     "Entries",
     "Group",
     "Kernel",

@@ -41,8 +41,11 @@ def slicewise(*makes: str) -> Decorator:
     return _stage(Kind.SLICEWISE, makes)
 
 
-def fold(*makes: str, merge: Callable[..., Any]) -> Decorator:
-    """Loops over a `Group`. `merge` takes an earlier block's results, then a later block's."""
+def fold(*makes: str, merge: Callable[..., Any] | None = None) -> Decorator:
+    """Loops over a `Group`.
+
+    `merge` takes an earlier block's results, then a later one's; by default they add.
+    """
     return _stage(Kind.FOLD, makes, skip=1, merge=merge)
 
 

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ..simd import Vector, at_least, fma, select
+from ..simd.target import REGISTER_BYTES
 from ..simd.tracing import traced
 from .groups import Along, Group
 
@@ -27,7 +28,11 @@ def _prefix(
     while reach < width:
         picks = [(lane & -reach) - 1 if lane & reach else width + lane for lane in range(width)]
         earlier = tuple(field.pick(picks, number) for field, number in zip(fields, identity, strict=True))
-        fields, reach = combine(earlier, fields), 2 * reach
+        combined = combine(earlier, fields)
+        if reach * fields[0].dtype.itemsize >= REGISTER_BYTES:  # whole registers then need no instruction
+            kept = [lane if lane & reach else width + lane for lane in range(width)]
+            combined = tuple(new.pick(kept, old) for new, old in zip(combined, fields, strict=True))
+        fields, reach = combined, 2 * reach
     return fields
 
 
