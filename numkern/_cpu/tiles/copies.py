@@ -64,7 +64,9 @@ def copy_routine(
     @traced
     def move_patch(ends: Any, line: Any, lane: Any) -> None:
         source, target = addresses(ends, line, lane)
-        prefetch_line(source + ends[0][1].ahead if inward else target + ends[1][1].ahead)
+        start, array = (source, ends[0][1]) if inward else (target, ends[1][1])
+        for k in range(height):
+            prefetch_line(start + array.ahead + k * array.lane_stride)
         if mirrored:  # a patch then starts in memory at its last number
             back = (breadth - 1) * stored.itemsize
             source, target = (source - back, target) if inward else (source, target - back)
