@@ -28,9 +28,9 @@ from .simd.values import INT64, Word, call_llvm
 SERIAL_BYTES = 96 * 1024
 
 
-# On a busy machine a region waits milliseconds for a thread that has no core. After a call that took
-# that much longer than one thread would have, calls stay serial for a multiple of the time lost.
-_STALL_SECONDS, _BACKING_OFF, _LONGEST_BACK_OFF = 1e-3, 20, 0.2
+# On a busy machine a region waits milliseconds for a thread that has no core. After such a stall, calls
+# that are short even on one thread stay serial for a multiple of the time lost.
+_SHORT_SECONDS, _STALL_SECONDS, _BACKING_OFF, _LONGEST_BACK_OFF = 5e-4, 2e-3, 20, 0.2
 _busy_until = 0.0
 
 # What a layout may depend on: unlike the number of threads, it is fixed for a machine.
@@ -105,18 +105,17 @@ def _launcher(
     def launch(arrays: tuple[Any, ...]) -> None:
         global _busy_until
         nonlocal quickest
-        start = perf_counter()
-        if start < _busy_until or not _region.acquire(False):
+        start, short = perf_counter(), threads * quickest < _SHORT_SECONDS
+        if (short and start < _busy_until) or not _region.acquire(False):
             return on_one(arrays)
         try:
             on_several(arrays)
         finally:
             _region.release()
         seconds = perf_counter() - start
-        if seconds < quickest:
-            quickest = seconds
-        elif (lost := seconds - threads * quickest) > _STALL_SECONDS:
-            _busy_until = start + seconds + min(_BACKING_OFF * lost, _LONGEST_BACK_OFF)
+        quickest = min(quickest, seconds)
+        if short and seconds > _STALL_SECONDS:
+            _busy_until = start + seconds + min(_BACKING_OFF * seconds, _LONGEST_BACK_OFF)
 
     return launch
 
