@@ -235,6 +235,11 @@ class TestComplex:
         assert value.dtype == "f8"
         assert_allclose(sign * np.exp(value), np.sum(b * np.exp(z), where=where), 1e-13)
 
+    def test_infinite_and_empty_sums(self):
+        z = np.array([[complex(inf, 2), 1], [complex(-inf, 1), -inf], [nan, 1j]])
+        assert_allclose(nk.logsumexp(z, 1), scipy.special.logsumexp(z, 1))
+        assert nk.logsumexp(np.empty(0, complex)) == -inf
+
     def test_result_near_zero(self):
         assert_allclose(nk.logsumexp([0, -40 + 1j]), np.exp(-40 + 1j), 1e-14)
 

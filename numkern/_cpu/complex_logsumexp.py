@@ -66,7 +66,7 @@ def _logsumexp(job: int, arrays: int, start: int, stop: int) -> int:
     for row in range(start, stop):
         peak, log_total = _normalise(x, b, row * length, (row + 1) * length)
         value = peak + log_total
-        out[row] = complex(value.real, 0.0 if value.real == -math.inf else _wrapped(value.imag))
+        out[row] = complex(value.real, _wrapped(value.imag))
     return 0
 
 
@@ -79,6 +79,14 @@ def _log_softmax(job: int, arrays: int, start: int, stop: int) -> int:
             gap = 0j if x[k] == peak else x[k] - peak
             out[k] = complex(-math.inf) if _is_dropped(x[k], b[k]) else gap - log_total
     return 0
+
+
+def _redo_infinite(x: np.ndarray, b: np.ndarray, values: np.ndarray) -> None:
+    """The phase of an infinite sum is a convention: C99's, which the plain formula follows."""
+    rows = np.flatnonzero(~np.isfinite(values))
+    terms = np.exp(x[rows])
+    terms = np.where(b[rows] == 0, 0, np.where(b[rows] == 1, terms, b[rows] * terms))
+    values[rows, 0] = np.log(terms.sum(1))
 
 
 def _with_sign(value: np.ndarray) -> dict[str, np.ndarray]:
@@ -112,6 +120,10 @@ class _RowKernel:
             x[...], b[...] = views["x"], np.where(views.get("where", True), views.get("b", 1), 0)
             run((x, b, result))
             with np.errstate(all="ignore"):
+                if per_slice:
+                    _redo_infinite(
+                        *(array.reshape(work.slices, length) for array in (x, b)), result.reshape(-1, 1)
+                    )
                 for name, values in self._finish(result).items():
                     views[name][...] = values
 
