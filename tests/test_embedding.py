@@ -304,3 +304,16 @@ def test_what_has_no_derivative(table):
         nk.linearize(nk.embedding, [0], [[1j]])
     with pytest.raises(ValueError, match="sparse"):
         nk.linearize(nk.embedding, [0], table, sparse=True).vjp(out=table)
+
+
+def test_sparse_concerns_only_the_tables_gradient():
+    table, out = np.array([[1.0, 2], [3, 4]]), np.empty((1, 2))
+    options = {"mode": "sum", "per_sample_weights": [[1.0, 1]], "sparse": True}
+    nk.linearize(nk.embedding_bag, [[0, 1]], table, **options, wrt="per_sample_weights").vjp(out=out)
+    assert out.tolist() == [[3, 7]]
+    with pytest.raises(TypeError, match="toarray"):
+        np.asarray(nk.linearize(nk.embedding_bag, [[0, 1]], table, **options).vjp())
+
+
+def test_indices_may_be_integer_objects():
+    assert nk.embedding(np.array([1, 0], object), [[1.0], [2.0]]).tolist() == [[2], [1]]

@@ -41,6 +41,8 @@ def _numpy_array(name: str, value: Any) -> np.ndarray:
     for item in array.flat:
         if not isinstance(item, numbers.Number | np.bool_):
             raise TypeError(f"{name} must hold numbers, not {type(item).__name__}")
+    if all(isinstance(item, int | np.integer) and abs(int(item)) < 2**63 for item in array.flat):
+        return array.astype(np.int64)  # they may be indices
     is_complex = any(isinstance(item, complex | np.complexfloating) for item in array.flat)
     try:
         return array.astype(complex if is_complex else float)

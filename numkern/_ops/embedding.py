@@ -250,8 +250,8 @@ class _TableRule(Rule):
         arguments = self._with(self._with_runs(arguments), "run owners", indexing.describe_owners, True)
         return self._with_factors(arguments, weights, "hits", "run owners")
 
-    def _check_out(self, out: Any) -> None:
-        if self._sparse and out is not None:
+    def _check_out(self, name: str, out: Any) -> None:
+        if self._sparse and name == "weight" and out is not None:
             raise ValueError(
                 "out cannot be used with sparse=True: the number of rows is not known beforehand"
             )
@@ -304,7 +304,7 @@ class _LookupRule(_TableRule):
         return arguments.call(_describe_gather, (self._lookups, "weight"), out)
 
     def vjp(self, arguments: Arguments, name: str, out: Any) -> Any:
-        self._check_out(out)
+        self._check_out(name, out)
         return self._table_gradient(self._checked(arguments), Pool("g", ""), out)
 
     def jvp(self, arguments: Arguments, out: Any) -> Any:
@@ -314,7 +314,7 @@ class _LookupRule(_TableRule):
         return arguments.call(_describe_gather, (self._lookups, tangent("weight")), out)
 
     def hvp(self, arguments: Arguments, name: str, out: Any) -> Any:
-        self._check_out(out)
+        self._check_out(name, out)
         return self._table_gradient(self._checked(arguments), None, out)
 
 
@@ -380,11 +380,11 @@ class _BagRule(_TableRule):
         return self._table_gradient(arguments, Pool("g", "bag owners", factors, winners="winners"), out)
 
     def vjp(self, arguments: Arguments, name: str, out: Any) -> Any:
-        self._check_out(out)
+        self._check_out(name, out)
         return self._backward(arguments, name, "weight", _SAMPLE, out)
 
     def hvp(self, arguments: Arguments, name: str, out: Any) -> Any:
-        self._check_out(out)
+        self._check_out(name, out)
         if name == "weight" and tangent(_SAMPLE) not in arguments.arrays:
             return self._table_gradient(self._checked(arguments), None, out)
         return self._backward(arguments, name, tangent("weight"), tangent(_SAMPLE), out)

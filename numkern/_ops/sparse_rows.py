@@ -43,6 +43,9 @@ class SparseRows:
     values: Any
     shape: tuple[int, ...]
 
+    def __array__(self, *args: Any, **options: Any) -> Any:
+        raise TypeError("SparseRows does not become a dense array implicitly; call its toarray()")
+
     def toarray(self) -> Any:
         """The whole table, as the same kind of array as `values`. Repeated rows are summed."""
         arguments = Arguments({"values": self.values, "rows": self.rows}, ("values", "rows"))
