@@ -25,7 +25,7 @@ from .simd.tracing import traced
 from .simd.values import INT64, Word, call_llvm
 
 # Under this many bytes through an exp, a second thread saves less than waking it costs.
-SERIAL_BYTES = 96 * 1024
+SERIAL_BYTES = 128 * 1024
 
 
 # On a busy machine a region waits milliseconds for a thread that has no core. After such a stall, calls
