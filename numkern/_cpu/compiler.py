@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import inspect
 import os
 from collections.abc import Callable, Iterator
@@ -59,6 +60,7 @@ class Routine(NamedTuple):
 _loaded: dict[str, CompileResult] = {}  # also keeps the code alive
 
 
+@functools.cache
 def routine(
     function: Callable[..., int], *variant: object, from_python: bool = False, parallel: bool = False
 ) -> Routine:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import array
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -23,10 +24,11 @@ class Table:
     """Rows of 64-bit integers at a fixed address. A cell may be another table, which it then keeps alive."""
 
     def __init__(self, rows: Iterable[Iterable[int | Table]]) -> None:
-        self._rows = [list(row) for row in rows]
-        cells = [[cell.address if isinstance(cell, Table) else cell for cell in row] for row in self._rows]
-        self._array = np.array(cells, np.int64)
-        self.address: int = self._array.ctypes.data
+        self._cells = [cell for row in rows for cell in row]
+        self._array = array.array(
+            "q", [cell.address if isinstance(cell, Table) else cell for cell in self._cells]
+        )
+        self.address: int = self._array.buffer_info()[0]
 
 
 def record(*fields: str) -> np.dtype:
@@ -99,5 +101,5 @@ def array_data(arrays: Any, index: Any) -> Any:
     offsets are part of the ABI. Passing arrays as Numba arguments instead would compile once for each
     dtype, rank, layout and flag.
     """
-    array = read_word(arrays + tuple.__basicsize__ + index * WORD)
-    return read_word(array + object.__basicsize__)
+    item = read_word(arrays + tuple.__basicsize__ + index * WORD)
+    return read_word(item + object.__basicsize__)
