@@ -121,9 +121,8 @@ class _RowKernel:
             run((x, b, result))
             with np.errstate(all="ignore"):
                 if per_slice:
-                    _redo_infinite(
-                        *(array.reshape(work.slices, length) for array in (x, b)), result.reshape(-1, 1)
-                    )
+                    rows = work.slices, length
+                    _redo_infinite(x.reshape(rows), b.reshape(rows), result.reshape(-1, 1))
                 for name, values in self._finish(result).items():
                     views[name][...] = values
 
