@@ -31,15 +31,26 @@ def _is_a(value: Any, module: str, name: str) -> bool:
     return isinstance(value, getattr(sys.modules.get(module), name, ()))
 
 
+def _refuse_traced(name: str, value: Any) -> None:
+    if _is_a(value, "autograd.tracer", "Box"):
+        raise TypeError(
+            f"{name} is being traced by autograd; use the functions in numkern.autograd"
+        ) from None
+    for item in value if isinstance(value, list | tuple) else ():
+        _refuse_traced(name, item)
+
+
 def _numpy_array(name: str, value: Any) -> np.ndarray:
     try:
         array = np.asarray(value)
     except ValueError as error:
+        _refuse_traced(name, value)
         raise ValueError(f"{name} is not a regular array: {error}") from None
     if array.dtype.kind != "O":
         return array
     for item in array.flat:
         if not isinstance(item, numbers.Number | np.bool_):
+            _refuse_traced(name, item)
             raise TypeError(f"{name} must hold numbers, not {type(item).__name__}")
     if all(isinstance(item, int | np.integer) and abs(int(item)) < 2**63 for item in array.flat):
         return array.astype(np.int64)  # they may be indices
@@ -101,6 +112,7 @@ def identify(name: str, value: Any) -> Found:
         return Found(_numpy_array(name, value), CPU, is_view=value.dtype.kind != "O")
     if _is_a(value, "dask.array", "Array"):
         raise TypeError(f"{name} is a Dask array; use the functions in numkern.dask")
+    _refuse_traced(name, value)
     namespace = _namespace_of(name, value)
     if (found := on_gpu(name, value, namespace)) is not None:
         array, gpu = found

@@ -1,0 +1,52 @@
+"""The array ops."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import autograd.numpy as anp
+
+import numkern as nk
+
+from ._tracing import call, is_traced, traced_among, untraced
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def _differentiable(op: F, run: Callable[[Any, dict[str, Any]], Any] = call) -> F:
+    signature = inspect.signature(op)
+
+    @functools.wraps(op)
+    def differentiable(*args: Any, **options: Any) -> Any:
+        if not is_traced([*args, *options.values()]):
+            return op(*args, **options)
+        return run(op, signature.bind(*args, **options).arguments)
+
+    differentiable.__module__ = "numkern.autograd"
+    return cast(F, differentiable)
+
+
+def _call_with_sign(op: Callable[..., Any], arguments: dict[str, Any]) -> Any:
+    """A sign is constant wherever the value has a derivative, so it can go into the weights."""
+    if not arguments.get("return_sign"):
+        return call(op, arguments)
+    traced = traced_among(arguments)
+    arguments = arguments | traced
+    sign = op(**arguments | untraced(traced) | {"keepdims": True, "out": None})[1]
+    if (b := arguments.get("b")) is not None:
+        arguments["b"] = anp.multiply(b, sign)
+    value = call(op, arguments | {"return_sign": False})
+    return value, sign.reshape(value.shape)[()]
+
+
+logsumexp = _differentiable(nk.logsumexp, _call_with_sign)
+softmax = _differentiable(nk.softmax)
+log_softmax = _differentiable(nk.log_softmax)
+logcumsumexp = _differentiable(nk.logcumsumexp)
+kl_div = _differentiable(nk.kl_div)
+kl_div_logits = _differentiable(nk.kl_div_logits)
+embedding = _differentiable(nk.embedding)
+embedding_bag = _differentiable(nk.embedding_bag)

@@ -1,0 +1,135 @@
+"""A `Linearization` as one autograd primitive, whose derivatives are that primitive again.
+
+The derivative of order `k` is a form with `k + 1` slots, and is linear in each: first a cotangent, then
+`k` tangents. Filling all but one gives an array for the open one. Differentiating by a slot keeps the
+order, and differentiating by the point adds a slot.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import autograd.builtins
+import autograd.numpy as anp
+import numpy as np
+from autograd.extend import Box, defjvp_argnums, defvjp_argnums, primitive, vspace
+from autograd.tracer import getval
+
+from .. import Linearization, SparseRows, linearize
+
+Slots = tuple[Any, ...]  # None is the open one; a tangent is a tuple with an array for each traced argument
+
+
+def is_traced(value: Any) -> bool:
+    return isinstance(value, Box) or (isinstance(value, list | tuple) and any(map(is_traced, value)))
+
+
+def traced_among(arguments: dict[str, Any]) -> dict[str, Any]:
+    """The arguments that autograd is following, with sequences made arrays."""
+    return {
+        name: anp.array(value) if isinstance(getval(value), list | tuple) else value
+        for name, value in arguments.items()
+        if is_traced(value)
+    }
+
+
+def untraced(arguments: dict[str, Any]) -> dict[str, Any]:
+    return {name: getval(value) for name, value in arguments.items()}
+
+
+def call(f: Callable[..., Any], arguments: dict[str, Any], parameters: dict[str, Any] | None = None) -> Any:
+    """`f(**arguments)`, differentiable by its arguments and by the traced `parameters` that it holds."""
+    traced = traced_among(arguments)
+    arguments = arguments | untraced(traced)
+    traced |= parameters or {}
+    if not traced:
+        return f(**arguments)
+    if arguments.get("out") is not None:
+        raise ValueError(f"out cannot be used while autograd traces {', '.join(traced)}")
+    linear = linearize(f, wrt=tuple(traced), **arguments)
+    return _derivative(_Point(f.__name__, linear, len(traced)), *traced.values(), None)
+
+
+class _Point(NamedTuple):
+    op: str
+    linear: Linearization
+    size: int  # how many arguments are traced
+
+    def split(self, operands: tuple[Any, ...]) -> tuple[tuple[Any, ...], Slots]:
+        """The traced arguments, and the slots."""
+        return operands[: self.size], operands[self.size :]
+
+
+def _dense(gradients: tuple[Any, ...]) -> tuple[Any, ...]:
+    return tuple(each.toarray() if isinstance(each, SparseRows) else each for each in gradients)
+
+
+def _second_tangent(linear: Linearization, v: tuple[Any, ...], w: tuple[Any, ...]) -> Any:
+    """The derivative of `jvp(v)` along `w`. It is the transpose of `hvp`, so it takes one for each entry."""
+    with np.errstate(all="ignore"):
+        # NaN from the other entries' inputs must be left out of the sums, so these say where it belongs.
+        undefined = np.isnan(linear.jvp(v)) | np.isnan(linear.jvp(w))
+        result, unit = np.full_like(linear.value, np.nan), np.zeros_like(linear.value)
+        for index in map(tuple, np.argwhere(~undefined)):
+            unit[index] = 1
+            result[index] = sum(map(np.nansum, map(np.multiply, _dense(linear.hvp(unit, v)), w)))
+            unit[index] = 0
+    return result[()]
+
+
+@primitive
+def _derivative(point: _Point, *operands: Any) -> Any:
+    """The traced arguments are here only for autograd to see: `point` already holds their values."""
+    linear, (g, *tangents) = point.linear, point.split(operands)[1]
+    if len(tangents) > 2:
+        raise NotImplementedError(f"{point.op} has no derivatives beyond the second order")
+    match g, [v for v in tangents if v is not None]:
+        case None, []:
+            return linear.value
+        case None, [v]:
+            return linear.jvp(v)
+        case None, [v, w]:
+            return _second_tangent(linear, v, w)
+        case _, []:
+            return _dense(linear.vjp(g))
+        case _, given:
+            return _dense(linear.hvp(g, *given))
+
+
+def _replaced(slots: Slots, position: int, value: Any) -> Slots:
+    return *slots[:position], value, *slots[position + 1 :]
+
+
+def _backward(numbers: tuple[int, ...], result: Any, given: tuple[Any, ...], options: Any) -> Any:
+    point, positions = given[0], [number - 1 for number in numbers]
+    arguments, slots = point.split(given[1:])
+
+    def gradients(cotangent: Any) -> list[Any]:
+        filled = tuple(cotangent if slot is None else slot for slot in slots)
+        by_point = _derivative(point, *arguments, *filled, None) if positions[0] < point.size else ()
+        return [
+            by_point[k]
+            if k < point.size
+            else _derivative(point, *arguments, *_replaced(filled, k - point.size, None))
+            for k in positions
+        ]
+
+    return gradients
+
+
+def _forward(
+    numbers: tuple[int, ...], tangents: Any, result: Any, given: tuple[Any, ...], options: Any
+) -> Any:
+    point, moved = given[0], {number - 1: v for number, v in zip(numbers, tangents, strict=True)}
+    arguments, slots = point.split(given[1:])
+    variants = [_replaced(slots, k - point.size, v) for k, v in moved.items() if k >= point.size]
+    if min(moved) < point.size:
+        direction = [moved[k] if k in moved else vspace(x).zeros() for k, x in enumerate(arguments)]
+        variants.append((*slots, autograd.builtins.tuple(direction)))
+    return functools.reduce(vspace(result).add, [_derivative(point, *arguments, *each) for each in variants])
+
+
+defvjp_argnums(_derivative, _backward)
+defjvp_argnums(_derivative, _forward)
