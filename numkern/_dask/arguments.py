@@ -1,0 +1,108 @@
+"""The arguments of one call: read and checked without computing anything, then chunked alike."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterable
+from typing import Any
+
+import dask.array as da
+import numpy as np
+from dask.array.utils import meta_from_array
+from dask.base import is_dask_collection
+
+from .._dispatch.devices import CPU
+from .._dispatch.dtypes import check_numeric
+from .._dispatch.kinds import identify
+
+Sizes = tuple[Any, ...]  # of the chunks along one axis; NaN where Dask does not know them
+Chunks = tuple[Sizes, ...]
+
+
+def refuse_out(out: Any) -> None:
+    if out is not None:
+        raise ValueError("out cannot be used with a lazy result; write it with result.store(out)")
+
+
+def _in_memory(name: str, value: Any) -> np.ndarray:
+    found = identify(name, value)
+    if found.device not in (None, CPU):
+        raise TypeError(f"{name} is on {found.device}, but numkern.dask takes only arrays on the CPU")
+    array: np.ndarray = found.array
+    return array
+
+
+def _read(name: str, value: Any) -> Any:
+    if type(value) in (float, int, bool, complex):  # as an array it would take part in promotion
+        return value
+    if not is_dask_collection(value):
+        return _in_memory(name, value)
+    array = da.asanyarray(value)
+    check_numeric(name, array.dtype)
+    _in_memory(name, meta_from_array(array))
+    return array
+
+
+def read(given: dict[str, Any], required: tuple[str, ...]) -> dict[str, Any]:
+    """Dask arrays, NumPy arrays and numbers. None is left out, unless it is `required`."""
+    return {
+        name: _read(name, value) for name, value in given.items() if value is not None or name in required
+    }
+
+
+def _stand_in(array: Any) -> Any:
+    if not isinstance(array, da.Array):
+        return array
+    return np.broadcast_to(np.zeros((), array.dtype), [1 if math.isnan(n) else n for n in array.shape])
+
+
+def stand_ins(arrays: dict[str, Any]) -> dict[str, Any]:
+    """Arrays of the same shapes and dtypes that take no memory, for the plain ops' checks."""
+    return {name: _stand_in(array) for name, array in arrays.items()}
+
+
+def require_sizes(name: str, shape: Iterable[Any]) -> None:
+    if any(map(math.isnan, shape)):
+        raise ValueError(f"the chunk sizes of {name} are needed here; call compute_chunk_sizes() first")
+
+
+def _common_sizes(axes: dict[str, Sizes], lazy: set[str]) -> Sizes:
+    """Chunks for one axis that end wherever any Dask array's do."""
+    axes = {name: sizes for name, sizes in axes.items() if sum(sizes) != 1}
+    unknown = [name for name, sizes in axes.items() if math.isnan(sum(sizes))]
+    if unknown and (len(unknown) < len(axes) or len(set(map(len, axes.values()))) > 1):
+        require_sizes(unknown[0], axes[unknown[0]])
+    choices = [sizes for name, sizes in axes.items() if name in lazy] or [*axes.values()] or [(1,)]
+    if unknown or len(set(choices)) == 1:
+        return choices[0]
+    ends = sorted({0, *itertools.chain.from_iterable(map(itertools.accumulate, choices))})
+    return tuple(stop - start for start, stop in itertools.pairwise(ends)) or (0,)
+
+
+def chunks_of(array: Any) -> Chunks:
+    return array.chunks if isinstance(array, da.Array) else tuple((extent,) for extent in np.shape(array))
+
+
+def common_chunks(arrays: dict[str, Any], cores: dict[str, int] | None = None) -> Chunks:
+    """The chunks of the arrays' broadcast shape, without the last `cores[name]` axes of each."""
+    lazy = {name for name, array in arrays.items() if isinstance(array, da.Array)}
+    backwards = {name: chunks_of(array)[::-1][(cores or {}).get(name, 0) :] for name, array in arrays.items()}
+    return tuple(
+        _common_sizes({name: chunks[k] for name, chunks in backwards.items() if k < len(chunks)}, lazy)
+        for k in reversed(range(max(map(len, backwards.values()))))
+    )
+
+
+def chunked_as(array: Any, chunks: Chunks, core: int = 0) -> Any:
+    """A Dask array whose blocks line up with `chunks`. Broadcast axes and the last `core` are one chunk."""
+    shape = np.shape(array)
+    outer = len(shape) - core
+    wanted = tuple(
+        (extent,) if extent == 1 or k >= outer else chunks[k - outer] for k, extent in enumerate(shape)
+    )
+    if not isinstance(array, da.Array):
+        return da.from_array(np.asarray(array), wanted)
+    if array.size == 0:  # which `rechunk` may leave as it is
+        return da.empty(shape, dtype=array.dtype, chunks=wanted)
+    return array.rechunk({k: sizes for k, sizes in enumerate(wanted) if not math.isnan(shape[k])})

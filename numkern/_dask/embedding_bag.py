@@ -1,0 +1,151 @@
+"""embedding_bag: a task pools one block of indices from one block of the table, and a tree joins the pools.
+
+The tasks' grid has four axes: bags, entries, rows and columns.
+"""
+
+from __future__ import annotations
+
+import itertools
+from functools import partial
+from math import inf
+from typing import Any, NamedTuple
+
+import dask.array as da
+import numpy as np
+
+import numkern as nk
+
+from .._dispatch.dtypes import precision_for
+from .arguments import Chunks, chunked_as, common_chunks, read, refuse_out, require_sizes
+from .graphs import Placed, collapsed, merged, per_block, trailing, without
+from .table import Rows, Table, checked_dtype, starts_of
+
+_BAGS, _ENTRIES, _ROWS = range(3)
+_POOLED = _ENTRIES, _ROWS
+
+
+def embedding_bag(
+    indices: Any,
+    weight: Any,
+    offsets: Any = None,
+    *,
+    mode: str = "mean",
+    per_sample_weights: Any = None,
+    padding_idx: int | None = None,
+    scale_grad_by_freq: bool = False,
+    sparse: bool = False,
+    out: Any = None,
+) -> Any:
+    """`numkern.embedding_bag` as a lazy Dask array. A bag may span any number of chunks.
+
+    Keep `offsets` in memory if they fit. As a Dask array, each of their chunks must meet each of `indices`.
+    """
+    refuse_out(out)
+    given = {"indices": indices, "weight": weight, "offsets": offsets}
+    arrays = read(given | {"per_sample_weights": per_sample_weights}, ("indices", "weight"))
+    if offsets is not None:
+        for name, array in arrays.items():
+            require_sizes(name, np.shape(array))
+    flags = {"scale_grad_by_freq": scale_grad_by_freq, "sparse": sparse}
+    dtype = checked_dtype(nk.embedding_bag, arrays, mode=mode, padding_idx=padding_idx, **flags)
+    pooling = _Pooling(Table(arrays.pop("weight"), padding_idx), mode, dtype)
+    offsets = arrays.pop("offsets", None)
+    chunks = common_chunks(arrays)
+    entries = {name: chunked_as(array, chunks) for name, array in arrays.items()}
+    if offsets is None:
+        return pooling.pool(trailing(entries, 2), chunks)
+    if isinstance(offsets, da.Array) and offsets.size:
+        return pooling.pool_runs(entries, offsets)
+    return pooling.pool_known_runs(entries, offsets if offsets.size else np.zeros(0, int))
+
+
+class _Pooling(NamedTuple):
+    table: Table
+    mode: str
+    dtype: np.dtype
+
+    def pool(self, placed: Placed, chunks: Chunks) -> Any:
+        pool = partial(_pool, self.table.rows, self.mode, precision_for(self.dtype))
+        grid = collapsed(chunks + self.table.chunks, _POOLED)
+        pools = per_block(pool, placed | self.table.placed(_ROWS), grid)
+        pools = merged(pools, partial(_merge_pools, self.mode), _POOLED)
+        values = per_block(partial(_value, self.mode), trailing({"pool": pools}, 4), pools.chunks, self.dtype)
+        return without(values, _POOLED)
+
+    def pool_runs(self, entries: dict[str, Any], offsets: Any) -> Any:
+        """Each block of offsets is checked, and meets each block of entries."""
+        length, (sizes,) = len(entries["indices"]), entries["indices"].chunks
+        bags = (tuple(size for size in offsets.chunks[0] if size),)
+        starts = chunked_as(offsets, bags)
+        ends = da.concatenate([starts[1:].astype(np.int64), np.array([length])]).rechunk(bags)
+        given = trailing({"starts": starts, "ends": ends, "first_bag": starts_of(bags[0])}, 1)
+        placed: Placed = {name: (array, (_ENTRIES,)) for name, array in entries.items()}
+        placed["first_entry"] = starts_of(sizes), (_ENTRIES,)
+        placed["bounds"] = per_block(partial(_bounds, length), given, bags), (_BAGS,)
+        return self.pool(placed, (*bags, sizes))
+
+    def pool_known_runs(self, entries: dict[str, Any], offsets: np.ndarray) -> Any:
+        """The bags that start in one block of entries are pooled together, from the blocks they reach."""
+        if not len(offsets):
+            return da.empty((0, sum(self.table.chunks[1])), dtype=self.dtype)
+        length, (sizes,) = len(entries["indices"]), entries["indices"].chunks
+        bounds = _bounds(length, offsets, np.append(offsets[1:].astype(np.int64), length), 0)
+        cuts = np.unique([0, *np.searchsorted(bounds[:-1], np.cumsum(sizes[:-1])), len(offsets)])
+        groups = []
+        for first, last in itertools.pairwise(cuts):
+            reached = {name: array[bounds[first] : bounds[last]] for name, array in entries.items()}
+            groups.append(self.pool_runs(reached, da.from_array(bounds[first:last] - bounds[first], -1)))
+        return da.concatenate(groups)
+
+
+def _bounds(length: int, starts: np.ndarray, ends: np.ndarray, first_bag: Any) -> np.ndarray:
+    """Where some neighbouring bags start, and where the last of them ends."""
+    if first_bag == 0 and starts[0] != 0:
+        raise ValueError(f"offsets must start at 0, not {starts[0]}")
+    if starts.max() > length:
+        raise ValueError(f"offsets holds {starts.max()}, which is past the end of {length} indices")
+    if len(falls := np.flatnonzero(ends < starts)):
+        raise ValueError(f"offsets must never fall, but {ends[falls[0]]} comes after {starts[falls[0]]}")
+    return np.append(starts.astype(np.int64), ends[-1])
+
+
+class _Pool(NamedTuple):
+    value: Any  # the sum or the maximum
+    entries: Any
+
+
+def _pool(
+    rows: Rows,
+    mode: str,
+    precision: np.dtype,
+    indices: np.ndarray,
+    weight: np.ndarray,
+    first_row: np.ndarray,
+    per_sample_weights: np.ndarray | None = None,
+    bounds: Any = None,
+    first_entry: Any = 0,
+) -> _Pool:
+    if bounds is None:
+        bounds = np.arange(len(indices) + 1) * indices.shape[1]
+    bounds = np.clip(bounds - first_entry, 0, indices.size)
+    reached = slice(bounds[0], bounds[-1])
+    held, picks = rows.held(indices.ravel()[reached], weight, first_row)
+    bounds = np.append(0, np.cumsum(held))[bounds - bounds[0]]
+    factors = None
+    if per_sample_weights is not None:
+        factors = per_sample_weights.ravel()[reached][held].astype(precision)
+    elif mode != "max" and weight.dtype.itemsize < 4:  # or the part's sum would be rounded to a half dtype
+        factors = np.ones(len(picks), precision)
+    kind = "max" if mode == "max" else "sum"
+    value = nk.embedding_bag(picks, weight, bounds[:-1], mode=kind, per_sample_weights=factors)
+    return _Pool(value[:, None, None], np.diff(bounds)[:, None, None, None])
+
+
+def _merge_pools(mode: str, parts: _Pool) -> _Pool:
+    if mode == "max":
+        return _Pool(np.where(parts.entries > 0, parts.value, -inf).max(0), parts.entries.sum(0))
+    return _Pool(parts.value.sum(0, np.result_type(parts.value, np.float64)), parts.entries.sum(0))
+
+
+def _value(mode: str, pool: _Pool) -> Any:
+    return np.where(pool.entries == 0, 0, pool.value / pool.entries if mode == "mean" else pool.value)

@@ -1,0 +1,97 @@
+"""The two shapes of graph that the ops are made of: a task for each block, and a tree over blocks."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import dask.array as da
+import numpy as np
+from dask.core import flatten
+from dask.utils import funcname
+
+from .arguments import Chunks
+
+Axes = tuple[int, ...]
+Placed = dict[str, tuple[Any, Sequence[int]]]  # Dask arrays, each with the result's axes that it lies along
+
+
+def _run(f: Callable[..., Any], names: tuple[str, ...], dtype: np.dtype | None, *blocks: Any) -> Any:
+    with np.errstate(all="ignore"):
+        result = f(**dict(zip(names, blocks, strict=True)))
+        return result if dtype is None else result.astype(dtype, copy=False)
+
+
+def trailing(arrays: dict[str, Any], ndim: int) -> Placed:
+    """Arrays placed as broadcasting places them."""
+    return {name: (array, range(ndim - array.ndim, ndim)) for name, array in arrays.items()}
+
+
+def per_block(f: Callable[..., Any], placed: Placed, chunks: Chunks, dtype: np.dtype | None = None) -> Any:
+    """`f(**blocks)` for each block of `chunks`, with no warnings. Without a `dtype` it may return any object.
+
+    An array's axis that the result lacks must be one chunk.
+    """
+    axes = range(len(chunks))
+    reached = {axis for _, place in placed.values() for axis in place}
+    return da.blockwise(
+        partial(_run, f, tuple(placed), dtype),
+        tuple(axes),
+        *(part for array, place in placed.values() for part in (array, tuple(place))),
+        token=funcname(f).lstrip("_"),
+        adjust_chunks=dict(enumerate(chunks)),
+        new_axes={axis: chunks[axis] for axis in axes if axis not in reached},
+        align_arrays=False,
+        concatenate=True,
+        meta=np.empty((0,) * len(chunks), dtype),
+    )
+
+
+def collapsed(chunks: Chunks, axes: Axes) -> Chunks:
+    """The chunks of a result with one entry for each block along `axes`."""
+    return tuple((1,) * len(sizes) if k in axes else sizes for k, sizes in enumerate(chunks))
+
+
+def _unchanged(state: Any, **_: Any) -> Any:
+    return state
+
+
+def _merge_parts(merge: Callable[[Any], Any], parts: Any, computing_meta: bool = False, **_: Any) -> Any:
+    if computing_meta:
+        return parts
+    states = list(flatten([parts]))
+    with np.errstate(all="ignore"):
+        if isinstance(states[0], tuple):
+            return merge(type(states[0])(*map(np.stack, zip(*states, strict=True))))
+        return merge(np.stack(states))
+
+
+def merged(states: Any, merge: Callable[[Any], Any], axes: Axes) -> Any:
+    """The blocks along `axes` merged into one, a few at a time.
+
+    A state is an array, or a named tuple of arrays. `merge` gets some, stacked along a new first axis.
+    """
+    step = partial(_merge_parts, merge)
+    return da.reduction(
+        states,
+        _unchanged,
+        step,
+        axes,
+        keepdims=True,
+        dtype=states.dtype,
+        name=funcname(merge).lstrip("_"),
+        concatenate=False,
+    )
+
+
+def _squeeze(block: Any, axes: Axes) -> Any:
+    return np.squeeze(block, axes)[()]
+
+
+def without(array: Any, axes: Axes) -> Any:
+    """An array without some axes of length 1."""
+    kept = [k for k in range(array.ndim) if k not in axes]
+    place = [kept.index(k) if k in kept else array.ndim + k for k in range(array.ndim)]
+    chunks = tuple(array.chunks[k] for k in kept)
+    return per_block(partial(_squeeze, axes=axes), {"block": (array, place)}, chunks, array.dtype)

@@ -1,0 +1,20 @@
+"""The ops on Dask arrays: the same names and arguments, with a lazy Dask array as each result."""
+
+from ._dask.embedding import embedding
+from ._dask.embedding_bag import embedding_bag
+from ._dask.kl_div import kl_div
+from ._dask.kl_div_logits import kl_div_logits
+from ._dask.logcumsumexp import logcumsumexp
+from ._dask.logsumexp import logsumexp
+from ._dask.softmax import log_softmax, softmax
+
+__all__ = [
+    "embedding",
+    "embedding_bag",
+    "kl_div",
+    "kl_div_logits",
+    "log_softmax",
+    "logcumsumexp",
+    "logsumexp",
+    "softmax",
+]
