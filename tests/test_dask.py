@@ -138,6 +138,20 @@ def test_no_task_holds_a_whole_slice(op):
     assert max(largest) < x.nbytes / 10
 
 
+@pytest.mark.parametrize("reverse", [False, True])
+def test_the_scan_is_parallel_and_streams(reverse):
+    x, held, depths = da.arange(200_000.0, chunks=1000), [], {}
+
+    def measure(key, graph, state):
+        held.append(sum(block.nbytes for block in state["cache"].values()))
+        depths[key] = 1 + max((depths.get(each, 0) for each in state["dependencies"][key]), default=0)
+
+    with Callback(pretask=measure):
+        nkd.logcumsumexp(x, reverse=reverse).max().compute(scheduler="sync")
+    assert max(held) < x.nbytes / 5
+    assert max(depths.values()) < 25
+
+
 class TestAccuracy:
     @pytest.mark.parametrize("chunks", [1, 2], ids=["apart", "together"])
     def test_results_near_zero(self, chunks, dtype):

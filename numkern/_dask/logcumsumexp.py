@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from functools import partial
 from math import inf
 from typing import Any
 
 import dask.array as da
 import numpy as np
+from dask.base import tokenize
+from dask.highlevelgraph import HighLevelGraph
 
 import numkern as nk
 
@@ -41,26 +44,41 @@ def _block_total(x: np.ndarray, axis: tuple[int]) -> Any:
     return widened(nk.logsumexp(x, axis, keepdims=True))
 
 
-def _own_total(total: np.ndarray, **_: Any) -> np.ndarray:
-    return total
+def _add(*totals: np.ndarray) -> Any:
+    return nk.logsumexp(np.stack(totals), 0)
 
 
-def _empty_sum(total: np.ndarray, **_: Any) -> np.ndarray:
+def _empty_sum(total: np.ndarray) -> np.ndarray:
     return np.full_like(total, -inf)
 
 
-def _add(first: np.ndarray, second: np.ndarray) -> Any:
-    with np.errstate(all="ignore"):
-        return np.logaddexp(first, second)
+def _runs_before(end: int, start: int = 0) -> Iterator[int]:
+    """The ends of the runs that cover the blocks from `start` to `end`.
+
+    As in a Fenwick tree, the run that ends at `n` is as long as the lowest bit of `n`.
+    """
+    while end > start:
+        yield end
+        end -= end & -end
 
 
 def _carries(totals: Any, axis: int, reverse: bool) -> Any:
-    """The exclusive scan of blocks of one entry. No carry waits for a later block, so the scan can stream."""
-    order = (slice(None),) * axis + (slice(None, None, -1 if reverse else 1),)
-    carries = da.reductions.cumreduction(
-        _empty_sum, _add, -inf, totals.blocks[order], axis, totals.dtype, method="blelloch", preop=_own_total
+    """For each block, the sum of those before it, in a graph of logarithmic depth.
+
+    Dask's own parallel scan is scheduled so that over half of the input waits in memory. This one streams.
+    """
+    carry, run = (f"{name}-{tokenize(totals, axis, reverse)}" for name in ("carry", "run_total"))
+    graph: dict[Any, Any] = {}
+    for block in np.ndindex(totals.numblocks):
+        line, total = block[:axis] + block[axis + 1 :], (totals.name, *block)
+        k = totals.numblocks[axis] - 1 - block[axis] if reverse else block[axis]
+        shorter_runs = ((run, *line, end) for end in _runs_before(k, start=k & (k + 1)))
+        graph[(run, *line, k + 1)] = _add, total, *shorter_runs
+        earlier_runs = ((run, *line, end) for end in _runs_before(k))
+        graph[(carry, *block)] = (_add, *earlier_runs) if k else (_empty_sum, total)
+    return da.Array(
+        HighLevelGraph.from_collections(carry, graph, [totals]), carry, totals.chunks, totals.dtype
     )
-    return carries.blocks[order]
 
 
 def _scan_from(x: np.ndarray, carry: np.ndarray, axis: int, reverse: bool, exclusive: bool) -> Any:
