@@ -54,7 +54,7 @@ def masked(x: Vector, where: Vector) -> Vector:
 
 
 @inline
-def gap(x: Vector, peak: Vector) -> Vector:
+def nonpositive_gap(x: Vector, peak: Vector) -> Vector:
     """`x - peak`, and 0 where both are infinite. NaN gives 0 too: the slice's `rest` carries it."""
     return at_most(full_like(x, 0), x - peak)
 
@@ -70,7 +70,7 @@ def merge(peak: Vector, rest: Vector, other_peak: Vector, other_rest: Vector) ->
     swap = other_peak > peak
     high_peak, high_rest = select(swap, other_peak, peak), select(swap, other_rest, rest)
     low_peak, low_rest = select(swap, peak, other_peak), select(swap, rest, other_rest)
-    return high_peak, high_rest + (1 + low_rest) * exp_nonpositive(gap(low_peak, high_peak))
+    return high_peak, high_rest + (1 + low_rest) * exp_nonpositive(nonpositive_gap(low_peak, high_peak))
 
 
 @inline
@@ -140,7 +140,7 @@ def _log_total(rest: Vector) -> Vector:
 
 @inline
 def _weight(x: Vector, peak: Vector, scale: Vector) -> Vector:
-    # As `gap`, but LLVM spends two instructions on a minimum with 0, and one on this.
+    # As `nonpositive_gap`, but LLVM spends two instructions on a minimum with 0, and one on this.
     return exp_nonpositive(at_most(full_like(x, -1e-30), x - peak)) * scale
 
 
@@ -162,7 +162,7 @@ def _rescale(out: Vector, scale: Vector) -> Vector:
 
 @entrywise("out")
 def _log_softmax(x: Vector, peak: Vector, log_total: Vector) -> Vector:
-    return select(x == -inf, x, gap(x, peak) - log_total)
+    return select(x == -inf, x, nonpositive_gap(x, peak) - log_total)
 
 
 logsumexp = signed_logsumexp = Kernel(masked, normalise, _value)
