@@ -17,6 +17,7 @@ from ..simd.arithmetic import fold_lanes, fold_registers
 from ..simd.memory import first_lanes, load_backward, load_first, prefetch, store_backward, store_first
 from ..simd.tracing import traced
 from ..simd.values import INT64, Word, branch
+from .strided import Strided
 
 _STRETCH = 8  # terms that a lane adds plainly before their rounding error is set aside
 
@@ -30,6 +31,10 @@ class Group(NamedTuple):
 
 class Along(Group):
     """One slice, along the lanes."""
+
+
+class Short(Along):
+    """One slice, in vectors of a single register."""
 
 
 class Entries(NamedTuple):
@@ -53,11 +58,12 @@ def _left(group: Group, step: Any, lanes: int) -> Any:
 
 
 @traced
-def load(group: Group, entries: Entries, step: Any) -> Vector:
+def load(group: Group, entries: Entries | Strided, step: Any) -> Vector:
+    address, count = entries.address + step * entries.stride, _left(group, step, entries.missing.lanes)
+    if isinstance(entries, Strided):
+        return entries.read(address, count)
     read = load_backward if isinstance(entries, Mirrored) else load_first
-    return read(
-        entries.address + step * entries.stride, _left(group, step, entries.missing.lanes), entries.missing
-    )
+    return read(address, count, entries.missing)
 
 
 @traced
@@ -81,11 +87,15 @@ def fetch_all(step: Any, operands: tuple[Any, ...]) -> None:
 
 
 @traced
-def store(group: Group, entries: Entries, step: Any, x: Vector) -> None:
+def store(group: Group, entries: Entries | Strided, step: Any, x: Vector) -> None:
+    address, count = entries.address + step * entries.stride, _left(group, step, x.lanes)
+    if isinstance(entries, Strided):
+        return entries.write(address, count, x)
     write = store_backward if isinstance(entries, Mirrored) else store_first
-    write(entries.address + step * entries.stride, _left(group, step, x.lanes), x)
+    write(address, count, x)
 
 
+@traced
 def without_tail(group: Group, step: Any, x: Vector) -> Vector:
     """`x` with 0 in the lanes past its slice's end."""
     if not isinstance(group, Along):
@@ -96,6 +106,8 @@ def without_tail(group: Group, step: Any, x: Vector) -> Vector:
 
 
 def _over_slice(group: Group, x: Vector, combine: Callable[[Vector, Vector], Vector]) -> Vector:
+    if isinstance(group, Short):
+        return fold_lanes(x, combine).pick(range(x.lanes))
     return fold_lanes(x, combine) if isinstance(group, Along) else x
 
 

@@ -97,6 +97,11 @@ class Kernel:
     def __init__(self, *stages: Stage, whole: tuple[Stage, ...] = ()) -> None:
         self._stages, self._whole = stages, whole or stages
 
+    @property
+    def functions(self) -> tuple[Any, ...]:
+        """The stages' functions, for a caller that runs them itself on whole slices."""
+        return tuple(stage.function for stage in self._whole)
+
     def plan(self, work: Work) -> Launcher:
         scanning = any(stage.kind is Kind.SCAN for stage in self._stages)
         tiling = choose(work, scanning)
