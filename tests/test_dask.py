@@ -19,17 +19,14 @@ import numkern.dask as nkd
 
 from .kit import reference
 from .kit.accuracy import assert_accurate, assert_close, eps
+from .kit.laziness import nothing_computed
 from .kit.reference import exact, wide
-
-
-def refuse_to_compute(*args, **options):
-    raise AssertionError("something was computed while the graph was built")
 
 
 @pytest.fixture(autouse=True)
 def _lazy():
     """Only `computed` may compute."""
-    with dask.config.set(scheduler=refuse_to_compute):
+    with nothing_computed():
         yield
 
 
