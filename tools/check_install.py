@@ -71,7 +71,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         scratch = Path(folder).resolve()
         wheel, sdist = build(working, scratch)
-        ways = [
+        ways: list[tuple[str, str | Path, set[Path]]] = [
             ("wheel", wheel, working),
             ("sdist", sdist, working),
             ("git", f"git+{CHECKOUT.as_uri()}", committed),
