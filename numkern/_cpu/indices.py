@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
+from .. import _index_steps
 from .._row_work import PADDING, RowWork, Sizes
 from .._segments import Segments
 from .._work import Launcher, ceil_div
@@ -15,6 +17,24 @@ from .native import Table, array_data, words
 from .rows import Body, Operands, RowKernel
 
 _DIGIT_BITS = 11  # at most, so that a pass's counters and the lines that it writes stay in cache
+
+
+def _item_by_item(write_step: Callable[[Operands], _index_steps.Step]) -> RowKernel:
+    def write(operands: Operands) -> Body:
+        step = operands.compiled(write_step(operands))
+
+        def body(n: Sizes, at: Any, start: int, stop: int) -> None:
+            for item in range(start, stop):
+                step(n, at, item, 0)
+
+        return body
+
+    return RowKernel(write)
+
+
+check_offsets = _item_by_item(_index_steps.check_offsets)
+count = _item_by_item(_index_steps.count)
+share = _item_by_item(_index_steps.share)
 
 
 @RowKernel
@@ -29,37 +49,6 @@ def check(operands: Operands) -> Body:
             set_id(at, entry, PADDING if row == n.padding else row)
         if signs < 0:
             set_fault(at, 0, 1)
-
-    return body
-
-
-@RowKernel
-def check_offsets(operands: Operands) -> Body:
-    offset, set_id, set_fault = operands.integer("indices"), *map(operands.set_integer, ("ids", "fault"))
-
-    def body(n: Sizes, at: Any, start: int, stop: int) -> None:
-        for bag in range(start, stop):
-            first = offset(at, bag)
-            if not (0 <= first < n.rows and (first >= offset(at, bag - 1) if bag else first == 0)):
-                set_fault(at, 0, 1)
-            set_id(at, bag, first)
-
-    return body
-
-
-@RowKernel
-def count(operands: Operands) -> Body:
-    segments, row_of, set_count = Segments(operands), operands.integer("ids"), operands.set_integer("counts")
-    span, found, padded = segments.span, segments.count, "ids" in operands
-
-    def body(n: Sizes, at: Any, start: int, stop: int) -> None:
-        for segment in range(start, min(stop, found(n, at))):
-            first, end = span(n, at, segment)
-            live = end - first
-            if padded:
-                for entry in range(first, end):
-                    live -= row_of(at, entry) == PADDING
-            set_count(at, segment, live)
 
     return body
 
@@ -80,20 +69,6 @@ def own(operands: Operands) -> Body:
                 segment = holding(n, at, entry)
                 end = span(n, at, segment)[1] if segment >= 0 else entry
             set_owner(at, position(at, entry), segment)
-
-    return body
-
-
-@RowKernel
-def share(operands: Operands) -> Body:
-    row_of, owner = map(operands.integer, ("ids", "owners"))
-    weight, count_of = map(operands.number, ("weights", "counts"))
-    set_factor = operands.set_number("factors")
-
-    def body(n: Sizes, at: Any, start: int, stop: int) -> None:
-        for entry in range(start, stop):
-            if row_of(at, entry) != PADDING:
-                set_factor(at, entry, weight(at, entry) / count_of(at, owner(at, entry)))
 
     return body
 

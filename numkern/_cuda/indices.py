@@ -6,10 +6,15 @@ from typing import Any
 
 import numpy as np
 
+from .. import _index_steps
 from .._row_work import PADDING, RowOperand, RowWork, Sizes
 from .._segments import Segments
 from .._work import Launcher
 from .rows import Body, Operands, RowKernel
+
+check_offsets = RowKernel(_index_steps.check_offsets)
+count = RowKernel(_index_steps.count)
+share = RowKernel(_index_steps.share)
 
 
 @RowKernel
@@ -26,36 +31,6 @@ def check(operands: Operands) -> Body:
 
 
 @RowKernel
-def check_offsets(operands: Operands) -> Body:
-    offset, set_id, set_fault = operands.integer("indices"), *map(operands.set_integer, ("ids", "fault"))
-
-    def body(n: Sizes, at: Any, bag: int, column: int) -> None:
-        first = offset(at, bag)
-        if not (0 <= first < n.rows and (first >= offset(at, bag - 1) if bag else first == 0)):
-            set_fault(at, 0, 1)
-        set_id(at, bag, first)
-
-    return body
-
-
-@RowKernel
-def count(operands: Operands) -> Body:
-    segments, row_of, set_count = Segments(operands), operands.integer("ids"), operands.set_integer("counts")
-    span, found, padded = segments.span, segments.count, "ids" in operands
-
-    def body(n: Sizes, at: Any, segment: int, column: int) -> None:
-        if segment < found(n, at):
-            entry, end = span(n, at, segment)
-            live = end - entry
-            while padded and entry < end:
-                live -= row_of(at, entry) == PADDING
-                entry += 1
-            set_count(at, segment, live)
-
-    return body
-
-
-@RowKernel
 def own(operands: Operands) -> Body:
     holding, position, set_owner = (
         Segments(operands).holding,
@@ -65,19 +40,6 @@ def own(operands: Operands) -> Body:
 
     def body(n: Sizes, at: Any, entry: int, column: int) -> None:
         set_owner(at, position(at, entry), holding(n, at, entry))
-
-    return body
-
-
-@RowKernel
-def share(operands: Operands) -> Body:
-    row_of, owner = map(operands.integer, ("ids", "owners"))
-    weight, count_of = map(operands.number, ("weights", "counts"))
-    set_factor = operands.set_number("factors")
-
-    def body(n: Sizes, at: Any, entry: int, column: int) -> None:
-        if row_of(at, entry) != PADDING:
-            set_factor(at, entry, weight(at, entry) / count_of(at, owner(at, entry)))
 
     return body
 
