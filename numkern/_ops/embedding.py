@@ -19,6 +19,7 @@ from .sparse_rows import SparseRows
 
 _SAMPLE = "per_sample_weights"
 _MODES = "sum", "mean", "max"
+_MOST_AXES = 64  # of a NumPy array
 
 
 def embedding(
@@ -131,6 +132,8 @@ def _lookups(layouts: Layouts, padding: int | None) -> Lookups:
     for name in floats:
         check_numeric(name, layouts[name].dtype)
     indexing.check_integers("indices", layouts)
+    if len(layouts["indices"].shape) == _MOST_AXES:
+        raise ValueError(f"indices has {_MOST_AXES} dimensions, which leaves none for the table's columns")
     table = layouts["weight"].shape
     if len(table) != 2:
         raise ValueError(f"weight must be 2-D, but it has shape {table}")

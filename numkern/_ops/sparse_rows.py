@@ -14,12 +14,20 @@ from .indices import Lookups, check_integers, checked_ids, runs
 from .pooling import Pool, pooled
 
 
+def _as_shape(shape: Any) -> Shape:
+    try:
+        extents = tuple(map(operator.index, shape))
+    except TypeError:
+        raise TypeError(f"shape must be a pair of integers, not {shape!r}") from None
+    if len(extents) != 2 or min(extents) < 0:
+        raise ValueError(f"shape must be a table's numbers of rows and columns, not {extents}")
+    return extents
+
+
 def _lookups(layouts: Layouts, shape: Shape) -> Lookups:
     check_integers("rows", layouts)
     check_real("values", layouts["values"].dtype)
     rows, values = layouts["rows"].shape, layouts["values"].shape
-    if len(shape) != 2 or min(shape) < 0:
-        raise ValueError(f"shape must be a table's numbers of rows and columns, not {shape}")
     if len(rows) != 1 or values != (*rows, shape[1]):
         raise ValueError(f"rows must have shape (n,) and values (n, {shape[1]}), not {rows} and {values}")
     return Lookups(rows, shape, floating(layouts["values"].dtype))
@@ -49,7 +57,7 @@ class SparseRows:
     def toarray(self) -> Any:
         """The whole table, as the same kind of array as `values`. Repeated rows are summed."""
         arguments = Arguments({"values": self.values, "rows": self.rows}, ("values", "rows"))
-        lookups = arguments.examine(_lookups, tuple(map(operator.index, self.shape)))
+        lookups = arguments.examine(_lookups, _as_shape(self.shape))
         arguments = arguments.with_arrays({"ids": checked_ids(arguments, lookups, PADDING, "rows")})
         return pooled(
             arguments.with_arrays(runs(arguments, lookups)), lookups, Pool("values", "", by_row=True), None
