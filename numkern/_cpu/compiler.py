@@ -15,13 +15,14 @@ from numba.core.compiler_lock import global_compiler_lock
 from numba.core.registry import cpu_target
 
 from .._cache import Cache, digest
+from .simd.bounds import CHECKED
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 # fastmath is spelt out because a caller's would otherwise leak in and delete the tests for inf and NaN.
 _OPTIONS = {"fastmath": False, "error_model": "numpy", "boundscheck": False, "nogil": True}
 
-_CACHE = Cache("_cpu", cpu_target.target_context.codegen().magic_tuple())
+CACHE = Cache("_cpu", (cpu_target.target_context.codegen().magic_tuple(), CHECKED))
 
 if hasattr(os, "register_at_fork"):
     # A child forked while another thread compiles would inherit a lock that nobody releases.
@@ -70,12 +71,12 @@ def routine(
         if name not in _loaded:
             if parallel:  # its threads need Numba's run time, which the others load faster without
                 cpu_target.target_context.refresh()
-            saved = _CACHE.load(name)
+            saved = CACHE.load(name)
             if saved is None:
                 options = {"no_cpython_wrapper": not from_python, "parallel": parallel, "_nrt": parallel}
                 _loaded[name] = _compile(function, name, options)
                 assert not _loaded[name].library.has_dynamic_globals, "addresses of this process"
-                _CACHE.save(name, _loaded[name]._reduce())
+                CACHE.save(name, _loaded[name]._reduce())
             else:
                 _loaded[name] = CompileResult._rebuild(cpu_target.target_context, *saved)
         result = _loaded[name]

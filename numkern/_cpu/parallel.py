@@ -2,7 +2,7 @@
 
 A *task routine* `(job, arrays, start, stop)` does the pieces `start` to `stop` of a job and returns 0,
 or 1 if it ran out of memory. What a piece computes never depends on who runs it, so results do not
-depend on the number of threads.
+depend on the number of threads. Under bounds checks all pieces run on the calling thread.
 """
 
 from __future__ import annotations
@@ -21,8 +21,10 @@ import numba
 from .._work import Launcher
 from .compiler import Routine, routine
 from .native import Table, invoke
+from .simd.bounds import CHECKED
 from .simd.tracing import traced
 from .simd.values import INT64, Word, call_llvm
+from .watch import watched
 
 # Under this many bytes through an exp, a second thread saves less than waking it costs.
 SERIAL_BYTES = 128 * 1024
@@ -90,7 +92,7 @@ def _launcher(
     """Each way is a routine `(first, job, arrays, pieces)` and its first argument."""
 
     def way(entry: Routine, first: int) -> Launcher:
-        call, address = entry.call, job.address
+        call, address = watched(entry) if CHECKED else entry.call, job.address
 
         def launch(arrays: tuple[Any, ...], alive: Table = job) -> None:
             if call(first, address, id(arrays), pieces):
@@ -126,7 +128,7 @@ def _spreader() -> Routine:
 
 def launcher(task: int, job: Table, pieces: int, threads: int) -> Launcher:
     """A function that runs the routine at `task` on a tuple of arrays."""
-    threaded = (_spreader(), task) if threads > 1 and pieces > 1 else None
+    threaded = (_spreader(), task) if threads > 1 and pieces > 1 and not CHECKED else None
     return _launcher((routine(_alone, from_python=True), task), threaded, job, pieces, threads)
 
 
@@ -137,5 +139,5 @@ def conducted(conductor: Callable[..., int], job: Table, pieces: int, threads: i
     `spread` with `(task, job, arrays, pieces)`.
     """
     entry = routine(conductor, from_python=True)
-    threaded = (entry, _spreader().address) if threads > 1 else None
+    threaded = (entry, _spreader().address) if threads > 1 and not CHECKED else None
     return _launcher((entry, routine(_alone, from_python=True).address), threaded, job, pieces, threads)

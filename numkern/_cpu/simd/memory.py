@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 from llvmlite import ir
 
+from .bounds import READ, WRITE, checked_mask, checked_pointer
 from .target import REGISTER_BYTES, VECTOR_BYTES
 from .values import INT32, INT64, Mask, Vector, Word, branch, call_llvm, llvm_suffix, splat
 
@@ -14,15 +15,17 @@ CACHE_LINE = 64
 
 
 def read(address: Word, llvm_type: ir.Type) -> ir.Value:
-    return address.builder.load(address.builder.inttoptr(address.llvm, llvm_type.as_pointer()), align=1)
+    return address.builder.load(checked_pointer(READ, address, llvm_type), align=1)
 
 
 def write(address: Word, llvm: ir.Value) -> None:
-    address.builder.store(llvm, address.builder.inttoptr(address.llvm, llvm.type.as_pointer()), align=1)
+    address.builder.store(llvm, checked_pointer(WRITE, address, llvm.type), align=1)
 
 
 def read_word(address: Word) -> Word:
-    return Word(address.builder, read(address, INT64))
+    """A word of a job's tables or of a Python object, which the bounds checks know nothing of."""
+    builder = address.builder
+    return Word(builder, builder.load(builder.inttoptr(address.llvm, INT64.as_pointer()), align=1))
 
 
 def first_lanes(count: Word, like: Vector) -> Mask:
@@ -40,7 +43,8 @@ def _load(address: Word, count: Word, fill: Vector, wanted: Callable[[], Mask]) 
     builder, vector = fill.builder, fill.llvm.type
 
     def masked() -> Vector:
-        arguments = builder.inttoptr(address.llvm, vector.as_pointer()), INT32(1), wanted().llvm, fill.llvm
+        mask = checked_mask(READ, address, vector, wanted().llvm)
+        arguments = builder.inttoptr(address.llvm, vector.as_pointer()), INT32(1), mask, fill.llvm
         return Vector(
             builder, call_llvm(builder, f"llvm.masked.load.{llvm_suffix(vector)}.p0", vector, *arguments)
         )
@@ -50,7 +54,8 @@ def _load(address: Word, count: Word, fill: Vector, wanted: Callable[[], Mask]) 
 
 
 def _store_masked(address: Word, x: Vector, wanted: Mask) -> None:
-    arguments = x.llvm, x.builder.inttoptr(address.llvm, x.llvm.type.as_pointer()), INT32(1), wanted.llvm
+    mask = checked_mask(WRITE, address, x.llvm.type, wanted.llvm)
+    arguments = x.llvm, x.builder.inttoptr(address.llvm, x.llvm.type.as_pointer()), INT32(1), mask
     call_llvm(x.builder, f"llvm.masked.store.{llvm_suffix(x.llvm.type)}.p0", ir.VoidType(), *arguments)
 
 
