@@ -12,6 +12,7 @@ import hashlib
 import os
 import pickle
 import sys
+import tempfile
 import uuid
 from pathlib import Path
 from typing import Any
@@ -44,6 +45,15 @@ class Cache:
         else:
             personal = AppDirs("numba", appauthor=False).user_cache_dir
             self.folders = [_PACKAGE / "__pycache__" / name, Path(personal, shared)]
+
+    def writable_folder(self) -> Path | None:
+        """Where `save` will put code, if anywhere."""
+        for folder in self.folders:
+            with contextlib.suppress(OSError):
+                folder.mkdir(parents=True, exist_ok=True)
+                tempfile.TemporaryFile(dir=folder).close()
+                return folder
+        return None
 
     def _seal(self, body: bytes) -> bytes:
         return hashlib.sha256(self._stamp + body).digest()
