@@ -1,6 +1,8 @@
 """Compilation is lazy, and kept on disk without going stale."""
 
 import shutil
+import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -59,6 +61,25 @@ def test_a_truncated_file_is_replaced(install):
     damaged.write_bytes(damaged.read_bytes()[:-100])
     assert compilations(install) > 0
     assert compilations(install) == 0
+
+
+def test_several_processes_fill_one_empty_cache(install, tmp_path):
+    cache = tmp_path / "cache"
+    with ThreadPoolExecutor(3) as pool:
+        counts = list(pool.map(lambda _: compilations(install, cache), range(3)))
+    assert sum(count > 0 for count in counts) > 1, "the processes did not overlap"
+    assert compilations(install, cache) == 0
+    assert not list(cache.rglob("*.tmp"))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="the user's cache is moved by XDG_CACHE_HOME")
+def test_a_read_only_install_uses_the_users_cache_or_none(install, tmp_path):
+    blocked = install / "numkern/__pycache__"
+    shutil.rmtree(blocked)
+    blocked.touch()  # permissions would not stop root
+    assert compilations(install, XDG_CACHE_HOME=blocked) > 0
+    assert compilations(install, XDG_CACHE_HOME=tmp_path / "home") > 0
+    assert compilations(install, XDG_CACHE_HOME=tmp_path / "home") == 0
 
 
 def test_nowhere_to_write_and_the_jit_switched_off(install):

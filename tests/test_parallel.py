@@ -1,6 +1,8 @@
 """Threads: the same bits for any number of them, and safety around forks and other Python threads."""
 
+import multiprocessing
 import os
+import sys
 
 import pytest
 
@@ -43,25 +45,51 @@ def test_threads_start_only_for_large_input_and_if_allowed(size, threads, starte
     assert run_script(script, NUMBA_NUM_THREADS=threads) == str(started)
 
 
-@pytest.mark.parametrize("layer", ["default", "workqueue"])
-def test_several_python_threads(layer):
+@pytest.fixture(params=["omp", "workqueue", "tbb"])
+def layer(request):
+    """The environment for one threading layer. The tbb wheel's library is not on the loader's path."""
+    libraries = os.pathsep.join(filter(None, [f"{sys.prefix}/lib", os.environ.get("LD_LIBRARY_PATH")]))
+    environment = {
+        "NUMBA_THREADING_LAYER": request.param,
+        "NUMBA_NUM_THREADS": 2,
+        "LD_LIBRARY_PATH": libraries,
+    }
     script = """
+        import contextlib, numba
+        with contextlib.suppress(ValueError):
+            print(numba.get_num_threads())
+    """
+    if not run_script(script, **environment):
+        pytest.skip(f"Numba cannot load {request.param} here")
+    return environment
+
+
+def test_eight_python_threads_and_then_a_fork(layer):
+    script = """
+    import multiprocessing, numba
     from concurrent.futures import ThreadPoolExecutor
     with ThreadPoolExecutor(8) as pool:
-        print(len(set(pool.map(lambda _: digest(), range(16)))))
+        digests = set(pool.map(lambda _: digest(), range(16)))
+    if "fork" in multiprocessing.get_all_start_methods():
+        with multiprocessing.get_context("fork").Pool(1) as pool:
+            digests.add(pool.apply_async(digest).get(120))
+    print(len(digests | {digest()}), numba.threading_layer())
     """
-    assert run_script(DIGEST + script, NUMBA_THREADING_LAYER=layer, NUMBA_NUM_THREADS=2) == "1"
+    assert run_script(DIGEST + script, **layer) == f"1 {layer['NUMBA_THREADING_LAYER']}"
 
 
-@pytest.mark.skipif(not hasattr(os, "fork"), reason="no fork here")
-def test_a_forked_child_after_threads_have_run():
-    script = """
-    import multiprocessing
-    want = digest()
-    with multiprocessing.get_context("fork").Pool(1) as pool:
-        print(pool.apply_async(digest).get(120) == want == digest())
+@pytest.mark.parametrize(
+    "method", sorted({"spawn", "forkserver"} & set(multiprocessing.get_all_start_methods()))
+)
+def test_workers_that_start_afresh(method):
+    script = f"""
+        import multiprocessing, numpy as np, numkern as nk
+        x = np.random.default_rng(0).standard_normal(10**6).astype("f4")
+        want = nk.logsumexp(x)
+        with multiprocessing.get_context("{method}").Pool(2) as pool:
+            print(pool.map_async(nk.logsumexp, [x, x], 1).get(120) == [want, want])
     """
-    assert run_script(DIGEST + script, NUMBA_NUM_THREADS=2) == "True"
+    assert run_script(script, NUMBA_NUM_THREADS=2) == "True"
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="no fork here")
