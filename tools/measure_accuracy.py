@@ -1,0 +1,167 @@
+"""Measure numkern's errors and its peers' against mpmath, and write the tables of docs/accuracy.rst."""
+
+from __future__ import annotations
+
+import functools
+import platform
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import mpmath
+import numpy as np
+import scipy.special
+import torch
+
+import numkern as nk
+from numkern._check.cases import CASES
+
+PAGE, MARK = Path(__file__).parents[1] / "docs/accuracy.rst", ".. measured\n"
+LIBRARIES = {"numkern": nk, "SciPy": scipy, "PyTorch": torch, "JAX": jax}
+SHAPE = 8, 500
+
+Arrays = tuple[np.ndarray, ...]
+exp, log, exact = (np.frompyfunc(function, 1, 1) for function in (mpmath.exp, mpmath.log, mpmath.mpf))
+
+
+class Row(NamedTuple):
+    result: str
+    input: str
+    want: Any  # in mpmath's numbers
+    got: dict[str, Any]  # by library
+
+
+def logsumexp(x: Any) -> Any:
+    return log(exp(x).sum(1))
+
+
+def log_softmax(x: Any) -> Any:
+    return x - logsumexp(x)[:, None]
+
+
+def softmax(x: Any) -> Any:
+    return exp(log_softmax(x))
+
+
+def logcumsumexp(x: Any) -> Any:
+    return log(exp(x).cumsum(1))
+
+
+def kl_div(input: Any, target: Any) -> Any:
+    return (target * (log(target) - input)).sum(1)
+
+
+def kl_div_logits(input: Any, target: Any) -> Any:
+    return kl_div(log_softmax(input), softmax(target))
+
+
+VALUES: dict[str, Callable[..., Any]] = {
+    f.__name__: f for f in (logsumexp, softmax, log_softmax, logcumsumexp, kl_div, kl_div_logits)
+}
+# By the first argument, for the cotangent `g`.
+GRADIENTS: dict[str, Callable[..., Any]] = {
+    "logsumexp": lambda g, x: g[:, None] * softmax(x),
+    "softmax": lambda g, x: softmax(x) * (g - (g * softmax(x)).sum(1)[:, None]),
+    "log_softmax": lambda g, x: g - softmax(x) * g.sum(1)[:, None],
+    "logcumsumexp": lambda g, x: exp(x) * (g / exp(x).cumsum(1))[:, ::-1].cumsum(1)[:, ::-1],
+    "kl_div": lambda g, input, target: -g[:, None] * target,
+    "kl_div_logits": lambda g, input, target: g[:, None] * (softmax(input) - softmax(target)),
+}
+
+
+def op_inputs(rng: np.random.Generator) -> Iterator[tuple[str, str, Arrays]]:
+    x, other = rng.normal(0, 3, (2, *SHAPE))
+    dominated = np.where(np.arange(SHAPE[1]) == 0, 0, x - 45)
+    for name in ("logsumexp", "softmax", "log_softmax", "logcumsumexp"):
+        yield name, "normal", (x,)
+        yield name, "normal - 1e5", (x - 1e5,)
+        yield name, "0, then normal - 45", (dominated,)
+    yield "logcumsumexp", "50,000 of normal + 20", (rng.normal(0, 3, (1, 50_000)) + 20,)
+    yield "kl_div", "from normal logits", (scipy.special.log_softmax(x, 1), scipy.special.softmax(other, 1))
+    yield "kl_div_logits", "normal", (x, other)
+    yield "kl_div_logits", "0.01 apart", (x + other / 300, x)
+    yield "kl_div_logits", "0.01 apart, + 100", (x + other / 300 + 100, x)
+
+
+def widened(x: np.ndarray) -> Any:
+    return exact(x.astype(float).astype(object))
+
+
+def op_rows(name: str, label: str, arrays: Arrays) -> Iterator[Row]:
+    case, (first, *rest) = CASES[name], arrays
+    linear = nk.linearize(case.op, *arrays, axis=1, **case.options)
+    g = np.random.default_rng(1).standard_normal(linear.value.shape).astype(first.dtype)
+    values, gradients = {"numkern": linear.value}, {"numkern": linear.vjp(g)}
+    if "special" in case.peers:
+        values["SciPy"] = case.peers["special"](scipy.special, 1, *arrays)
+    leaf = torch.tensor(first, requires_grad=True)
+    value = case.peers["torch"](torch, 1, leaf, *map(torch.tensor, rest))
+    values["PyTorch"], (gradients["PyTorch"],) = (
+        value.detach(),
+        torch.autograd.grad(value, leaf, torch.tensor(g)),
+    )
+    if "jax" in case.peers:
+        values["JAX"], backward = jax.vjp(functools.partial(case.peers["jax"], jax, 1), *arrays)
+        gradients["JAX"] = backward(g)[0]
+    point = list(map(widened, arrays))
+    yield Row(f"``{name}``", label, VALUES[name](*point), values)
+    yield Row("gradient", "", GRADIENTS[name](widened(g), *point), gradients)
+
+
+def embedding_row(dtype: str) -> Row:
+    hits = 200_000
+    table, indices, g = np.zeros((1, 2), dtype), np.zeros(hits, int), np.full((hits, 2), 0.1, dtype)
+    leaf = torch.tensor(table, requires_grad=True)
+    torch.nn.functional.embedding(torch.tensor(indices), leaf).backward(torch.tensor(g))
+    got = {
+        "numkern": nk.linearize(nk.embedding, indices, table).vjp(g),
+        "PyTorch": leaf.grad,
+        "JAX": jax.vjp(lambda weight: weight[indices], table)[1](g)[0],
+    }
+    return Row("``embedding`` gradient", f"0.1 sent {hits:,} times", hits * widened(g[:1]), got)
+
+
+def rows(dtype: str) -> Iterator[Row]:
+    for name, label, arrays in op_inputs(np.random.default_rng(0)):
+        yield from op_rows(name, label, tuple(x.astype(dtype) for x in arrays))
+    yield embedding_row(dtype)
+
+
+def error(row: Row, library: str, dtype: str) -> str:
+    if library not in row.got:
+        return ""
+    got = np.asarray(row.got[library])
+    assert (got.dtype.name, got.shape) == (dtype, row.want.shape)
+    if not np.isfinite(got).all():
+        return "not finite"
+    scale = abs(row.want).max(-1, keepdims=True) if "gradient" in row.result else abs(row.want)
+    # A result under the smallest normal number may be 0.
+    info = np.finfo(dtype)
+    worst = float((abs(widened(got) - row.want) / (scale * float(info.eps) + float(info.tiny))).max())
+    if worst < 1e4:
+        return f"{worst:.{int(worst < 10)}f}"
+    return f"{worst:.0e}".replace("+0", "").replace("+", "")
+
+
+def table(dtype: str) -> str:
+    cells = [["Result", "Input", *LIBRARIES]]
+    cells += [
+        [row.result, row.input, *(error(row, name, dtype) for name in LIBRARIES)] for row in rows(dtype)
+    ]
+    rule = ["=" * max(map(len, column)) for column in zip(*cells, strict=True)]
+    lines = [rule, cells[0], rule, *cells[1:], rule]
+    text = (" ".join(map(str.ljust, line, map(len, rule))).rstrip() for line in lines)
+    return "\n".join([dtype, "-" * len(dtype), "", *text, ""])
+
+
+def main() -> None:
+    mpmath.mp.dps = 80
+    jax.config.update("jax_enable_x64", True)
+    versions = ", ".join(f"{name} {module.__version__}" for name, module in LIBRARIES.items())
+    measured = [f"Measured on {platform.machine()} with {versions}.\n", table("float32"), table("float64")]
+    PAGE.write_text("\n".join([PAGE.read_text().partition(MARK)[0] + MARK, *measured]))
+
+
+if __name__ == "__main__":
+    main()
