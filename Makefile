@@ -6,35 +6,64 @@ BASE ?= HEAD~1
 NEW ?= HEAD
 
 # The same code at narrower widths: 128-bit registers, and AVX2 on a machine that has AVX-512.
-WIDTHS = "x86-64 +sse4.2" "haswell +avx,+avx2,+fma,+f16c"
-OTHER_PYTHONS ?= python3.10 python3.13
+WIDTHS ?= sse4 avx2
+sse4 = NUMBA_CPU_NAME=x86-64 NUMBA_CPU_FEATURES=+sse4.2
+avx2 = NUMBA_CPU_NAME=haswell NUMBA_CPU_FEATURES=+avx,+avx2,+fma,+f16c
 
-.PHONY: test test-widths test-all demo demo-language-model lint bench bench-quick bench-compare clean
+OLDEST_PYTHON ?= python3.10
+NEWEST_PYTHON ?= python3.13
+# Each `>=` of install_requires, as `==`.
+OLDEST_PACKAGES = $(shell sed -n '/^install_requires/,/^$$/s/>=/==/p' setup.cfg)
+
+ON_CPU = -m pytest -q -n auto --dist loadfile -k "not gpu and not cuda"
+EXAMPLES = $(filter-out examples/weight_rounding.py,$(sort $(wildcard examples/*.py)))
+
+.PHONY: test test-widths test-oldest test-newest test-slow test-install test-all
+.PHONY: demo demo-language-model docs lint bench bench-quick bench-compare clean
 
 test: $(VENV)/test.installed $(VENV)/cuda.tried
 	$(BIN)/python -m pytest -n auto --dist loadfile $(ARGS)
 
 test-widths: $(VENV)/test.installed
-	@test "$$(uname -m)" = x86_64 || exit 0; for width in $(WIDTHS); do set -- $$width; echo "== $$1"; \
-	  NUMBA_CPU_NAME=$$1 NUMBA_CPU_FEATURES=$$2 $(BIN)/python -m pytest -q -n auto -k "not gpu and not cuda" $(ARGS) || exit; \
-	done
+ifeq ($(shell uname -m),x86_64)
+	$(foreach width,$(WIDTHS),$($(width)) $(BIN)/python $(ON_CPU) $(ARGS) &&) true
+endif
 
-test-all: test test-widths
-	for python in $(OTHER_PYTHONS); do $(MAKE) test PYTHON=$$python VENV=.venv-$$python || exit; done
+test-oldest:
+	$(MAKE) .venv-oldest/test.installed VENV=.venv-oldest PYTHON=$(OLDEST_PYTHON) PINS="$(OLDEST_PACKAGES)"
+	.venv-oldest/bin/python -m numkern info
+	.venv-oldest/bin/python $(ON_CPU) $(ARGS)
+
+# Without the CUDA compiler, which may hold NumPy back.
+test-newest:
+	$(MAKE) .venv-newest/test.installed VENV=.venv-newest PYTHON=$(NEWEST_PYTHON)
+	.venv-newest/bin/python -m numkern info
+	.venv-newest/bin/python $(ON_CPU) $(ARGS)
+
+# One at a time, because some of these take 5 GB.
+test-slow: $(VENV)/test.installed
+	$(BIN)/python -m pytest -m slow $(ARGS)
+	NUMKERN_EXAMPLES=300 $(BIN)/python -m pytest tests/test_checked.py $(ARGS)
+
+test-install: $(VENV)/test-install.installed
+	$(BIN)/python tools/check_install.py
+
+test-all: test test-widths test-oldest test-newest test-slow test-install
 
 demo: $(VENV)/examples.installed
-	$(BIN)/python examples/colour_transfer.py
-	$(BIN)/python examples/digits_regression.py
-	$(BIN)/python examples/cox_regression.py
-	$(BIN)/python examples/text_classifier.py
+	@for example in $(EXAMPLES); do echo "== $$example"; $(BIN)/python $$example || exit; done
 
 # Downloads a model of 353 MB.
 demo-language-model: $(VENV)/language-model.installed
 	$(BIN)/python examples/weight_rounding.py
 
+docs: $(VENV)/docs.installed
+	$(BIN)/sphinx-build --fail-on-warning --fresh-env --quiet docs docs/_build
+
 lint: $(VENV)/lint.installed $(VENV)/examples.installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports
 	$(BIN)/mypy
 
 # In the virtual environment itself, so that peers installed there are timed too.
@@ -48,7 +77,7 @@ bench-compare: $(VENV)/asv.configured
 	$(BIN)/asv continuous --factor 1.1 --split $(ARGS) $(BASE) $(NEW)
 
 clean:
-	rm -rf .venv .venv-* .asv output
+	rm -rf .venv .venv-* .asv docs/_build output
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
@@ -56,7 +85,7 @@ $(BIN)/python:
 
 .PRECIOUS: $(VENV)/%.installed
 $(VENV)/%.installed: setup.cfg | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --editable ".[$*]"
+	$(BIN)/python -m pip install --quiet --editable ".[$*]" $(PINS)
 	touch $@
 
 $(VENV)/cuda.tried: setup.cfg | $(BIN)/python
