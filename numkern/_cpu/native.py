@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import array
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, TypeVar
 
 import numba
 import numpy as np
@@ -16,6 +16,7 @@ from .simd.memory import read_word
 from .simd.tracing import traced
 from .simd.values import INT64, Word, call_llvm
 
+T = TypeVar("T")
 WORD = 8
 _POINTER = ir.IntType(8).as_pointer()
 
@@ -61,6 +62,11 @@ def pointer_reader(dtype: np.dtype) -> Callable[[int], Any]:
 
     read: Callable[[int], Any] = intrinsic(typed)
     return read
+
+
+def read_fields(fields: Callable[..., T], address: Word) -> T:
+    """For traced code: the named tuple of integers that Python stored at `address`."""
+    return fields(*(read_word(address + WORD * k) for k in range(len(fields._fields))))  # type: ignore[attr-defined]
 
 
 words = pointer_reader(np.dtype(np.int64))

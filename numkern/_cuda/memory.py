@@ -27,7 +27,7 @@ class Cursor(NamedTuple):
     entry_step: Any  # 1 where a pack is adjacent in memory
 
 
-def _pointer(builder: ir.IRBuilder, address: ir.Value, pointee: ir.Type) -> ir.Value:
+def global_pointer(builder: ir.IRBuilder, address: ir.Value, pointee: ir.Type) -> ir.Value:
     return builder.inttoptr(address, pointee.as_pointer(_GLOBAL))
 
 
@@ -75,10 +75,10 @@ class Format:
         return builder.select(builder.fcmp_unordered("uno", number, number), INT16(0x7FC0), rounded)
 
     def read(self, address: ir.Value) -> ir.Value:
-        return self.builder.load(_pointer(self.builder, address, self.raw), align=self.dtype.itemsize)
+        return self.builder.load(global_pointer(self.builder, address, self.raw), align=self.dtype.itemsize)
 
     def write(self, address: ir.Value, raw: ir.Value) -> None:
-        self.builder.store(raw, _pointer(self.builder, address, self.raw), align=self.dtype.itemsize)
+        self.builder.store(raw, global_pointer(self.builder, address, self.raw), align=self.dtype.itemsize)
 
 
 def either(builder: ir.IRBuilder, condition: ir.Value, *arms: Callable[[], list[ir.Value]]) -> list[ir.Value]:
@@ -160,7 +160,7 @@ class Run:
 
         def at_once(pack: range) -> list[ir.Value]:
             words = builder.load(
-                _pointer(builder, self._at[pack[self._in_memory][0]], self.words), align=self.alignment
+                global_pointer(builder, self._at[pack[self._in_memory][0]], self.words), align=self.alignment
             )
             numbers = builder.bitcast(words, self.numbers)
             return [builder.extract_element(numbers, INT32(k)) for k in range(len(pack))][self._in_memory]
@@ -183,7 +183,7 @@ class Run:
             vector = self.numbers(ir.Undefined)
             for lane, k in enumerate(pack[self._in_memory]):
                 vector = builder.insert_element(vector, raws[k], INT32(lane))
-            pointer = _pointer(builder, self._at[pack[self._in_memory][0]], self.words)
+            pointer = global_pointer(builder, self._at[pack[self._in_memory][0]], self.words)
             builder.store(builder.bitcast(vector, self.words), pointer, align=self.alignment)
             return []
 
@@ -200,7 +200,7 @@ def _state_pointers(context: Any, builder: ir.IRBuilder, signature: Any, argumen
     """`space` is an array, or an address in global memory. A state's fields are `stride` numbers apart."""
     (space, start, stride, _), state = arguments, signature.args[3]
     if signature.args[0] == types.int64:
-        first = _pointer(builder, space, context.get_value_type(state.dtype))
+        first = global_pointer(builder, space, context.get_value_type(state.dtype))
     else:
         first = context.make_array(signature.args[0])(context, builder, space).data
     return [

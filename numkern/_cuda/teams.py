@@ -33,7 +33,7 @@ class Window(NamedTuple):
     cursor: Cursor
 
 
-def _divide(builder: ir.IRBuilder, number: ir.Value, divisor: ir.Value) -> list[ir.Value]:
+def divide_words(builder: ir.IRBuilder, number: ir.Value, divisor: ir.Value) -> list[ir.Value]:
     """Quotient and remainder. A GPU divides slowly, so the usual cases go round it."""
 
     def general() -> list[ir.Value]:
@@ -51,7 +51,7 @@ def _divide(builder: ir.IRBuilder, number: ir.Value, divisor: ir.Value) -> list[
 @intrinsic
 def divide(typing_context: Any, number: Any, divisor: Any) -> Any:
     def lower(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Any) -> ir.Value:
-        return context.make_tuple(builder, signature.return_type, _divide(builder, *arguments))
+        return context.make_tuple(builder, signature.return_type, divide_words(builder, *arguments))
 
     return types.UniTuple(types.int64, 2)(types.int64, types.int64), lower
 
@@ -61,7 +61,7 @@ def _unravel(typing_context: Any, index: Any, extents: Any) -> Any:
     def lower(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Any) -> ir.Value:
         rest, position = arguments[0], []
         for k in range(len(extents) - 1):
-            rest, remainder = _divide(builder, rest, builder.extract_value(arguments[1], k))
+            rest, remainder = divide_words(builder, rest, builder.extract_value(arguments[1], k))
             position.append(remainder)
         return context.make_tuple(builder, extents, [*position, rest])
 

@@ -10,6 +10,7 @@ from .arithmetic import (
     largest_like,
     magnitude,
     select,
+    square_root,
     two_sum,
 )
 from .elementary import (
@@ -52,5 +53,6 @@ __all__ = [
     "magnitude",
     "power_of_two",
     "select",
+    "square_root",
     "two_sum",
 ]

@@ -57,6 +57,11 @@ def floor(x: Vector) -> Vector:
 
 
 @traced
+def square_root(x: Vector) -> Vector:
+    return x.call("sqrt")
+
+
+@traced
 def fma(x: Vector, y: Vector | float, z: Vector | float) -> Vector:
     """`x * y + z`, rounded once."""
     return x.call("fma", y, z)

@@ -132,7 +132,7 @@ def exponent(x: Vector) -> Vector:
     return _exponent_field(abs(x)) - _bias(x)
 
 
-def _split_log(x: Vector) -> tuple[Vector, Vector]:
+def split_log(x: Vector) -> tuple[Vector, Vector]:
     """`m` within a factor `sqrt(2)` of 1 and a whole `n` such that `x = m * 2**n`, for normal `x > 0`."""
     lowest = x.like(math.sqrt(0.5)).bits()
     shifted = x.bits() + (x.like(1).bits() - lowest)
@@ -164,26 +164,27 @@ def _with_log_limits(x: Vector, result: Vector) -> Vector:
 def log_scaled(x: Vector, power: Vector | float) -> Vector:
     """`log(x * 2**power)` for a whole `power`, with no overflow or underflow on the way."""
     subnormal, lift = x < np.finfo(x.dtype).tiny, _mantissa_bits(x)
-    m, n = _split_log(x * select(subnormal, x.like(2.0**lift), 1))
+    m, n = split_log(x * select(subnormal, x.like(2.0**lift), 1))
     return _with_log_limits(x, _join_log(m - 1, n + select(subnormal, x.like(power) - lift, power)))
+
+
+def log_of_normal(x: Vector) -> Vector:
+    m, n = split_log(x)
+    return _join_log(m - 1, n)
 
 
 @traced
 def log(x: Vector) -> Vector:
-    def of_normal_numbers() -> Vector:
-        m, n = _split_log(x)
-        return _join_log(m - 1, n)
-
     # A third of the instructions are for the limits, and most vectors need none of them.
     unusual = any_lane(at_most(at_least(x, np.finfo(x.dtype).tiny), np.finfo(x.dtype).max) != x)
-    result: Vector = branch(unusual, lambda: log_scaled(x, 0), of_normal_numbers)
+    result: Vector = branch(unusual, lambda: log_scaled(x, 0), lambda: log_of_normal(x))
     return result
 
 
 @traced
 def log1p(x: Vector) -> Vector:
     rounded = 1 + x
-    m, n = _split_log(rounded)
+    m, n = split_log(rounded)
     lost = x - (rounded - 1)
     f = fma(lost, power_of_two(-at_most(n, _bias(x))), m - 1)
     return _with_log_limits(rounded, _join_log(f, n))

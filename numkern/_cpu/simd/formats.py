@@ -43,7 +43,7 @@ def _to_bfloat16(x: Vector) -> Bits:
     return select(x == x, _round_off(x.bits(), 16), 0x7FC0)
 
 
-def _with_precision(x: Vector, dtype: np.dtype) -> Vector:
+def with_precision(x: Vector, dtype: np.dtype) -> Vector:
     convert = x.builder.fpext if dtype.itemsize > x.dtype.itemsize else x.builder.fptrunc
     return Vector(x.builder, convert(x.llvm, ir.VectorType(FLOAT_TYPES[dtype], x.lanes)))
 
@@ -62,17 +62,17 @@ def read_as(address: Word, count: int, stored: np.dtype, precision: np.dtype) ->
         convert = builder.sitofp if stored.kind == "i" else builder.uitofp
         return Vector(builder, convert(raw, ir.VectorType(FLOAT_TYPES[precision], count)))
     if stored.itemsize > 2:
-        return _with_precision(Bits(builder, raw).as_floats(), precision)
+        return with_precision(Bits(builder, raw).as_floats(), precision)
     half = Bits(builder, builder.zext(raw, ir.VectorType(INT32, count)))
     single = (half << 16).as_floats() if stored.name == "bfloat16" else _from_float16(half)
-    return _with_precision(single, precision)
+    return with_precision(single, precision)
 
 
 def write_as(address: Word, x: Vector, stored: np.dtype) -> None:
     """Store every lane as the floating dtype `stored`."""
     if stored.itemsize > 2:
-        raw = _with_precision(x, stored.newbyteorder("=")).bits().llvm
+        raw = with_precision(x, stored.newbyteorder("=")).bits().llvm
     else:
-        half = (_to_bfloat16 if stored.name == "bfloat16" else _to_float16)(_with_precision(x, FLOAT32))
+        half = (_to_bfloat16 if stored.name == "bfloat16" else _to_float16)(with_precision(x, FLOAT32))
         raw = x.builder.trunc(half.llvm, ir.VectorType(ir.IntType(16), x.lanes))
     write(address, _in_byte_order(x.builder, raw, stored))

@@ -57,6 +57,8 @@ def _wrap(builder: ir.IRBuilder, numba_type: types.Type, llvm: ir.Value) -> Any:
         items = [_wrap(builder, item, builder.extract_value(llvm, i)) for i, item in enumerate(numba_type)]
         named = isinstance(numba_type, types.BaseNamedTuple)
         return numba_type.instance_class(*items) if named else tuple(items)
+    if hasattr(numba_type, "wrap"):  # a type from outside this package
+        return numba_type.wrap(builder, llvm)
     if isinstance(numba_type, VectorType):
         return Vector(builder, llvm)
     if isinstance(numba_type, MaskType):
@@ -75,7 +77,7 @@ def _type_of(value: Any) -> types.Type:
         return (
             MaskType(value.llvm.type.count) if isinstance(value.llvm.type, ir.VectorType) else types.boolean
         )
-    return types.int64
+    return getattr(value, "numba_type", types.int64)
 
 
 def _unwrap(context: Any, builder: ir.IRBuilder, value: Value | tuple[Any, ...] | None) -> ir.Value:
@@ -105,9 +107,9 @@ def _lowering(function: Callable[..., Any]) -> Callable[..., ir.Value]:
     return lower
 
 
-def _declare(function: Callable[..., Any], accepts: Callable[..., bool]) -> None:
+def _declare(function: Callable[..., Any], meaning: Callable[..., Any], accepts: Callable[..., bool]) -> None:
     def typer(*argument_types: types.Type) -> types.Type | None:
-        return _result_type(function, argument_types) if accepts(*argument_types) else None
+        return _result_type(meaning, argument_types) if accepts(*argument_types) else None
 
     typer.__signature__ = inspect.signature(function)  # type: ignore[attr-defined]
     type_callable(function)(lambda context: typer)
@@ -115,25 +117,26 @@ def _declare(function: Callable[..., Any], accepts: Callable[..., bool]) -> None
 
 def traced(function: F) -> F:
     """Make `function` callable from kernels too, with all its arguments given by position."""
-    _declare(function, lambda *argument_types: True)
+    _declare(function, function, lambda *argument_types: True)
     lower_builtin(function, types.VarArg(types.Any))(_lowering(function))
     return function
 
 
-def _declare_operator(name: str, *signatures: tuple[type, ...]) -> None:
-    function = getattr(operator, name)
+def declare_operator(name: str, *signatures: tuple[type, ...], meaning: Any = None) -> None:
+    """Give kernels an operator or `len` on these Numba types. By default it means what it does in Python."""
+    function = len if name == "len" else getattr(operator, name)
 
     def accepts(*found: types.Type) -> bool:
         return any(len(found) == len(wanted) and all(map(isinstance, found, wanted)) for wanted in signatures)
 
-    _declare(function, accepts)
+    _declare(function, meaning or function, accepts)
     for signature in signatures:
-        lower_builtin(function, *signature)(_lowering(function))
+        lower_builtin(function, *signature)(_lowering(meaning or function))
 
 
 for _name in ("add", "iadd", "sub", "isub", "mul", "imul", "truediv", "lt", "le", "gt", "ge", "eq", "ne"):
-    _declare_operator(_name, (VectorType, VectorType), (VectorType, types.Number), (types.Number, VectorType))
+    declare_operator(_name, (VectorType, VectorType), (VectorType, types.Number), (types.Number, VectorType))
 for _name in ("and_", "or_"):
-    _declare_operator(_name, (MaskType, MaskType))
-_declare_operator("neg", (VectorType,))
-_declare_operator("invert", (MaskType,))
+    declare_operator(_name, (MaskType, MaskType))
+declare_operator("neg", (VectorType,))
+declare_operator("invert", (MaskType,))

@@ -120,6 +120,14 @@ class _Integer(Value):
 class Word(_Integer):
     """One 64-bit integer: a count, a stride or an address. Inside a kernel it is an `int`."""
 
+    def at_most(self, bound: Any) -> Word:
+        return Word(self.builder, self.builder.select((self < bound).llvm, self.llvm, self.like(bound).llvm))
+
+    def __divmod__(self, divisor: Any) -> tuple[Word, Word]:
+        """For numbers that are not negative."""
+        quotient = Word(self.builder, self.builder.udiv(self.llvm, self.like(divisor).llvm))
+        return quotient, self - quotient * divisor
+
 
 class Bits(_Integer):
     """The bit patterns of a vector's lanes."""
@@ -210,3 +218,21 @@ def branch(condition: Mask, if_true: Callable[[], Any], if_false: Callable[[], A
         return type(results[0])(builder, phi)
 
     return join(*(result for result, _ in arms))
+
+
+def counted(
+    count: Word, initial: tuple[Value, ...], step: Callable[..., tuple[Value, ...]]
+) -> tuple[Any, ...]:
+    """A loop that replaces its values by `step(index, *values)` for each index under `count`."""
+    builder = count.builder
+    cells = [cgutils.alloca_once_value(builder, value.llvm) for value in initial]
+
+    def current() -> tuple[Value, ...]:
+        return tuple(
+            type(like)(builder, builder.load(cell)) for like, cell in zip(initial, cells, strict=True)
+        )
+
+    with cgutils.for_range(builder, count.llvm) as loop:
+        for cell, value in zip(cells, step(Word(builder, loop.index), *current()), strict=True):
+            builder.store(value.llvm, cell)
+    return current()

@@ -1,0 +1,170 @@
+"""Gaussians whose covariance is `factor @ factor.T + diag(noise)`, always in float64.
+
+The capacitance is `K = I + factor.T @ (factor / noise)`, and `root` is the inverse of its Cholesky factor.
+"""
+
+from __future__ import annotations
+
+from math import nan
+
+from .compiler import inline
+from .dense import density_at, factorise
+from .matrices import (
+    ROWS,
+    View,
+    diagonal,
+    dot,
+    is_widened,
+    matrix_kernel,
+    row_dots,
+    rows_from,
+    sum_of_logs,
+    transposed,
+    zero_like,
+)
+from .simd import Vector, fma, select, square_root
+
+_BLOCK = 32  # rows of the factor, which stay in the first-level cache for all its pairs of columns
+
+
+@inline
+def _multiply(matrix: View, x: View, y: View) -> None:
+    """`y = matrix @ x`."""
+    for first in range(0, len(matrix), ROWS):
+        sums = row_dots(matrix, first, x, len(x))
+        for k in range(ROWS):
+            if first + k < len(matrix):
+                y[first + k] = sums[k]
+
+
+@inline
+def _form_capacitance(factor: View, noise: View, matrix: View, weights: View, column: View) -> None:
+    """Its lower triangle."""
+    d, rank = len(factor), len(matrix)
+    for j in range(rank):
+        for k in range(j + 1):
+            matrix[j, k] = zero_like(matrix) + (1 if j == k else 0)
+    for start in range(0, d, _BLOCK):
+        block, count = rows_from(factor, start), min(d - start, _BLOCK)
+        for i in range(count):
+            weights[i] = 1 / noise[start + i]
+        for j in range(rank):
+            for i in range(count):
+                column[i] = block[i, j] * weights[i]
+            for first in range(j, rank, ROWS):
+                sums = row_dots(transposed(block), first, column, count)
+                for k in range(ROWS):
+                    if first + k < rank:
+                        matrix[first + k, j] += sums[k]
+
+
+@inline
+def _invert(tril: View, inverse: View) -> None:
+    for i in range(len(tril)):
+        inverse[i, i] = scale = 1 / tril[i, i]
+        for j in range(i):
+            inverse[i, j] = -scale * dot(rows_from(tril[i], j), rows_from(transposed(inverse)[j], j), i - j)
+            inverse[j, i] = zero_like(inverse)
+
+
+@matrix_kernel(scratch="(r,r),(r,r),(d),(d)")
+def capacitance(
+    factor: View,
+    noise: View,
+    root: View,
+    matrix: View,
+    tril: View,
+    weights: View,
+    column: View,
+    most_trace: Vector,
+    most_loss: Vector,
+) -> Vector:
+    """Half the covariance's log-determinant, or NaN if `K` is too large or too ill-conditioned to trust."""
+    _form_capacitance(factor, noise, matrix, weights, column)
+    factorise(matrix, tril)
+    _invert(tril, root)
+    trace = loss = zero_like(root)
+    for j in range(len(root)):
+        trace += matrix[j, j]
+        loss += matrix[j, j] * dot(transposed(root)[j], transposed(root)[j], len(root))
+    half_logdet = sum_of_logs(diagonal(tril)) + 0.5 * sum_of_logs(noise)
+    return select((trace <= most_trace) & (loss <= most_loss), half_logdet, nan)
+
+
+@matrix_kernel(scratch="(d),(r),(r)")
+def log_density(
+    factor: View,
+    noise: View,
+    root: View,
+    x: View,
+    loc: View,
+    half_logdet: Vector,
+    y: View,
+    a: View,
+    b: View,
+    shift: Vector,
+) -> Vector:
+    distance = zero_like(y)
+    for i in range(len(x)):
+        gap = x[i] - loc[i]
+        y[i] = gap * (1 / noise[i])
+        distance = fma(gap, y[i], distance)
+    _multiply(transposed(factor), y, a)
+    _multiply(root, a, b)
+    if is_widened(factor):  # float64 has the digits to spare for a difference
+        distance -= dot(b, b, len(b))
+    else:
+        _multiply(transposed(root), b, a)
+        _multiply(factor, a, y)
+        distance = dot(a, a, len(a))
+        for i in range(len(x)):
+            residual = (x[i] - loc[i]) - y[i]
+            distance = fma(residual * (1 / noise[i]), residual, distance)
+    return density_at(distance, x, loc, half_logdet + shift)
+
+
+@matrix_kernel()
+def precision_diagonal(factor: View, noise: View, root: View, out: View) -> None:
+    for first in range(0, len(factor), ROWS):
+        s0 = s1 = s2 = s3 = zero_like(out)
+        for j in range(len(root)):
+            b0, b1, b2, b3 = row_dots(factor, first, root[j], j + 1)
+            s0, s1, s2, s3 = fma(b0, b0, s0), fma(b1, b1, s1), fma(b2, b2, s2), fma(b3, b3, s3)
+        for k, explained in enumerate((s0, s1, s2, s3)):
+            if first + k < len(factor):
+                weight = 1 / noise[first + k]
+                out[first + k] = weight * (1 - weight * explained)
+
+
+@matrix_kernel(scratch="(r)")
+def triangularise(factor: View, noise: View, gains: View, pivots: View, root: View, f: View) -> None:
+    """The covariance's Cholesky factor is `tril(factor @ gains.T, -1) + diag(pivots)`.
+
+    One reflection takes in each row, and updates `root` so that `root.T @ root` ends as `inv(K)`.
+    """
+    rank = len(root)
+    for j in range(rank):
+        for k in range(rank):
+            root[j, k] = zero_like(root) + (1 if j == k else 0)
+    for i in range(len(factor)):
+        _multiply(root, factor[i], f)
+        _multiply(transposed(root), f, gains[i])
+        pivots[i] = pivot = square_root(dot(f, f, rank) + noise[i])
+        inverse, step = 1 / pivot, 1 / (pivot + square_root(noise[i]))
+        for k in range(rank):
+            gains[i, k] *= inverse
+        for j in range(rank):
+            share = f[j] * -step
+            for k in range(rank):
+                root[j, k] = fma(share, gains[i, k], root[j, k])
+
+
+@matrix_kernel(scratch="(r)")
+def sweep(factor: View, gains: View, pivots: View, x: View, z: View, state: View) -> None:
+    """Solve with the triangle that `triangularise` describes."""
+    for k in range(len(state)):
+        state[k] = zero_like(state)
+    for i in range(len(x)):
+        z[i] = entry = (x[i] - dot(factor[i], state, len(state))) / pivots[i]
+        for k in range(len(state)):
+            state[k] = fma(gains[i, k], entry, state[k])
