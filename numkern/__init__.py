@@ -1,5 +1,7 @@
 """Log-space maths and its derivatives, as Numba kernels."""
 
+from ._distributions.kl import kl_divergence
+from ._distributions.normal import LowRankMultivariateNormal, MultivariateNormal
 from ._ops.embedding import embedding, embedding_bag
 from ._ops.kl_div import kl_div
 from ._ops.kl_div_logits import kl_div_logits
@@ -12,11 +14,14 @@ __version__ = "0.1.0.dev0"
 
 __all__ = [
     "Linearization",
+    "LowRankMultivariateNormal",
+    "MultivariateNormal",
     "SparseRows",
     "embedding",
     "embedding_bag",
     "kl_div",
     "kl_div_logits",
+    "kl_divergence",
     "linearize",
     "log_softmax",
     "logcumsumexp",

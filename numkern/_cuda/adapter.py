@@ -1,7 +1,7 @@
 """Every call into CuPy, and through it the driver. Tests without a GPU replace this module alone.
 
 A GPU is named by its number. All work is queued on CuPy's current stream for that GPU, and nothing here
-waits for it except `download` and `seconds`.
+waits for it except `download`, `cholesky` and `seconds`.
 """
 
 from __future__ import annotations
@@ -12,6 +12,7 @@ from collections.abc import Callable
 from typing import Any
 
 import cupy
+import cupyx.scipy.linalg
 import numpy as np
 
 
@@ -78,6 +79,32 @@ def argsort(gpu: int, array: Any) -> Any:
 def cumsum(gpu: int, array: Any) -> Any:
     with cupy.cuda.Device(gpu):
         return cupy.cumsum(array)
+
+
+def selected(gpu: int) -> Any:
+    """A context in which CuPy's own functions and operators run on this GPU."""
+    return cupy.cuda.Device(gpu)
+
+
+def standard_normal(gpu: int, seed: int, shape: tuple[int, ...], dtype: np.dtype) -> Any:
+    with cupy.cuda.Device(gpu):
+        return cupy.random.default_rng(seed).standard_normal(shape, dtype)
+
+
+def cholesky(gpu: int, matrices: Any) -> Any:
+    """NaN for a matrix that is not positive definite. CuPy does not say which, so then each is tried."""
+    with cupy.cuda.Device(gpu), cupyx.errstate(linalg="raise"):
+        with contextlib.suppress(np.linalg.LinAlgError):
+            return cupy.linalg.cholesky(matrices)
+        if matrices.ndim == 2:
+            return cupy.full_like(matrices, np.nan)
+        return cupy.stack([cholesky(gpu, each) for each in matrices])
+
+
+def solve_triangular(gpu: int, tril: Any, rows: Any, transposed: bool) -> Any:
+    with cupy.cuda.Device(gpu):
+        trans = "T" if transposed else "N"
+        return cupyx.scipy.linalg.solve_triangular(tril, rows.swapaxes(-1, -2), trans, True).swapaxes(-1, -2)
 
 
 def upload(gpu: int, array: np.ndarray) -> Any:

@@ -7,19 +7,20 @@ import operator
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
+import numpy as np
 from numpy import ndarray
 
 from .._work import Launcher
 from .devices import CPU, Device
 from .dtypes import check_numeric
 from .kinds import Found, Restore, identify
-from .lowering import lower
+from .lowering import check_out, lower
 from .rows import RowTask, plan_rows
-from .task import Layout, Layouts, Task
+from .task import Layout, Layouts, Shape, Task
 
 Arrays = tuple[Any, ...]
 Describe = Callable[..., Task | RowTask]  # takes the layouts, then the op's options
-_PLANS_KEPT = 2048
+PLANS_KEPT = 2048
 
 
 class _Plan(NamedTuple):
@@ -46,7 +47,7 @@ def _allocator(makers: list[Callable[[], Any]]) -> Callable[[], Arrays]:
     return lambda: tuple([make() for make in makers])
 
 
-@functools.lru_cache(_PLANS_KEPT)
+@functools.lru_cache(PLANS_KEPT)
 def _plan(
     device: Device,
     describe: Describe,
@@ -65,7 +66,7 @@ def _plan(
     return _Plan(launch, _picker(inputs), _allocator(makers), task.entrywise)
 
 
-@functools.lru_cache(_PLANS_KEPT)
+@functools.lru_cache(PLANS_KEPT)
 def _examined(check: Callable[..., Any], options: tuple[Any, ...], *described: tuple[Any, ...]) -> Any:
     return check(_layouts(*described), *options)
 
@@ -78,6 +79,7 @@ class Arguments:
     _restore: Restore | None = None
     _weak: tuple[str, ...] = ()
     _placed: str | None = None  # the argument that settled the device and the kind of the results
+    _loose = False  # whether all are numbers and lists, which could as well go to another device
     _homes: dict[Any, tuple[str, Any]] = {}  # noqa: RUF012 (replaced, never changed)
 
     def __init__(self, given: dict[str, Any], required: tuple[str, ...]) -> None:
@@ -98,6 +100,7 @@ class Arguments:
                 self.arrays[name] = found.array
                 if found.device is None:
                     loose.append(name)
+        self._loose = self._placed is None
         for name in loose:
             check_numeric(name, self.arrays[name].dtype)
             self.arrays[name] = self.device.upload(self.arrays[name])
@@ -139,6 +142,25 @@ class Arguments:
         wider.__dict__ = self.__dict__.copy()
         wider.arrays = self.arrays | arrays
         return wider
+
+    def joined(self, other: Arguments) -> Arguments:
+        """Two sets of arguments that were gathered apart, as if they had been gathered together."""
+        first, second = (other, self) if self._loose else (self, other)
+        if second._loose:
+            return first.with_arrays({name: first.device.upload(x) for name, x in second.arrays.items()})
+        if first.device != second.device:
+            one, another = next(iter(first.arrays)), next(iter(second.arrays))
+            raise ValueError(f"{one} is on {first.device}, but {another} is on {second.device}")
+        both = first.with_arrays(second.arrays)
+        for namespace, (name, home) in second._homes.items():
+            both._check_home(name, namespace, home)
+        return both
+
+    def prefixed(self, prefix: str) -> Arguments:
+        renamed = self.with_arrays({})
+        renamed.arrays = {prefix + name: array for name, array in self.arrays.items()}
+        renamed._homes = {space: (prefix + name, home) for space, (name, home) in self._homes.items()}
+        return renamed
 
     def _describe(self) -> tuple[Any, ...]:
         """Names and layouts as one flat tuple, the quickest key to build and to hash."""
@@ -205,6 +227,27 @@ class Arguments:
         if self._restore is not None:
             return self._restore(result)
         return result if result.shape or self.device is not CPU else result[()]
+
+    def deliver(self, result: Any, dtype: np.dtype, out: Any) -> Any:
+        """A new array of the device's, to the user in `dtype`: as it is, or stored in `out`."""
+        result = result[...].astype(dtype, order="C", copy=False)
+        if out is None:
+            return self.give(result)
+        target = self.writable(out)
+        check_out(Layout(target.shape, target.strides, target.dtype), result.shape, dtype)
+        self.device.copy(result, target)
+        return out
+
+    def give_view(self, array: Any, shape: Shape) -> Any:
+        """An array that we keep, broadcast. Only NumPy's can be read-only, so other kinds view a copy."""
+        if self.device is CPU and self._restore is None:
+            array.flags.writeable = False
+            return np.broadcast_to(array, shape)
+        with self.device.computing():
+            view = np.broadcast_to(array.copy(), shape)
+        if self.device is CPU:
+            view.flags.writeable = True  # some libraries refuse or warn otherwise
+        return self.give(view)
 
 
 def dispatch(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 from typing import Any
 
@@ -54,12 +55,17 @@ def broadcasts_to(shape: Shape, target: Shape) -> bool:
     return len(shape) <= len(target) and all(extent in (1, wanted) for extent, wanted in pairs)
 
 
-def broadcast_shape(layouts: Layouts, names: list[str]) -> Shape:
-    """Unlike `numpy.broadcast_shapes`, this names the arguments and takes 64 dimensions."""
-    shapes = [layouts[name].shape for name in names]
+@functools.lru_cache(1024)
+def common_shape(*shapes: Shape) -> Shape:
+    """What shapes broadcast to, if they do. Unlike `numpy.broadcast_shapes`, this takes 64 dimensions."""
     ndim = max(map(len, shapes))
     padded = [(1,) * (ndim - len(shape)) + shape for shape in shapes]
-    common = tuple(0 if 0 in extents else max(extents) for extents in zip(*padded, strict=True))
+    return tuple(0 if 0 in extents else max(extents) for extents in zip(*padded, strict=True))
+
+
+def broadcast_shape(layouts: Layouts, names: list[str]) -> Shape:
+    shapes = [layouts[name].shape for name in names]
+    common = common_shape(*shapes)
     if not all(broadcasts_to(shape, common) for shape in shapes):
         found = " and ".join(f"{name} of shape {shape}" for name, shape in zip(names, shapes, strict=True))
         raise ValueError(f"{found} do not broadcast together")

@@ -6,14 +6,15 @@ import contextlib
 import functools
 import importlib
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from .._row_work import RowWork
-from .._work import Launcher, Work
+from .._work import Launcher
+from .devices import AnyWork
+from .dtypes import floating
 from .lowering import lower
 from .task import Input, Layout, Result, Shape, Task
 
@@ -58,7 +59,7 @@ class Gpu:
     def __str__(self) -> str:
         return f"GPU {self.number}"
 
-    def plan(self, work: Work | RowWork) -> Launcher:
+    def plan(self, work: AnyWork) -> Launcher:
         if work.precision.kind == "c":
             raise TypeError("complex input is supported only on the CPU")
         try:
@@ -108,6 +109,29 @@ class Gpu:
                 (source, target)
             )
 
+    @contextlib.contextmanager
+    def computing(self) -> Iterator[None]:
+        with adapter().selected(self.number), np.errstate(all="ignore"):  # for what is read back
+            yield
+
+    def convert(self, array: Any, dtype: np.dtype) -> Any:
+        if type(array) is ForeignArray:
+            foreign, array = array, adapter().zeros(self.number, array.shape, floating(array.dtype))
+            self.copy(foreign, array)
+        return array.astype(dtype, copy=False)
+
+    def snapshot(self, array: Any) -> Any:
+        return self.convert(array, array.dtype) if type(array) is ForeignArray else array.copy(order="C")
+
+    def standard_normal(self, rng: np.random.Generator, shape: Shape, dtype: np.dtype) -> Any:
+        return adapter().standard_normal(self.number, int(rng.integers(2**63)), shape, dtype)
+
+    def cholesky(self, matrices: Any) -> Any:
+        return adapter().cholesky(self.number, matrices)
+
+    def solve_triangular(self, tril: Any, rows: Any, transposed: bool = False) -> Any:
+        return rows if 0 in rows.shape else adapter().solve_triangular(self.number, tril, rows, transposed)
+
     def export(self, consume: Callable[[Any], Any], array: Any) -> Any:
         return adapter().export(self.number, array, consume)
 
@@ -134,7 +158,7 @@ class Gpu:
 
 @functools.lru_cache
 def _copier(gpu: Gpu, source: Layout, target: Layout) -> Launcher:
-    precision = np.dtype(np.float64 if source.dtype.itemsize == 8 else np.float32)
+    precision = np.dtype(np.float64 if max(source.dtype.itemsize, target.dtype.itemsize) == 8 else np.float32)
     result = Result("out", target.shape, target.dtype)
     task = Task("copy.copy", target.shape, None, precision, (Input("x", "x"),), (result,))
     return gpu.plan(lower(task, {"x": source, "out": target}).work)

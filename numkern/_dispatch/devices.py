@@ -4,13 +4,17 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
 import numpy as np
 
+from .._matrix_work import MatrixWork
 from .._row_work import RowWork
 from .._work import Launcher, Work
-from .task import Layout
+from .task import Layout, Shape
+
+AnyWork = Work | RowWork | MatrixWork
 
 
 class Device(Protocol):
@@ -18,7 +22,7 @@ class Device(Protocol):
 
     def __hash__(self) -> int: ...
 
-    def plan(self, work: Work | RowWork) -> Launcher: ...
+    def plan(self, work: AnyWork) -> Launcher: ...
 
     def allocator(self, layout: Layout) -> Callable[[], Any]: ...
 
@@ -34,12 +38,31 @@ class Device(Protocol):
 
     def copy(self, source: Any, target: Any) -> None: ...
 
+    # What the Gaussians need beside kernels. These give arrays that NumPy's functions and operators take.
+
+    def computing(self) -> AbstractContextManager[Any]:
+        """Where arithmetic on those arrays runs on this device, and does not warn of infinities or NaN."""
+
+    def convert(self, array: Any, dtype: np.dtype) -> Any:
+        """An argument in `dtype`, copied only if it must be."""
+
+    def snapshot(self, array: Any) -> Any:
+        """A copy of an argument, in C order."""
+
+    def standard_normal(self, rng: np.random.Generator, shape: Shape, dtype: np.dtype) -> Any: ...
+
+    def cholesky(self, matrices: Any) -> Any:
+        """From the lower triangles, by a library. NaN in the first that is not positive definite."""
+
+    def solve_triangular(self, tril: Any, rows: Any, transposed: bool = False) -> Any:
+        """`inv(tril) @ row` or `inv(tril.T) @ row` for each row, by a library. Both have one batch."""
+
 
 class _Cpu:
     def __str__(self) -> str:
         return "the CPU"
 
-    def plan(self, work: Work | RowWork) -> Launcher:
+    def plan(self, work: AnyWork) -> Launcher:
         return work.plan("numkern._cpu")
 
     def allocator(self, layout: Layout) -> Callable[[], np.ndarray]:
@@ -66,6 +89,35 @@ class _Cpu:
 
     def copy(self, source: np.ndarray, target: np.ndarray) -> None:
         np.copyto(target, source)
+
+    def computing(self) -> AbstractContextManager[Any]:
+        return np.errstate(all="ignore")
+
+    def convert(self, array: np.ndarray, dtype: np.dtype) -> np.ndarray:
+        return array.astype(dtype, copy=False)
+
+    def snapshot(self, array: np.ndarray) -> np.ndarray:
+        return array.astype(array.dtype.type, order="C")
+
+    def standard_normal(self, rng: np.random.Generator, shape: Shape, dtype: np.dtype) -> np.ndarray:
+        return np.asarray(rng.standard_normal(shape, dtype))
+
+    def cholesky(self, matrices: np.ndarray) -> np.ndarray:
+        from scipy.linalg import get_lapack_funcs  # which takes longer to load than a small call does
+
+        factorise, tril = get_lapack_funcs("potrf", (matrices,)), np.empty(matrices.shape, matrices.dtype)
+        for index in np.ndindex(matrices.shape[:-2]):
+            upper, failed = factorise(matrices[index].T, lower=False)  # transposed, it is in LAPACK's order
+            tril[index] = np.nan if failed else upper.T
+        return tril
+
+    def solve_triangular(self, tril: np.ndarray, rows: np.ndarray, transposed: bool = False) -> np.ndarray:
+        from scipy.linalg import get_blas_funcs
+
+        solve, solved = get_blas_funcs("trsm", (tril,)), np.array(rows, tril.dtype, order="C")
+        for index in np.ndindex(tril.shape[:-2]) if solved.size else ():
+            solve(1.0, tril[index].T, solved[index].T, trans_a=not transposed, overwrite_b=True)
+        return solved
 
 
 CPU: Device = _Cpu()

@@ -35,6 +35,10 @@ def floating(dtype: np.dtype) -> np.dtype:
     return FLOAT64 if dtype.kind in "biu" else np.dtype(dtype.type)
 
 
+def epsilon(dtype: np.dtype) -> float:
+    return 2.0**-7 if dtype.name == "bfloat16" else float(np.finfo(dtype).eps)
+
+
 def promote(layouts: list[Layout]) -> np.dtype:
     strong = [layout.dtype for layout in layouts if not layout.weak] or [FLOAT64]
     try:

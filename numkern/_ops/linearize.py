@@ -5,7 +5,7 @@ from __future__ import annotations
 import abc
 import inspect
 from collections.abc import Callable
-from typing import Any, ClassVar, TypeVar
+from typing import Any, TypeVar
 
 from .._dispatch import Arguments
 from .._dispatch.axes import broadcasts_to
@@ -25,7 +25,8 @@ class Rule(abc.ABC):
     Its derivatives get `arguments` with the checked cotangent `g` and each `tangent(name)` added.
     """
 
-    differentiable: ClassVar[tuple[str, ...]]  # the first is the default `wrt`
+    differentiable: tuple[str, ...]
+    has_default = True  # whether the first of those is the default `wrt`
     arguments: Arguments
     value_shape: Shape
 
@@ -162,6 +163,9 @@ class Linearization:
 
 def _checked_wrt(wrt: Any, op: Callable[..., Any], rule: Rule) -> str | tuple[str, ...]:
     if wrt is None:
+        if not rule.has_default:
+            given = (name for name in rule.differentiable if name in rule.arguments.arrays)
+            raise ValueError(f"{op.__name__} has no default wrt; name one or more of {', '.join(given)}")
         return rule.differentiable[0]
     names = wrt if isinstance(wrt, tuple) else (wrt,)
     if not names or not all(isinstance(name, str) for name in names) or len(set(names)) < len(names):
@@ -185,7 +189,7 @@ def linearize(
     Parameters
     ----------
     f
-        One of numkern's ops.
+        One of numkern's ops, or a Gaussian's `log_prob`, `entropy` or `rsample`.
     *args, **options
         Its arguments, apart from `out`. Arrays are held by reference: after changing one, linearize again.
     wrt
@@ -202,6 +206,8 @@ def linearize(
     """
     if not callable(f):
         raise TypeError(f"f must be one of numkern's ops, not {type(f).__name__}")
+    if inspect.ismethod(f) and f.__func__ in _RULES:
+        args, f = (f.__self__, *args), f.__func__
     if (rule_type := _RULES.get(f)) is None:
         raise NotImplementedError(f"f must be one of numkern's ops; there are no derivatives for {f!r}")
     if options.pop("out", None) is not None:

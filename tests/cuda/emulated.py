@@ -1,29 +1,76 @@
 """A stand-in for `numkern._cuda.adapter`: GPUs that run on the emulator, in the host's memory."""
 
+import contextlib
+import functools
 import time
 import weakref
 
 import numpy as np
+import scipy.linalg
 from numpy.lib.array_utils import byte_bounds
+from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from .emulator import Program, Region
 
 GPUS = {0: "emulated 0", 1: "emulated 1"}
 events = []  # launches and stream waits, as they are queued
 loaded = {}  # every kernel so far, by name
-_arrays = weakref.WeakSet()
+_arrays = weakref.WeakValueDictionary()
+_selected = []
+
+# What the Gaussians may use of CuPy's arithmetic. CuPy has each of these, with NumPy's arguments.
+METHODS = {"__getitem__", "all", "any", "astype", "copy", "reshape", "sum", "transpose"}
+FUNCTIONS = {"argsort", "broadcast_to", "diag", "diagonal", "einsum", "moveaxis", "ones_like", "swapaxes"}
+FUNCTIONS |= {"tril", "triu", "where", "zeros_like"}
 
 
-class Array:
-    """Has what the dispatcher may use of a CuPy array and no more, so a slip onto the CPU fails."""
+def _on_host(function, *args, **options):
+    """As CuPy does, this refuses NumPy's arrays. It also insists that the arrays' GPU is selected."""
+    assert not any(isinstance(each, np.ndarray) for each in args), "a NumPy array beside one on a GPU"
+    (gpu,) = {each.gpu for each in args if isinstance(each, Array)}
+    assert _selected[-1:] == [gpu], "arithmetic on a GPU that is not the selected one"
+    hosts = (each.host if isinstance(each, Array) else each for each in args)
+    result = function(*hosts, **options)
+    if isinstance(result, tuple):
+        return tuple(Array(np.asarray(each), gpu) for each in result)
+    return Array(np.asarray(result), gpu)
+
+
+class Array(NDArrayOperatorsMixin):
+    """Has what numkern may use of a CuPy array and no more, so a slip onto the CPU fails."""
+
+    __hash__ = object.__hash__
 
     def __init__(self, host, gpu=0):
         self.host, self.gpu = host, gpu
         self.shape, self.strides, self.dtype = host.shape, host.strides, host.dtype
-        _arrays.add(self)
+        self.ndim, self.size = host.ndim, host.size
+        _arrays[id(self)] = self
+
+    def __reduce__(self):
+        return Array, (self.host, self.gpu)
 
     def __array__(self, *args, **kwargs):
         raise TypeError("an array on a GPU does not convert implicitly")
+
+    def __bool__(self):
+        raise TypeError("a truth value would wait for the GPU unseen")
+
+    def __array_ufunc__(self, ufunc, method, *args, **options):
+        return _on_host(ufunc, *args, **options) if method == "__call__" else NotImplemented
+
+    def __array_function__(self, function, types, args, options):
+        return _on_host(function, *args, **options) if function.__name__ in FUNCTIONS else NotImplemented
+
+
+for _name in METHODS:
+    setattr(
+        Array,
+        _name,
+        functools.partialmethod(
+            lambda self, f, *a, **k: _on_host(f, self, *a, **k), getattr(np.ndarray, _name)
+        ),
+    )
 
 
 def gpus():
@@ -47,7 +94,7 @@ def address(array):
 
 
 def gpu_at(address):
-    return next((array.gpu for array in _arrays if address in range(*byte_bounds(array.host))), 0)
+    return next((array.gpu for array in _arrays.values() if address in range(*byte_bounds(array.host))), 0)
 
 
 def from_dlpack(gpu, value):
@@ -78,6 +125,38 @@ def cumsum(gpu, array):
     return Array(np.cumsum(array.host), gpu)
 
 
+@contextlib.contextmanager
+def selected(gpu):
+    _selected.append(gpu)
+    try:
+        yield
+    finally:
+        _selected.pop()
+
+
+def standard_normal(gpu, seed, shape, dtype):
+    return Array(np.random.default_rng(seed).standard_normal(shape, dtype), gpu)
+
+
+def cholesky(gpu, matrices):
+    events.append(("cholesky", matrices.shape))
+    tril = np.full(matrices.shape, np.nan, matrices.dtype)
+    for index in np.ndindex(tril.shape[:-2]):
+        with contextlib.suppress(np.linalg.LinAlgError):
+            tril[index] = np.linalg.cholesky(matrices.host[index])
+    return Array(tril, gpu)
+
+
+def solve_triangular(gpu, tril, rows, transposed):
+    assert tril.shape[:-2] == rows.shape[:-2]
+    solved = np.empty(rows.shape, tril.dtype)
+    for index in np.ndindex(tril.shape[:-2]):
+        solved[index] = scipy.linalg.solve_triangular(
+            tril.host[index], rows.host[index].T, int(transposed), True, check_finite=False
+        ).T
+    return Array(solved, gpu)
+
+
 def upload(gpu, array):
     return Array(np.array(array), gpu)
 
@@ -101,7 +180,7 @@ def launch(gpu, function, blocks, threads, arguments):
     name, program = function
     events.append(("launch", name, gpu, blocks, threads))
     assert all(type(argument) in (int, float) for argument in arguments)
-    bounds = [(array.host, *byte_bounds(array.host)) for array in list(_arrays) if array.gpu == gpu]
+    bounds = [(array.host, *byte_bounds(array.host)) for array in list(_arrays.values()) if array.gpu == gpu]
     passed = [each for each in bounds if any(each[1] <= argument < each[2] for argument in arguments)]
     memory = [Region(start, stop - start, host.flags.writeable) for host, start, stop in passed]
     hosts = [host for host, _, _ in passed if host.flags.writeable]

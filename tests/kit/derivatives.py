@@ -54,6 +54,22 @@ def check_derivatives(linearize, point, seed=0, nearby=None):
     _assert_same_sum("hvp", paired(linear.hvp(g, tuple(v)), w), [slopes])
 
 
+def check_vjp(linearize, point, allowed, nearby):
+    """For an op with no other derivative, one argument at a time.
+
+    `allowed(name, direction)` is the part of a direction that keeps that argument valid.
+    """
+    rng = np.random.default_rng(0)
+    linear = linearize(point)
+    g = rng.standard_normal(np.shape(linear.value))
+    for (name, x), gradient in zip(point.items(), linear.vjp(g), strict=True):
+        np.testing.assert_array_equal(gradient, allowed(name, gradient), strict=True)
+        assert gradient.shape == x.shape
+        v = allowed(name, rng.standard_normal(x.shape)) / np.sqrt(x.shape[-1])
+        slope = _slope(lambda step, name=name, x=x, v=v: nearby(point | {name: x + step * v}).value)
+        _assert_same_sum(f"vjp for {name}", [gradient * v], [g * slope])
+
+
 def check_op(device, op, point, **options):
     """Check an op's derivatives on a device by all of `point`, against differences taken on the CPU."""
 

@@ -52,7 +52,11 @@ class Cpu:
         return self._out(self._apply(f, *args, **options))
 
     def linearize(self, *args, **options):
-        return _Linearization(self, self._apply(nk.linearize, *args, **options))
+        return self.linearized(nk.linearize, *args, **options)
+
+    def linearized(self, make, *args, **options):
+        """For any function that gives a `Linearization`."""
+        return _Linearization(self, self._apply(make, *args, **options))
 
 
 class Gpu(Cpu):

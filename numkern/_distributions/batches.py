@@ -1,0 +1,107 @@
+"""Algebra on broadcast batches that never copies a shared matrix.
+
+Arrays are NumPy's or CuPy's. NumPy's functions hand CuPy's arrays on to CuPy, so the same text serves both.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from .._dispatch.axes import common_shape
+from .._dispatch.task import Shape
+
+Array = Any
+_SHORT_SUM = 64  # terms. BLAS adds up longer ones with too large an error in float32.
+
+
+def wide(array: Array) -> Array:
+    return array.astype(np.float64, copy=False)
+
+
+def transposed(matrices: Array) -> Array:
+    return np.swapaxes(matrices, -1, -2)
+
+
+def diagonal(matrices: Array) -> Array:
+    return np.diagonal(matrices, 0, -2, -1)
+
+
+def symmetric(matrices: Array) -> Array:
+    return 0.5 * matrices + 0.5 * transposed(matrices)
+
+
+def mirrored(matrices: Array) -> Array:
+    """The symmetric matrices that have these lower triangles."""
+    return np.tril(matrices) + transposed(np.tril(matrices, -1))
+
+
+def row_sums(first: Array, second: Array) -> Array:
+    """`sum(first * second, -1)`, without the products' array."""
+    return np.einsum("...i,...i->...", first, second)
+
+
+def sum_of_logs(x: Array) -> Array:
+    """Along the last axis. Exponents add up exactly, so mixed scales cancel without loss."""
+    mantissas, exponents = np.frexp(x)
+    return (np.log(mantissas).sum(-1, dtype=np.float64) + exponents.sum(-1) * math.log(2)).astype(x.dtype)
+
+
+def padded(shape: Shape, ndim: int) -> Shape:
+    return (1,) * (ndim - len(shape)) + shape
+
+
+def sum_to(array: Array, shape: Shape) -> Array:
+    """Undo a broadcast from `shape`, by adding up in float64."""
+    axes = tuple(k for k, extent in enumerate(padded(shape, array.ndim)) if extent != array.shape[k])
+    if axes:
+        array = array.sum(axes, dtype=np.float64, keepdims=True).astype(array.dtype, copy=False)
+    return array.reshape(shape)
+
+
+def _order(batch: Shape, full: Shape) -> list[int]:
+    """The axes of `full`: first those that tell the matrices of `batch` apart, then those that share one."""
+    extents = padded(batch, len(full))
+    return sorted(range(len(full)), key=lambda k: extents[k] == 1)
+
+
+def _by_matrix(points: Array, batch: Shape, full: Shape) -> Array:
+    """As `(*batch, points under one matrix, d)`."""
+    count = math.prod(n for n, own in zip(full, padded(batch, len(full)), strict=True) if own == 1)
+    points = np.broadcast_to(points, (*full, points.shape[-1]))
+    return points.transpose(*_order(batch, full), len(full)).reshape(*batch, count, points.shape[-1])
+
+
+def per_matrix(function: Callable[[Array, Array], Array], matrices: Array, points: Array) -> Array:
+    """`function(matrices, rows)` maps all the points under each matrix at once, as the rows of a matrix."""
+    batch = matrices.shape[:-2]
+    full = common_shape(batch, points.shape[:-1])
+    rows, order = function(matrices, _by_matrix(points, batch, full)), _order(batch, full)
+    rows = rows.reshape(*(full[k] for k in order), rows.shape[-1])
+    return rows.transpose(*map(order.index, range(len(full))), len(full))
+
+
+def apply(matrices: Array, points: Array) -> Array:
+    """`matrix @ point`."""
+    return per_matrix(lambda matrices, rows: rows @ transposed(matrices), matrices, points)
+
+
+def outer_sum(first: Array, second: Array, batch: Shape) -> Array:
+    """The sum of `outer(first, second)` over the points under each matrix of `batch`."""
+    full = common_shape(batch, first.shape[:-1], second.shape[:-1])
+    left, right = transposed(_by_matrix(first, batch, full)), _by_matrix(second, batch, full)
+    if right.shape[-2] > _SHORT_SUM:
+        return wide(left) @ wide(right)
+    return left * right if right.shape[-2] == 1 else left @ right
+
+
+def columns(matrices: Array, ndim: int) -> Array:
+    """Each column as a point, along a new first axis that lies outside any batch of `ndim` axes."""
+    return np.moveaxis(matrices.reshape(padded(matrices.shape, ndim + 2)), -1, 0)
+
+
+def from_columns(points: Array) -> Array:
+    return np.moveaxis(points, 0, -1)

@@ -1,0 +1,113 @@
+"""The quick way to invert `W @ W.T + diag(D)`: by the capacitance `K = I + W.T @ (W / D)`, in float64."""
+
+from __future__ import annotations
+
+import math
+from functools import cached_property
+
+import numpy as np
+
+from .._dispatch.axes import common_shape
+from .._dispatch.devices import Device
+from .._dispatch.dtypes import FLOAT64
+from .._dispatch.matrices import MatrixFunction
+from . import triangular
+from .batches import Array, apply, diagonal, row_sums, sum_of_logs, transposed, wide
+from .crossovers import kernel_takes_factor
+from .factor import all_finite, density_at
+
+_capacitance = MatrixFunction("low_rank.capacitance", "(d,r),(d)->(r,r),()", FLOAT64)
+_log_density = MatrixFunction("low_rank.log_density", "(d,r),(d),(r,r),(d),(d),()->()", FLOAT64)
+_precision_diagonal = MatrixFunction("low_rank.precision_diagonal", "(d,r),(d),(r,r)->(d)", FLOAT64)
+
+# Nothing here loses more than a factor `trace(K)`, and float32 results have this much to spare.
+_MOST_SINGLE_TRACE = 2.0**26
+# For float64, a distance is a sum of squared residuals, whose error is `eps**2 * trace(K)`. Rounding `K`
+# costs the log-determinant `sum(diag(K) * diag(inv(K)))` eps, and a solve loses `1 / (diag(P) * D)`.
+_MOST_DOUBLE_TRACE, _MOST_LOSS_PER_DIMENSION, _MOST_SOLVING_LOSS = 2.0**40, 8.0, 16
+
+
+def sandwich_diagonal(weights: Array, inverse_noise: Array, loadings: Array) -> Array:
+    """`diag(P @ diag(weights) @ P)` for `P = diag(inverse_noise) - loadings @ loadings.T`."""
+    inner = transposed(loadings) @ (weights[..., None] * loadings)
+    own = weights * inverse_noise * (inverse_noise - 2 * row_sums(loadings, loadings))
+    return own + row_sums(loadings @ inner, loadings)
+
+
+class Capacitance:
+    """`trusted` says whether it is accurate for densities. Invalid parameters are never trusted."""
+
+    def __init__(self, device: Device, factor: Array, noise: Array) -> None:
+        self._device, self._factor, self._noise = device, factor, noise
+        self._batch = common_shape(factor.shape[:-2], noise.shape[:-1])
+        limits = _MOST_SINGLE_TRACE, math.inf
+        if factor.dtype == FLOAT64:
+            limits = _MOST_DOUBLE_TRACE, _MOST_LOSS_PER_DIMENSION * factor.shape[-2]
+        # `_root` is the inverse of K's Cholesky factor.
+        if self._suits_kernel():
+            self._root, self.half_logdet = _capacitance(device, factor, noise, constants=limits)
+        else:
+            self._root, self.half_logdet = self._by_library(*limits)
+        self.trusted = all_finite(device, self.half_logdet)
+
+    def _suits_kernel(self, *points: Array) -> bool:
+        items = math.prod(common_shape(self._batch, *(each.shape[:-1] for each in points)))
+        d, rank = self._factor.shape[-2:]
+        return kernel_takes_factor(self._device, d, rank, items)
+
+    def _by_library(self, most_trace: float, most_loss: float) -> tuple[Array, Array]:
+        scaled = self._factor / np.sqrt(wide(self._noise))[..., None]
+        matrix = transposed(scaled) @ scaled + np.diag(np.ones_like(scaled, shape=scaled.shape[-1:]))
+        tril, half_logdet = triangular.cholesky(self._device, matrix, math.inf)
+        root = triangular.inverse(self._device, tril).copy(order="C")
+        loss = row_sums(diagonal(matrix), (root * root).sum(-2))
+        trusted = (diagonal(matrix).sum(-1) <= most_trace) & (loss <= most_loss)
+        return root, np.where(trusted, half_logdet + 0.5 * sum_of_logs(wide(self._noise)), np.nan)
+
+    def solves_accurately(self) -> bool:
+        if not self.trusted or self._factor.dtype != FLOAT64:
+            return self.trusted
+        return bool(
+            self._device.download((self.precision_diagonal * self._noise >= 1 / _MOST_SOLVING_LOSS).all())
+        )
+
+    @cached_property
+    def _wide_factor(self) -> Array:
+        return wide(self._factor)
+
+    def _loadings(self) -> Array:
+        """`P = diag(1 / D) - loadings @ loadings.T`."""
+        return self._wide_factor @ transposed(self._root) / self._noise[..., None]
+
+    def _residuals(self, gap: Array) -> tuple[Array, Array]:
+        """`gap - W @ a` and `a`, for the most likely latent factors `a`."""
+        projected = apply(transposed(self._wide_factor), gap / self._noise)
+        latent = apply(transposed(self._root), apply(self._root, projected))
+        return gap - apply(self._wide_factor, latent), latent
+
+    def density(self, x: Array, loc: Array, half_logdet: Array, shift: float) -> Array:
+        if self._suits_kernel(x, loc):
+            operands = self._factor, self._noise, self._root, x, loc, half_logdet
+            return _log_density(self._device, *operands, constants=(shift,))
+        gap = wide(x) - loc
+        residuals, latent = self._residuals(gap)
+        distance = row_sums(residuals / self._noise, residuals) + row_sums(latent, latent)
+        return density_at(distance, gap, half_logdet + shift)
+
+    def solve(self, x: Array, loc: Array) -> Array:
+        return self._residuals(wide(x) - loc)[0] / self._noise
+
+    @cached_property
+    def precision_diagonal(self) -> Array:
+        if self._suits_kernel():
+            return _precision_diagonal(self._device, self._factor, self._noise, self._root)
+        loadings = self._loadings()
+        return 1 / wide(self._noise) - row_sums(loadings, loadings)
+
+    def solved_factor(self) -> Array:
+        """`P @ W`."""
+        return self._wide_factor @ (transposed(self._root) @ self._root) / self._noise[..., None]
+
+    def sandwich(self, weights: Array) -> Array:
+        """`diag(P @ diag(weights) @ P)`."""
+        return sandwich_diagonal(weights, 1 / wide(self._noise), self._loadings())

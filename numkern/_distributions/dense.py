@@ -1,0 +1,122 @@
+"""A full covariance `S = L @ L.T`, given as `S`, as its inverse `P`, or as `L`."""
+
+from __future__ import annotations
+
+import functools
+from functools import cached_property
+
+import numpy as np
+
+from .._dispatch.devices import Device
+from .._dispatch.task import Shape
+from . import triangular
+from .batches import Array, diagonal, mirrored, outer_sum, symmetric, transposed, wide
+from .factor import Factor, Points, all_finite, refuse_first
+
+COVARIANCE, PRECISION, TRIL = "covariance_matrix", "precision_matrix", "scale_tril"
+
+
+def _turned(matrices: Array) -> Array:
+    """Transposed about the other diagonal, which keeps the lower triangle below."""
+    return transposed(matrices)[..., ::-1, ::-1]
+
+
+def _fault(device: Device, name: str, matrices: Array, tolerance: float, index: Shape) -> str:
+    matrix = device.download(matrices[index])
+    if not np.isfinite(matrix).all():
+        return "is not finite"
+    if name != TRIL:
+        return (
+            "is not positive definite" if triangular.is_symmetric(matrix, tolerance) else "is not symmetric"
+        )
+    if np.triu(matrix, 1).any():
+        return "is not lower triangular: it has entries above its diagonal"
+    return "does not have a positive diagonal"
+
+
+class Dense(Factor):
+    def __init__(self, device: Device, name: str, matrices: Array, tolerance: float) -> None:
+        """`matrices` is the parameter `name`. `tolerance` is for its asymmetry, relative to its diagonal."""
+        self.device, self.batch, self._given = device, matrices.shape[:-2], {name: matrices}
+        if name == TRIL:
+            tril, half_logdet = matrices, triangular.half_logdet_of(device, matrices)
+        else:
+            tril, half_logdet = triangular.cholesky(
+                device, matrices if name == COVARIANCE else _turned(matrices), tolerance
+            )
+        if not all_finite(device, half_logdet):
+            fault = functools.partial(_fault, device, name, matrices, tolerance)
+            refuse_first(device, name, ~np.isfinite(half_logdet), fault)
+        if name == PRECISION:  # `P = M.T @ M` for the lower triangle `M`, which is the inverse of `L`
+            tril, half_logdet = _turned(triangular.inverse(device, tril)).copy(order="C"), -half_logdet
+        self.root = self.tril = tril
+        self.half_logdet = half_logdet
+
+    @cached_property
+    def covariance(self) -> Array:
+        given = self._given.get(COVARIANCE)
+        return mirrored(self.tril @ transposed(self.tril) if given is None else given)
+
+    @cached_property
+    def precision(self) -> Array:
+        return mirrored(self._given[PRECISION]) if PRECISION in self._given else super().precision
+
+    @cached_property
+    def variance(self) -> Array:
+        return diagonal(self._given[COVARIANCE]) if COVARIANCE in self._given else super().variance
+
+    @property
+    def precision_diagonal(self) -> Array:
+        return diagonal(self.precision)
+
+    def half_log_ratio(self, other: Factor) -> Array:
+        if not isinstance(other, Dense):
+            return super().half_log_ratio(other)
+        # A scale that the two share cancels before any log is rounded. The roots keep the ratio in range.
+        return 2 * np.log(np.sqrt(wide(diagonal(self.tril))) / np.sqrt(wide(diagonal(other.tril)))).sum(-1)
+
+    def density(self, x: Array, loc: Array, half_logdet: Array, shift: float) -> Array:
+        return triangular.log_density(self.device, self.tril, x, loc, half_logdet, shift)
+
+    def solve(self, x: Array, loc: Array) -> Array:
+        return triangular.solve(self.device, self.tril, x, loc)
+
+    def colour(self, draws: Array, loc: Array) -> Array:
+        return triangular.colour(self.device, self.tril, draws, loc)
+
+    def logdet_gradient(self, name: str, g: Array) -> Array:
+        if name == TRIL:
+            return np.where(self.identity() == 1, g[..., None, None] / self.tril, 0)
+        return g[..., None, None] * (0.5 * self.precision if name == COVARIANCE else -0.5 * self.covariance)
+
+    def distance_gradient(self, name: str, g: Array, points: Points) -> Array:
+        if name == TRIL:
+            z = triangular.whiten(self.device, self.tril, points.x, points.loc)
+            return np.tril(outer_sum(-g[..., None] * points.solved, z, self.batch))
+        half, vectors = (-0.5, points.solved) if name == COVARIANCE else (0.5, points.x - points.loc)
+        return mirrored(outer_sum(half * g[..., None] * vectors, vectors, self.batch))
+
+    def trace_gradient(self, name: str, g: Array, other: Factor) -> Array:
+        return self.distance_gradient(name, g, self.columns_of(other.tril))
+
+    def traced_gradient(self, name: str, g: Array, other: Factor) -> Array:
+        flat = other.precision.reshape(*other.batch, self.d**2)
+        precision = outer_sum(g[..., None], flat, self.batch).reshape(self.tril.shape)
+        if name == TRIL:
+            return np.tril(precision @ self.tril)
+        return (
+            0.5 * precision
+            if name == COVARIANCE
+            else -0.5 * symmetric(self.covariance @ precision @ self.covariance)
+        )
+
+    def colour_gradient(self, name: str, g: Array, draws: Array) -> Array:
+        by_tril = np.tril(outer_sum(g, draws, self.batch))
+        if name == TRIL:
+            return by_tril
+        # The gradient by a covariance in coordinates where it is the identity.
+        whitened = 0.5 * mirrored(transposed(self.tril) @ by_tril)
+        if name == PRECISION:
+            return -symmetric(self.tril @ whitened @ transposed(self.tril))
+        inverse = triangular.inverse(self.device, self.tril)
+        return symmetric(transposed(inverse) @ whitened @ inverse)

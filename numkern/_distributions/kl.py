@@ -1,0 +1,73 @@
+"""The KL divergence between any two of the Gaussians."""
+
+from __future__ import annotations
+
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from .._dispatch.axes import common_shape
+from .._ops.linearize import rule_of
+from .batches import Array, sum_to
+from .factor import Points
+from .normal import Gaussian
+from .parameters import common_batch, common_dtype
+from .rules import GaussianRule
+
+
+def kl_divergence(p: Gaussian, q: Gaussian) -> Any:
+    """``KL(p || q)`` between two Gaussians, full or low-rank, whose batches broadcast. It is never negative.
+
+    The terms that depend only on the covariances are computed once for each pair of distinct ones.
+    In `linearize`, name a parameter like ``wrt="p.loc"`` or ``wrt="q.cov_diag"``.
+
+    Examples
+    --------
+    >>> import numpy as np, numkern as nk
+    >>> p = nk.MultivariateNormal([[0.0, 0.0], [2.0, 0.0]], np.eye(2))
+    >>> nk.kl_divergence(p, nk.MultivariateNormal([0.0, 0.0], np.eye(2)))
+    array([0., 2.])
+    """
+    return Divergence(p, q).value()
+
+
+@rule_of(kl_divergence)
+class Divergence(GaussianRule):
+    label = "kl_divergence"
+
+    def __init__(self, p: Gaussian, q: Gaussian) -> None:
+        sides = {"p": p, "q": q}
+        for side, given in sides.items():
+            if not isinstance(given, Gaussian):
+                raise TypeError(f"{side} must be one of numkern's Gaussians, not {type(given).__name__}")
+        if p.event_shape != q.event_shape:
+            raise ValueError(f"p has event shape {p.event_shape}, but q has event shape {q.event_shape}")
+        self.value_shape = common_batch({"p": p.batch_shape, "q": q.batch_shape})
+        self.differentiable = tuple([f"{side}.{name}" for side in sides for name in sides[side]._PARAMETERS])
+        self.arguments = p._parameters.arguments.prefixed("p.").joined(q._parameters.arguments.prefixed("q."))
+        self.dtype = self.arguments.examine(common_dtype)
+        self._p, self._q = (each._parameters.placed(self.arguments.device, self.dtype) for each in (p, q))
+
+    def _unbroadcast_value(self) -> Array:
+        (p_loc, p), (q_loc, q) = self._p, self._q
+        matrix_terms = (q.half_trace(p) - p.d / 2) + q.half_log_ratio(p)
+        return np.maximum(matrix_terms, 0) + q.half_distance(p_loc, q_loc)
+
+    @cached_property
+    def _means(self) -> Points:
+        return Points(self._q.factor, self._p.loc, self._q.loc)
+
+    def _gradient(self, name: str, g: Array) -> Array:
+        (p_loc, p), (q_loc, q), (side, name) = self._p, self._q, name.split(".")
+        by_mean = sum_to(g, common_shape(p_loc.shape[:-1], q_loc.shape[:-1], q.batch))
+        if name == "loc":
+            return (by_mean if side == "p" else -by_mean)[..., None] * self._means.solved
+        by_pair = sum_to(g, common_shape(p.batch, q.batch))
+        if side == "p":
+            return p.traced_gradient(name, by_pair, q) - p.logdet_gradient(name, sum_to(by_pair, p.batch))
+        return (
+            q.trace_gradient(name, by_pair, p)
+            + q.distance_gradient(name, by_mean, self._means)
+            + q.logdet_gradient(name, sum_to(by_pair, q.batch))
+        )

@@ -1,0 +1,98 @@
+"""The covariance `W @ W.T + diag(D)`. Only its three matrix properties cost `d * d`."""
+
+from __future__ import annotations
+
+from functools import cached_property
+
+import numpy as np
+
+from .._dispatch.axes import common_shape
+from .._dispatch.devices import Device
+from .batches import Array, apply, from_columns, mirrored, outer_sum, sum_to, transposed, wide
+from .capacitance import Capacitance
+from .factor import Factor, Points, refuse_first
+from .triangle import Triangle
+
+FACTOR, DIAGONAL = "cov_factor", "cov_diag"
+
+
+class LowRank(Factor):
+    noise: Array
+
+    def __init__(self, device: Device, factor: Array, noise: Array) -> None:
+        self.device, self.root, self.noise = device, factor, noise
+        self.batch = common_shape(factor.shape[:-2], noise.shape[:-1])
+        self._capacitance = Capacitance(device, factor, noise)
+        if not self._capacitance.trusted or 0 in self.batch:
+            refuse_first(device, FACTOR, ~np.isfinite(factor).all((-2, -1)), lambda index: "is not finite")
+            valid = ((noise > 0) & (noise < np.inf)).all(-1)
+            refuse_first(device, DIAGONAL, ~valid, lambda index: "is not positive and finite")
+        self._for_densities = self._capacitance if self._capacitance.trusted else self._triangle
+        self.half_logdet = self._for_densities.half_logdet
+
+    @cached_property
+    def _triangle(self) -> Triangle:
+        return Triangle(self.device, self.root, self.noise)
+
+    @cached_property
+    def _solver(self) -> Capacitance | Triangle:
+        return self._capacitance if self._capacitance.solves_accurately() else self._triangle
+
+    @cached_property
+    def covariance(self) -> Array:
+        return mirrored(self.root @ transposed(self.root)) + self.identity() * self.noise[..., None]
+
+    @cached_property
+    def tril(self) -> Array:
+        return self._triangle.tril(self.identity()).astype(self.root.dtype, copy=False)
+
+    @property
+    def precision_diagonal(self) -> Array:
+        return self._solver.precision_diagonal
+
+    def density(self, x: Array, loc: Array, half_logdet: Array, shift: float) -> Array:
+        return self._for_densities.density(x, loc, half_logdet, shift)
+
+    def solve(self, x: Array, loc: Array) -> Array:
+        return self._solver.solve(x, loc)
+
+    def colour(self, draws: Array, loc: Array) -> Array:
+        rank = self.root.shape[-1]
+        return loc + apply(self.root, draws[..., :rank]) + np.sqrt(self.noise) * draws[..., rank:]
+
+    def _diagonal_sum(self, terms: Array) -> Array:
+        return sum_to(terms, (*self.batch, self.d))
+
+    def logdet_gradient(self, name: str, g: Array) -> Array:
+        if name == FACTOR:
+            return g[..., None, None] * self._solver.solved_factor()
+        return 0.5 * g[..., None] * self.precision_diagonal
+
+    def distance_gradient(self, name: str, g: Array, points: Points) -> Array:
+        u = points.solved
+        if name == FACTOR:
+            return outer_sum(u, -g[..., None] * apply(transposed(wide(self.root)), u), self.batch)
+        return -0.5 * self._diagonal_sum(g[..., None] * u * u)
+
+    def trace_gradient(self, name: str, g: Array, other: Factor) -> Array:
+        gradient = self.distance_gradient(name, g, self.columns_of(other.root))
+        if other.noise is None:
+            return gradient
+        weights = self._diagonal_sum(g[..., None] * wide(other.noise))
+        if name == FACTOR:
+            return gradient - from_columns(
+                self.columns_of(weights[..., None] * self._solver.solved_factor()).solved
+            )
+        return gradient - 0.5 * self._solver.sandwich(weights)
+
+    def traced_gradient(self, name: str, g: Array, other: Factor) -> Array:
+        if name == FACTOR:
+            solved = from_columns(other.columns_of(self.root).solved)
+            return sum_to(g[..., None, None] * solved, self.batch + self.root.shape[-2:])
+        return 0.5 * self._diagonal_sum(g[..., None] * other.precision_diagonal)
+
+    def colour_gradient(self, name: str, g: Array, draws: Array) -> Array:
+        rank = self.root.shape[-1]
+        if name == FACTOR:
+            return outer_sum(g, draws[..., :rank], self.batch)
+        return 0.5 * self._diagonal_sum(g * draws[..., rank:]) / np.sqrt(self.noise)

@@ -1,0 +1,90 @@
+"""A Gaussian's own copies of its arguments, checked, and factored once for each precision in use."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .._dispatch import Arguments, Layouts
+from .._dispatch.axes import broadcasts_to, common_shape
+from .._dispatch.devices import Device
+from .._dispatch.dtypes import check_real, epsilon, floating, precision_for, promote
+from .._dispatch.task import Shape
+from .batches import Array
+from .dense import COVARIANCE, PRECISION, TRIL, Dense
+from .factor import Factor
+from .low_rank import DIAGONAL, FACTOR, LowRank
+
+# The last axes of each parameter.
+CORES = {"loc": "d", COVARIANCE: "dd", PRECISION: "dd", TRIL: "dd", FACTOR: "dr", DIAGONAL: "d"}
+
+
+def common_batch(batches: dict[str, Shape]) -> Shape:
+    common = common_shape(*batches.values())
+    if not all(broadcasts_to(batch, common) for batch in batches.values()):
+        found = " and ".join(f"{batch} of {name}" for name, batch in batches.items())
+        raise ValueError(f"the batch shapes {found} do not broadcast together")
+    return common
+
+
+def common_dtype(layouts: Layouts) -> np.dtype:
+    for name, layout in layouts.items():
+        check_real(name, layout.dtype)
+    return promote(list(layouts.values()))
+
+
+def _examine(layouts: Layouts) -> tuple[np.dtype, Shape]:
+    dtype, batches, loc_shape = common_dtype(layouts), {}, layouts["loc"].shape
+    for name, (shape, *_) in layouts.items():
+        core = CORES[name]
+        if len(shape) < len(core) or any(
+            axis == "d" and extent != loc_shape[-1]
+            for axis, extent in zip(core, shape[-len(core) :], strict=True)
+        ):
+            wanted = ", ".join("rank" if axis == "r" else axis for axis in core)
+            known = "" if name == "loc" else f" with d = {loc_shape[-1]} as in loc"
+            raise ValueError(f"{name} must have shape (..., {wanted}){known}, not {shape}")
+        batches[name] = shape[: -len(core)]
+    return dtype, common_batch(batches)
+
+
+class Placed(NamedTuple):
+    """The parameters on the device of a call, and in its precision."""
+
+    loc: Array
+    factor: Factor
+
+
+class Parameters:
+    """Shared by a distribution and all that are expanded from it."""
+
+    def __init__(self, given: dict[str, Any]) -> None:
+        arguments = Arguments(given, tuple(given))
+        self.dtype, self.batch = arguments.examine(_examine)
+        with arguments.device.computing():
+            copies = {name: arguments.device.snapshot(array) for name, array in arguments.arrays.items()}
+        self.arguments = arguments.with_arrays(copies)
+        self.d: int = arguments.arrays["loc"].shape[-1]
+        self._placed: dict[tuple[Device, np.dtype], Placed] = {}
+        self.own = self.placed(arguments.device, self.dtype)
+
+    def placed(self, device: Device, dtype: np.dtype) -> Placed:
+        """For a result of `dtype`. A wider one needs its own factor, and lists go to any device."""
+        key = device, precision_for(dtype)
+        if key not in self._placed:
+            with device.computing():
+                self._placed[key] = self._place(*key)
+        return self._placed[key]
+
+    def _place(self, device: Device, precision: np.dtype) -> Placed:
+        given = self.arguments.arrays
+        if device != self.arguments.device:
+            given = {name: device.upload(array) for name, array in given.items()}
+        arrays = {name: array.astype(precision, copy=False) for name, array in given.items()}
+        loc = arrays.pop("loc")
+        if FACTOR in arrays:
+            return Placed(loc, LowRank(device, arrays[FACTOR], arrays[DIAGONAL]))
+        ((name, matrices),) = arrays.items()
+        return Placed(loc, Dense(device, name, matrices, math.sqrt(epsilon(floating(given[name].dtype)))))

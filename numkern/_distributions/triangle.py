@@ -1,0 +1,85 @@
+"""The safe way to invert `W @ W.T + diag(D)`: through its Cholesky factor, kept in `d * rank` numbers.
+
+Reflections take in one row of `W` after another, and perturb each by a few eps of its own standard deviation.
+So however small an entry of `D` is, it costs no accuracy. This takes several times the capacitance's work.
+"""
+
+from __future__ import annotations
+
+from functools import cached_property
+
+import numpy as np
+
+from .._dispatch.devices import Device
+from .._dispatch.dtypes import FLOAT64
+from .._dispatch.matrices import MatrixFunction
+from .batches import Array, columns, from_columns, row_sums, sum_of_logs, transposed, wide
+from .capacitance import sandwich_diagonal
+from .factor import density_at
+
+_triangularise = MatrixFunction("low_rank.triangularise", "(d,r),(d)->(d,r),(d),(r,r)", FLOAT64)
+_sweep = MatrixFunction("low_rank.sweep", "(d,r),(d,r),(d),(d)->(d)", FLOAT64)
+
+
+class Triangle:
+    """`L = tril(W @ gains.T, -1) + diag(pivots)`. It has the methods of `Capacitance`."""
+
+    def __init__(self, device: Device, factor: Array, noise: Array) -> None:
+        self._device, self._factor, self._noise = device, wide(factor), wide(noise)
+        self._gains, self._pivots, self._root = _triangularise(device, self._factor, self._noise)
+        self.half_logdet = sum_of_logs(self._pivots)
+
+    def tril(self, identity: Array) -> Array:
+        return np.tril(self._factor @ transposed(self._gains), -1) + identity * self._pivots[..., None]
+
+    def _whiten(self, gap: Array) -> Array:
+        return _sweep(self._device, self._factor, self._gains, self._pivots, gap)
+
+    def _solve(self, gap: Array) -> Array:
+        """Read backwards, `L.T` is a triangle of the same form."""
+        gains, factor = self._gains[..., ::-1, :], self._factor[..., ::-1, :]
+        return _sweep(self._device, gains, factor, self._pivots[..., ::-1], self._whiten(gap)[..., ::-1])[
+            ..., ::-1
+        ]
+
+    def density(self, x: Array, loc: Array, half_logdet: Array, shift: float) -> Array:
+        gap = wide(x) - loc
+        z = self._whiten(gap)
+        return density_at(row_sums(z, z), gap, half_logdet + shift)
+
+    def solve(self, x: Array, loc: Array) -> Array:
+        return self._solve(wide(x) - loc)
+
+    def solved_factor(self) -> Array:
+        return from_columns(self._solve(columns(self._factor, self._pivots.ndim - 1)))
+
+    @cached_property
+    def _parts(self) -> tuple[Array, Array, Array, Array]:
+        """`P` as `diag(inverse_noise) - loadings @ loadings.T` in most rows, and as columns for the rest.
+
+        That difference cancels in a row whose leverage is near 1. Leverages add up to less than the rank, so
+        at most twice as many rows are over a half. Each of those is picked by one of `units`.
+        """
+        factor, noise, (d, rank) = self._factor, self._noise, self._factor.shape[-2:]
+        explained = factor @ transposed(self._root)
+        # The second term catches rows so precise that the first is all rounding error.
+        leverage = (row_sums(explained, explained) + np.finfo(float).eps * row_sums(factor, factor)) / noise
+        heaviest = np.moveaxis(np.argsort(-leverage, -1)[..., : 2 * rank], -1, 0)
+        units = heaviest[..., None] == self._device.upload(np.arange(d))
+        light = ~units.any(0)
+        loadings = np.where(light[..., None], explained / noise[..., None], 0)
+        return np.where(light, 1 / noise, 0), loadings, units, self._solve(wide(units))
+
+    @cached_property
+    def precision_diagonal(self) -> Array:
+        inverse_noise, loadings, units, whole = self._parts
+        return inverse_noise - row_sums(loadings, loadings) + np.where(units, whole, 0).sum(0)
+
+    def sandwich(self, weights: Array) -> Array:
+        inverse_noise, loadings, units, whole = self._parts
+        squares = whole * whole
+        from_heavy = (squares * np.where(units, weights, 0).sum(-1, keepdims=True)).sum(0)
+        of_heavy = np.where(units, row_sums(squares, weights)[..., None], 0).sum(0)
+        return np.where(
+            units.any(0), of_heavy, from_heavy + sandwich_diagonal(weights, inverse_noise, loadings)
+        )

@@ -1,0 +1,264 @@
+"""The Gaussians' derivatives, and their accuracy on hard input."""
+
+import itertools
+
+import numpy as np
+import pytest
+
+import numkern as nk
+
+from .kit import gaussians as reference
+from .kit.accuracy import assert_close
+from .kit.derivatives import check_derivatives, check_vjp
+from .kit.devices import Cpu
+from .kit.gaussians import FORMS, build, pair, random_parameters
+
+each_form = pytest.mark.parametrize("form", FORMS)
+
+
+def at_log_prob(wrt, expand, value, **given):
+    return nk.linearize(build(**given).expand(expand).log_prob, value, wrt=wrt)
+
+
+def at_entropy(wrt, expand, **given):
+    return nk.linearize(build(**given).expand(expand).entropy, wrt=wrt)
+
+
+def at_sample(wrt, expand, noise, **given):
+    return nk.linearize(build(**given).expand(expand).rsample, noise.shape[:1], noise=noise, wrt=wrt)
+
+
+def at_kl(wrt, expand, **both):
+    return nk.linearize(nk.kl_divergence, build("p.", **both).expand(expand), build("q.", **both), wrt=wrt)
+
+
+def allowed(name, direction):
+    """A direction that keeps a parameter valid. A gradient must be one too."""
+    if name.endswith("_matrix"):
+        return (direction + direction.mT) / 2
+    return np.tril(direction) if name.endswith("tril") else direction
+
+
+def check(device, linearize, expand, point, **fixed):
+    def on(device):
+        return lambda point: device.linearized(linearize, tuple(point), expand, **point, **fixed)
+
+    check_vjp(on(device), point, allowed, nearby=on(Cpu()))
+
+
+# The matrix's batch, loc's, and what they are expanded to.
+BATCHES = [(4, (), (), ()), (3, (2, 1), (3,), (2, 2, 3)), (5, (9,), (9,), (9,)), (260, (2,), (), (2,))]
+each_batch = pytest.mark.parametrize(("d", "batch", "loc_batch", "expand"), BATCHES)
+
+
+@each_form
+@each_batch
+def test_log_prob_entropy_and_rsample(device, form, d, batch, loc_batch, expand, rng):
+    given = random_parameters(rng, form, d, batch, loc_batch)
+    check(device, at_log_prob, expand, given | {"value": rng.standard_normal((6, *(1,) * len(expand), d))})
+    check(device, at_entropy, expand, given)
+    check(
+        device,
+        at_sample,
+        expand,
+        given,
+        noise=rng.standard_normal((3, *expand, d + 3 * (form == "low_rank"))),
+    )
+
+
+@pytest.mark.parametrize(("first", "second"), list(itertools.product(FORMS, repeat=2)))
+def test_kl(device, first, second, rng):
+    p, q = (
+        random_parameters(rng, first, 4, (2, 1), (3,), rank=2),
+        random_parameters(rng, second, 4, (3,), (2, 1, 1)),
+    )
+    check(device, at_kl, (2, 2, 2, 3), pair(p, q))
+
+
+@pytest.mark.parametrize(("first", "second"), list(itertools.product(FORMS[2:], repeat=2)))
+def test_kl_of_large_matrices(device, first, second, rng):
+    p, q = random_parameters(rng, first, 260, rank=70), random_parameters(rng, second, 260, rank=70)
+    check(device, at_kl, (), pair(p, q))
+
+
+def test_factor_and_diagonal_of_different_batches(device, rng):
+    p = random_parameters(rng, "low_rank", 5, (2, 1)) | {"cov_diag": rng.uniform(1, 2, (3, 5))}
+    check(device, at_log_prob, (2, 3), p | {"value": rng.standard_normal(5)})
+    check(
+        device,
+        at_kl,
+        (2, 3),
+        pair(p, random_parameters(rng, "low_rank", 5) | {"cov_diag": p["cov_diag"] + 1}),
+    )
+
+
+@each_form
+@pytest.mark.parametrize("wrt", [("value",), ("loc",), ("loc", "value")])
+def test_log_prob_to_second_order(device, form, wrt, rng):
+    given = random_parameters(rng, form, 4, (2, 1), (3,)) | {"value": rng.standard_normal((5, 1, 1, 1, 4))}
+
+    def on(device):
+        return lambda point: device.linearized(at_log_prob, wrt, (2, 2, 3), **(given | point))
+
+    check_derivatives(on(device), {name: given[name] for name in wrt}, nearby=on(Cpu()))
+
+
+@each_form
+def test_gradients_have_the_dtypes_that_were_given(form, rng):
+    given = random_parameters(rng, form, 3, dtype="f4") | {
+        "loc": np.int8([1, 2, 3]),
+        "value": np.ones((5, 3), "f2"),
+    }
+    linear, wide = (
+        at_log_prob(tuple(given), (), **each)
+        for each in (given, {k: x.astype(float) for k, x in given.items()})
+    )
+    assert linear.value.dtype == np.float32
+    for name, got, want in zip(given, linear.vjp(), wide.vjp(), strict=True):
+        assert got.dtype == (float if name == "loc" else given[name].dtype)
+        assert_close(got.astype("f4") if name == "loc" else got, want)
+
+
+@each_form
+def test_single_precision_sums_over_many_points_do_not_stall(form, rng):
+    given, count = random_parameters(rng, form, 2, dtype="f4"), 300_000
+    x = np.float32([3, -2])
+    many = at_log_prob(tuple(given), (), np.tile(x, (count, 1)), **given).vjp()
+    for got, one in zip(many, at_log_prob(tuple(given), (), x, **given).vjp(), strict=True):
+        assert_close(got, count * one.astype(float), 32)
+
+
+def test_a_draw_is_held_and_results_are_new_arrays(rng):
+    given = random_parameters(rng, "scale_tril", 3)
+    linear, g = nk.linearize(build(**given).rsample, wrt=tuple(given)), rng.standard_normal(3)
+    by_loc, by_tril = linear.vjp(g)
+    noise = np.linalg.solve(given["scale_tril"], linear.value - given["loc"])
+    assert_close(by_tril, np.tril(np.outer(g, noise)))
+    assert by_loc.flags.writeable
+    assert not np.shares_memory(by_loc, g)
+
+
+def test_out(device, rng):
+    given, x = random_parameters(rng, "low_rank", 3), rng.standard_normal((4, 3))
+    p, there = build(**{name: device.put(array) for name, array in given.items()}), device.put(x.copy())
+    linear = nk.linearize(p.log_prob, there)
+    with pytest.raises(ValueError, match="out"):
+        linear.vjp(out=device.put(x[0]))
+    assert linear.vjp(out=there) is there
+    assert_close(device.get(there), (given["loc"] - x) @ np.linalg.inv(reference.covariance(given)))
+
+
+@pytest.mark.parametrize(
+    ("call", "error", "message"),
+    [
+        (
+            lambda p: nk.linearize(p.entropy),
+            ValueError,
+            "no default wrt; name one or more of loc, scale_tril",
+        ),
+        (lambda p: nk.linearize(p.rsample), ValueError, "no default wrt"),
+        (lambda p: nk.linearize(nk.kl_divergence, p, p), ValueError, r"p\.loc, p\.scale_tril, q\.loc"),
+        (lambda p: nk.linearize(nk.kl_divergence, p, p, wrt="loc"), ValueError, "wrt='loc'"),
+        (
+            lambda p: nk.linearize(p.entropy, wrt="covariance_matrix"),
+            ValueError,
+            "no covariance_matrix was given",
+        ),
+        (lambda p: nk.linearize(p.rsample, noise=[0.0], wrt="noise"), NotImplementedError, "wrt='noise'"),
+        (lambda p: nk.linearize(p.expand, (2,)), NotImplementedError, "no derivatives"),
+        (lambda p: nk.linearize(p.log_prob, [1j]), NotImplementedError, "complex"),
+        (lambda p: nk.linearize(p.entropy, wrt="loc").jvp([1.0]), NotImplementedError, "entropy has no jvp"),
+        (
+            lambda p: nk.linearize(p.rsample, wrt="loc").hvp(1, [1.0]),
+            NotImplementedError,
+            "rsample has no hvp",
+        ),
+        (
+            lambda p: nk.linearize(p.log_prob, [0.0], wrt=("loc", "scale_tril")).hvp(1, ([1.0], [[1.0]])),
+            NotImplementedError,
+            "no hvp for scale_tril",
+        ),
+    ],
+)
+def test_what_is_missing_is_named(call, error, message):
+    with pytest.raises(error, match=message):
+        call(nk.MultivariateNormal([0.0], scale_tril=[[1.0]]))
+
+
+# A tuple holds entries of `cov_diag`.
+LOW_RANK = [
+    (1e-3,),
+    (1e-6,),
+    (1e-10,),
+    (1e-14, 1e-7),
+    (1e-25, 1e-32),
+    (0,),
+    "large factor",
+    "parallel columns",
+]
+
+
+class TestAccuracy:
+    """Within `4 * d * eps * cond`, in units of each coordinate's standard deviation."""
+
+    @staticmethod
+    def hard(rng, kind, dtype):
+        tiniest, d = float(np.finfo(dtype).tiny) ** 0.9, 6
+        given = random_parameters(rng, kind if kind in FORMS else "low_rank", d, rank=2)
+        if kind in FORMS:
+            scales = np.geomspace(tiniest**0.4, tiniest**-0.4, d)[rng.permutation(d)]
+            given["loc"] *= scales
+            for name in given.keys() - {"loc"}:
+                scaling = scales ** (-1 if name == "precision_matrix" else 1)
+                given[name] *= {"cov_diag": scaling**2}.get(name, scaling[:, None]) * (
+                    scaling if "matrix" in name else 1
+                )
+        elif kind == "large factor":
+            given["cov_factor"] *= 300
+        elif kind == "parallel columns":
+            given["cov_factor"] = 30 * given["cov_factor"][:, :1] + given["cov_factor"] / 1000
+        else:
+            given["cov_diag"][[1, 4][: len(kind)]] = np.maximum(kind, tiniest)
+        return {name: array.astype(dtype) for name, array in given.items()}
+
+    @staticmethod
+    def assert_within(got, want, bound, scale=1.0):
+        want = np.asarray(want, float) * scale
+        assert np.abs(got * scale - want).max() <= bound * max(1, np.abs(want).max())
+
+    @pytest.mark.parametrize("kind", [*FORMS, *LOW_RANK], ids=str)
+    def test_values(self, device, dtype, kind, rng):
+        given = self.hard(rng, kind, dtype)
+        x = build(**given).sample(rng=0)
+        other = given | {"loc": x} | {k: given[k] * dtype.type(1.25) for k in given.keys() - {"loc"}}
+        with reference.precisely:
+            bound = 4 * 6 * np.finfo(dtype).eps * reference.correlation_condition(given)
+            wanted = reference.exact_log_prob(x, **given), reference.exact_kl(**pair(other, given))
+            precision = (reference.exact_covariance(given) ** -1).tolist()
+        self.assert_within(
+            device.call(lambda x, **given: build(**given).log_prob(x), x, **given), wanted[0], bound
+        )
+        self.assert_within(device.call(reference.divergence, **pair(other, given)), wanted[1], bound)
+        stddev = np.sqrt(reference.covariance(given).diagonal())
+        got = device.call(lambda **given: build(**given).precision_matrix, **given)
+        self.assert_within(got, precision, bound, np.outer(stddev, stddev))
+
+    @pytest.mark.parametrize("kind", LOW_RANK, ids=str)
+    def test_low_rank_gradients(self, device, dtype, kind, rng):
+        given, other = self.hard(rng, kind, dtype), random_parameters(rng, "low_rank", 6, dtype=dtype, rank=1)
+        x = build(**given).sample(rng=0)
+        cases = [
+            (
+                at_log_prob,
+                given | {"value": x},
+                lambda value, **given: reference.exact_log_prob(value, **given),
+            ),
+            (at_kl, pair(other, given), reference.exact_kl),
+            (at_kl, pair(given, other), reference.exact_kl),
+        ]
+        with reference.precisely:
+            bound = 4 * 6 * np.finfo(dtype).eps * max(map(reference.correlation_condition, (given, other)))
+            for linearize, point, exact in cases:
+                gradients = device.linearized(linearize, tuple(point), (), **point).vjp()
+                for name, got in zip(point, gradients, strict=True):
+                    self.assert_within(got, reference.exact_gradient(exact, point, name), bound)
