@@ -189,7 +189,7 @@ def test_untraced_calls_are_the_plain_ones():
     assert_same(out, [0.5, 0.5])
 
 
-@pytest.mark.parametrize("name", nka.__all__)
+@pytest.mark.parametrize("name", sorted({*nk.__all__} - {"Linearization", "SparseRows", "linearize"}))
 def test_names_and_arguments(name):
     ours = getattr(nka, name)
     assert list(inspect.signature(ours).parameters) == list(inspect.signature(getattr(nk, name)).parameters)
@@ -206,6 +206,8 @@ def test_names_and_arguments(name):
         lambda x: nk.softmax([[x[0], 1.0]]),
         lambda x: nk.softmax((x, 1.0)),
         lambda x: nk.embedding([0], x[None]),
+        lambda x: nk.MultivariateNormal(x, np.eye(2)),
+        lambda x: nk.MultivariateNormal([0, 0], np.eye(2)).log_prob(x),
         lambda x: nk.linearize(nk.softmax, [1.0, 2.0]).vjp(x),
     ],
 )
@@ -216,3 +218,168 @@ def test_plain_functions_point_here(use):
 
 def test_autograd_is_loaded_only_when_asked_for():
     assert run_script("import sys, numkern; print('autograd' in sys.modules)") == "False"
+
+
+# The Gaussians, from a batch of two means, and a matrix and a vector that the two share.
+
+D, GAUSSIAN_SHAPES = 3, [(2, 3), (3, 3), (3,)]
+POINTS = np.random.default_rng(3).standard_normal((4, 1, D))
+NOISE = np.random.default_rng(4).standard_normal((4, 2, 2 * D))
+FORMS = ["covariance_matrix", "precision_matrix", "scale_tril", "low_rank"]
+
+
+def covariance_of(root, diagonal):
+    return root @ root.T + diagonal * np.eye(D)
+
+
+def gaussian(form, loc, root, diagonal, module=nka):
+    if form == "low_rank":
+        return module.LowRankMultivariateNormal(loc, root, cov_diag=diagonal)
+    convert = {"precision_matrix": anp.linalg.inv, "scale_tril": anp.linalg.cholesky}.get(form, lambda x: x)
+    return module.MultivariateNormal(loc, **{form: convert(covariance_of(root, diagonal))})
+
+
+def plain_log_prob(value, loc, covariance):
+    distances = anp.sum(anp.dot(value - loc, anp.linalg.inv(covariance)) * (value - loc), axis=-1)
+    return -(distances + anp.linalg.slogdet(2 * np.pi * covariance)[1]) / 2
+
+
+def plain_entropy(covariance):
+    return anp.linalg.slogdet(2 * np.pi * np.e * covariance)[1] / 2
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_gaussian_methods_by_every_parameter(form):
+    noise = NOISE if form == "low_rank" else NOISE[..., :D]
+
+    def ours(*parameters):
+        p = gaussian(form, *parameters).expand((4, 2))
+        return (p.log_prob(value=POINTS) + 2 * p.entropy())[..., None] + p.sample(noise=noise)
+
+    def formula(loc, root, diagonal):
+        covariance = covariance_of(root, diagonal)
+        if form == "low_rank":
+            draws = anp.dot(noise[..., :D], root.T) + noise[..., D:] * anp.sqrt(diagonal)
+        else:
+            draws = anp.dot(noise, anp.linalg.cholesky(covariance).T)
+        return (
+            (plain_log_prob(POINTS, loc, covariance) + 2 * plain_entropy(covariance))[..., None] + loc + draws
+        )
+
+    for modes in ((), (reverse,)):
+        assert_same_derivatives(ours, formula, GAUSSIAN_SHAPES, modes)
+
+
+@pytest.mark.parametrize("modes", MODES, ids=mode_names)
+@pytest.mark.parametrize("form", ["scale_tril", "low_rank"])
+def test_log_prob_to_second_order(form, modes):
+    spread = fixed_like(np.eye(D)), np.ones(D)
+    assert_same_derivatives(
+        lambda value, loc: gaussian(form, loc, *spread).log_prob(value),
+        lambda value, loc: plain_log_prob(value, loc, covariance_of(*spread)),
+        [POINTS.shape, (2, D)],
+        modes,
+    )
+
+
+@pytest.mark.parametrize("forms", list(itertools.product(FORMS[2:], (FORMS[0], FORMS[3]))), ids="-".join)
+def test_kl_divergence(forms):
+    def formula(p_loc, p_root, p_diagonal, q_loc, q_root, q_diagonal):
+        p, q = covariance_of(p_root, p_diagonal), covariance_of(q_root, q_diagonal)
+        return anp.sum(anp.linalg.inv(q) * p) / 2 - plain_log_prob(p_loc, q_loc, q) - plain_entropy(p)
+
+    def ours(*parameters):
+        return nka.kl_divergence(gaussian(forms[0], *parameters[:3]), q=gaussian(forms[1], *parameters[3:]))
+
+    assert_same_derivatives(ours, formula, 2 * GAUSSIAN_SHAPES, (reverse,))
+
+
+def test_kl_divergence_takes_a_plain_gaussian_but_not_the_other_way_round():
+    prior = nk.MultivariateNormal(np.zeros(2), np.eye(2))
+    assert_same(
+        autograd.grad(lambda x: nka.kl_divergence(nka.MultivariateNormal(x, np.eye(2)), prior))([1.0, 2.0]),
+        [1, 2],
+    )
+    with pytest.raises(TypeError):
+        autograd.grad(lambda x: nk.kl_divergence(nka.MultivariateNormal(x, np.eye(2)), prior))(np.ones(2))
+
+
+def test_a_gradient_belongs_to_the_draw_that_was_returned():
+    pull, draws = autograd.make_vjp(
+        lambda scale: nka.MultivariateNormal([0.0], scale_tril=scale).rsample((5,))
+    )(np.eye(1))
+    assert_same(pull(np.ones((5, 1))), [[draws.sum()]])
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_properties_are_differentiable_or_raise(form):
+    def batched(x):
+        return x + np.zeros((2,) + (1,) * x.ndim)
+
+    formulas = {
+        "variance": anp.diag,
+        "stddev": lambda covariance: anp.sqrt(anp.diag(covariance)),
+        "covariance_matrix": lambda covariance: covariance,
+        "precision_matrix": anp.linalg.inv,
+        "scale_tril": anp.linalg.cholesky,
+    }
+    traceable = {form} if form == "precision_matrix" else {form, "variance", "stddev", "covariance_matrix"}
+    for name, formula in formulas.items():
+        pair = (
+            lambda *parameters, name=name: getattr(gaussian(form, *parameters), name),
+            lambda loc, *spread, formula=formula: batched(formula(covariance_of(*spread))),
+        )
+        if name in traceable:
+            assert_same_derivatives(*pair, GAUSSIAN_SHAPES, (reverse,))
+        else:
+            with pytest.raises(NotImplementedError, match=f"{name} has no derivative for"):
+                assert_same_derivatives(*pair, GAUSSIAN_SHAPES, (reverse,))
+
+
+def test_parameters_are_broadcast_and_traced():
+    def total(loc, root, diagonal):
+        p = gaussian("low_rank", loc, root, diagonal).expand((5, 2))
+        return anp.sum(p.loc + p.mean + p.mode) + anp.sum(p.cov_factor) + anp.sum(p.cov_diag)
+
+    gradients = autograd.grad(total, (0, 1, 2))(*map(np.ones, GAUSSIAN_SHAPES))
+    for gradient, shape, count in zip(gradients, GAUSSIAN_SHAPES, (15, 10, 10), strict=True):
+        assert_same(gradient, np.full(shape, count))
+
+
+@pytest.mark.parametrize("modes", [MODES[1], *MODES[3:]], ids=mode_names)
+@pytest.mark.parametrize(
+    "method",
+    [
+        lambda p: p.log_prob(POINTS),
+        lambda p: p.entropy(),
+        lambda p: p.rsample(rng=0),
+        lambda p: nka.kl_divergence(p, p),
+    ],
+    ids=["log_prob", "entropy", "rsample", "kl_divergence"],
+)
+def test_what_the_gaussians_lack_raises(method, modes):
+    def f(diagonal):
+        return method(gaussian("low_rank", np.zeros(D), np.eye(D), diagonal))
+
+    for mode in modes:
+        f = mode(f)
+    with pytest.raises(NotImplementedError, match=r"has no [jh]vp"):
+        f(np.ones(D))
+
+
+def test_traced_noise_raises():
+    with pytest.raises(NotImplementedError, match="noise"):
+        reverse(lambda noise: nka.MultivariateNormal([0.0], [[1.0]]).rsample(noise=noise))(np.ones(1))
+
+
+@pytest.mark.parametrize("form", ["covariance_matrix", "low_rank"])
+def test_an_untraced_gaussian_is_like_the_plain_one(form):
+    ours, plain = (gaussian(form, *map(np.ones, GAUSSIAN_SHAPES), module) for module in (nka, nk))
+    names = [name for name in dir(plain) if not name.startswith("_")]
+    assert names == [name for name in dir(ours) if not name.startswith("_")]
+    restored = pickle.loads(pickle.dumps(ours))
+    for name in names:
+        if not callable(want := getattr(plain, name)):
+            np.testing.assert_array_equal(getattr(restored, name), want)
+    with pytest.raises(AttributeError, match="immutable"):
+        ours.loc = 0

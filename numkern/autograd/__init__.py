@@ -1,5 +1,6 @@
-"""numkern's ops for code that the autograd package differentiates, under the same names and arguments."""
+"""numkern's ops and Gaussians for code that the autograd package differentiates, under the same names."""
 
+from ._gaussians import LowRankMultivariateNormal, MultivariateNormal, kl_divergence
 from ._ops import (
     embedding,
     embedding_bag,
@@ -12,10 +13,13 @@ from ._ops import (
 )
 
 __all__ = [
+    "LowRankMultivariateNormal",
+    "MultivariateNormal",
     "embedding",
     "embedding_bag",
     "kl_div",
     "kl_div_logits",
+    "kl_divergence",
     "log_softmax",
     "logcumsumexp",
     "logsumexp",

@@ -1,0 +1,173 @@
+"""The Gaussians and their KL, with parameters that autograd may be tracing."""
+
+from __future__ import annotations
+
+import abc
+import copy
+from collections.abc import Callable
+from typing import Any, NoReturn, TypeVar
+
+import autograd.numpy as anp
+import numpy as np
+
+import numkern as nk
+
+from ._tracing import call, traced_among, untraced
+
+G = TypeVar("G", bound="_Gaussian")
+
+
+def _turned(matrices: Any) -> Any:
+    return anp.swapaxes(matrices, -1, -2)
+
+
+class _Gaussian(abc.ABC):
+    """Wraps a plain Gaussian. Were it a subclass, the plain functions would take it and lose the trace."""
+
+    _plain: Any
+    _traced: dict[str, Any]
+
+    def __init__(self, plain: Callable[..., Any], **parameters: Any) -> None:
+        traced = traced_among(parameters)
+        vars(self).update(_plain=plain(**parameters | untraced(traced)), _traced=traced)
+
+    def __setattr__(self, name: str, value: object = None) -> NoReturn:
+        raise AttributeError(f"cannot change {name}: a {type(self).__name__} is immutable")
+
+    __delattr__ = __setattr__
+
+    def __repr__(self) -> str:
+        return f"numkern.autograd.{self._plain!r}"
+
+    @property
+    def batch_shape(self) -> tuple[int, ...]:
+        return tuple(self._plain.batch_shape)
+
+    @property
+    def event_shape(self) -> tuple[int, ...]:
+        return tuple(self._plain.event_shape)
+
+    def expand(self: G, batch_shape: Any) -> G:
+        expanded = copy.copy(self)
+        vars(expanded).update(_plain=self._plain.expand(batch_shape))
+        return expanded
+
+    def log_prob(self, value: Any) -> Any:
+        return call(self._plain.log_prob, {"value": value}, self._traced)
+
+    def entropy(self) -> Any:
+        return call(self._plain.entropy, {}, self._traced)
+
+    def rsample(self, sample_shape: Any = (), *, rng: Any = None, noise: Any = None) -> Any:
+        return call(
+            self._plain.rsample, {"sample_shape": sample_shape, "rng": rng, "noise": noise}, self._traced
+        )
+
+    sample = rsample
+
+    def _parameter(self, name: str) -> Any:
+        """Broadcast to the batch by a sum, which autograd can differentiate in both modes."""
+        plain = getattr(self._plain, name)
+        return self._traced[name] + np.zeros_like(plain) if name in self._traced else plain
+
+    @abc.abstractmethod
+    def _traced_spread(self, name: str) -> Any:
+        """The property `name` in autograd's ops, or None if that would take a factorisation."""
+
+    def _spread(self, name: str) -> Any:
+        """A property that does not depend on `loc`."""
+        if not (traced := [each for each in self._traced if each != "loc"]):
+            return getattr(self._plain, name)
+        if (result := self._traced_spread("variance" if name == "stddev" else name)) is None:
+            raise NotImplementedError(
+                f"{name} has no derivative for {', '.join(traced)}, which autograd is tracing"
+            )
+        return anp.sqrt(result) if name == "stddev" else result
+
+    @property
+    def loc(self) -> Any:
+        return self._parameter("loc")
+
+    mean = mode = loc
+
+    @property
+    def variance(self) -> Any:
+        return self._spread("variance")
+
+    @property
+    def stddev(self) -> Any:
+        return self._spread("stddev")
+
+    @property
+    def covariance_matrix(self) -> Any:
+        return self._spread("covariance_matrix")
+
+    @property
+    def precision_matrix(self) -> Any:
+        return self._spread("precision_matrix")
+
+    @property
+    def scale_tril(self) -> Any:
+        return self._spread("scale_tril")
+
+
+class MultivariateNormal(_Gaussian):
+    """`numkern.MultivariateNormal`, differentiable by its parameters."""
+
+    __module__ = "numkern.autograd"  # the name that pickles store
+
+    def __init__(
+        self, loc: Any, covariance_matrix: Any = None, precision_matrix: Any = None, scale_tril: Any = None
+    ) -> None:
+        super().__init__(
+            nk.MultivariateNormal,
+            loc=loc,
+            covariance_matrix=covariance_matrix,
+            precision_matrix=precision_matrix,
+            scale_tril=scale_tril,
+        )
+
+    def _traced_spread(self, name: str) -> Any:
+        (d,) = self.event_shape
+        if name in self._traced:  # written so that its gradient is triangular or symmetric, like the methods'
+            matrix = self._parameter(name)
+            return matrix * np.tri(d, dtype=bool) if name == "scale_tril" else (matrix + _turned(matrix)) / 2
+        if name == "covariance_matrix" and "scale_tril" in self._traced:
+            return self.scale_tril @ _turned(self.scale_tril)
+        if name == "variance" and "precision_matrix" not in self._traced:
+            return self.covariance_matrix[..., np.arange(d), np.arange(d)]
+        return None
+
+
+class LowRankMultivariateNormal(_Gaussian):
+    """`numkern.LowRankMultivariateNormal`, differentiable by its parameters."""
+
+    __module__ = "numkern.autograd"
+
+    def __init__(self, loc: Any, cov_factor: Any, cov_diag: Any) -> None:
+        super().__init__(nk.LowRankMultivariateNormal, loc=loc, cov_factor=cov_factor, cov_diag=cov_diag)
+
+    @property
+    def cov_factor(self) -> Any:
+        return self._parameter("cov_factor")
+
+    @property
+    def cov_diag(self) -> Any:
+        return self._parameter("cov_diag")
+
+    def _traced_spread(self, name: str) -> Any:
+        factor, diagonal, (d,) = self.cov_factor, self.cov_diag, self.event_shape
+        if name == "covariance_matrix":
+            return anp.matmul(factor, _turned(factor)) + diagonal[..., None] * np.eye(d, dtype=bool)
+        return anp.sum(factor**2, axis=-1) + diagonal if name == "variance" else None
+
+
+def kl_divergence(p: Any, q: Any) -> Any:
+    """`numkern.kl_divergence`, differentiable by the parameters of both. Either may be a plain Gaussian."""
+    arguments = {"p": p, "q": q}
+    traced: dict[str, Any] = {}
+    for side, gaussian in arguments.items():
+        if isinstance(gaussian, _Gaussian):
+            arguments[side] = gaussian._plain
+            traced |= {f"{side}.{name}": value for name, value in gaussian._traced.items()}
+    return call(nk.kl_divergence, arguments, traced)
