@@ -10,7 +10,8 @@ from typing import Any, ClassVar
 import numpy as np
 
 import numkern as nk
-from numkern._check.cases import CASES, Case
+from numkern._check.case import Case
+from numkern._check.cases import CASES
 from numkern._check.places import CPU, Place, gpus
 
 _GPU = gpus()[:1]

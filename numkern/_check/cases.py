@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
 import numkern as nk
 
-Shape = tuple[int, ...]
-Build = Callable[[np.random.Generator, Shape], np.ndarray]
-Form = Callable[..., Any]  # takes a peer's module, the axis, and the arrays in order
+from .case import Build, Case, Form, Shape
+from .gaussians import GAUSSIAN_CASES
 
 
 def _logits(rng: np.random.Generator, shape: Shape) -> np.ndarray:
@@ -29,33 +27,6 @@ def _probabilities(rng: np.random.Generator, shape: Shape) -> np.ndarray:
 
 def _log_probabilities(rng: np.random.Generator, shape: Shape) -> np.ndarray:
     return np.asarray(np.log(_probabilities(rng, shape)))
-
-
-@dataclass(frozen=True)
-class Case:
-    """`op(**arrays, axis=axis, **options)`, differentiated by all its arrays.
-
-    An op on a table has `indexing` in place of an axis, and is compared on its own `tables`.
-    """
-
-    name: str
-    op: Callable[..., Any]
-    arrays: dict[str, Build]
-    options: dict[str, Any] = field(default_factory=dict)
-    # "special" is scipy.special, or its twin in CuPy.
-    peers: dict[str, Form] = field(default_factory=dict)
-    indexing: dict[str, Build] = field(default_factory=dict)
-    tables: tuple[Shape, ...] = ()
-
-    def settings(self, shape: Shape, axis: int, put: Callable[[np.ndarray], Any]) -> dict[str, Any]:
-        """The arguments that have no derivative."""
-        rng = np.random.default_rng(2)
-        where = {name: put(build(rng, shape)) for name, build in self.indexing.items()}
-        return (where or {"axis": axis}) | self.options
-
-    def build(self, shape: Shape, dtype: Any) -> dict[str, np.ndarray]:
-        rng = np.random.default_rng(0)
-        return {name: build(rng, shape).astype(dtype, copy=False) for name, build in self.arrays.items()}
 
 
 def _indices(rng: np.random.Generator, shape: Shape) -> np.ndarray:
@@ -169,5 +140,14 @@ CASES = {
                 "jax": lambda jax, axis, x, t: _plain_kl(jax.nn.softmax, jax.nn.log_softmax, axis, x, t),
             },
         ),
+        *GAUSSIAN_CASES,
     )
 }
+
+
+def starting_with(prefixes: tuple[str, ...], cases: Iterable[Case]) -> list[Case]:
+    """All of `cases` if there is no prefix."""
+    chosen = [case for case in cases if case.name.startswith(prefixes or "")]
+    if not chosen:
+        raise LookupError(f"no op starts with {' or '.join(prefixes)}; there are {', '.join(CASES)}")
+    return chosen

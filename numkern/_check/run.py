@@ -13,48 +13,27 @@ import numpy as np
 
 import numkern as nk
 
-from .cases import CASES, Case, Shape
+from .case import Case
+from .cases import CASES, starting_with
 from .places import CPU, Place, gpus, optional_module
 
 # On a GPU these reach a thread, a warp, a block and several blocks for each slice, and a strided axis.
 COMPARED = (((70, 12), 1), ((9, 300), 1), ((3, 2000), 1), ((1, 41_001), 1), ((90, 40), 0))
-TIMED_ROW, TIMED_BYTES_ON_CPU, TIMED_BYTES_ON_GPU = 4096, 2**26, 2**28  # well past the caches
+TIMED_BYTES_ON_CPU, TIMED_BYTES_ON_GPU = 2**26, 2**28  # well past the caches
 TOLERANCE = 100  # in eps of the largest result: this looks for faults, and the test suite for the last bits
-
-
-def _calls(
-    case: Case, arrays: dict[str, Any], g: Any, settings: dict[str, Any]
-) -> dict[str, Callable[[], tuple[Any, ...]]]:
-    """The value and each derivative. The arrays serve as their own tangents."""
-    linear = nk.linearize(case.op, **arrays, **settings, wrt=tuple(arrays))
-    tangents = tuple(arrays.values())
-    return {
-        "value": lambda: (case.op(**arrays, **settings),),
-        "vjp": lambda: linear.vjp(g),
-        "jvp": lambda: (linear.jvp(tangents),),
-        "hvp": lambda: linear.hvp(g, tangents),
-    }
-
-
-def _inputs(case: Case, shape: Shape, axis: int, dtype: np.dtype) -> tuple[dict[str, np.ndarray], np.ndarray]:
-    arrays = case.build(shape, dtype)
-    value_shape = np.shape(case.op(**arrays, **case.settings(shape, axis, CPU.put)))
-    return arrays, np.asarray(np.random.default_rng(1).standard_normal(value_shape), dtype)
 
 
 def _errors(case: Case, place: Place, dtype: np.dtype) -> dict[str, float]:
     """Each result's worst error beside the CPU's in float64, in eps."""
     worst: dict[str, float] = {}
-    for shape, axis in [(table, 1) for table in case.tables] or COMPARED:
-        arrays, g = _inputs(case, shape, axis, dtype)
-        wanted = _calls(
-            case,
+    for shape, axis in [(shape, 1) for shape in case.shapes] or COMPARED:
+        arrays, g = case.inputs(shape, axis, dtype)
+        wanted = case.calls(
             {name: array.astype(float) for name, array in arrays.items()},
             g,
             case.settings(shape, axis, CPU.put),
         )
-        for name, call in _calls(
-            case,
+        for name, call in case.calls(
             {name: place.put(a) for name, a in arrays.items()},
             place.put(g),
             case.settings(shape, axis, place.put),
@@ -93,24 +72,23 @@ def _peer_calls(case: Case, place: Place, arrays: list[Any]) -> dict[str, Callab
     return calls
 
 
-def _timed_shape(place: Place, dtype: np.dtype) -> Shape:
-    return (
-        TIMED_BYTES_ON_CPU if place is CPU else TIMED_BYTES_ON_GPU
-    ) // dtype.itemsize // TIMED_ROW, TIMED_ROW
+def _timed_bytes(place: Place) -> int:
+    return TIMED_BYTES_ON_CPU if place is CPU else TIMED_BYTES_ON_GPU
 
 
 def _copy_bandwidth(place: Place) -> float:
     """Bytes read and written in a second, by the array library's own copy."""
-    array = place.put(np.ones(_timed_shape(place, np.dtype(float))))
+    array = place.put(np.ones(_timed_bytes(place), np.uint8))
     return 2 * _nbytes(array) / _best_seconds(place, array.copy)
 
 
 def _speeds(case: Case, place: Place, dtype: np.dtype, bandwidth: float) -> dict[str, str]:
-    host_arrays, host_g = _inputs(case, _timed_shape(place, dtype), 1, dtype)
+    shape = case.timed_shape(_timed_bytes(place) // dtype.itemsize)
+    host_arrays, host_g = case.inputs(shape, 1, dtype)
     arrays, g = {name: place.put(array) for name, array in host_arrays.items()}, place.put(host_g)
-    speeds, settings = {}, case.settings(_timed_shape(place, dtype), 1, place.put)
-    given = [*arrays.values(), *(settings[name] for name in case.indexing)]
-    for name, call in _calls(case, arrays, g, settings).items():
+    speeds, settings = {}, case.settings(shape, 1, place.put)
+    given = [*arrays.values(), *(settings[name] for name in case.fixed)]
+    for name, call in case.calls(arrays, g, settings).items():
         # The least that must move: each distinct array once.
         moved = _nbytes(*arrays.values(), *call(), *([g] if name in ("vjp", "hvp") else []))
         speeds[name] = f"{moved / _best_seconds(place, call) / bandwidth:8.0%}"
@@ -124,9 +102,7 @@ def _speeds(case: Case, place: Place, dtype: np.dtype, bandwidth: float) -> dict
 
 def check(prefixes: tuple[str, ...] = (), timing: bool = True) -> bool:
     """Whether every result agrees."""
-    cases = [case for case in CASES.values() if case.name.startswith(prefixes or "")]
-    if not cases:
-        raise LookupError(f"no op starts with {' or '.join(prefixes)}; there are {', '.join(CASES)}")
+    cases = starting_with(prefixes, CASES.values())
     places, wrong = [CPU, *gpus()], 0
     print(f"numkern {nk.__version__}. The first run compiles each kernel, which takes a few minutes.")
     for place in places:

@@ -9,12 +9,10 @@ from dataclasses import replace
 
 import numpy as np
 
-import numkern as nk
-
 from .._cpu.compiler import CACHE
-from .cases import CASES, Build, Case, Shape
+from .case import Build, Case, Shape
+from .cases import CASES, starting_with
 from .places import CPU
-from .run import _calls, _inputs
 
 # A shape and an axis for each way of tiling.
 _LAYOUTS: tuple[tuple[Shape, int], ...] = (
@@ -28,7 +26,7 @@ _LAYOUTS: tuple[tuple[Shape, int], ...] = (
     ((100, 1024), 0),  # a stride that crowds the cache
     ((100_000, 3), 0),  # too few slices to fill the lanes
 )
-_LARGE_TABLE = 4096, 64
+_THREADED_NUMBERS = 2**20
 
 
 def _long_bags(rng: np.random.Generator, shape: Shape) -> np.ndarray:
@@ -43,29 +41,33 @@ def _cases() -> Iterator[Case]:
     equal: dict[str, Build] = {"indices": _long_bags}
     for mode in ("sum", "mean", "max"):
         yield replace(ragged, name=f"embedding_bag {mode} 1-D", options={"mode": mode})
-        yield replace(ragged, name=f"embedding_bag {mode} 2-D", options={"mode": mode}, indexing=equal)
+        yield replace(ragged, name=f"embedding_bag {mode} 2-D", options={"mode": mode}, fixed=equal)
     yield replace(CASES["logcumsumexp"], name="logcumsumexp reverse", options={"reverse": True})
     yield replace(CASES["kl_div"], name="kl_div none", options={"reduction": "none", "axis": None})
 
 
+def _layouts(case: Case) -> list[tuple[Shape, int]]:
+    if not case.shapes:
+        return list(_LAYOUTS)
+    return [(shape, 1) for shape in (*case.shapes, case.timed_shape(_THREADED_NUMBERS))]
+
+
 def _exercise(case: Case, dtype: np.dtype) -> None:
-    for shape, axis in [(table, 1) for table in (*case.tables, _LARGE_TABLE)] if case.tables else _LAYOUTS:
-        arrays, g = _inputs(case, shape, axis, dtype)
+    for shape, axis in _layouts(case):
+        arrays, g = case.inputs(shape, axis, dtype)
         settings = case.settings(shape, axis, CPU.put)
-        _ = nk.linearize(case.op, wrt=None, **arrays, **settings).value  # may keep more than the plain op
         for names in dict.fromkeys([tuple(arrays), *((name,) for name in arrays)]):
             moving = {name: arrays[name] for name in names}
             held = {name: array for name, array in arrays.items() if name not in names}
+            _ = case.linearize(moving, settings | held).value  # it may keep more than the plain op
             for cotangent in (g, None):
-                for call in _calls(case, moving, cotangent, settings | held).values():
+                for call in case.calls(moving, cotangent, settings | held).values():
                     call()
 
 
 def warm(prefixes: tuple[str, ...] = ()) -> bool:
     """Whether the code could be kept."""
-    cases = sorted((case for case in _cases() if case.name.startswith(prefixes or "")), key=lambda c: c.name)
-    if not cases:
-        raise LookupError(f"no op starts with {' or '.join(prefixes)}; there are {', '.join(CASES)}")
+    cases = sorted(starting_with(prefixes, _cases()), key=lambda case: case.name)
     if (folder := CACHE.writable_folder()) is None:
         tried = " or ".join(map(str, CACHE.folders))
         print(f"Nothing was compiled, because {tried} cannot be written. Set NUMBA_CACHE_DIR to a folder.")

@@ -44,6 +44,7 @@ def kernel_of(binary):
 def test_every_kernel_is_reached(binaries):
     from numkern import _cuda
     from numkern._cuda.kernel import Kernel
+    from numkern._cuda.matrices import MatrixKernel
     from numkern._cuda.rows import RowKernel
 
     names = [module.name for module in pkgutil.iter_modules(_cuda.__path__) if module.name != "adapter"]
@@ -52,7 +53,9 @@ def test_every_kernel_is_reached(binaries):
     ]
     reached = set(map(kernel_of, binaries))
     assert [
-        name for name, value in members if isinstance(value, Kernel | RowKernel) and value not in reached
+        name
+        for name, value in members
+        if isinstance(value, Kernel | RowKernel | MatrixKernel) and value not in reached
     ] == []
 
 
@@ -73,7 +76,7 @@ def test_float32_kernels_do_no_float64_arithmetic(binaries):
 
 def test_kernels_load_128_bits_at_a_time(binaries):
     for binary in (each for each in binaries if "ld.global" in each.ptx):  # a derivative may be plain zeros
-        if binary.name.startswith("indices_"):  # a thread has one integer
+        if binary.name.startswith(("indices_", "dense_", "low_rank_")):  # a thread has one integer or matrix
             continue
         assert re.search(r"ld\.global\.(nc\.)?(v4\.[ubf]32|v2\.[ubf]64)", binary.ptx), binary.name
 
@@ -93,7 +96,7 @@ def test_kernels_assemble_within_their_budget(binaries, capability):
 def test_check_prints_speeds(binaries, monkeypatch, capsys):
     monkeypatch.setattr(run, "TIMED_BYTES_ON_CPU", 2**16)
     monkeypatch.setattr(run, "TIMED_BYTES_ON_GPU", 2**16)
-    monkeypatch.setattr(cuda_adapter().Array, "copy", lambda array: array.host.copy(), raising=False)
+    monkeypatch.setattr(cuda_adapter().Array, "copy", lambda array: array.host.copy())
     monkeypatch.setattr(
         run,
         "optional_module",

@@ -1,0 +1,67 @@
+"""One op on arrays of any size: how to build them, and the calls that reach all its kernels."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+import numkern as nk
+
+Shape = tuple[int, ...]
+Build = Callable[[np.random.Generator, Shape], np.ndarray]
+Form = Callable[..., Any]  # takes a peer's module, the axis, and the arrays in order
+Calls = dict[str, Callable[[], tuple[Any, ...]]]
+
+_TIMED_ROW = 4096
+
+
+@dataclass(frozen=True)
+class Case:
+    """`op(**arrays, axis=axis, **options)`, differentiated by all its arrays.
+
+    An op that has no axis names its own `shapes`, and may take `fixed` arrays, which have no derivative.
+    """
+
+    name: str
+    op: Callable[..., Any]
+    arrays: dict[str, Build]
+    options: dict[str, Any] = field(default_factory=dict)
+    # "special" is scipy.special, or its twin in CuPy.
+    peers: dict[str, Form] = field(default_factory=dict)
+    fixed: dict[str, Build] = field(default_factory=dict)
+    shapes: tuple[Shape, ...] = ()
+
+    def settings(self, shape: Shape, axis: int, put: Callable[[np.ndarray], Any]) -> dict[str, Any]:
+        """The arguments that have no derivative."""
+        rng = np.random.default_rng(2)
+        fixed = {name: put(build(rng, shape)) for name, build in self.fixed.items()}
+        return (fixed if self.shapes else {"axis": axis}) | self.options
+
+    def build(self, shape: Shape, dtype: Any) -> dict[str, np.ndarray]:
+        rng = np.random.default_rng(0)
+        return {name: build(rng, shape).astype(dtype, copy=False) for name, build in self.arrays.items()}
+
+    def inputs(self, shape: Shape, axis: int, dtype: np.dtype) -> tuple[dict[str, np.ndarray], np.ndarray]:
+        """The arrays, and a cotangent."""
+        arrays = self.build(shape, dtype)
+        value_shape = np.shape(self.op(**arrays, **self.settings(shape, axis, np.asarray)))
+        return arrays, np.asarray(np.random.default_rng(1).standard_normal(value_shape), dtype)
+
+    def timed_shape(self, numbers: int) -> Shape:
+        return numbers // _TIMED_ROW, _TIMED_ROW
+
+    def linearize(self, arrays: dict[str, Any], settings: dict[str, Any]) -> nk.Linearization:
+        return nk.linearize(self.op, **arrays, **settings, wrt=tuple(arrays))
+
+    def calls(self, arrays: dict[str, Any], g: Any, settings: dict[str, Any]) -> Calls:
+        """The value and each derivative. The arrays serve as their own tangents."""
+        linear, tangents = self.linearize(arrays, settings), tuple(arrays.values())
+        return {
+            "value": lambda: (self.op(**arrays, **settings),),
+            "vjp": lambda: linear.vjp(g),
+            "jvp": lambda: (linear.jvp(tangents),),
+            "hvp": lambda: linear.hvp(g, tangents),
+        }

@@ -1,0 +1,120 @@
+"""The Gaussians' cases. A shape is the points under each distribution, the distributions, and d."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+import numkern as nk
+
+from .case import Build, Calls, Case, Shape
+
+_RANK, _TIMED_SIDE = 3, 8
+# A batch, a mixture, one Gaussian at many points and at one, and a size that a GPU hands to CuPy.
+_SHAPES = (1, 150, 4), (40, 3, 8), (40, 1, 5), (1, 1, 5), (2, 2, 180)
+
+Call = tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]  # a function, arguments and options
+
+
+def _means(rng: np.random.Generator, shape: Shape) -> np.ndarray:
+    return rng.standard_normal(shape[1:])
+
+
+def _points(rng: np.random.Generator, shape: Shape) -> np.ndarray:
+    points, _, d = shape
+    return rng.standard_normal((points, 1, d) if points > 1 else shape[1:])
+
+
+def covariances(rng: np.random.Generator, shape: Shape) -> np.ndarray:
+    _, count, d = shape
+    roots = rng.standard_normal((count, d, d))
+    return np.asarray(roots @ roots.mT / d + np.eye(d))
+
+
+def _trils(rng: np.random.Generator, shape: Shape) -> np.ndarray:
+    return np.linalg.cholesky(covariances(rng, shape))
+
+
+def _factors(rng: np.random.Generator, shape: Shape) -> np.ndarray:
+    return rng.standard_normal((*shape[1:], _RANK)) / 2
+
+
+def _diagonals(rng: np.random.Generator, shape: Shape) -> np.ndarray:
+    return rng.uniform(0.5, 2, shape[1:])
+
+
+def _tiny_diagonals(rng: np.random.Generator, shape: Shape) -> np.ndarray:
+    diagonals = _diagonals(rng, shape)
+    diagonals[:, 0] = 1e-20
+    return diagonals
+
+
+def _gaussian(
+    given: dict[str, Any], prefix: str = ""
+) -> nk.MultivariateNormal | nk.LowRankMultivariateNormal:
+    own = {name.removeprefix(prefix): array for name, array in given.items() if name.startswith(prefix)}
+    return (nk.LowRankMultivariateNormal if "cov_diag" in own else nk.MultivariateNormal)(**own)
+
+
+def _log_prob(value: Any, **given: Any) -> Call:
+    return _gaussian(given).log_prob, (value,), {}
+
+
+def _sample(noise: Any, **given: Any) -> Call:
+    return _gaussian(given).rsample, (noise.shape[:1],), {"noise": noise}
+
+
+def _divergence(**given: Any) -> Call:
+    return nk.kl_divergence, (_gaussian(given, "p."), _gaussian(given, "q.")), {}
+
+
+def _evaluate(describe: Callable[..., Call], **given: Any) -> Any:
+    f, arguments, options = describe(**given)
+    return f(*arguments, **options)
+
+
+@dataclass(frozen=True)
+class _GaussianCase(Case):
+    """Building the distributions is part of each call."""
+
+    describe: Callable[..., Call] = _log_prob
+
+    def timed_shape(self, numbers: int) -> Shape:
+        return 1, numbers // _TIMED_SIDE**2, _TIMED_SIDE
+
+    def linearize(self, arrays: dict[str, Any], settings: dict[str, Any]) -> nk.Linearization:
+        f, arguments, options = self.describe(**arrays, **settings)
+        return nk.linearize(f, *arguments, **options, wrt=tuple(arrays))
+
+    def calls(self, arrays: dict[str, Any], g: Any, settings: dict[str, Any]) -> Calls:
+        return {
+            "value": lambda: (self.op(**arrays, **settings),),
+            "vjp": lambda: self.linearize(arrays, settings).vjp(g),
+        }
+
+
+def _case(name: str, describe: Callable[..., Call], arrays: dict[str, Build], **fixed: Build) -> Case:
+    op = functools.partial(_evaluate, describe)
+    return _GaussianCase(f"gaussian {name}", op, arrays, fixed=fixed, shapes=_SHAPES, describe=describe)
+
+
+def _pair(p: dict[str, Build], q: dict[str, Build]) -> dict[str, Build]:
+    return {f"{side}.{name}": build for side, each in (("p", p), ("q", q)) for name, build in each.items()}
+
+
+_TRIL: dict[str, Build] = {"loc": _means, "scale_tril": _trils}
+_PRECISION: dict[str, Build] = {"loc": _means, "precision_matrix": covariances}
+_LOW_RANK: dict[str, Build] = {"loc": _means, "cov_factor": _factors, "cov_diag": _diagonals}
+
+GAUSSIAN_CASES = (
+    _case("log_prob", _log_prob, {"value": _points, "loc": _means, "covariance_matrix": covariances}),
+    _case("rsample", _sample, _TRIL, noise=lambda rng, shape: rng.standard_normal(shape, np.float32)),
+    _case("kl", _divergence, _pair(_TRIL, _PRECISION)),
+    _case("low-rank", _log_prob, {"value": _points, **_LOW_RANK}),
+    _case("tiny diagonal", _log_prob, {"value": _points, **_LOW_RANK, "cov_diag": _tiny_diagonals}),
+    _case("low-rank kl", _divergence, _pair(_LOW_RANK, _LOW_RANK)),
+)
