@@ -1,5 +1,6 @@
 """Log-space maths and its derivatives, as Numba kernels."""
 
+from . import _overloads
 from ._distributions.kl import kl_divergence
 from ._distributions.normal import LowRankMultivariateNormal, MultivariateNormal
 from ._ops.embedding import embedding, embedding_bag
@@ -9,6 +10,8 @@ from ._ops.linearize import Linearization, linearize
 from ._ops.logcumsumexp import logcumsumexp
 from ._ops.logsumexp import log_softmax, logsumexp, softmax
 from ._ops.sparse_rows import SparseRows
+
+_overloads.declare_with_numba()
 
 __version__ = "0.1.0.dev0"
 
