@@ -1,5 +1,6 @@
 """Every op and derivative on other libraries' arrays: the same numbers, given back in kind."""
 
+import pickle
 import tracemalloc
 from collections.abc import Callable
 from typing import NamedTuple
@@ -9,10 +10,12 @@ import numpy as np
 import pandas as pd
 import pytest
 import scipy.special
+import scipy.stats
 from numpy.testing import assert_array_equal
 
 import numkern as nk
 
+from .kit import gaussians
 from .kit.accuracy import assert_close
 from .kit.derivatives import all_derivatives
 
@@ -125,6 +128,40 @@ def test_values_and_derivatives(library, call, rng):
         library,
         (op(**arguments), linear.value, *all_derivatives(linear, library.put(g), tuple(map(library.put, v)))),
         (plain.value, plain.value, *all_derivatives(plain, g, tuple(v))),
+    )
+
+
+def gaussian_results(given, other, x, noise, g, v):
+    p, q = gaussians.build(**given), gaussians.build(**other)
+    names, density = tuple(given), nk.linearize(p.log_prob, x, wrt=("value", "loc"))
+    return (
+        *(getattr(p, name) for name in ("mean", "variance", "stddev", *gaussians.MATRIX_PROPERTIES, *names)),
+        p.log_prob(x),
+        p.expand((2, 6)).entropy(),
+        p.rsample(rng=0),
+        p.rsample(noise=noise),
+        nk.kl_divergence(p, q),
+        pickle.loads(pickle.dumps(p)).log_prob(x),
+        *all_derivatives(density, g, (v, v)),
+        *nk.linearize(p.log_prob, x, wrt=names).vjp(g),
+        *nk.linearize(p.entropy, wrt=names).vjp(g),
+        *nk.linearize(p.rsample, noise=noise, wrt=names).vjp(v),
+        *nk.linearize(nk.kl_divergence, p, q, wrt=tuple(gaussians.pair(given, other))).vjp(g),
+    )
+
+
+@pytest.mark.parametrize(("form", "other"), [("covariance_matrix", "low_rank"), ("low_rank", "scale_tril")])
+def test_gaussians(library, form, other, rng):
+    sides = [gaussians.random_parameters(rng, each, 5, (), (6,), "f4") for each in (form, other)]
+    arrays = X, rng.standard_normal((6, 8 if form == "low_rank" else 5), "f4"), T[:, 0].copy(), T
+    results = gaussian_results(*(moved(library, side) for side in sides), *map(library.put, arrays))
+    assert_same(library, results, gaussian_results(*sides, *arrays))
+
+
+def test_gaussians_in_numpy_take_any_points(library):
+    want = scipy.stats.multivariate_normal(np.zeros(5)).logpdf(X)
+    assert_close(
+        nk.MultivariateNormal(np.zeros(5, "f4"), np.eye(5, dtype="f4")).log_prob(library.put(X)), want
     )
 
 

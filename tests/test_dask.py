@@ -8,7 +8,6 @@ import ml_dtypes
 import numpy as np
 import pytest
 import scipy.special
-import scipy.stats
 from dask.callbacks import Callback
 from dask.distributed import Client, LocalCluster
 from numpy import inf, log, nan
@@ -17,9 +16,9 @@ from numpy.testing import assert_allclose, assert_array_equal
 import numkern as nk
 import numkern.dask as nkd
 
-from .kit import reference
+from .kit import gaussians, reference
 from .kit.accuracy import assert_accurate, assert_close, eps
-from .kit.laziness import nothing_computed
+from .kit.laziness import computed, nothing_computed, scattered
 from .kit.reference import exact, wide
 
 
@@ -28,31 +27,6 @@ def _lazy():
     """Only `computed` may compute."""
     with nothing_computed():
         yield
-
-
-def computed(result):
-    """Its value, once every block has proved to be of the shape and dtype that the array declares."""
-    if isinstance(result, tuple):
-        return tuple(map(computed, result))
-    assert isinstance(result, da.Array)
-    blocks = result.to_delayed(optimize_graph=False)
-    whole, *parts = dask.compute(result, *blocks.flat, scheduler="sync", optimize_graph=False)
-    for index, part in zip(np.ndindex(blocks.shape), parts, strict=True):
-        declared = [sizes[k] for sizes, k in zip(result.chunks, index, strict=True)]
-        assert part.dtype == result.dtype
-        assert all(
-            size == extent or np.isnan(size) for size, extent in zip(declared, part.shape, strict=True)
-        )
-    return whole
-
-
-def scattered(rng, x, in_memory=0.0):
-    """In chunks of random sizes, empty ones included, or with some probability as it is."""
-    if not isinstance(x, np.ndarray) or rng.random() < in_memory:
-        return x
-    cuts = (np.sort(rng.integers(0, extent + 1, rng.integers(4))) for extent in x.shape)
-    chunks = [tuple(np.diff([0, *at, extent]).tolist()) for at, extent in zip(cuts, x.shape, strict=True)]
-    return da.from_array(x, tuple(chunks))
 
 
 def assert_like_plain(rng, op, **arguments):
@@ -443,6 +417,8 @@ def test_on_a_cluster_of_processes(rng, tmp_path):
     x, t = rng.standard_normal((2, 12, 40))
     indices, b = rng.integers(12, size=(5, 9)), rng.random(40)
     lazy, lazy_indices = da.from_array(x, (5, (15, 0, 10, 15))), da.from_array(indices, 4)
+    given = gaussians.random_parameters(rng, "low_rank", 40, (2, 1))
+    normal = nkd.LowRankMultivariateNormal(**given)
     pairs = [
         (nkd.logsumexp(lazy, b=b), scipy.special.logsumexp(x, b=b)),
         (nkd.softmax(lazy, 1), scipy.special.softmax(x, 1)),
@@ -452,6 +428,7 @@ def test_on_a_cluster_of_processes(rng, tmp_path):
         (nkd.kl_div_logits(lazy, t), reference.kl_div_logits(x, t)),
         (nkd.embedding(lazy_indices, lazy), x[indices]),
         (nkd.embedding_bag(lazy_indices, x), x[indices].mean(1)),
+        (normal.log_prob(lazy), gaussians.log_prob(given, x)),
     ]
     # Even with no dashboard the scheduler takes a port, and it warns if its usual one is in use.
     loopback = {

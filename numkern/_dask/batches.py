@@ -1,0 +1,66 @@
+"""A batch of Gaussians in blocks. Each block is a plain distribution, which all its points' tasks share."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import dask.array as da
+import numpy as np
+
+from .._dispatch.task import Shape
+from .._distributions.parameters import CORES
+from .arguments import Chunks, chunked_as, common_chunks, require_sizes
+from .graphs import Placed, per_block, trailing
+
+
+def _placed_with_cores(arrays: dict[str, Any], cores: dict[str, int], chunks: Chunks, taken: int) -> Placed:
+    """Batch axes line up with `chunks`. The others are whole, and come after the result's `taken` axes."""
+    placed: Placed = {}
+    for name, array in arrays.items():
+        batch_axes = range(len(chunks) - (array.ndim - cores[name]), len(chunks))
+        core_axes = range(taken, taken + cores[name])
+        placed[name] = chunked_as(array, chunks, cores[name]), (*batch_axes, *core_axes)
+    return placed
+
+
+class Batch(NamedTuple):
+    plain: Callable[..., Any]  # the class
+    parameters: dict[str, Any]
+    shape: Shape  # which `expand` may have made larger than the parameters'
+    dtype: np.dtype
+
+    @property
+    def cores(self) -> dict[str, int]:
+        return {name: len(CORES[name]) for name in self.parameters}
+
+    def blocks(self, chunks: Chunks) -> Any:
+        cores = self.cores
+        lined_up = {name: chunked_as(array, chunks, cores[name]) for name, array in self.parameters.items()}
+        own = common_chunks(lined_up, cores)
+        return per_block(self.plain, _placed_with_cores(lined_up, cores, own, len(own)), own)
+
+
+def over_batches(
+    f: Callable[..., Any], batches: dict[str, Batch], points: dict[str, Any], core: Shape, dtype: np.dtype
+) -> Any:
+    """`f(**distributions, **points)` over their broadcast batch, where it gives arrays of shape `core`."""
+    arrays, cores = dict(points), dict.fromkeys(points, 1)
+    for side, batch in batches.items():
+        for name, array in batch.parameters.items():
+            arrays[f"{side}'s {name}"], cores[f"{side}'s {name}"] = array, batch.cores[name]
+    chunks = common_chunks(arrays, cores)
+    placed = trailing({side: batch.blocks(chunks) for side, batch in batches.items()}, len(chunks))
+    placed |= _placed_with_cores(points, cores, chunks, len(chunks) + len(core))
+    result = per_block(f, placed, (*chunks, *((extent,) for extent in core)), dtype)
+    for batch in batches.values():
+        result = _expanded(result, batch.shape + core)
+    return result
+
+
+def _expanded(result: Any, shape: Shape) -> Any:
+    pairs = zip(result.shape[::-1], shape[::-1], strict=False)
+    if len(shape) <= result.ndim and all(wanted == 1 for extent, wanted in pairs if extent == 1):
+        return result
+    require_sizes("value", result.shape)
+    return da.broadcast_to(result, np.broadcast_shapes(result.shape, shape))

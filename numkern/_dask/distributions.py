@@ -1,0 +1,234 @@
+"""The two Gaussians and their KL, with lazy results."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NoReturn, TypeVar
+
+import dask.array as da
+import numpy as np
+
+import numkern as nk
+
+from .._dispatch import Arguments
+from .._dispatch.axes import broadcasts_to
+from .._dispatch.dtypes import precision_for
+from .._dispatch.task import Shape
+from .._distributions.parameters import _examine, common_batch, common_dtype
+from .._distributions.rules import _examine_points, _generator, as_shape
+from .arguments import read, require_sizes, stand_ins
+from .batches import Batch, over_batches
+
+G = TypeVar("G", bound="Gaussian")
+
+
+def _examined(check: Callable[..., Any], arrays: dict[str, Any], *options: Any) -> Any:
+    return Arguments(stand_ins(arrays), ()).examine(check, *options)
+
+
+class Gaussian:
+    """What the two classes share."""
+
+    _batch: Batch
+
+    def _start(self, plain: Callable[..., Any], given: dict[str, Any]) -> None:
+        parameters = {name: copy.copy(array) for name, array in read(given, tuple(given)).items()}
+        for name, array in parameters.items():
+            require_sizes(name, np.shape(array))
+        dtype, shape = _examined(_examine, parameters)
+        if not any(isinstance(array, da.Array) for array in parameters.values()):
+            plain(**parameters)  # their values can be checked at once too
+        vars(self).update(_batch=Batch(plain, parameters, shape, dtype))
+
+    def __setattr__(self, name: str, value: object = None) -> NoReturn:
+        raise AttributeError(f"cannot change {name}: a {type(self).__name__} is immutable")
+
+    __delattr__ = __setattr__
+
+    def __repr__(self) -> str:
+        shapes = f"batch_shape={self.batch_shape}, event_shape={self.event_shape}"
+        return f"numkern.dask.{type(self).__name__}({shapes}, dtype={self._batch.dtype})"
+
+    @property
+    def batch_shape(self) -> Shape:
+        """The shape that the parameters broadcast to, without their last axes."""
+        return self._batch.shape
+
+    @property
+    def event_shape(self) -> Shape:
+        """``(d,)``."""
+        return (self._batch.parameters["loc"].shape[-1],)
+
+    def expand(self: G, batch_shape: Any) -> G:
+        """The same distributions, broadcast to `batch_shape`."""
+        shape = as_shape("batch_shape", batch_shape)
+        if not broadcasts_to(self.batch_shape, shape):
+            raise ValueError(
+                f"batch_shape {shape} is not one that the batch shape {self.batch_shape} broadcasts to"
+            )
+        expanded = copy.copy(self)
+        vars(expanded).update(_batch=self._batch._replace(shape=shape))
+        return expanded
+
+    def _lazily(self, f: Callable[..., Any], core: Shape, dtype: np.dtype, **points: Any) -> Any:
+        return over_batches(f, {"distribution": self._batch}, points, core, dtype)
+
+    def log_prob(self, value: Any) -> Any:
+        """The log density at points of shape ``(..., d)``, whose other axes broadcast with the batch."""
+        points = read({"value": value}, ("value",))
+        require_sizes("value", np.shape(points["value"])[-1:])
+        dtype, _ = _examined(_examine_points, self._batch.parameters | points, self.batch_shape)
+        return self._lazily(_log_prob, (), dtype, **points)
+
+    def entropy(self) -> Any:
+        """The differential entropy in nats, of shape `batch_shape`."""
+        return self._lazily(_entropy, (), self._batch.dtype)
+
+    def rsample(self, sample_shape: Any = (), *, rng: Any = None, noise: Any = None) -> Any:
+        """Draws of shape ``sample_shape + batch_shape + (d,)``, the same each time that they are computed.
+
+        A seed's draws differ from those of the plain distribution.
+        """
+        parameters, (d,) = self._batch.parameters, self.event_shape
+        rank = parameters["cov_factor"].shape[-1] if "cov_factor" in parameters else 0
+        shape = (*as_shape("sample_shape", sample_shape), *self.batch_shape, rank + d)
+        if noise is None:
+            noise = _standard_normal(rng, shape, precision_for(self._batch.dtype))
+            return self._lazily(_draw, (d,), self._batch.dtype, noise=noise)
+        if rng is not None:
+            raise ValueError("pass rng or noise, not both")
+        points = read({"noise": noise}, ())
+        if (found := np.shape(points["noise"])) != shape:
+            raise ValueError(f"noise must have the shape {shape}, not {found}")
+        return self._lazily(_draw, (d,), _examined(common_dtype, parameters | points), **points)
+
+    sample = rsample
+
+    def _property(self, name: str, core: Shape) -> Any:
+        return self._lazily(partial(_attribute, name), core, self._batch.dtype)
+
+    @property
+    def loc(self) -> Any:
+        """The mean. Like the other arrays, it is lazy and broadcast to the batch."""
+        return self._property("loc", self.event_shape)
+
+    mean = mode = loc
+
+    @property
+    def variance(self) -> Any:
+        """The covariance's diagonal."""
+        return self._property("variance", self.event_shape)
+
+    @property
+    def stddev(self) -> Any:
+        """The square root of `variance`."""
+        return self._property("stddev", self.event_shape)
+
+    @property
+    def covariance_matrix(self) -> Any:
+        """Of shape ``batch_shape + (d, d)``."""
+        return self._property("covariance_matrix", 2 * self.event_shape)
+
+    @property
+    def precision_matrix(self) -> Any:
+        """The covariance's inverse."""
+        return self._property("precision_matrix", 2 * self.event_shape)
+
+    @property
+    def scale_tril(self) -> Any:
+        """The covariance's lower Cholesky factor."""
+        return self._property("scale_tril", 2 * self.event_shape)
+
+
+class MultivariateNormal(Gaussian):
+    """`numkern.MultivariateNormal` with lazy results. Its parameters and points may be Dask arrays.
+
+    Examples
+    --------
+    >>> import dask.array as da, numpy as np, numkern.dask as nkd
+    >>> nkd.MultivariateNormal([0.0, 0.0], np.eye(2)).log_prob(da.zeros((3, 2), chunks=2)).compute().round(2)
+    array([-1.84, -1.84, -1.84])
+    """
+
+    __module__ = "numkern.dask"  # the name that pickles store
+
+    def __init__(
+        self, loc: Any, covariance_matrix: Any = None, precision_matrix: Any = None, scale_tril: Any = None
+    ) -> None:
+        matrices = {
+            "covariance_matrix": covariance_matrix,
+            "precision_matrix": precision_matrix,
+            "scale_tril": scale_tril,
+        }
+        given = {name: matrix for name, matrix in matrices.items() if matrix is not None}
+        if len(given) != 1:
+            nk.MultivariateNormal(loc, **given)  # raises, before it reads any of them
+        self._start(nk.MultivariateNormal, {"loc": loc, **given})
+
+
+class LowRankMultivariateNormal(Gaussian):
+    """`numkern.LowRankMultivariateNormal` with lazy results. Its parameters and points may be Dask arrays."""
+
+    __module__ = "numkern.dask"
+
+    def __init__(self, loc: Any, cov_factor: Any, cov_diag: Any) -> None:
+        self._start(
+            nk.LowRankMultivariateNormal, {"loc": loc, "cov_factor": cov_factor, "cov_diag": cov_diag}
+        )
+
+    @property
+    def cov_factor(self) -> Any:
+        """Of shape ``batch_shape + (d, rank)``."""
+        return self._property("cov_factor", self._batch.parameters["cov_factor"].shape[-2:])
+
+    @property
+    def cov_diag(self) -> Any:
+        """Of shape ``batch_shape + (d,)``."""
+        return self._property("cov_diag", self.event_shape)
+
+
+def _as_lazy(side: str, given: Any) -> Gaussian:
+    if isinstance(given, Gaussian):
+        return given
+    if not isinstance(given, nk.MultivariateNormal | nk.LowRankMultivariateNormal):
+        raise TypeError(f"{side} must be one of numkern's Gaussians, not {type(given).__name__}")
+    twin = MultivariateNormal if isinstance(given, nk.MultivariateNormal) else LowRankMultivariateNormal
+    _, unbroadcast_parameters, _ = given.__reduce__()
+    return twin(*unbroadcast_parameters).expand(given.batch_shape)
+
+
+def kl_divergence(p: Any, q: Any) -> Any:
+    """`numkern.kl_divergence` as a lazy Dask array, between Gaussians of this module or plain ones."""
+    p, q = _as_lazy("p", p), _as_lazy("q", q)
+    if p.event_shape != q.event_shape:
+        raise ValueError(f"p has event shape {p.event_shape}, but q has event shape {q.event_shape}")
+    common_batch({"p": p.batch_shape, "q": q.batch_shape})
+    sides = {"p": p._batch, "q": q._batch}
+    parameters = {
+        f"{side}.{name}": x for side, batch in sides.items() for name, x in batch.parameters.items()
+    }
+    return over_batches(nk.kl_divergence, sides, {}, (), _examined(common_dtype, parameters))
+
+
+def _standard_normal(rng: Any, shape: Shape, dtype: np.dtype) -> Any:
+    seed = np.random.SeedSequence(_generator(rng).integers(2**63, size=2))
+    chunks = -1 if 0 in shape else ("auto",) * (len(shape) - 1) + (-1,)
+    return da.random.default_rng(seed).standard_normal(shape, chunks=chunks, dtype=dtype)
+
+
+def _log_prob(distribution: Any, value: np.ndarray) -> Any:
+    return distribution.log_prob(value)
+
+
+def _entropy(distribution: Any) -> Any:
+    return distribution.entropy()
+
+
+def _draw(distribution: Any, noise: np.ndarray) -> Any:
+    return distribution.expand(noise.shape[:-1]).rsample(noise=noise)
+
+
+def _attribute(name: str, distribution: Any) -> Any:
+    return getattr(distribution, name)
