@@ -12,6 +12,7 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
+from .simd.bounds import ALLOCATE, RELEASE, announce, checked_size
 from .simd.memory import read_word
 from .simd.tracing import traced
 from .simd.values import INT64, Word, call_llvm
@@ -83,20 +84,23 @@ def invoke(address: Any, arguments: tuple[Any, ...]) -> Any:
 @traced
 def allocate(size: Any) -> Any:
     """`malloc`: the address of `size` bytes, or 0."""
-    return Word(
-        size.builder, size.builder.ptrtoint(call_llvm(size.builder, "malloc", _POINTER, size.llvm), INT64)
-    )
+    builder = size.builder
+    address = Word(builder, builder.ptrtoint(call_llvm(builder, "malloc", _POINTER, size.llvm), INT64))
+    announce(ALLOCATE, address, size)
+    return address
 
 
 @traced
 def release(address: Any) -> None:
+    announce(RELEASE, address)
     call_llvm(address.builder, "free", ir.VoidType(), address.builder.inttoptr(address.llvm, _POINTER))
 
 
 @traced
 def copy_bytes(target: Any, source: Any, size: Any) -> None:
     pointers = [size.builder.inttoptr(address.llvm, _POINTER) for address in (target, source)]
-    call_llvm(size.builder, "llvm.memcpy.p0.p0.i64", ir.VoidType(), *pointers, size.llvm, ir.IntType(1)(0))
+    count = checked_size(target, source, size)
+    call_llvm(size.builder, "llvm.memcpy.p0.p0.i64", ir.VoidType(), *pointers, count, ir.IntType(1)(0))
 
 
 @traced
