@@ -14,7 +14,8 @@ OPS = {
     "embedding",
     "embedding_bag",
 }
-NAMES = OPS | {"linearize", "Linearization", "SparseRows"}
+GAUSSIANS = {"MultivariateNormal", "LowRankMultivariateNormal", "kl_divergence"}
+NAMES = OPS | GAUSSIANS | {"linearize", "Linearization", "SparseRows"}
 
 
 def test_all_lists_exactly_the_public_names():

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import array
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
 import numba
@@ -31,6 +31,13 @@ class Table:
             "q", [cell.address if isinstance(cell, Table) else cell for cell in self._cells]
         )
         self.address: int = self._array.buffer_info()[0]
+
+    def spans(self) -> Iterator[tuple[int, int]]:
+        """Where this table starts and ends, and each one that it holds."""
+        yield self.address, self.address + WORD * len(self._cells)
+        for cell in self._cells:
+            if isinstance(cell, Table):
+                yield from cell.spans()
 
 
 def record(*fields: str) -> np.dtype:

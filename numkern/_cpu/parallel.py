@@ -92,7 +92,7 @@ def _launcher(
     """Each way is a routine `(first, job, arrays, pieces)` and its first argument."""
 
     def way(entry: Routine, first: int) -> Launcher:
-        call, address = watched(entry) if CHECKED else entry.call, job.address
+        call, address = watched(entry, job) if CHECKED else entry.call, job.address
 
         def launch(arrays: tuple[Any, ...], alive: Table = job) -> None:
             if call(first, address, id(arrays), pieces):

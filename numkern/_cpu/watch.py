@@ -1,4 +1,4 @@
-"""Run a call under bounds checks: it may touch its arrays, its work space and its stack, and nothing else.
+"""Run a call under bounds checks: it may touch only its arrays, tables, work space and stack.
 
 An array counts from its lowest byte to its highest, and is written only if its flags allow that.
 `simd/bounds.py` puts the questions into the code, and this answers them.
@@ -15,7 +15,7 @@ from numba.core import cgutils
 from numba.core.compiler_lock import global_compiler_lock
 
 from .compiler import Routine, routine
-from .native import invoke, reader, record
+from .native import Table, invoke, reader, record
 from .simd.bounds import ALLOCATE, READ, RELEASE, current_watch
 from .simd.tracing import traced
 from .simd.values import INT64, Word
@@ -82,14 +82,15 @@ def _describe(action: int, address: int, size: int, spans: list[tuple[int, int, 
     )
 
 
-def watched(entry: Routine) -> Callable[..., int]:
+def watched(entry: Routine, tables: Table) -> Callable[..., int]:
     """Stands in for `entry.call`, which must start no thread."""
     run, answer = routine(_run, from_python=True).call, routine(_answer).address
+    others = [(*span, False) for span in tables.spans()] + [(0, 0, False)] * _WORK_SPACES
 
     def call(first: int, job: int, arrays_id: int, pieces: int) -> int:
         arrays = ctypes.cast(arrays_id, ctypes.py_object).value
         spans = [(*np.lib.array_utils.byte_bounds(array), array.flags.writeable) for array in arrays]
-        regions = np.array(spans + [(0, 0, False)] * _WORK_SPACES, np.int64)
+        regions = np.array(spans + others, np.int64)
         watch = np.array([(answer, regions.ctypes.data, len(regions), 0, 0, 0, 0)], _WATCH)
         with global_compiler_lock:  # there is one watch at a time, and this lock is safe across a fork
             status = run(watch.ctypes.data, entry.address, first, job, arrays_id, pieces)

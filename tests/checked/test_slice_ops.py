@@ -126,7 +126,9 @@ def check_derivatives(draw, linear, f, point, value):
     for k, scale in enumerate(scales):  # each gradient by a random projection
         w = [draw.rng.uniform(-1, 1, x.shape) * scales[j] * (j == k) for j, x in enumerate(like)]
         for got, want in (vjp[k], slope(w)), (hvp[k], (slope(w, STEP) - slope(w, -STEP)) / (2 * STEP)):
-            assert_projects_to(wide(g) * want, np.where(scale == 0, got.dtype.type(0), got), w[k], size[live], precision)
+            assert_projects_to(
+                wide(g) * want, np.where(scale == 0, got.dtype.type(0), got), w[k], size[live], precision
+            )
 
 
 @pytest.mark.parametrize("name", DRAWS)

@@ -15,7 +15,7 @@ from numkern._cpu.tiles import Kernel
 from numkern._cpu.watch import OutOfBoundsError
 
 LANES = lanes(FLOAT64)
-FORWARD, BACKWARD, BYTES, THROUGH_WORK_SPACE, AFTER_RELEASE = range(5)
+FORWARD, BACKWARD, BYTES, THROUGH_WORK_SPACE, AFTER_RELEASE, FROM_TABLE, INTO_TABLE = range(7)
 
 
 @traced
@@ -37,6 +37,10 @@ def move(job, arrays, start, stop):
         move_backward(target, source, count)
     elif way == BYTES:
         copy_bytes(target, source, 8 * count)
+    elif way == FROM_TABLE:
+        move_forward(target, job, count)
+    elif way == INTO_TABLE:
+        move_forward(job, source, count)
     else:
         space = allocate(8 * room)
         move_forward(space, source, count)
@@ -79,6 +83,16 @@ def test_work_space_counts_up_to_its_end_and_until_its_release():
         run(THROUGH_WORK_SPACE, LANES, source, target, room=LANES - 1)
     with pytest.raises(OutOfBoundsError, match="read"):
         run(AFTER_RELEASE, LANES, source, target, room=LANES)
+
+
+def test_the_jobs_table_may_be_read_and_no_more():
+    source, target = np.ones(LANES), np.zeros(LANES, np.int64)
+    run(FROM_TABLE, 3, source, target, room=9)
+    assert target[:4].tolist() == [FROM_TABLE, 3, 9, 0]
+    with pytest.raises(OutOfBoundsError, match="read"):
+        run(FROM_TABLE, 4, source, target)
+    with pytest.raises(OutOfBoundsError, match="write"):
+        run(INTO_TABLE, 1, source, target)
 
 
 def test_a_real_kernel_that_is_given_a_short_array(monkeypatch):

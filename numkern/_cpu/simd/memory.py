@@ -23,7 +23,7 @@ def write(address: Word, llvm: ir.Value) -> None:
 
 
 def read_word(address: Word) -> Word:
-    """A word of a job's tables or of a Python object, which the bounds checks know nothing of."""
+    """A word of a table or of a Python object. The bounds checks leave it alone."""
     builder = address.builder
     return Word(builder, builder.load(builder.inttoptr(address.llvm, INT64.as_pointer()), align=1))
 
