@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import platform
 from collections.abc import Callable, Iterator
@@ -12,6 +13,7 @@ import jax
 import mpmath
 import numpy as np
 import scipy.special
+import scipy.stats
 import torch
 
 import numkern as nk
@@ -122,15 +124,57 @@ def embedding_row(dtype: str) -> Row:
     return Row("``embedding`` gradient", f"0.1 sent {hits:,} times", hits * widened(g[:1]), got)
 
 
+def log_density(covariance: Any, points: Any) -> Any:
+    """For a mean of 0."""
+    matrix = mpmath.matrix(covariance.tolist())
+    squares = (points.dot(np.array(mpmath.inverse(matrix).tolist())) * points).sum(1)
+    return -(squares + mpmath.log(mpmath.det(2 * mpmath.pi * matrix))) / 2
+
+
+def dense_row(condition: str, dtype: str, d: int = 16) -> Row:
+    rng = np.random.default_rng(0)
+    root = np.linalg.qr(rng.standard_normal((d, d)))[0] * np.geomspace(float(condition), 1, d) ** 0.5
+    covariance, points = (root @ root.T).astype(dtype), (rng.standard_normal((100, d)) @ root.T).astype(dtype)
+    loc = np.zeros(d, dtype)
+    theirs = torch.distributions.MultivariateNormal(torch.tensor(loc), torch.tensor(covariance))
+    got = {
+        "numkern": nk.MultivariateNormal(loc, covariance).log_prob(points),
+        "SciPy": scipy.stats.multivariate_normal(loc, covariance).logpdf(points).astype(dtype),
+        "PyTorch": theirs.log_prob(torch.tensor(points)),
+        "JAX": jax.scipy.stats.multivariate_normal.logpdf(points, loc, covariance),
+    }
+    return Row(
+        "``log_prob``", f"condition {condition}", log_density(widened(covariance), widened(points)), got
+    )
+
+
+def low_rank_row(least: str, dtype: str, d: int = 16) -> Row:
+    rng = np.random.default_rng(0)
+    loc, factor, diagonal = np.zeros(d, dtype), rng.standard_normal((d, 3)).astype(dtype), np.ones(d, dtype)
+    diagonal[0], points = float(least), rng.standard_normal((100, d)).astype(dtype)
+    got = {"numkern": nk.LowRankMultivariateNormal(loc, factor, diagonal).log_prob(points), "PyTorch": None}
+    with contextlib.suppress(torch.linalg.LinAlgError):
+        theirs = torch.distributions.LowRankMultivariateNormal(*map(torch.tensor, (loc, factor, diagonal)))
+        got["PyTorch"] = theirs.log_prob(torch.tensor(points))
+    covariance = widened(factor).dot(widened(factor).T) + np.diag(widened(diagonal))
+    return Row(
+        "low-rank ``log_prob``", f"one cov_diag at {least}", log_density(covariance, widened(points)), got
+    )
+
+
 def rows(dtype: str) -> Iterator[Row]:
     for name, label, arrays in op_inputs(np.random.default_rng(0)):
         yield from op_rows(name, label, tuple(x.astype(dtype) for x in arrays))
     yield embedding_row(dtype)
+    yield from (dense_row(condition, dtype) for condition in ("10", "1e5"))
+    yield from (low_rank_row(least, dtype) for least in ("1", "1e-6", "1e-12"))
 
 
 def error(row: Row, library: str, dtype: str) -> str:
     if library not in row.got:
         return ""
+    if row.got[library] is None:
+        return "raises"
     got = np.asarray(row.got[library])
     assert (got.dtype.name, got.shape) == (dtype, row.want.shape)
     if not np.isfinite(got).all():
