@@ -19,7 +19,7 @@ Shape = tuple[int, ...]
 
 
 def parse_cores(text: str) -> list[tuple[str, ...]]:
-    """The names of each core's axes, from text such as "(d,r),(d),()"."""
+    """The names or sizes of each core's axes, from text such as "(d,r),(32),()"."""
     return [tuple(re.findall(r"\w+", core)) for core in re.findall(r"\(.*?\)", text)]
 
 
@@ -54,7 +54,7 @@ class MatrixWork(NamedTuple):
         return math.prod(self.extents)
 
     def shapes_of(self, cores: list[tuple[str, ...]]) -> list[Shape]:
-        return [tuple(self.sizes[axis] for axis in core) for core in cores]
+        return [tuple(int(axis) if axis.isdigit() else self.sizes[axis] for axis in core) for core in cores]
 
     def plan(self, back_end: str, *device: Any) -> Launcher:
         launcher: Launcher = find_kernel(back_end, self.kernel).plan(self, *device)

@@ -66,6 +66,14 @@ def test_log_prob_entropy_and_rsample(device, form, d, batch, loc_batch, expand,
     )
 
 
+@each_form
+@pytest.mark.parametrize(("batch", "loc_batch"), [((), ()), ((2,), (2,)), ((), (2,)), ((2,), ())])
+@pytest.mark.parametrize("points", [(320, 1), (23, 17, 1)])
+def test_many_points_under_each_gaussian(device, form, batch, loc_batch, points, rng):
+    given = random_parameters(rng, form, 5, batch, loc_batch)
+    check(device, at_log_prob, (2,), given | {"value": rng.standard_normal((*points, 5))})
+
+
 @pytest.mark.parametrize(("first", "second"), list(itertools.product(FORMS, repeat=2)))
 def test_kl(device, first, second, rng):
     p, q = (

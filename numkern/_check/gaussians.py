@@ -15,7 +15,7 @@ from .case import Build, Calls, Case, Shape
 
 _RANK, _TIMED_SIDE = 3, 8
 # A batch, a mixture, one Gaussian at many points and at one, and a size that a GPU hands to CuPy.
-_SHAPES = (1, 150, 4), (40, 3, 8), (40, 1, 5), (1, 1, 5), (2, 2, 180)
+_SHAPES = (1, 150, 4), (300, 3, 8), (40, 1, 5), (1, 1, 5), (2, 2, 180)
 
 Call = tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]  # a function, arguments and options
 

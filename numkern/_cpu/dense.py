@@ -14,6 +14,7 @@ from .matrices import (
     flipped,
     matrix_kernel,
     row_dots,
+    rows_from,
     sum_of_logs,
     transposed,
     zero_like,
@@ -21,6 +22,8 @@ from .matrices import (
 from .simd import Vector, any_lane, fma, magnitude, select, square_root
 from .simd.tracing import traced
 from .simd.values import branch, counted
+
+_BLOCK = 17  # points. An odd number spreads their coordinates over the cache.
 
 
 @inline
@@ -36,6 +39,26 @@ def factorise(matrix: View, tril: View) -> None:
                 i = first + k
                 if i < d:
                     tril[i, j], tril[j, i] = (matrix[i, j] - sums[k]) * inverse, zero_like(tril)
+
+
+@inline
+def set_diagonal(matrix: View, number: float) -> None:
+    for j in range(len(matrix)):
+        for k in range(len(matrix)):
+            matrix[j, k] = zero_like(matrix) + (number if j == k else 0.0)
+
+
+@inline
+def add_outer_products(rows: View, weights: View, count: int, matrix: View, column: View) -> None:
+    """Add each of `count` rows' weighted product with itself to the lower triangle."""
+    for j in range(len(matrix)):
+        for i in range(count):
+            column[i] = rows[i, j] * weights[i]
+        for first in range(j, len(matrix), ROWS):
+            sums = row_dots(transposed(rows), first, column, count)
+            for k in range(ROWS):
+                if first + k < len(matrix):
+                    matrix[first + k, j] += sums[k]
 
 
 @traced
@@ -113,6 +136,23 @@ def whiten(tril: View, x: View, loc: View, z: View) -> None:
 def solve(tril: View, x: View, loc: View, u: View) -> None:
     substitute(tril, x, loc, u)
     substitute(flipped(transposed(tril)), flipped(u), None, flipped(u))
+
+
+@matrix_kernel(scratch=f"(d,{_BLOCK}),({_BLOCK})")
+def moments(
+    tril: View, x: View, loc: View, g: View, first: View, second: View, z: View, column: View
+) -> None:
+    """Weighted sums of the whitened points, and the lower triangle of those of their outer products."""
+    set_diagonal(second, 0.0)
+    for j in range(len(first)):
+        first[j] = zero_like(first)
+    for start in range(0, len(g), _BLOCK):
+        weights, count = rows_from(g, start), min(len(g) - start, _BLOCK)
+        for i in range(count):
+            substitute(tril, x[start + i], loc, transposed(z)[i])
+        add_outer_products(transposed(z), weights, count, second, column)
+        for j in range(len(first)):
+            first[j] += dot(z[j], weights, count)
 
 
 @matrix_kernel()

@@ -8,7 +8,7 @@ from __future__ import annotations
 from math import nan
 
 from .compiler import inline
-from .dense import density_at, factorise
+from .dense import add_outer_products, density_at, factorise, set_diagonal
 from .matrices import (
     ROWS,
     View,
@@ -38,27 +38,6 @@ def _multiply(matrix: View, x: View, y: View) -> None:
 
 
 @inline
-def _form_capacitance(factor: View, noise: View, matrix: View, weights: View, column: View) -> None:
-    """Its lower triangle."""
-    d, rank = len(factor), len(matrix)
-    for j in range(rank):
-        for k in range(j + 1):
-            matrix[j, k] = zero_like(matrix) + (1 if j == k else 0)
-    for start in range(0, d, _BLOCK):
-        block, count = rows_from(factor, start), min(d - start, _BLOCK)
-        for i in range(count):
-            weights[i] = 1 / noise[start + i]
-        for j in range(rank):
-            for i in range(count):
-                column[i] = block[i, j] * weights[i]
-            for first in range(j, rank, ROWS):
-                sums = row_dots(transposed(block), first, column, count)
-                for k in range(ROWS):
-                    if first + k < rank:
-                        matrix[first + k, j] += sums[k]
-
-
-@inline
 def _invert(tril: View, inverse: View) -> None:
     for i in range(len(tril)):
         inverse[i, i] = scale = 1 / tril[i, i]
@@ -67,7 +46,7 @@ def _invert(tril: View, inverse: View) -> None:
             inverse[j, i] = zero_like(inverse)
 
 
-@matrix_kernel(scratch="(r,r),(r,r),(d),(d)")
+@matrix_kernel(scratch=f"(r,r),(r,r),({_BLOCK}),({_BLOCK})")
 def capacitance(
     factor: View,
     noise: View,
@@ -80,7 +59,12 @@ def capacitance(
     most_loss: Vector,
 ) -> Vector:
     """Half the covariance's log-determinant, or NaN if `K` is too large or too ill-conditioned to trust."""
-    _form_capacitance(factor, noise, matrix, weights, column)
+    set_diagonal(matrix, 1.0)
+    for start in range(0, len(factor), _BLOCK):
+        count = min(len(factor) - start, _BLOCK)
+        for i in range(count):
+            weights[i] = 1 / noise[start + i]
+        add_outer_products(rows_from(factor, start), weights, count, matrix, column)
     factorise(matrix, tril)
     _invert(tril, root)
     trace = loss = zero_like(root)
@@ -89,6 +73,34 @@ def capacitance(
         loss += matrix[j, j] * dot(transposed(root)[j], transposed(root)[j], len(root))
     half_logdet = sum_of_logs(diagonal(tril)) + 0.5 * sum_of_logs(noise)
     return select((trace <= most_trace) & (loss <= most_loss), half_logdet, nan)
+
+
+@inline
+def _project(factor: View, noise: View, root: View, x: View, loc: View, y: View, a: View, b: View) -> Vector:
+    """Set `b = root @ factor.T @ y` for `y = (x - loc) / noise`, and return `(x - loc) @ y`."""
+    total = zero_like(y)
+    for i in range(len(x)):
+        gap = x[i] - loc[i]
+        y[i] = gap * (1 / noise[i])
+        total = fma(gap, y[i], total)
+    _multiply(transposed(factor), y, a)
+    _multiply(root, a, b)
+    return total
+
+
+@inline
+def _residuals(
+    factor: View, noise: View, root: View, x: View, loc: View, b: View, u: View, a: View
+) -> Vector:
+    """Set the likeliest latent factors `a` and `u = (x - loc - factor @ a) / noise`. Return the distance."""
+    _multiply(transposed(root), b, a)
+    _multiply(factor, a, u)
+    distance = dot(a, a, len(a))
+    for i in range(len(x)):
+        residual = (x[i] - loc[i]) - u[i]
+        u[i] = residual * (1 / noise[i])
+        distance = fma(u[i], residual, distance)
+    return distance
 
 
 @matrix_kernel(scratch="(d),(r),(r)")
@@ -104,23 +116,18 @@ def log_density(
     b: View,
     shift: Vector,
 ) -> Vector:
-    distance = zero_like(y)
-    for i in range(len(x)):
-        gap = x[i] - loc[i]
-        y[i] = gap * (1 / noise[i])
-        distance = fma(gap, y[i], distance)
-    _multiply(transposed(factor), y, a)
-    _multiply(root, a, b)
+    distance = _project(factor, noise, root, x, loc, y, a, b)
     if is_widened(factor):  # float64 has the digits to spare for a difference
         distance -= dot(b, b, len(b))
     else:
-        _multiply(transposed(root), b, a)
-        _multiply(factor, a, y)
-        distance = dot(a, a, len(a))
-        for i in range(len(x)):
-            residual = (x[i] - loc[i]) - y[i]
-            distance = fma(residual * (1 / noise[i]), residual, distance)
+        distance = _residuals(factor, noise, root, x, loc, b, y, a)
     return density_at(distance, x, loc, half_logdet + shift)
+
+
+@matrix_kernel(scratch="(r)")
+def solve(factor: View, noise: View, root: View, x: View, loc: View, u: View, a: View, b: View) -> None:
+    _project(factor, noise, root, x, loc, u, a, b)
+    _residuals(factor, noise, root, x, loc, b, u, a)
 
 
 @matrix_kernel()
@@ -143,9 +150,7 @@ def triangularise(factor: View, noise: View, gains: View, pivots: View, root: Vi
     One reflection takes in each row, and updates `root` so that `root.T @ root` ends as `inv(K)`.
     """
     rank = len(root)
-    for j in range(rank):
-        for k in range(rank):
-            root[j, k] = zero_like(root) + (1 if j == k else 0)
+    set_diagonal(root, 1.0)
     for i in range(len(factor)):
         _multiply(root, factor[i], f)
         _multiply(transposed(root), f, gains[i])

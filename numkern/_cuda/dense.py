@@ -114,6 +114,22 @@ def solve(tril: Array, x: Array, loc: Array, u: Array) -> None:
         u[i] = rest / tril[i, i]
 
 
+@matrix_kernel(scratch="(d)")
+def moments(tril: Array, x: Array, loc: Array, g: Array, first: Array, second: Array, z: Array) -> None:
+    """Weighted sums of the whitened points, and the lower triangle of those of their outer products."""
+    for j in range(len(z)):
+        first[j] = ZERO
+        for k in range(len(z)):
+            second[j, k] = ZERO
+    for i in range(len(g)):
+        substitute(tril, x[i], loc, z)
+        for j in range(len(z)):
+            weighted = g[i] * z[j]
+            first[j] += weighted
+            for k in range(j + 1):
+                second[j, k] += weighted * z[k]
+
+
 @matrix_kernel()
 def colour(tril: Array, noise: Array, loc: Array, x: Array) -> None:
     for i in range(len(tril)):

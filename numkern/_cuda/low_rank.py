@@ -58,6 +58,25 @@ def capacitance(
     )
 
 
+@device
+def _latent(factor: Array, noise: Array, root: Array, x: Array, loc: Array, a: Array, b: Array) -> None:
+    """Set the most likely latent factors, `a = inv(K) @ factor.T @ ((x - loc) / noise)`."""
+    for j in range(len(a)):
+        a[j] = 0.0
+    for i in range(len(x)):
+        weighted = (types.float64(x[i]) - loc[i]) / noise[i]
+        for j in range(len(a)):
+            a[j] += factor[i, j] * weighted
+    _multiply(root, a, b)
+    _multiply_transposed(root, b, a)
+
+
+@device
+def _residual(factor: Array, x: Array, loc: Array, a: Array, i: int) -> float:
+    gap: float = types.float64(x[i]) - loc[i]
+    return gap - dot(factor[i], a, len(a))
+
+
 @matrix_kernel(scratch="(r),(r)")
 def log_density(
     factor: Array,
@@ -70,19 +89,21 @@ def log_density(
     b: Array,
     shift: float,
 ) -> float:
-    for j in range(len(a)):
-        a[j] = 0.0
-    for i in range(len(x)):
-        weighted = (types.float64(x[i]) - loc[i]) / noise[i]
-        for j in range(len(a)):
-            a[j] += factor[i, j] * weighted
-    _multiply(root, a, b)
-    _multiply_transposed(root, b, a)
+    _latent(factor, noise, root, x, loc, a, b)
     distance = dot(a, a, len(a))
     for i in range(len(x)):
-        residual = (types.float64(x[i]) - loc[i]) - dot(factor[i], a, len(a))
+        residual = _residual(factor, x, loc, a, i)
         distance += residual / noise[i] * residual
     return density_at(distance, x, loc, half_logdet + shift)
+
+
+@matrix_kernel(scratch="(r)")
+def solve(
+    factor: Array, noise: Array, root: Array, x: Array, loc: Array, u: Array, a: Array, b: Array
+) -> None:
+    _latent(factor, noise, root, x, loc, a, b)
+    for i in range(len(x)):
+        u[i] = _residual(factor, x, loc, a, i) / noise[i]
 
 
 @matrix_kernel()

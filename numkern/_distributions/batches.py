@@ -68,7 +68,7 @@ def _order(batch: Shape, full: Shape) -> list[int]:
     return sorted(range(len(full)), key=lambda k: extents[k] == 1)
 
 
-def _by_matrix(points: Array, batch: Shape, full: Shape) -> Array:
+def by_matrix(points: Array, batch: Shape, full: Shape) -> Array:
     """As `(*batch, points under one matrix, d)`."""
     count = math.prod(n for n, own in zip(full, padded(batch, len(full)), strict=True) if own == 1)
     points = np.broadcast_to(points, (*full, points.shape[-1]))
@@ -79,7 +79,7 @@ def per_matrix(function: Callable[[Array, Array], Array], matrices: Array, point
     """`function(matrices, rows)` maps all the points under each matrix at once, as the rows of a matrix."""
     batch = matrices.shape[:-2]
     full = common_shape(batch, points.shape[:-1])
-    rows, order = function(matrices, _by_matrix(points, batch, full)), _order(batch, full)
+    rows, order = function(matrices, by_matrix(points, batch, full)), _order(batch, full)
     rows = rows.reshape(*(full[k] for k in order), rows.shape[-1])
     return rows.transpose(*map(order.index, range(len(full))), len(full))
 
@@ -92,10 +92,15 @@ def apply(matrices: Array, points: Array) -> Array:
 def outer_sum(first: Array, second: Array, batch: Shape) -> Array:
     """The sum of `outer(first, second)` over the points under each matrix of `batch`."""
     full = common_shape(batch, first.shape[:-1], second.shape[:-1])
-    left, right = transposed(_by_matrix(first, batch, full)), _by_matrix(second, batch, full)
+    left, right = transposed(by_matrix(first, batch, full)), by_matrix(second, batch, full)
     if right.shape[-2] > _SHORT_SUM:
         return wide(left) @ wide(right)
     return left * right if right.shape[-2] == 1 else left @ right
+
+
+def weighted_sum(g: Array, vectors: Array, shape: Shape) -> Array:
+    """`sum_to(g[..., None] * vectors, shape)`, without the products' array."""
+    return outer_sum(g[..., None], vectors, shape[:-1]).reshape(shape)
 
 
 def columns(matrices: Array, ndim: int) -> Array:

@@ -18,6 +18,7 @@ from .factor import all_finite, density_at
 
 _capacitance = MatrixFunction("low_rank.capacitance", "(d,r),(d)->(r,r),()", FLOAT64)
 _log_density = MatrixFunction("low_rank.log_density", "(d,r),(d),(r,r),(d),(d),()->()", FLOAT64)
+_solve = MatrixFunction("low_rank.solve", "(d,r),(d),(r,r),(d),(d)->(d),(r)", FLOAT64)
 _precision_diagonal = MatrixFunction("low_rank.precision_diagonal", "(d,r),(d),(r,r)->(d)", FLOAT64)
 
 # Nothing here loses more than a factor `trace(K)`, and float32 results have this much to spare.
@@ -94,8 +95,13 @@ class Capacitance:
         distance = row_sums(residuals / self._noise, residuals) + row_sums(latent, latent)
         return density_at(distance, gap, half_logdet + shift)
 
-    def solve(self, x: Array, loc: Array) -> Array:
-        return self._residuals(wide(x) - loc)[0] / self._noise
+    def solve(self, x: Array, loc: Array) -> tuple[Array, Array]:
+        """`u = P @ (x - loc)`, and `W.T @ u`."""
+        if self._suits_kernel(x, loc):
+            solved, latent = _solve(self._device, self._factor, self._noise, self._root, x, loc)
+            return solved, latent
+        residuals, latent = self._residuals(wide(x) - loc)
+        return residuals / self._noise, latent
 
     @cached_property
     def precision_diagonal(self) -> Array:

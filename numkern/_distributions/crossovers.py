@@ -26,3 +26,11 @@ def kernel_takes_factor(device: Device, d: int, rank: int, items: int) -> bool:
     if device is not CPU:
         return d * rank <= _GPU_FACTOR_ENTRIES
     return d * rank <= (50_000 if items >= _FULL_LANES else 10_000) and rank <= 64
+
+
+def points_per_chunk(device: Device, d: int, points: int) -> int:
+    """How many of the points under one Gaussian the kernel for moments sums at a time, or 0 for BLAS."""
+    most_side, most = (64, 256) if device is CPU else (8, 32)
+    if not 0 < d <= most_side or points < 16 * max(d, 16):
+        return 0
+    return min(points // 16, most)

@@ -3,15 +3,29 @@
 from __future__ import annotations
 
 import functools
+import math
 from functools import cached_property
 
 import numpy as np
 
+from .._dispatch.axes import common_shape
 from .._dispatch.devices import Device
 from .._dispatch.task import Shape
 from . import triangular
-from .batches import Array, diagonal, mirrored, outer_sum, symmetric, transposed, wide
-from .factor import Factor, Points, all_finite, refuse_first
+from .batches import (
+    Array,
+    apply,
+    by_matrix,
+    diagonal,
+    mirrored,
+    outer_sum,
+    sum_to,
+    symmetric,
+    transposed,
+    wide,
+)
+from .crossovers import points_per_chunk
+from .factor import Factor, Points, Pullback, all_finite, refuse_first
 
 COVARIANCE, PRECISION, TRIL = "covariance_matrix", "precision_matrix", "scale_tril"
 
@@ -89,15 +103,13 @@ class Dense(Factor):
             return np.where(self.identity() == 1, g[..., None, None] / self.tril, 0)
         return g[..., None, None] * (0.5 * self.precision if name == COVARIANCE else -0.5 * self.covariance)
 
-    def distance_gradient(self, name: str, g: Array, points: Points) -> Array:
-        if name == TRIL:
-            z = triangular.whiten(self.device, self.tril, points.x, points.loc)
-            return np.tril(outer_sum(-g[..., None] * points.solved, z, self.batch))
-        half, vectors = (-0.5, points.solved) if name == COVARIANCE else (0.5, points.x - points.loc)
-        return mirrored(outer_sum(half * g[..., None] * vectors, vectors, self.batch))
+    def pullback(self, points: Points, g: Array) -> Pullback:
+        groups = common_shape(self.batch, points.loc.shape[:-1])
+        chunk = points_per_chunk(self.device, self.d, math.prod(points.batch) // max(math.prod(groups), 1))
+        return _ByMoments(self, points, g, groups, chunk) if chunk else _ByPoints(self, points, g)
 
     def trace_gradient(self, name: str, g: Array, other: Factor) -> Array:
-        return self.distance_gradient(name, g, self.columns_of(other.tril))
+        return self.pullback(self.columns_of(other.tril), g).by_parameter(name)
 
     def traced_gradient(self, name: str, g: Array, other: Factor) -> Array:
         flat = other.precision.reshape(*other.batch, self.d**2)
@@ -114,9 +126,53 @@ class Dense(Factor):
         by_tril = np.tril(outer_sum(g, draws, self.batch))
         if name == TRIL:
             return by_tril
-        # The gradient by a covariance in coordinates where it is the identity.
-        whitened = 0.5 * mirrored(transposed(self.tril) @ by_tril)
+        return self.unwhitened(name, 0.5 * mirrored(transposed(self.tril) @ by_tril))
+
+    @cached_property
+    def inverse(self) -> Array:
+        return triangular.inverse(self.device, self.tril)
+
+    def unwhitened(self, name: str, gradient: Array) -> Array:
+        """From the gradient by the covariance in coordinates where that is the identity."""
         if name == PRECISION:
-            return -symmetric(self.tril @ whitened @ transposed(self.tril))
-        inverse = triangular.inverse(self.device, self.tril)
-        return symmetric(transposed(inverse) @ whitened @ inverse)
+            return -mirrored(self.tril @ gradient @ transposed(self.tril))
+        halfway = transposed(self.inverse) @ gradient
+        return 2 * np.tril(halfway) if name == TRIL else mirrored(halfway @ self.inverse)
+
+
+class _ByPoints(Pullback):
+    """From a solved vector for each point."""
+
+    def __init__(self, factor: Dense, points: Points, g: Array) -> None:
+        super().__init__(points, g)
+        self._factor = factor
+
+    def by_parameter(self, name: str) -> Array:
+        factor, points, g = self._factor, self._points, self._g[..., None]
+        if name == TRIL:
+            z = triangular.whiten(factor.device, factor.tril, points.x, points.loc)
+            return np.tril(outer_sum(-g * points.solved, z, factor.batch))
+        half, vectors = (-0.5, points.solved) if name == COVARIANCE else (0.5, points.x - points.loc)
+        return mirrored(outer_sum(half * g * vectors, vectors, factor.batch))
+
+
+class _ByMoments(Pullback):
+    """For many points under each of the Gaussians of the batch `groups`, in one pass over them."""
+
+    def __init__(self, factor: Dense, points: Points, g: Array, groups: Shape, chunk: int) -> None:
+        super().__init__(points, g)
+        self._factor, self._groups, self._chunk = factor, groups, chunk
+
+    @cached_property
+    def _moments(self) -> tuple[Array, Array]:
+        factor, points = self._factor, self._points
+        x, g = (by_matrix(each, self._groups, points.batch) for each in (points.x, self._g[..., None]))
+        return triangular.moments(factor.device, factor.tril, x, points.loc, g[..., 0], self._chunk)
+
+    def by_loc(self) -> Array:
+        return -sum_to(apply(transposed(self._factor.inverse), self._moments[0]), self._points.loc.shape)
+
+    def by_parameter(self, name: str) -> Array:
+        return self._factor.unwhitened(
+            name, -0.5 * mirrored(sum_to(self._moments[1], self._factor.tril.shape))
+        )

@@ -10,9 +10,10 @@ from typing import Any
 
 import numpy as np
 
+from .._dispatch.axes import common_shape
 from .._dispatch.devices import Device
 from .._dispatch.task import Shape
-from .batches import Array, columns, from_columns, row_sums, symmetric
+from .batches import Array, columns, from_columns, row_sums, symmetric, weighted_sum
 
 HALF_LOG_TAU = 0.5 * math.log(2 * math.pi)
 
@@ -39,11 +40,29 @@ class Points:
     """`x - loc` under a factor, and what its derivatives share."""
 
     def __init__(self, factor: Factor, x: Array, loc: Array) -> None:
-        self._factor, self.x, self.loc = factor, x, loc
+        self.factor, self.x, self.loc = factor, x, loc
+        self.batch = common_shape(factor.batch, x.shape[:-1], loc.shape[:-1])
 
     @cached_property
     def solved(self) -> Array:
-        return self._factor.solve(self.x, self.loc)
+        return self.factor.solve(self.x, self.loc)
+
+
+class Pullback(abc.ABC):
+    """The gradients of `sum(g * half_distance)`, and what they share."""
+
+    def __init__(self, points: Points, g: Array) -> None:
+        self._points, self._g = points, g
+
+    def by_x(self) -> Array:
+        return weighted_sum(self._g, self._points.solved, self._points.x.shape)
+
+    def by_loc(self) -> Array:
+        return -weighted_sum(self._g, self._points.solved, self._points.loc.shape)
+
+    @abc.abstractmethod
+    def by_parameter(self, name: str) -> Array:
+        """Of the factor's batch shape, and then the parameter's core."""
 
 
 class Factor(abc.ABC):
@@ -70,8 +89,11 @@ class Factor(abc.ABC):
     def identity(self) -> Array:
         return np.diag(self.origin + 1)
 
+    def points(self, x: Array, loc: Array) -> Points:
+        return Points(self, x, loc)
+
     def columns_of(self, matrices: Array) -> Points:
-        return Points(self, columns(matrices, max(len(self.batch), matrices.ndim - 2)), self.origin)
+        return self.points(columns(matrices, max(len(self.batch), matrices.ndim - 2)), self.origin)
 
     def log_density(self, x: Array, loc: Array) -> Array:
         return self.density(x, loc, self.half_logdet, self.d * HALF_LOG_TAU)
@@ -124,8 +146,8 @@ class Factor(abc.ABC):
         """Of `half_logdet`. `g` has the shape `batch`."""
 
     @abc.abstractmethod
-    def distance_gradient(self, name: str, g: Array, points: Points) -> Array:
-        """Of `half_distance`."""
+    def pullback(self, points: Any, g: Array) -> Pullback:
+        """For what this factor's `points` gave."""
 
     @abc.abstractmethod
     def trace_gradient(self, name: str, g: Array, other: Factor) -> Array:

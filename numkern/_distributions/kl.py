@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import cached_property
 from typing import Any
 
@@ -56,18 +57,22 @@ class Divergence(GaussianRule):
 
     @cached_property
     def _means(self) -> Points:
-        return Points(self._q.factor, self._p.loc, self._q.loc)
+        return self._q.factor.points(self._p.loc, self._q.loc)
 
-    def _gradient(self, name: str, g: Array) -> Array:
-        (p_loc, p), (q_loc, q), (side, name) = self._p, self._q, name.split(".")
-        by_mean = sum_to(g, common_shape(p_loc.shape[:-1], q_loc.shape[:-1], q.batch))
-        if name == "loc":
-            return (by_mean if side == "p" else -by_mean)[..., None] * self._means.solved
+    def _gradients(self, g: Array) -> Callable[[str], Array]:
+        p, q = self._p.factor, self._q.factor
+        distance = q.pullback(self._means, sum_to(g, self._means.batch))
         by_pair = sum_to(g, common_shape(p.batch, q.batch))
-        if side == "p":
-            return p.traced_gradient(name, by_pair, q) - p.logdet_gradient(name, sum_to(by_pair, p.batch))
-        return (
-            q.trace_gradient(name, by_pair, p)
-            + q.distance_gradient(name, by_mean, self._means)
-            + q.logdet_gradient(name, sum_to(by_pair, q.batch))
-        )
+
+        def gradient(full_name: str) -> Array:
+            side, name = full_name.split(".")
+            if name == "loc":
+                return distance.by_x() if side == "p" else distance.by_loc()
+            if side == "p":
+                return p.traced_gradient(name, by_pair, q) - p.logdet_gradient(name, sum_to(by_pair, p.batch))
+            matrix_terms = q.trace_gradient(name, by_pair, p) + q.logdet_gradient(
+                name, sum_to(by_pair, q.batch)
+            )
+            return matrix_terms + distance.by_parameter(name)
+
+        return gradient

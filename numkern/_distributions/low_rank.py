@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
 from .._dispatch.axes import common_shape
 from .._dispatch.devices import Device
-from .batches import Array, apply, from_columns, mirrored, outer_sum, sum_to, transposed, wide
+from .batches import Array, apply, from_columns, mirrored, outer_sum, sum_to, transposed, weighted_sum, wide
 from .capacitance import Capacitance
-from .factor import Factor, Points, refuse_first
+from .factor import Factor, Points, Pullback, refuse_first
 from .triangle import Triangle
 
 FACTOR, DIAGONAL = "cov_factor", "cov_diag"
@@ -35,7 +36,7 @@ class LowRank(Factor):
         return Triangle(self.device, self.root, self.noise)
 
     @cached_property
-    def _solver(self) -> Capacitance | Triangle:
+    def solver(self) -> Capacitance | Triangle:
         return self._capacitance if self._capacitance.solves_accurately() else self._triangle
 
     @cached_property
@@ -48,13 +49,16 @@ class LowRank(Factor):
 
     @property
     def precision_diagonal(self) -> Array:
-        return self._solver.precision_diagonal
+        return self.solver.precision_diagonal
 
     def density(self, x: Array, loc: Array, half_logdet: Array, shift: float) -> Array:
         return self._for_densities.density(x, loc, half_logdet, shift)
 
     def solve(self, x: Array, loc: Array) -> Array:
-        return self._solver.solve(x, loc)
+        return self.solver.solve(x, loc)[0]
+
+    def points(self, x: Array, loc: Array) -> Points:
+        return _Points(self, x, loc)
 
     def colour(self, draws: Array, loc: Array) -> Array:
         rank = self.root.shape[-1]
@@ -65,25 +69,22 @@ class LowRank(Factor):
 
     def logdet_gradient(self, name: str, g: Array) -> Array:
         if name == FACTOR:
-            return g[..., None, None] * self._solver.solved_factor()
+            return g[..., None, None] * self.solver.solved_factor()
         return 0.5 * g[..., None] * self.precision_diagonal
 
-    def distance_gradient(self, name: str, g: Array, points: Points) -> Array:
-        u = points.solved
-        if name == FACTOR:
-            return outer_sum(u, -g[..., None] * apply(transposed(wide(self.root)), u), self.batch)
-        return -0.5 * self._diagonal_sum(g[..., None] * u * u)
+    def pullback(self, points: Any, g: Array) -> Pullback:
+        return _Pullback(points, g)
 
     def trace_gradient(self, name: str, g: Array, other: Factor) -> Array:
-        gradient = self.distance_gradient(name, g, self.columns_of(other.root))
+        gradient = self.pullback(self.columns_of(other.root), g).by_parameter(name)
         if other.noise is None:
             return gradient
         weights = self._diagonal_sum(g[..., None] * wide(other.noise))
         if name == FACTOR:
             return gradient - from_columns(
-                self.columns_of(weights[..., None] * self._solver.solved_factor()).solved
+                self.columns_of(weights[..., None] * self.solver.solved_factor()).solved
             )
-        return gradient - 0.5 * self._solver.sandwich(weights)
+        return gradient - 0.5 * self.solver.sandwich(weights)
 
     def traced_gradient(self, name: str, g: Array, other: Factor) -> Array:
         if name == FACTOR:
@@ -96,3 +97,25 @@ class LowRank(Factor):
         if name == FACTOR:
             return outer_sum(g, draws[..., :rank], self.batch)
         return 0.5 * self._diagonal_sum(g * draws[..., rank:]) / np.sqrt(self.noise)
+
+
+class _Points(Points):
+    factor: LowRank
+
+    @cached_property
+    def solution(self) -> tuple[Array, Array]:
+        return self.factor.solver.solve(self.x, self.loc)
+
+    @property
+    def solved(self) -> Array:
+        return self.solution[0]
+
+
+class _Pullback(Pullback):
+    _points: _Points
+
+    def by_parameter(self, name: str) -> Array:
+        (solved, latent), factor = self._points.solution, self._points.factor
+        if name == FACTOR:
+            return outer_sum(solved, -self._g[..., None] * latent, factor.batch)
+        return -0.5 * weighted_sum(self._g, solved * solved, (*factor.batch, factor.d))

@@ -4,17 +4,18 @@ from __future__ import annotations
 
 import abc
 import operator
+import weakref
+from collections.abc import Callable
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from .._dispatch import Arguments, Layouts
-from .._dispatch.axes import common_shape
 from .._dispatch.dtypes import floating, precision_for
 from .._dispatch.task import Shape
 from .._ops.linearize import Rule, tangent
-from .batches import Array, row_sums, sum_to
+from .batches import Array, row_sums, sum_to, weighted_sum
 from .factor import HALF_LOG_TAU, Points
 from .low_rank import FACTOR
 from .parameters import common_batch, common_dtype
@@ -44,8 +45,13 @@ class GaussianRule(Rule):
     def _unbroadcast_value(self) -> Array: ...
 
     @abc.abstractmethod
-    def _gradient(self, name: str, g: Array) -> Array:
-        """For `g` of the value's shape. It may keep axes that the argument was broadcast on."""
+    def _gradients(self, g: Array) -> Callable[[str], Array]:
+        """The gradient by each name, for `g` of the value's shape. It may keep axes that were broadcast."""
+
+    @cached_property
+    def _running(self) -> weakref.WeakKeyDictionary[Arguments, Callable[[str], Array]]:
+        """So that the gradients of one call of `vjp` share their work, and none is kept after it."""
+        return weakref.WeakKeyDictionary()
 
     def _input(self, arguments: Arguments, name: str) -> Array:
         return arguments.device.convert(arguments.arrays[name], precision_for(self.dtype))
@@ -68,7 +74,9 @@ class GaussianRule(Rule):
 
     def vjp(self, arguments: Arguments, name: str, out: Any) -> Any:
         with arguments.device.computing():
-            return self._as_gradient(self._gradient(name, self._cotangent(arguments)), name, out)
+            if arguments not in self._running:
+                self._running[arguments] = self._gradients(self._cotangent(arguments))
+            return self._as_gradient(self._running[arguments](name), name, out)
 
     def jvp(self, arguments: Arguments, out: Any) -> Any:
         raise NotImplementedError(f"{self.label} has no jvp, only vjp")
@@ -105,18 +113,18 @@ class LogProb(_Method):
 
     @cached_property
     def _points(self) -> Points:
-        return Points(self._factor, self._input(self.arguments, "value"), self._loc)
+        return self._factor.points(self._input(self.arguments, "value"), self._loc)
 
-    def _per_point(self, g: Array) -> Array:
-        return sum_to(g, common_shape(self._points.x.shape[:-1], self._loc.shape[:-1], self._factor.batch))
+    def _gradients(self, g: Array) -> Callable[[str], Array]:
+        factor, g = self._factor, -sum_to(g, self._points.batch)
+        distance = factor.pullback(self._points, g)
 
-    def _gradient(self, name: str, g: Array) -> Array:
-        factor, g = self._factor, -self._per_point(g)
-        if name in ("value", "loc"):
-            return (g if name == "value" else -g)[..., None] * self._points.solved
-        return factor.distance_gradient(name, g, self._points) + factor.logdet_gradient(
-            name, sum_to(g, factor.batch)
-        )
+        def gradient(name: str) -> Array:
+            if name in ("value", "loc"):
+                return distance.by_x() if name == "value" else distance.by_loc()
+            return distance.by_parameter(name) + factor.logdet_gradient(name, sum_to(g, factor.batch))
+
+        return gradient
 
     def _tangents(self, arguments: Arguments, kind: str) -> list[Array]:
         for name in self.differentiable[2:]:
@@ -133,8 +141,9 @@ class LogProb(_Method):
     def hvp(self, arguments: Arguments, name: str, out: Any) -> Any:
         with arguments.device.computing():
             solved = self._factor.solve(*self._tangents(arguments, "hvp"))
-            g = self._per_point(self._cotangent(arguments))
-            return self._as_gradient((-g if name == "value" else g)[..., None] * solved, name, out)
+            g = sum_to(self._cotangent(arguments), self._points.batch)
+            product = weighted_sum(-g if name == "value" else g, solved, arguments.arrays[name].shape)
+            return self._as_gradient(product, name, out)
 
 
 class Entropy(_Method):
@@ -147,10 +156,11 @@ class Entropy(_Method):
     def _unbroadcast_value(self) -> Array:
         return self._factor.half_logdet + self._factor.d * (0.5 + HALF_LOG_TAU)
 
-    def _gradient(self, name: str, g: Array) -> Array:
-        if name == "loc":
-            return np.zeros_like(self._loc)
-        return self._factor.logdet_gradient(name, sum_to(g, self._factor.batch))
+    def _gradients(self, g: Array) -> Callable[[str], Array]:
+        g = sum_to(g, self._factor.batch)
+        return lambda name: (
+            np.zeros_like(self._loc) if name == "loc" else self._factor.logdet_gradient(name, g)
+        )
 
 
 def _generator(rng: Any) -> np.random.Generator:
@@ -189,9 +199,10 @@ class Sample(_Method):
     def _unbroadcast_value(self) -> Array:
         return self._factor.colour(self._input(self.arguments, "noise"), self._loc)
 
-    def _gradient(self, name: str, g: Array) -> Array:
-        if name == "loc":
-            return (
-                g.copy() if g.size == self._loc.size else g
-            )  # not a view of the user's, if nothing is summed
-        return self._factor.colour_gradient(name, g, self._input(self.arguments, "noise"))
+    def _gradients(self, g: Array) -> Callable[[str], Array]:
+        def gradient(name: str) -> Array:
+            if name == "loc":
+                return sum_to(g, self._loc.shape).copy()  # if nothing is summed, that is the user's array
+            return self._factor.colour_gradient(name, g, self._input(self.arguments, "noise"))
+
+        return gradient

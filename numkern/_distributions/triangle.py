@@ -13,7 +13,7 @@ import numpy as np
 from .._dispatch.devices import Device
 from .._dispatch.dtypes import FLOAT64
 from .._dispatch.matrices import MatrixFunction
-from .batches import Array, columns, from_columns, row_sums, sum_of_logs, transposed, wide
+from .batches import Array, apply, columns, from_columns, row_sums, sum_of_logs, transposed, wide
 from .capacitance import sandwich_diagonal
 from .factor import density_at
 
@@ -47,8 +47,9 @@ class Triangle:
         z = self._whiten(gap)
         return density_at(row_sums(z, z), gap, half_logdet + shift)
 
-    def solve(self, x: Array, loc: Array) -> Array:
-        return self._solve(wide(x) - loc)
+    def solve(self, x: Array, loc: Array) -> tuple[Array, Array]:
+        solved = self._solve(wide(x) - loc).copy(order="C")
+        return solved, apply(transposed(self._factor), solved)
 
     def solved_factor(self) -> Array:
         return from_columns(self._solve(columns(self._factor, self._pivots.ndim - 1)))

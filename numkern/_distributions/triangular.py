@@ -28,6 +28,7 @@ _half_logdet = MatrixFunction("dense.half_logdet", "(d,d)->()")
 _log_density = MatrixFunction("dense.log_density", "(d,d),(d),(d),()->()")
 _whiten = MatrixFunction("dense.whiten", "(d,d),(d),(d)->(d)")
 _solve = MatrixFunction("dense.solve", "(d,d),(d),(d)->(d)")
+_moments = MatrixFunction("dense.moments", "(d,d),(n,d),(d),(n)->(d),(d,d)")
 _colour = MatrixFunction("dense.colour", "(d,d),(d),(d)->(d)")
 
 
@@ -89,6 +90,23 @@ def log_density(device: Device, tril: Array, x: Array, loc: Array, half_logdet: 
         return _log_density(device, tril, x, loc, half_logdet, constants=(shift,))
     z = whiten(device, tril, x, loc)
     return density_at(row_sums(z, z), x - loc, half_logdet + shift)
+
+
+def moments(device: Device, tril: Array, x: Array, loc: Array, g: Array, chunk: int) -> tuple[Array, Array]:
+    """Sums over the rows `z` of `x`, whitened: of `g * z`, and of `tril(g * outer(z, z))`.
+
+    The kernel sums a chunk of rows, and the chunks are added up in float64.
+    """
+    *batch, count, d = x.shape
+    whole = count - count % chunk
+    parts = [(x[..., :whole, :].reshape(*batch, -1, chunk, d), g[..., :whole].reshape(*batch, -1, chunk))]
+    if whole < count:
+        parts.append((x[..., None, whole:, :], g[..., None, whole:]))
+    first = second = 0
+    for rows, weights in parts:
+        sums = _moments(device, tril[..., None, :, :], rows, loc[..., None, :], weights)
+        first, second = first + sums[0].sum(-2, dtype=np.float64), second + sums[1].sum(-3, dtype=np.float64)
+    return first, second
 
 
 def colour(device: Device, tril: Array, draws: Array, loc: Array) -> Array:
