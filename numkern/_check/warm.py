@@ -27,6 +27,7 @@ _LAYOUTS: tuple[tuple[Shape, int], ...] = (
     ((100_000, 3), 0),  # too few slices to fill the lanes
 )
 _THREADED_NUMBERS = 2**20
+_LONG_TABLE = 4096, 64  # its lookups are enough to be summed in chunks
 
 
 def _long_bags(rng: np.random.Generator, shape: Shape) -> np.ndarray:
@@ -49,7 +50,8 @@ def _cases() -> Iterator[Case]:
 def _layouts(case: Case) -> list[tuple[Shape, int]]:
     if not case.shapes:
         return list(_LAYOUTS)
-    return [(shape, 1) for shape in (*case.shapes, case.timed_shape(_THREADED_NUMBERS))]
+    large = _LONG_TABLE if "indices" in case.fixed else case.timed_shape(_THREADED_NUMBERS)
+    return [(shape, 1) for shape in (*case.shapes, large)]
 
 
 def _exercise(case: Case, dtype: np.dtype) -> None:
