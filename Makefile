@@ -63,7 +63,7 @@ docs: $(VENV)/docs.installed
 lint: $(VENV)/lint.installed $(VENV)/examples.installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/lint-imports
+	$(BIN)/lint-imports --no-logo
 	$(BIN)/mypy
 
 # In the virtual environment itself, so that peers installed there are timed too.
