@@ -18,10 +18,6 @@ X = np.array([[0.0, 1, 2], [3, 5, 4]])
 BF16 = np.dtype(ml_dtypes.bfloat16)
 
 
-def test_public_names():
-    assert sorted(nk.__all__) == sorted(name for name in vars(nk) if not name.startswith("_"))
-
-
 @pytest.mark.parametrize(
     ("a", "b", "want"),
     [

@@ -9,6 +9,7 @@ from .compiler import inline
 from .matrices import (
     ROWS,
     View,
+    add_outer_products,
     diagonal,
     dot,
     flipped,
@@ -23,7 +24,7 @@ from .simd import Vector, any_lane, fma, magnitude, select, square_root
 from .simd.tracing import traced
 from .simd.values import branch, counted
 
-_BLOCK = 17  # points. An odd number spreads their coordinates over the cache.
+_BLOCK = 33  # points. An odd number spreads their coordinates over the cache.
 
 
 @inline
@@ -46,19 +47,6 @@ def set_diagonal(matrix: View, number: float) -> None:
     for j in range(len(matrix)):
         for k in range(len(matrix)):
             matrix[j, k] = zero_like(matrix) + (number if j == k else 0.0)
-
-
-@inline
-def add_outer_products(rows: View, weights: View, count: int, matrix: View, column: View) -> None:
-    """Add each of `count` rows' weighted product with itself to the lower triangle."""
-    for j in range(len(matrix)):
-        for i in range(count):
-            column[i] = rows[i, j] * weights[i]
-        for first in range(j, len(matrix), ROWS):
-            sums = row_dots(transposed(rows), first, column, count)
-            for k in range(ROWS):
-                if first + k < len(matrix):
-                    matrix[first + k, j] += sums[k]
 
 
 @traced
@@ -138,10 +126,8 @@ def solve(tril: View, x: View, loc: View, u: View) -> None:
     substitute(flipped(transposed(tril)), flipped(u), None, flipped(u))
 
 
-@matrix_kernel(scratch=f"(d,{_BLOCK}),({_BLOCK})")
-def moments(
-    tril: View, x: View, loc: View, g: View, first: View, second: View, z: View, column: View
-) -> None:
+@matrix_kernel(scratch=f"(d,{_BLOCK})")
+def moments(tril: View, x: View, loc: View, g: View, first: View, second: View, z: View) -> None:
     """Weighted sums of the whitened points, and the lower triangle of those of their outer products."""
     set_diagonal(second, 0.0)
     for j in range(len(first)):
@@ -150,7 +136,7 @@ def moments(
         weights, count = rows_from(g, start), min(len(g) - start, _BLOCK)
         for i in range(count):
             substitute(tril, x[start + i], loc, transposed(z)[i])
-        add_outer_products(transposed(z), weights, count, second, column)
+        add_outer_products(transposed(z), weights, count, second)
         for j in range(len(first)):
             first[j] += dot(z[j], weights, count)
 

@@ -8,10 +8,11 @@ from __future__ import annotations
 from math import nan
 
 from .compiler import inline
-from .dense import add_outer_products, density_at, factorise, set_diagonal
+from .dense import density_at, factorise, set_diagonal
 from .matrices import (
     ROWS,
     View,
+    add_outer_products,
     diagonal,
     dot,
     is_widened,
@@ -46,7 +47,7 @@ def _invert(tril: View, inverse: View) -> None:
             inverse[j, i] = zero_like(inverse)
 
 
-@matrix_kernel(scratch=f"(r,r),(r,r),({_BLOCK}),({_BLOCK})")
+@matrix_kernel(scratch=f"(r,r),(r,r),({_BLOCK})")
 def capacitance(
     factor: View,
     noise: View,
@@ -54,7 +55,6 @@ def capacitance(
     matrix: View,
     tril: View,
     weights: View,
-    column: View,
     most_trace: Vector,
     most_loss: Vector,
 ) -> Vector:
@@ -64,7 +64,7 @@ def capacitance(
         count = min(len(factor) - start, _BLOCK)
         for i in range(count):
             weights[i] = 1 / noise[start + i]
-        add_outer_products(rows_from(factor, start), weights, count, matrix, column)
+        add_outer_products(rows_from(factor, start), weights, count, matrix)
     factorise(matrix, tril)
     _invert(tril, root)
     trace = loss = zero_like(root)

@@ -13,11 +13,11 @@ import numpy as np
 import numkern as nk
 
 from .._dispatch import Arguments
-from .._dispatch.axes import broadcasts_to
 from .._dispatch.dtypes import precision_for
 from .._dispatch.task import Shape
-from .._distributions.parameters import _examine, common_batch, common_dtype
-from .._distributions.rules import _examine_points, _generator, as_shape
+from .._distributions.kl import paired_batch
+from .._distributions.parameters import common_dtype, examine_parameters, one_matrix
+from .._distributions.rules import as_generator, as_shape, examine_points, expanded_shape
 from .arguments import read, require_sizes, stand_ins
 from .batches import Batch, over_batches
 
@@ -37,7 +37,7 @@ class Gaussian:
         parameters = {name: copy.copy(array) for name, array in read(given, tuple(given)).items()}
         for name, array in parameters.items():
             require_sizes(name, np.shape(array))
-        dtype, shape = _examined(_examine, parameters)
+        dtype, shape = _examined(examine_parameters, parameters)
         if not any(isinstance(array, da.Array) for array in parameters.values()):
             plain(**parameters)  # their values can be checked at once too
         vars(self).update(_batch=Batch(plain, parameters, shape, dtype))
@@ -63,11 +63,7 @@ class Gaussian:
 
     def expand(self: G, batch_shape: Any) -> G:
         """The same distributions, broadcast to `batch_shape`."""
-        shape = as_shape("batch_shape", batch_shape)
-        if not broadcasts_to(self.batch_shape, shape):
-            raise ValueError(
-                f"batch_shape {shape} is not one that the batch shape {self.batch_shape} broadcasts to"
-            )
+        shape = expanded_shape(self.batch_shape, batch_shape)
         expanded = copy.copy(self)
         vars(expanded).update(_batch=self._batch._replace(shape=shape))
         return expanded
@@ -79,7 +75,7 @@ class Gaussian:
         """The log density at points of shape ``(..., d)``, whose other axes broadcast with the batch."""
         points = read({"value": value}, ("value",))
         require_sizes("value", np.shape(points["value"])[-1:])
-        dtype, _ = _examined(_examine_points, self._batch.parameters | points, self.batch_shape)
+        dtype, _ = _examined(examine_points, self._batch.parameters | points, self.batch_shape)
         return self._lazily(_log_prob, (), dtype, **points)
 
     def entropy(self) -> Any:
@@ -157,14 +153,7 @@ class MultivariateNormal(Gaussian):
     def __init__(
         self, loc: Any, covariance_matrix: Any = None, precision_matrix: Any = None, scale_tril: Any = None
     ) -> None:
-        matrices = {
-            "covariance_matrix": covariance_matrix,
-            "precision_matrix": precision_matrix,
-            "scale_tril": scale_tril,
-        }
-        given = {name: matrix for name, matrix in matrices.items() if matrix is not None}
-        if len(given) != 1:
-            nk.MultivariateNormal(loc, **given)  # raises, before it reads any of them
+        given = one_matrix(covariance_matrix, precision_matrix, scale_tril)
         self._start(nk.MultivariateNormal, {"loc": loc, **given})
 
 
@@ -202,9 +191,7 @@ def _as_lazy(side: str, given: Any) -> Gaussian:
 def kl_divergence(p: Any, q: Any) -> Any:
     """`numkern.kl_divergence` as a lazy Dask array, between Gaussians of this module or plain ones."""
     p, q = _as_lazy("p", p), _as_lazy("q", q)
-    if p.event_shape != q.event_shape:
-        raise ValueError(f"p has event shape {p.event_shape}, but q has event shape {q.event_shape}")
-    common_batch({"p": p.batch_shape, "q": q.batch_shape})
+    paired_batch(p, q)
     sides = {"p": p._batch, "q": q._batch}
     parameters = {
         f"{side}.{name}": x for side, batch in sides.items() for name, x in batch.parameters.items()
@@ -213,7 +200,7 @@ def kl_divergence(p: Any, q: Any) -> Any:
 
 
 def _standard_normal(rng: Any, shape: Shape, dtype: np.dtype) -> Any:
-    seed = np.random.SeedSequence(_generator(rng).integers(2**63, size=2))
+    seed = np.random.SeedSequence(as_generator(rng).integers(2**63, size=2))
     chunks = -1 if 0 in shape else ("auto",) * (len(shape) - 1) + (-1,)
     return da.random.default_rng(seed).standard_normal(shape, chunks=chunks, dtype=dtype)
 

@@ -13,10 +13,9 @@ from typing import Any
 import numpy as np
 
 from .._work import Launcher
-from .devices import AnyWork
+from .devices import AnyWork, copy_by_kernel
 from .dtypes import floating
-from .lowering import lower
-from .task import Input, Layout, Result, Shape, Task
+from .task import Layout, Shape
 
 _DLPACK_CUDA = 2, 13  # device memory, and managed memory
 _DEFAULT_STREAM = 1  # the handle of the legacy default stream
@@ -105,9 +104,7 @@ class Gpu:
 
     def copy(self, source: Any, target: Any) -> None:
         if 0 not in source.shape:
-            _copier(self, *(Layout(each.shape, each.strides, each.dtype) for each in (source, target)))(
-                (source, target)
-            )
+            copy_by_kernel(self, source, target)
 
     @contextlib.contextmanager
     def computing(self) -> Iterator[None]:
@@ -154,14 +151,6 @@ class Gpu:
 
     def launch(self, function: Any, blocks: int, threads: int, arguments: tuple[int | float, ...]) -> None:
         adapter().launch(self.number, function, blocks, threads, arguments)
-
-
-@functools.lru_cache
-def _copier(gpu: Gpu, source: Layout, target: Layout) -> Launcher:
-    precision = np.dtype(np.float64 if max(source.dtype.itemsize, target.dtype.itemsize) == 8 else np.float32)
-    result = Result("out", target.shape, target.dtype)
-    task = Task("copy.copy", target.shape, None, precision, (Input("x", "x"),), (result,))
-    return gpu.plan(lower(task, {"x": source, "out": target}).work)
 
 
 def _stream_order(gpu: int, stream: int | None, ours_waits: bool) -> Callable[[], object]:

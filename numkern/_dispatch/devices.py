@@ -12,9 +12,11 @@ import numpy as np
 from .._matrix_work import MatrixWork
 from .._row_work import RowWork
 from .._work import Launcher, Work
-from .task import Layout, Shape
+from .lowering import lower
+from .task import Input, Layout, Result, Shape, Task
 
 AnyWork = Work | RowWork | MatrixWork
+_THREADED_COPY_BYTES = 2**20
 
 
 class Device(Protocol):
@@ -58,6 +60,21 @@ class Device(Protocol):
         """`inv(tril) @ row` or `inv(tril.T) @ row` for each row, by a library. Both have one batch."""
 
 
+@functools.lru_cache
+def _copier(device: Device, source: Layout, target: Layout) -> Launcher:
+    precision = np.dtype(np.float64 if max(source.dtype.itemsize, target.dtype.itemsize) == 8 else np.float32)
+    result = Result("out", target.shape, target.dtype)
+    task = Task("copy.copy", target.shape, None, precision, (Input("x", "x"),), (result,))
+    return device.plan(lower(task, {"x": source, "out": target}).work)
+
+
+def copy_by_kernel(device: Device, source: Any, target: Any) -> None:
+    """Into a floating array that is not empty."""
+    _copier(device, *(Layout(each.shape, each.strides, each.dtype) for each in (source, target)))(
+        (source, target)
+    )
+
+
 class _Cpu:
     def __str__(self) -> str:
         return "the CPU"
@@ -97,7 +114,11 @@ class _Cpu:
         return array.astype(dtype, copy=False)
 
     def snapshot(self, array: np.ndarray) -> np.ndarray:
-        return array.astype(array.dtype.type, order="C")
+        if array.nbytes < _THREADED_COPY_BYTES or array.dtype.char not in "fd":
+            return array.astype(array.dtype.type, order="C")
+        copy = np.empty(array.shape, array.dtype.type)
+        copy_by_kernel(self, array, copy)
+        return copy
 
     def standard_normal(self, rng: np.random.Generator, shape: Shape, dtype: np.dtype) -> np.ndarray:
         return np.asarray(rng.standard_normal(shape, dtype))

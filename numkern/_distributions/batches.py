@@ -56,6 +56,8 @@ def padded(shape: Shape, ndim: int) -> Shape:
 
 def sum_to(array: Array, shape: Shape) -> Array:
     """Undo a broadcast from `shape`, by adding up in float64."""
+    if array.shape == shape:
+        return array
     axes = tuple(k for k, extent in enumerate(padded(shape, array.ndim)) if extent != array.shape[k])
     if axes:
         array = array.sum(axes, dtype=np.float64, keepdims=True).astype(array.dtype, copy=False)
@@ -70,6 +72,8 @@ def _order(batch: Shape, full: Shape) -> list[int]:
 
 def by_matrix(points: Array, batch: Shape, full: Shape) -> Array:
     """As `(*batch, points under one matrix, d)`."""
+    if points.shape[:-1] == batch == full:
+        return points[..., None, :]
     count = math.prod(n for n, own in zip(full, padded(batch, len(full)), strict=True) if own == 1)
     points = np.broadcast_to(points, (*full, points.shape[-1]))
     return points.transpose(*_order(batch, full), len(full)).reshape(*batch, count, points.shape[-1])
@@ -100,13 +104,15 @@ def outer_sum(first: Array, second: Array, batch: Shape) -> Array:
 
 def weighted_sum(g: Array, vectors: Array, shape: Shape) -> Array:
     """`sum_to(g[..., None] * vectors, shape)`, without the products' array."""
+    if vectors.shape == shape and g.shape == shape[:-1]:
+        return g[..., None] * vectors
     return outer_sum(g[..., None], vectors, shape[:-1]).reshape(shape)
 
 
 def columns(matrices: Array, ndim: int) -> Array:
     """Each column as a point, along a new first axis that lies outside any batch of `ndim` axes."""
-    return np.moveaxis(matrices.reshape(padded(matrices.shape, ndim + 2)), -1, 0)
+    return matrices.reshape(padded(matrices.shape, ndim + 2)).transpose(-1, *range(ndim + 1))
 
 
 def from_columns(points: Array) -> Array:
-    return np.moveaxis(points, 0, -1)
+    return points.transpose(*range(1, points.ndim), 0)

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from .._dispatch.axes import common_shape
+from .._dispatch.task import Shape
 from .._ops.linearize import rule_of
 from .batches import Array, sum_to
 from .factor import Points
@@ -33,6 +34,12 @@ def kl_divergence(p: Gaussian, q: Gaussian) -> Any:
     return Divergence(p, q).value()
 
 
+def paired_batch(p: Any, q: Any) -> Shape:
+    if p.event_shape != q.event_shape:
+        raise ValueError(f"p has event shape {p.event_shape}, but q has event shape {q.event_shape}")
+    return common_batch({"p": p.batch_shape, "q": q.batch_shape})
+
+
 @rule_of(kl_divergence)
 class Divergence(GaussianRule):
     label = "kl_divergence"
@@ -42,9 +49,7 @@ class Divergence(GaussianRule):
         for side, given in sides.items():
             if not isinstance(given, Gaussian):
                 raise TypeError(f"{side} must be one of numkern's Gaussians, not {type(given).__name__}")
-        if p.event_shape != q.event_shape:
-            raise ValueError(f"p has event shape {p.event_shape}, but q has event shape {q.event_shape}")
-        self.value_shape = common_batch({"p": p.batch_shape, "q": q.batch_shape})
+        self.value_shape = paired_batch(p, q)
         self.differentiable = tuple([f"{side}.{name}" for side in sides for name in sides[side]._PARAMETERS])
         self.arguments = p._parameters.arguments.prefixed("p.").joined(q._parameters.arguments.prefixed("q."))
         self.dtype = self.arguments.examine(common_dtype)

@@ -5,13 +5,12 @@ from __future__ import annotations
 import operator
 from typing import Any, ClassVar, NoReturn, TypeVar
 
-from .._dispatch.axes import broadcasts_to
 from .._dispatch.task import Shape
 from .._ops.linearize import rule_of
 from .dense import COVARIANCE, PRECISION, TRIL
 from .low_rank import DIAGONAL, FACTOR
-from .parameters import Parameters
-from .rules import Entropy, LogProb, Sample, as_shape
+from .parameters import Parameters, one_matrix
+from .rules import Entropy, LogProb, Sample, expanded_shape
 
 G = TypeVar("G", bound="Gaussian")
 
@@ -40,7 +39,7 @@ class Gaussian:
         return type(self), tuple(map(given.get, self._PARAMETERS)), {"batch_shape": self._batch_shape}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self._start(self._parameters, self.expand(state["batch_shape"]).batch_shape)
+        self._start(self._parameters, expanded_shape(self._batch_shape, state["batch_shape"]))
 
     def __repr__(self) -> str:
         shapes = f"batch_shape={self.batch_shape}, event_shape={self.event_shape}"
@@ -58,13 +57,8 @@ class Gaussian:
 
     def expand(self: G, batch_shape: Any) -> G:
         """The same distributions, broadcast to `batch_shape`. Nothing is copied or factored."""
-        shape = as_shape("batch_shape", batch_shape)
-        if not broadcasts_to(self._batch_shape, shape):
-            raise ValueError(
-                f"batch_shape {shape} is not one that the batch shape {self._batch_shape} broadcasts to"
-            )
         expanded = object.__new__(type(self))
-        expanded._start(self._parameters, shape)
+        expanded._start(self._parameters, expanded_shape(self._batch_shape, batch_shape))
         return expanded
 
     def log_prob(self, value: Any) -> Any:
@@ -167,13 +161,7 @@ class MultivariateNormal(Gaussian):
     def __init__(
         self, loc: Any, covariance_matrix: Any = None, precision_matrix: Any = None, scale_tril: Any = None
     ) -> None:
-        matrices = {COVARIANCE: covariance_matrix, PRECISION: precision_matrix, TRIL: scale_tril}
-        given = {name: matrix for name, matrix in matrices.items() if matrix is not None}
-        if len(given) != 1:
-            raise ValueError(
-                f"give exactly one of {', '.join(matrices)}, not {' and '.join(given) or 'none'}"
-            )
-        self._start(Parameters({"loc": loc, **given}))
+        self._start(Parameters({"loc": loc, **one_matrix(covariance_matrix, precision_matrix, scale_tril)}))
 
 
 class LowRankMultivariateNormal(Gaussian):

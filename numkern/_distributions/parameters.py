@@ -21,6 +21,15 @@ from .low_rank import DIAGONAL, FACTOR, LowRank
 CORES = {"loc": "d", COVARIANCE: "dd", PRECISION: "dd", TRIL: "dd", FACTOR: "dr", DIAGONAL: "d"}
 
 
+def one_matrix(*matrices: Any) -> dict[str, Any]:
+    """Of a covariance, a precision and a Cholesky factor, the one that is not None."""
+    names = COVARIANCE, PRECISION, TRIL
+    given = {name: matrix for name, matrix in zip(names, matrices, strict=True) if matrix is not None}
+    if len(given) != 1:
+        raise ValueError(f"give exactly one of {', '.join(names)}, not {' and '.join(given) or 'none'}")
+    return given
+
+
 def common_batch(batches: dict[str, Shape]) -> Shape:
     common = common_shape(*batches.values())
     if not all(broadcasts_to(batch, common) for batch in batches.values()):
@@ -35,7 +44,7 @@ def common_dtype(layouts: Layouts) -> np.dtype:
     return promote(list(layouts.values()))
 
 
-def _examine(layouts: Layouts) -> tuple[np.dtype, Shape]:
+def examine_parameters(layouts: Layouts) -> tuple[np.dtype, Shape]:
     dtype, batches, loc_shape = common_dtype(layouts), {}, layouts["loc"].shape
     for name, (shape, *_) in layouts.items():
         core = CORES[name]
@@ -62,7 +71,7 @@ class Parameters:
 
     def __init__(self, given: dict[str, Any]) -> None:
         arguments = Arguments(given, tuple(given))
-        self.dtype, self.batch = arguments.examine(_examine)
+        self.dtype, self.batch = arguments.examine(examine_parameters)
         with arguments.device.computing():
             copies = {name: arguments.device.snapshot(array) for name, array in arguments.arrays.items()}
         self.arguments = arguments.with_arrays(copies)

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from .._dispatch import Arguments, Layouts
+from .._dispatch.axes import broadcasts_to
 from .._dispatch.dtypes import floating, precision_for
 from .._dispatch.task import Shape
 from .._ops.linearize import Rule, tangent
@@ -32,6 +33,13 @@ def as_shape(name: str, shape: Any) -> Shape:
     if min(extents, default=0) < 0:
         raise ValueError(f"{name} must not have a negative extent, but is {extents}")
     return extents
+
+
+def expanded_shape(batch: Shape, batch_shape: Any) -> Shape:
+    shape = as_shape("batch_shape", batch_shape)
+    if not broadcasts_to(batch, shape):
+        raise ValueError(f"batch_shape {shape} is not one that the batch shape {batch} broadcasts to")
+    return shape
 
 
 class GaussianRule(Rule):
@@ -57,7 +65,8 @@ class GaussianRule(Rule):
         return arguments.device.convert(arguments.arrays[name], precision_for(self.dtype))
 
     def _cotangent(self, arguments: Arguments) -> Array:
-        return np.broadcast_to(self._input(arguments, "g"), self.value_shape)
+        g = self._input(arguments, "g")
+        return g if g.shape == self.value_shape else np.broadcast_to(g, self.value_shape)
 
     def _as_value(self, result: Array, out: Any = None) -> Any:
         if result.shape != self.value_shape:
@@ -92,7 +101,7 @@ class _Method(GaussianRule):
         self._loc, self._factor = distribution._parameters.placed(arguments.device, dtype)
 
 
-def _examine_points(layouts: Layouts, batch: Shape) -> tuple[np.dtype, Shape]:
+def examine_points(layouts: Layouts, batch: Shape) -> tuple[np.dtype, Shape]:
     dtype, shape, d = common_dtype(layouts), layouts["value"].shape, layouts["loc"].shape[-1]
     if shape[-1:] != (d,):
         raise ValueError(f"value must have shape (..., {d}), not {shape}")
@@ -104,7 +113,7 @@ class LogProb(_Method):
 
     def __init__(self, distribution: Gaussian, /, value: Any) -> None:
         arguments = distribution._parameters.arguments.joined(Arguments({"value": value}, ("value",)))
-        dtype, self.value_shape = arguments.examine(_examine_points, distribution.batch_shape)
+        dtype, self.value_shape = arguments.examine(examine_points, distribution.batch_shape)
         self._bind(distribution, arguments, dtype)
         self.differentiable = "value", *self.differentiable
 
@@ -163,7 +172,7 @@ class Entropy(_Method):
         )
 
 
-def _generator(rng: Any) -> np.random.Generator:
+def as_generator(rng: Any) -> np.random.Generator:
     try:
         return np.random.default_rng(rng)
     except (TypeError, ValueError) as error:
@@ -182,7 +191,7 @@ class Sample(_Method):
         rank = arguments.arrays[FACTOR].shape[-1] if FACTOR in arguments.arrays else 0
         self.value_shape, shape = (*batch, parameters.d), (*batch, rank + parameters.d)
         if noise is None:
-            draws = arguments.device.standard_normal(_generator(rng), shape, precision_for(dtype))
+            draws = arguments.device.standard_normal(as_generator(rng), shape, precision_for(dtype))
             arguments = arguments.with_arrays({"noise": draws})
         elif rng is not None:
             raise ValueError("pass rng or noise, not both")

@@ -6,12 +6,13 @@ points under one matrix and many small matrices are the same code.
 """
 
 from .kernel import matrix_kernel
-from .sums import ROWS, dot, row_dots, sum_of_logs
+from .sums import ROWS, add_outer_products, dot, row_dots, sum_of_logs
 from .views import View, diagonal, flipped, is_widened, rows_from, transposed, zero_like
 
 __all__ = [
     "ROWS",
     "View",
+    "add_outer_products",
     "diagonal",
     "dot",
     "flipped",

@@ -9,12 +9,18 @@ import numpy as np
 
 from ..simd import Mask, Vector, any_lane, fma, log, select
 from ..simd.elementary import log_of_normal, split_log
+from ..simd.target import REGISTER_BYTES
 from ..simd.tracing import traced
-from ..simd.values import branch, counted
-from .views import View, zero_like
+from ..simd.values import Word, branch, counted, each
+from .views import ENTRY_BYTES, View, transposed, zero_like
 
 ROWS = 4  # that are summed together: their chains hide each other's latency, and they share a load
 _MANTISSAS = 128  # whose product is a normal number
+
+Pairs = list[tuple[int, int]]
+_STRIP = 2  # columns of a tile under the diagonal
+_RECTANGLE = [(j, k) for j in range(ROWS) for k in range(_STRIP)]
+_TRIANGLE = [(j, k) for j in range(ROWS) for k in range(j + 1)]
 
 
 @traced
@@ -34,6 +40,41 @@ def row_dots(matrix: View, first: Any, x: View, count: Any) -> tuple[Vector, ...
         return tuple(fma(row[column], entry, total) for row, total in zip(rows, totals, strict=True))
 
     return counted(count, (zero_like(x),) * ROWS, add)
+
+
+def _add_tile(
+    rows: View, weights: View, count: Word, matrix: View, corner: Word, first: Word, pairs: Pairs
+) -> None:
+    """Add to the entries `(corner + j, first + k)` that lie in the matrix."""
+    builder, size = rows.builder, matrix.shape[0]
+    left, right = (
+        {k: transposed(rows)[(start + k).at_most(size - 1)] for k in ks}
+        for start, ks in zip((corner, first), zip(*pairs, strict=True), strict=True)
+    )
+
+    def add(i: Word, *totals: Vector) -> tuple[Vector, ...]:
+        weighted = {k: column[i] * weights[i] for k, column in right.items()}
+        return tuple(fma(left[j][i], weighted[k], total) for (j, k), total in zip(pairs, totals, strict=True))
+
+    for (j, k), total in zip(pairs, counted(count, (zero_like(matrix),) * len(pairs), add), strict=True):
+        with builder.if_then((corner + j < size).llvm):
+            matrix[corner + j, first + k] += total
+
+
+@traced
+def add_outer_products(rows: View, weights: View, count: Any, matrix: View) -> None:
+    """Add `weights[i] * outer(rows[i], rows[i])` for `i` under `count` to the lower triangle of `matrix`.
+
+    It goes a register's lanes at a time, which leaves room for a tile of sums that share their loads.
+    """
+    parts, size = ENTRY_BYTES // REGISTER_BYTES, matrix.shape[0]
+    for part in each(size.like(parts)):
+        some_rows, some_weights, sums = (view.part(part, parts) for view in (rows, weights, matrix))
+        for block in each(divmod(size + (ROWS - 1), ROWS)[0]):
+            corner = block * ROWS
+            for strip in each(block * (ROWS // _STRIP)):
+                _add_tile(some_rows, some_weights, count, sums, corner, strip * _STRIP, _RECTANGLE)
+            _add_tile(some_rows, some_weights, count, sums, corner, corner, _TRIANGLE)
 
 
 @traced

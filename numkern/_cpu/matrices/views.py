@@ -25,10 +25,11 @@ class Form(NamedTuple):
     ndim: int
     shared: np.dtype | None  # the dtype in memory if the lanes share each number, and None in a buffer
     widened: bool = False  # whether the numbers came in less than the precision of the work
+    parts: int = 1  # that an entry is cut into, of which the view has one
 
     @property
     def lanes(self) -> int:
-        return ENTRY_BYTES // self.precision.itemsize
+        return ENTRY_BYTES // self.parts // self.precision.itemsize
 
 
 class View(Value):
@@ -64,6 +65,11 @@ class View(Value):
     def __setitem__(self, index: Any, x: Vector) -> None:
         shared = self.form.shared
         write_as(self._address_of(index)[0], x if shared is None else x.pick([0]), shared or x.dtype)
+
+    def part(self, number: Word, parts: int) -> View:
+        """Only some of the lanes."""
+        offset = number * (ENTRY_BYTES // parts if self.form.shared is None else 0)
+        return View.at(self.form._replace(parts=parts), self.address + offset, self.shape, self.strides)
 
     def __len__(self) -> int:
         """Only a kernel can ask: see `_length`."""

@@ -7,7 +7,7 @@ fast-math flag, so a caller's `fastmath=True` cannot change a result.
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -220,6 +220,12 @@ def branch(condition: Mask, if_true: Callable[[], Any], if_false: Callable[[], A
     return join(*(result for result, _ in arms))
 
 
+def each(count: Word) -> Iterator[Word]:
+    """For a `for` statement whose body, traced once, runs for each index under `count`."""
+    with cgutils.for_range(count.builder, count.llvm) as loop:
+        yield Word(count.builder, loop.index)
+
+
 def counted(
     count: Word, initial: tuple[Value, ...], step: Callable[..., tuple[Value, ...]]
 ) -> tuple[Any, ...]:
@@ -232,7 +238,7 @@ def counted(
             type(like)(builder, builder.load(cell)) for like, cell in zip(initial, cells, strict=True)
         )
 
-    with cgutils.for_range(builder, count.llvm) as loop:
-        for cell, value in zip(cells, step(Word(builder, loop.index), *current()), strict=True):
+    for index in each(count):
+        for cell, value in zip(cells, step(index, *current()), strict=True):
             builder.store(value.llvm, cell)
     return current()
