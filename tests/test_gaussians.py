@@ -3,6 +3,7 @@
 import copy
 import itertools
 import pickle
+import re
 import tracemalloc
 
 import ml_dtypes
@@ -371,17 +372,19 @@ class TestImmutability:
             np.testing.assert_array_equal(device.get(twin.sample(rng=0)), device.get(p.sample(rng=0)))
         assert b"numkern._" not in pickle.dumps(p)
 
-    def test_the_stored_format_opens(self):
+    @pytest.mark.parametrize("module", ["numkern", "numkern.autograd", "numkern.dask"])
+    @pytest.mark.parametrize(
+        ("name", "arguments"),
+        [("MultivariateNormal", "(F1\nlNN((F2\nll"), ("LowRankMultivariateNormal", "(F1\nl((F1\nll(F3\nl")],
+    )
+    def test_the_stored_format_opens(self, module, name, arguments):
         """Written out by hand: the public name, the constructor's arguments, and the batch shape."""
-        state = "(dVbatch_shape\n(I4\ntsb."
-        full = f"cnumkern\nMultivariateNormal\n((F1\nlNN((F2\nlltR{state}"
-        low = f"cnumkern\nLowRankMultivariateNormal\n((F1\nl((F1\nll(F3\nltR{state}"
-        for text in full, low:
-            p = pickle.loads(text.encode())
-            np.testing.assert_array_equal([p.mean, p.variance], np.broadcast_to([[[1]], [[4]]], (2, 4, 1)))
-            function, arguments, kept = p.__reduce__()
-            assert (function, kept) == (type(p), {"batch_shape": (4,)})
-            assert len(arguments) == (4 if text is full else 3)
+        opened = pickle.loads(f"c{module}\n{name}\n({arguments}tR(dVbatch_shape\n(I4\ntsb.".encode())
+        stored = pickle.dumps(opened, protocol=0)
+        assert re.findall(rb"numkern.*\n.*", stored) == [f"{module}\n{name}".encode()]
+        for p in opened, pickle.loads(stored):
+            np.testing.assert_array_equal(p.mean, np.full((4, 1), 1.0), strict=True)
+            np.testing.assert_array_equal(p.variance, np.full((4, 1), 4.0), strict=True)
 
 
 class TestValidation:

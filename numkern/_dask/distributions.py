@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import copy
+import inspect
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NoReturn, TypeVar
+from typing import Any, TypeVar
 
 import dask.array as da
 import numpy as np
@@ -15,6 +16,7 @@ import numkern as nk
 from .._dispatch import Arguments
 from .._dispatch.dtypes import precision_for
 from .._dispatch.task import Shape
+from .._distributions.frozen import Frozen
 from .._distributions.kl import paired_batch
 from .._distributions.parameters import common_dtype, examine_parameters, one_matrix
 from .._distributions.rules import as_generator, as_shape, examine_points, expanded_shape
@@ -28,7 +30,7 @@ def _examined(check: Callable[..., Any], arrays: dict[str, Any], *options: Any) 
     return Arguments(stand_ins(arrays), ()).examine(check, *options)
 
 
-class Gaussian:
+class Gaussian(Frozen):
     """What the two classes share."""
 
     _batch: Batch
@@ -42,10 +44,8 @@ class Gaussian:
             plain(**parameters)  # their values can be checked at once too
         vars(self).update(_batch=Batch(plain, parameters, shape, dtype))
 
-    def __setattr__(self, name: str, value: object = None) -> NoReturn:
-        raise AttributeError(f"cannot change {name}: a {type(self).__name__} is immutable")
-
-    __delattr__ = __setattr__
+    def _arguments(self) -> tuple[Any, ...]:
+        return tuple(map(self._batch.parameters.get, inspect.signature(type(self)).parameters))
 
     def __repr__(self) -> str:
         shapes = f"batch_shape={self.batch_shape}, event_shape={self.event_shape}"
@@ -64,9 +64,7 @@ class Gaussian:
     def expand(self: G, batch_shape: Any) -> G:
         """The same distributions, broadcast to `batch_shape`."""
         shape = expanded_shape(self.batch_shape, batch_shape)
-        expanded = copy.copy(self)
-        vars(expanded).update(_batch=self._batch._replace(shape=shape))
-        return expanded
+        return self._replaced(_batch=self._batch._replace(shape=shape))
 
     def _lazily(self, f: Callable[..., Any], core: Shape, dtype: np.dtype, **points: Any) -> Any:
         return over_batches(f, {"distribution": self._batch}, points, core, dtype)
@@ -148,7 +146,7 @@ class MultivariateNormal(Gaussian):
     array([-1.84, -1.84, -1.84])
     """
 
-    __module__ = "numkern.dask"  # the name that pickles store
+    __module__ = "numkern.dask"
 
     def __init__(
         self, loc: Any, covariance_matrix: Any = None, precision_matrix: Any = None, scale_tril: Any = None
@@ -184,8 +182,7 @@ def _as_lazy(side: str, given: Any) -> Gaussian:
     if not isinstance(given, nk.MultivariateNormal | nk.LowRankMultivariateNormal):
         raise TypeError(f"{side} must be one of numkern's Gaussians, not {type(given).__name__}")
     twin = MultivariateNormal if isinstance(given, nk.MultivariateNormal) else LowRankMultivariateNormal
-    _, unbroadcast_parameters, _ = given.__reduce__()
-    return twin(*unbroadcast_parameters).expand(given.batch_shape)
+    return twin(*given._arguments()).expand(given.batch_shape)
 
 
 def kl_divergence(p: Any, q: Any) -> Any:

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import operator
-from typing import Any, ClassVar, NoReturn, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 from .._dispatch.task import Shape
 from .._ops.linearize import rule_of
 from .dense import COVARIANCE, PRECISION, TRIL
+from .frozen import Frozen
 from .low_rank import DIAGONAL, FACTOR
 from .parameters import Parameters, one_matrix
 from .rules import Entropy, LogProb, Sample, expanded_shape
@@ -15,31 +16,21 @@ from .rules import Entropy, LogProb, Sample, expanded_shape
 G = TypeVar("G", bound="Gaussian")
 
 
-class Gaussian:
+class Gaussian(Frozen):
     """What the two classes share."""
 
     _PARAMETERS: ClassVar[tuple[str, ...]]  # the constructor's, in order
     _parameters: Parameters
     _batch_shape: Shape
 
-    def _start(self, parameters: Parameters, batch_shape: Shape | None = None) -> None:
-        vars(self).update(
-            _parameters=parameters, _batch_shape=parameters.batch if batch_shape is None else batch_shape
-        )
+    def _start(self, given: dict[str, Any]) -> None:
+        parameters = Parameters(given)
+        vars(self).update(_parameters=parameters, _batch_shape=parameters.batch)
 
-    def __setattr__(self, name: str, value: object = None) -> NoReturn:
-        raise AttributeError(f"cannot change {name}: a {type(self).__name__} is immutable")
-
-    __delattr__ = __setattr__
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        """A stored format: the constructor's arguments, and the batch shape."""
+    def _arguments(self) -> tuple[Any, ...]:
         arguments = self._parameters.arguments
         given = {name: arguments.give_view(array, array.shape) for name, array in arguments.arrays.items()}
-        return type(self), tuple(map(given.get, self._PARAMETERS)), {"batch_shape": self._batch_shape}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        self._start(self._parameters, expanded_shape(self._batch_shape, state["batch_shape"]))
+        return tuple(map(given.get, self._PARAMETERS))
 
     def __repr__(self) -> str:
         shapes = f"batch_shape={self.batch_shape}, event_shape={self.event_shape}"
@@ -57,9 +48,7 @@ class Gaussian:
 
     def expand(self: G, batch_shape: Any) -> G:
         """The same distributions, broadcast to `batch_shape`. Nothing is copied or factored."""
-        expanded = object.__new__(type(self))
-        expanded._start(self._parameters, expanded_shape(self._batch_shape, batch_shape))
-        return expanded
+        return self._replaced(_batch_shape=expanded_shape(self._batch_shape, batch_shape))
 
     def log_prob(self, value: Any) -> Any:
         """The log density at points of shape ``(..., d)``, whose other axes broadcast with the batch."""
@@ -155,13 +144,13 @@ class MultivariateNormal(Gaussian):
            [-6.34, -1.84]])
     """
 
-    __module__ = "numkern"  # the name that pickles store
+    __module__ = "numkern"
     _PARAMETERS = "loc", COVARIANCE, PRECISION, TRIL
 
     def __init__(
         self, loc: Any, covariance_matrix: Any = None, precision_matrix: Any = None, scale_tril: Any = None
     ) -> None:
-        self._start(Parameters({"loc": loc, **one_matrix(covariance_matrix, precision_matrix, scale_tril)}))
+        self._start({"loc": loc, **one_matrix(covariance_matrix, precision_matrix, scale_tril)})
 
 
 class LowRankMultivariateNormal(Gaussian):
@@ -191,7 +180,7 @@ class LowRankMultivariateNormal(Gaussian):
     _PARAMETERS = "loc", FACTOR, DIAGONAL
 
     def __init__(self, loc: Any, cov_factor: Any, cov_diag: Any) -> None:
-        self._start(Parameters({"loc": loc, FACTOR: cov_factor, DIAGONAL: cov_diag}))
+        self._start({"loc": loc, FACTOR: cov_factor, DIAGONAL: cov_diag})
 
     @property
     def cov_factor(self) -> Any:

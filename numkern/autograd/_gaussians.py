@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import abc
-import copy
 from collections.abc import Callable
-from typing import Any, NoReturn, TypeVar
+from typing import Any, TypeVar
 
 import autograd.numpy as anp
 import numpy as np
 
 import numkern as nk
 
+from .._distributions.frozen import Frozen
 from ._tracing import call, traced_among, untraced
 
 G = TypeVar("G", bound="_Gaussian")
@@ -21,7 +21,7 @@ def _turned(matrices: Any) -> Any:
     return anp.swapaxes(matrices, -1, -2)
 
 
-class _Gaussian(abc.ABC):
+class _Gaussian(Frozen):
     """Wraps a plain Gaussian. Were it a subclass, the plain functions would take it and lose the trace."""
 
     _plain: Any
@@ -31,10 +31,8 @@ class _Gaussian(abc.ABC):
         traced = traced_among(parameters)
         vars(self).update(_plain=plain(**parameters | untraced(traced)), _traced=traced)
 
-    def __setattr__(self, name: str, value: object = None) -> NoReturn:
-        raise AttributeError(f"cannot change {name}: a {type(self).__name__} is immutable")
-
-    __delattr__ = __setattr__
+    def _arguments(self) -> tuple[Any, ...]:
+        return tuple(map(self._traced.get, self._plain._PARAMETERS, self._plain._arguments()))
 
     def __repr__(self) -> str:
         return f"numkern.autograd.{self._plain!r}"
@@ -48,9 +46,7 @@ class _Gaussian(abc.ABC):
         return tuple(self._plain.event_shape)
 
     def expand(self: G, batch_shape: Any) -> G:
-        expanded = copy.copy(self)
-        vars(expanded).update(_plain=self._plain.expand(batch_shape))
-        return expanded
+        return self._replaced(_plain=self._plain.expand(batch_shape))
 
     def log_prob(self, value: Any) -> Any:
         return call(self._plain.log_prob, {"value": value}, self._traced)
@@ -114,7 +110,7 @@ class _Gaussian(abc.ABC):
 class MultivariateNormal(_Gaussian):
     """`numkern.MultivariateNormal`, differentiable by its parameters."""
 
-    __module__ = "numkern.autograd"  # the name that pickles store
+    __module__ = "numkern.autograd"
 
     def __init__(
         self, loc: Any, covariance_matrix: Any = None, precision_matrix: Any = None, scale_tril: Any = None
