@@ -13,14 +13,20 @@ from math import inf, nan
 
 from .compiler import inline
 from .logsumexp import is_dropped, merge
-from .simd import Vector, any_lane, exp_nonpositive, full_like, log1p_moderate, magnitude, select
+from .simd import Vector, any_lane, at_least, at_most, exp_nonpositive, full_like, log1p_moderate, magnitude, select
 from .tiles import Entries, Group, Kernel, entrywise, fetch_ahead, fetch_all, load, scan, store
 from .tiles.prefixes import latest, previous, running_peak, running_recurrence, running_sum, scaled
 from .weighted_logsumexp import gap
 
 Three = tuple[Vector, Vector, Vector]
 Five = tuple[Vector, Vector, Vector, Vector, Vector]
-_MARGIN = 0.5  # a wider one would cost results near zero their last bits
+_LEAST_MARGIN, _MOST_MARGIN = 0.5, 12.0  # the latter leaves tangents and cotangents nearly their whole range
+
+
+@inline
+def _margin(level: Vector) -> Vector:
+    """A negative level cancels against the log, so entries may only take a quarter off it."""
+    return select(level < 0, at_most(at_least(-0.25 * level, _LEAST_MARGIN), _MOST_MARGIN), _MOST_MARGIN)
 
 
 @inline
@@ -48,16 +54,18 @@ def _prefixes(
     levels: Entries | None = None,
     rests: Entries | None = None,
 ) -> Three:
+    margin = _margin(level)
     for step in range(group.steps):
         fetch_ahead(x, step)
         entry = load(group, x, step)
-        if any_lane(~(entry - level <= _MARGIN)):
-            now = running_peak(group, entry, level, select(entry - level > _MARGIN, entry, level))
+        if any_lane(~(entry - level <= margin)):
+            now = running_peak(group, entry, level, select(entry - level > margin, entry, level))
             before = previous(group, now, level)
             # Where the level rises, the old level's entry joins the rest, and both shrink.
             terms = exp_nonpositive(select(now > before, before - now, gap(entry, now)))
             factors, recent = running_recurrence(group, select(now > before, terms, 1), terms)
             level, base, recent = latest(group, now), factors * rest, factors * lost + recent
+            margin = _margin(level)
         else:
             now, base, recent = level, rest, lost + running_sum(group, exp_nonpositive(entry - level))
         sums, rest, lost = _settle(group, base, recent)

@@ -189,7 +189,8 @@ class Operands:
         def fetch(at: Any, item: Word, column: Word) -> None:
             if (form := self._forms[name]).adjacent and form.rank == 1:
                 address = self._address(name, at, item, column)
-                for offset in range(0, self.lanes * form.dtype.itemsize, CACHE_LINE):
+                nbytes = self.lanes * form.dtype.itemsize
+                for offset in (*range(0, nbytes, CACHE_LINE), nbytes - 1):  # rows seldom start on a line
                     prefetch_line(address + offset)
 
         return traced(fetch)

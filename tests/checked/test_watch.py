@@ -25,7 +25,7 @@ def move_forward(target, source, count):
 
 @traced
 def move_backward(target, source, count):
-    memory.store_backward(target, count, memory.load_backward(source, count, zeros(count.builder, FLOAT64)))
+    memory.store_last(target, count, memory.load_last(source, count, zeros(count.builder, FLOAT64)))
 
 
 def move(job, arrays, start, stop):

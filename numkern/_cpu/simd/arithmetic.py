@@ -8,9 +8,9 @@ from typing import Any, TypeVar
 import numpy as np
 from llvmlite import ir
 
-from .target import REGISTER_BYTES, lanes
+from .target import REGISTER_BYTES, VECTOR_BYTES, lanes
 from .tracing import traced
-from .values import Mask, Value, Vector
+from .values import Mask, Value, Vector, shuffle
 
 V = TypeVar("V", bound=Value)
 
@@ -78,8 +78,13 @@ def two_sum(x: Vector, y: Vector) -> tuple[Vector, Vector]:
 @traced
 def any_lane(condition: Mask) -> Mask:
     """A plain truth value, for an `if`."""
-    builder, flags = condition.builder, ir.IntType(condition.llvm.type.count)
-    return Mask(builder, builder.icmp_unsigned("!=", builder.bitcast(condition.llvm, flags), flags(0)))
+    builder, flags = condition.builder, condition.llvm
+    # Joining the registers first takes half the instructions of packing their flags.
+    for _ in range((VECTOR_BYTES // REGISTER_BYTES).bit_length() - 1):
+        if half := flags.type.count // 2:
+            flags = builder.or_(*(shuffle(builder, flags, flags, range(k, k + half)) for k in (0, half)))
+    bits = ir.IntType(flags.type.count)
+    return Mask(builder, builder.icmp_unsigned("!=", builder.bitcast(flags, bits), bits(0)))
 
 
 def _folded(x: Vector, combine: Callable[[Vector, Vector], Vector], width: int) -> Vector:

@@ -64,17 +64,15 @@ def load_first(address: Word, count: Word, fill: Vector) -> Vector:
     return _load(address, count, fill, lambda: first_lanes(count, fill))
 
 
-def load_backward(address: Word, count: Word, fill: Vector) -> Vector:
-    """As `load_first`, from `address` downwards."""
+def load_last(address: Word, count: Word, fill: Vector) -> Vector:
+    """As `load_first`, into the last lanes. The very last is the number at `address`."""
     lowest = address - (fill.lanes - 1) * fill.dtype.itemsize
-    return _load(lowest, count, fill, lambda: ~first_lanes(fill.lanes - count, fill)).pick(
-        range(fill.lanes)[::-1]
-    )
+    return _load(lowest, count, fill, lambda: ~first_lanes(fill.lanes - count, fill))
 
 
-def store_backward(address: Word, count: Word, x: Vector) -> None:
-    """As `store_first`, from `address` downwards."""
-    lowest, x = address - (x.lanes - 1) * x.dtype.itemsize, x.pick(range(x.lanes)[::-1])
+def store_last(address: Word, count: Word, x: Vector) -> None:
+    """As `store_first`, from the last lanes. The very last goes to `address`."""
+    lowest = address - (x.lanes - 1) * x.dtype.itemsize
     branch(
         count < x.lanes,
         lambda: _store_masked(lowest, x, ~first_lanes(x.lanes - count, x)),

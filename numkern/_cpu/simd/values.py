@@ -188,6 +188,9 @@ class Vector(Value):
         """The lanes numbered `picks`, counting on into `other`."""
         return Vector(self.builder, shuffle(self.builder, self.llvm, self.like(other).llvm, picks))
 
+    def reversed(self) -> Vector:
+        return self.pick(range(self.lanes)[::-1])
+
     def __neg__(self) -> Vector:
         return Vector(self.builder, self.builder.fneg(self.llvm))
 

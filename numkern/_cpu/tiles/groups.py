@@ -14,7 +14,7 @@ from llvmlite import ir
 
 from ..simd import Mask, Vector, at_least, select
 from ..simd.arithmetic import fold_lanes, fold_registers
-from ..simd.memory import first_lanes, load_backward, load_first, prefetch, store_backward, store_first
+from ..simd.memory import first_lanes, load_first, load_last, prefetch, store_first, store_last
 from ..simd.tracing import traced
 from ..simd.values import INT64, Word, branch
 from .strided import Strided
@@ -31,6 +31,10 @@ class Group(NamedTuple):
 
 class Along(Group):
     """One slice, along the lanes."""
+
+
+class Backward(Along):
+    """One slice, from the last lane to the first. Mirrored entries then need no shuffles."""
 
 
 class Short(Along):
@@ -57,13 +61,19 @@ def _left(group: Group, step: Any, lanes: int) -> Any:
     return group.width - step * lanes if isinstance(group, Along) else group.width
 
 
+def _turned(group: Group, x: Vector) -> Vector:
+    """Between the order of mirrored entries in memory and their order in the group's lanes."""
+    return x if isinstance(group, Backward) else x.reversed()
+
+
 @traced
 def load(group: Group, entries: Entries | Strided, step: Any) -> Vector:
     address, count = entries.address + step * entries.stride, _left(group, step, entries.missing.lanes)
     if isinstance(entries, Strided):
         return entries.read(address, count)
-    read = load_backward if isinstance(entries, Mirrored) else load_first
-    return read(address, count, entries.missing)
+    if isinstance(entries, Mirrored):
+        return _turned(group, load_last(address, count, entries.missing))
+    return load_first(address, count, entries.missing)
 
 
 @traced
@@ -91,8 +101,9 @@ def store(group: Group, entries: Entries | Strided, step: Any, x: Vector) -> Non
     address, count = entries.address + step * entries.stride, _left(group, step, x.lanes)
     if isinstance(entries, Strided):
         return entries.write(address, count, x)
-    write = store_backward if isinstance(entries, Mirrored) else store_first
-    write(address, count, x)
+    if isinstance(entries, Mirrored):
+        return store_last(address, count, _turned(group, x))
+    store_first(address, count, x)
 
 
 @traced
@@ -101,7 +112,12 @@ def without_tail(group: Group, step: Any, x: Vector) -> Vector:
     if not isinstance(group, Along):
         return x
     left = _left(group, step, x.lanes)
-    result: Vector = branch(left < x.lanes, lambda: select(first_lanes(left, x), x, 0), lambda: x)
+
+    def trimmed() -> Vector:
+        present = ~first_lanes(x.lanes - left, x) if isinstance(group, Backward) else first_lanes(left, x)
+        return select(present, x, 0)
+
+    result: Vector = branch(left < x.lanes, trimmed, lambda: x)
     return result
 
 

@@ -18,6 +18,7 @@ from ..simd.tracing import traced
 from ..simd.values import FLOAT64, FLOAT_TYPES, Number, Vector, zeros
 from .groups import (
     Along,
+    Backward,
     Entries,
     Group,
     Mirrored,
@@ -96,7 +97,8 @@ class _Binding:
 
     def group(self, tile: _Tile, index: Any) -> Group:
         if self.along:
-            return Along(self._vectors(tile.width), tile.width)
+            backward = Role.MIRRORED in self.roles and Role.ENTRIES not in self.roles
+            return (Backward if backward else Along)(self._vectors(tile.width), tile.width)
         return Group(tile.lines, tile.width - index * self.lanes)
 
     def _entries(self, tile: _Tile, index: Any, number: int) -> Entries:

@@ -11,7 +11,7 @@ from typing import Any
 from ..simd import Vector, at_least, fma, select
 from ..simd.target import REGISTER_BYTES
 from ..simd.tracing import traced
-from .groups import Along, Group
+from .groups import Along, Backward, Group
 
 Fields = tuple[Vector, ...]
 
@@ -20,18 +20,25 @@ def _if_along(group: Group, along: Callable[[], Any], otherwise: Any) -> Any:
     return along() if isinstance(group, Along) else otherwise
 
 
+def _pick(group: Group, x: Vector, picks: list[int], other: Any = 0) -> Vector:
+    """`x.pick`, with lanes numbered in the slice's order."""
+    if isinstance(group, Backward):
+        picks = [pick ^ (x.lanes - 1) for pick in picks[::-1]]
+    return x.pick(picks, other)
+
+
 def _prefix(
-    fields: Fields, identity: tuple[float, ...], combine: Callable[[Fields, Fields], Fields]
+    group: Group, fields: Fields, identity: tuple[float, ...], combine: Callable[[Fields, Fields], Fields]
 ) -> Fields:
     """Sklansky's network: most of its shuffles stay inside 128 bits."""
     width, reach = fields[0].lanes, 1
     while reach < width:
         picks = [(lane & -reach) - 1 if lane & reach else width + lane for lane in range(width)]
-        earlier = tuple(field.pick(picks, number) for field, number in zip(fields, identity, strict=True))
+        earlier = tuple(_pick(group, field, picks, number) for field, number in zip(fields, identity, strict=True))
         combined = combine(earlier, fields)
         if reach * fields[0].dtype.itemsize >= REGISTER_BYTES:  # whole registers then need no instruction
             kept = [lane if lane & reach else width + lane for lane in range(width)]
-            combined = tuple(new.pick(kept, old) for new, old in zip(combined, fields, strict=True))
+            combined = tuple(_pick(group, new, kept, old) for new, old in zip(combined, fields, strict=True))
         fields, reach = combined, 2 * reach
     return fields
 
@@ -39,20 +46,20 @@ def _prefix(
 @traced
 def latest(group: Group, x: Vector) -> Vector:
     """What the next step carries on from."""
-    result: Vector = _if_along(group, lambda: x.pick([x.lanes - 1] * x.lanes), x)
+    result: Vector = _if_along(group, lambda: _pick(group, x, [x.lanes - 1] * x.lanes), x)
     return result
 
 
 @traced
 def previous(group: Group, x: Vector, carried: Vector) -> Vector:
     """`x` one entry earlier."""
-    result: Vector = _if_along(group, lambda: x.pick([x.lanes, *range(x.lanes - 1)], carried), carried)
+    result: Vector = _if_along(group, lambda: _pick(group, x, [x.lanes, *range(x.lanes - 1)], carried), carried)
     return result
 
 
 @traced
 def running_sum(group: Group, terms: Vector) -> Vector:
-    result: Vector = _if_along(group, lambda: _prefix((terms,), (0,), lambda a, b: (a[0] + b[0],))[0], terms)
+    result: Vector = _if_along(group, lambda: _prefix(group, (terms,), (0,), lambda a, b: (a[0] + b[0],))[0], terms)
     return result
 
 
@@ -61,7 +68,7 @@ def running_peak(group: Group, x: Vector, carried: Vector, otherwise: Vector) ->
     """Along a slice, the largest of `carried` and the entries so far, ignoring NaN."""
 
     def along() -> Vector:
-        return _prefix((at_least(carried, x),), (-float("inf"),), lambda a, b: (at_least(a[0], b[0]),))[0]
+        return _prefix(group, (at_least(carried, x),), (-float("inf"),), lambda a, b: (at_least(a[0], b[0]),))[0]
 
     result: Vector = _if_along(group, along, otherwise)
     return result
@@ -84,6 +91,6 @@ def running_recurrence(group: Group, factors: Vector, terms: Vector) -> tuple[Ve
         )
 
     result: tuple[Vector, Vector] = _if_along(
-        group, lambda: _prefix((factors, terms), (1, 0), compose), (factors, terms)
+        group, lambda: _prefix(group, (factors, terms), (1, 0), compose), (factors, terms)
     )
     return result

@@ -10,7 +10,7 @@ from llvmlite import ir
 
 from ..simd import Vector, select
 from ..simd.formats import read_as
-from ..simd.memory import first_lanes, load_backward, load_first, store_backward, store_first, write
+from ..simd.memory import first_lanes, load_first, load_last, store_first, store_last, write
 from ..simd.values import INT32, INT64, Word, branch, call_llvm, llvm_suffix, splat
 
 
@@ -71,7 +71,7 @@ class Strided(NamedTuple):
             return gather()
         loaded: Vector = self._by_stride(
             lambda: load_first(address, count, self.missing),
-            lambda: load_backward(address, count, self.missing),
+            lambda: load_last(address, count, self.missing).reversed(),
             gather,
         )
         return loaded
@@ -79,7 +79,7 @@ class Strided(NamedTuple):
     def write(self, address: Word, count: Word, x: Vector) -> None:
         self._by_stride(
             lambda: store_first(address, count, x),
-            lambda: store_backward(address, count, x),
+            lambda: store_last(address, count, x.reversed()),
             lambda: _scatter(address, self.lane_stride, count, x),
         )
 
