@@ -3,7 +3,8 @@
 from . import _overloads
 from ._distributions.kl import kl_divergence
 from ._distributions.normal import LowRankMultivariateNormal, MultivariateNormal
-from ._ops.embedding import embedding, embedding_bag
+from ._ops.embedding import embedding
+from ._ops.embedding_bag import embedding_bag
 from ._ops.kl_div import kl_div
 from ._ops.kl_div_logits import kl_div_logits
 from ._ops.linearize import Linearization, linearize

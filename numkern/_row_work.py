@@ -32,6 +32,7 @@ class RowOperand(NamedTuple):
     column_stride: int
     strides: tuple[int, ...]  # of the merged axes that number the items, fastest first
     extents: tuple[int, ...]  # of those axes, apart from the last
+    has_columns: bool
 
     @property
     def fields(self) -> tuple[int, ...]:

@@ -56,6 +56,7 @@ class Routine(NamedTuple):
 
     address: int  # for other routines to call
     call: Callable[..., int]  # for Python to call, where that was asked for
+    compiled: CompileResult  # for users' code to link
 
 
 _loaded: dict[str, CompileResult] = {}  # also keeps the code alive
@@ -80,9 +81,8 @@ def routine(
             else:
                 _loaded[name] = CompileResult._rebuild(cpu_target.target_context, *saved)
         result = _loaded[name]
-        return Routine(
-            result.library.get_pointer_to_function(result.fndesc.llvm_cfunc_wrapper_name), result.entry_point
-        )
+        address = result.library.get_pointer_to_function(result.fndesc.llvm_cfunc_wrapper_name)
+        return Routine(address, result.entry_point, result)
 
 
 def _compile(function: Callable[..., int], name: str, options: dict[str, bool]) -> CompileResult:

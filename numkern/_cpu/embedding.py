@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
+
+from llvmlite import ir
 
 from .._row_work import CHUNK, PADDING, Sizes
 from .._segments import Segments
@@ -10,12 +13,14 @@ from .compiler import inline
 from .rows import Body, Operands, RowKernel
 from .simd import Mask, Vector, fma, select, two_sum
 from .simd.arithmetic import fold_lanes
-from .simd.memory import first_lanes
+from .simd.memory import first_lanes, on_stack, read, write
+from .simd.target import VECTOR_BYTES
 from .simd.tracing import traced
 from .simd.values import Bits, splat
 
 _AHEAD = 16  # entries between asking for a row and using it, since no processor can guess the next row
 _PLAIN_TERMS = 16  # added with no compensation, which keeps them within a few eps
+_PANEL = 16  # vectors of columns whose sums are kept at once
 _STRIPES = 16  # a long segment's chunks are dealt out in turn, so that up to this many threads share it
 Sum = tuple[Vector, Vector]  # the rounded total, and what rounding has lost
 
@@ -87,8 +92,39 @@ def gather(operands: Operands) -> Body:
     return body
 
 
+@traced
+def _new_panel(like: Vector) -> Any:
+    """Room on the stack for the sums of `_PANEL` vectors of columns."""
+    return on_stack(like.builder, ir.ArrayType(like.llvm.type, 2 * _PANEL))
+
+
+def _sum_addresses(panel: Any, k: Any, like: Vector) -> list[Any]:
+    return [panel + (2 * k + half) * (like.lanes * like.dtype.itemsize) for half in (0, 1)]
+
+
+@traced
+def _get_sum(panel: Any, k: Any, like: Vector) -> Sum:
+    total, lost = (Vector(like.builder, read(at, like.llvm.type)) for at in _sum_addresses(panel, k, like))
+    return total, lost
+
+
+@traced
+def _set_sum(panel: Any, k: Any, total: Sum) -> None:
+    for address, half in zip(_sum_addresses(panel, k, total[0]), total, strict=True):
+        write(address, half.llvm)
+
+
+@inline
+def _column(n: Sizes, columns: range, k: int) -> int:
+    """Where vector `k` of a panel starts. The row's last overlaps the one before, and so needs no mask."""
+    return min(columns.start + k * columns.step, max(n.columns - columns.step, 0))
+
+
 def _adder(operands: Operands) -> Any:
-    """`(n, at, total, segment, first, end, column)`: `total` with those entries' terms added."""
+    """`(n, at, panel, fresh, segment, first, end, columns)`: add those entries' terms to the panel's sums.
+
+    A few entries go through all the columns together, so that each row is read in order.
+    """
     position_of, pick = map(operands.integer, ("order", "picks"))
     load, load_other, load_winners = map(operands.load, ("table", "other", "winners"))
     factor, other_factor = map(operands.number, ("factors", "other_factors"))
@@ -96,49 +132,67 @@ def _adder(operands: Operands) -> Any:
     by_row, has_other, masked = (name in operands for name in ("order", "other", "winners"))
 
     @inline
-    def add_entries(n: Sizes, at: Any, total: Sum, segment: int, first: int, end: int, column: int) -> Sum:
-        left = n.columns - column
-        while first < end:
-            plain = zero(0)
-            for entry in range(first, min(first + _PLAIN_TERMS, end)):
-                prefetch(at, pick(at, position_of(at, min(entry + _AHEAD, n.entries - 1))), column)
-                position = position_of(at, entry)
-                row = pick(at, position)
-                if row != PADDING:
-                    more = fma(load(at, row, column, left), factor(at, position), plain)
-                    if has_other:
-                        more = fma(load_other(at, row, column, left), other_factor(at, position), more)
-                    if masked:
-                        winners = load_winners(at, row if by_row else segment, column, left)
-                        more = select(_is_marked(winners, position), more, plain)
-                    plain = more
-            total = _add(total, plain)
-            first += _PLAIN_TERMS
-        return total
+    def plain_sum(n: Sizes, at: Any, segment: int, first: int, end: int, column: int, left: int) -> Vector:
+        plain: Vector = zero(0)
+        for entry in range(first, end):
+            prefetch(at, pick(at, position_of(at, min(entry + _AHEAD, n.entries - 1))), column)
+            position = position_of(at, entry)
+            row = pick(at, position)
+            if row != PADDING:
+                more = fma(load(at, row, column, left), factor(at, position), plain)
+                if has_other:
+                    more = fma(load_other(at, row, column, left), other_factor(at, position), more)
+                if masked:
+                    winners = load_winners(at, row if by_row else segment, column, left)
+                    more = select(_is_marked(winners, position), more, plain)
+                plain = more
+        return plain
+
+    @inline
+    def add_entries(
+        n: Sizes, at: Any, panel: int, fresh: bool, segment: int, first: int, end: int, columns: range
+    ) -> None:
+        while fresh or first < end:
+            for k in range(len(columns)):
+                column = _column(n, columns, k)
+                plain = plain_sum(
+                    n, at, segment, first, min(first + _PLAIN_TERMS, end), column, n.columns - column
+                )
+                _set_sum(panel, k, (plain, zero(0)) if fresh else _add(_get_sum(panel, k, plain), plain))
+            first, fresh = first + _PLAIN_TERMS, False
 
     return add_entries
 
 
-@RowKernel
+_pooling = functools.partial(RowKernel, widths=(VECTOR_BYTES // 2, VECTOR_BYTES, 2 * VECTOR_BYTES))
+
+
+@_pooling
 def pool_chunks(operands: Operands) -> Body:
     """The sum of each chunk of entries that lies within one segment."""
     segments, add_entries, store = Segments(operands), _adder(operands), operands.store("chunks")
     span, holding, zero, lanes = segments.span, segments.holding, operands.zero(), operands.lanes
 
     def body(n: Sizes, at: Any, start: int, stop: int) -> None:
+        panel = _new_panel(zero(0))
         for stripe in range(start * _STRIPES // n.items, stop * _STRIPES // n.items):
             for chunk in range(stripe, n.items, _STRIPES):
                 first, end = chunk * CHUNK, (chunk + 1) * CHUNK
                 segment = holding(n, at, first)
                 if segment >= 0 and end <= span(n, at, segment)[1]:
-                    for column in range(0, n.columns, lanes):
-                        total = add_entries(n, at, (zero(0), zero(0)), segment, first, end, column)
-                        store(at, chunk, column, n.columns - column, _rounded(total))
+                    for edge in range(0, n.columns, _PANEL * lanes):
+                        columns = range(edge, min(edge + _PANEL * lanes, n.columns), lanes)
+                        add_entries(n, at, panel, True, segment, first, end, columns)
+                        for k in range(len(columns)):
+                            column = _column(n, columns, k)
+                            store(
+                                at, chunk, column, n.columns - column, _rounded(_get_sum(panel, k, zero(0)))
+                            )
 
     return body
 
 
-@RowKernel
+@_pooling
 def pool(operands: Operands) -> Body:
     segments, add_entries = Segments(operands), _adder(operands)
     target, count_of = operands.integer("targets"), operands.number("counts")
@@ -146,22 +200,33 @@ def pool(operands: Operands) -> Body:
     span, found, lanes = segments.span, segments.count, operands.lanes
     chunked, averaged = "chunks" in operands, "counts" in operands
 
+    @inline
+    def add_segment(n: Sizes, at: Any, panel: int, segment: int, columns: range) -> None:
+        first, end = span(n, at, segment)
+        first_chunk, end_chunk = (first + CHUNK - 1) // CHUNK, end // CHUNK
+        has_chunks = chunked and first_chunk < end_chunk
+        add_entries(n, at, panel, True, segment, first, first_chunk * CHUNK if has_chunks else end, columns)
+        if has_chunks:
+            for chunk in range(first_chunk, end_chunk):
+                for k in range(len(columns)):
+                    column = _column(n, columns, k)
+                    term = load_chunk(at, chunk, column, n.columns - column)
+                    _set_sum(panel, k, _add(_get_sum(panel, k, term), term))
+            add_entries(n, at, panel, False, segment, end_chunk * CHUNK, end, columns)
+
     def body(n: Sizes, at: Any, start: int, stop: int) -> None:
+        panel = _new_panel(zero(0))
         for segment in range(start * found(n, at) // n.items, stop * found(n, at) // n.items):
-            first, end = span(n, at, segment)
-            first_chunk, end_chunk = (first + CHUNK - 1) // CHUNK, end // CHUNK
-            for column in range(0, n.columns, lanes):
-                left, total, rest = n.columns - column, (zero(0), zero(0)), first
-                if chunked and first_chunk < end_chunk:
-                    total = add_entries(n, at, total, segment, first, first_chunk * CHUNK, column)
-                    for chunk in range(first_chunk, end_chunk):
-                        total = _add(total, load_chunk(at, chunk, column, left))
-                    rest = end_chunk * CHUNK
-                x = _rounded(add_entries(n, at, total, segment, rest, end, column))
-                if averaged:
-                    count = count_of(at, segment)
-                    x = select(count > 0, x / count, x)
-                store(at, target(at, segment), column, left, x)
+            for edge in range(0, n.columns, _PANEL * lanes):
+                columns = range(edge, min(edge + _PANEL * lanes, n.columns), lanes)
+                add_segment(n, at, panel, segment, columns)
+                for k in range(len(columns)):
+                    column = _column(n, columns, k)
+                    x = _rounded(_get_sum(panel, k, zero(0)))
+                    if averaged:
+                        count = count_of(at, segment)
+                        x = select(count > 0, x / count, x)
+                    store(at, target(at, segment), column, n.columns - column, x)
 
     return body
 

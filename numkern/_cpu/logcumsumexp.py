@@ -13,7 +13,17 @@ from math import inf, nan
 
 from .compiler import inline
 from .logsumexp import is_dropped, merge
-from .simd import Vector, any_lane, at_least, at_most, exp_nonpositive, full_like, log1p_moderate, magnitude, select
+from .simd import (
+    Vector,
+    any_lane,
+    at_least,
+    at_most,
+    exp_nonpositive,
+    full_like,
+    log1p_moderate,
+    magnitude,
+    select,
+)
 from .tiles import Entries, Group, Kernel, entrywise, fetch_ahead, fetch_all, load, scan, store
 from .tiles.prefixes import latest, previous, running_peak, running_recurrence, running_sum, scaled
 from .weighted_logsumexp import gap

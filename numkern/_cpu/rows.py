@@ -15,19 +15,20 @@ from llvmlite import ir
 from numba.core import cgutils
 
 from .._row_work import RowOperand, RowWork, Sizes
-from .._work import Launcher
+from .._work import Launcher, ceil_div
 from . import parallel
 from .compiler import inline, routine
 from .native import WORD, Table, array_data
 from .simd import Vector
 from .simd.formats import read_as, write_as
-from .simd.memory import CACHE_LINE, load_first, prefetch_line, read, read_word, store_first, write
-from .simd.target import lanes
+from .simd.memory import CACHE_LINE, load_first, on_stack, prefetch_line, read, read_word, store_first, write
+from .simd.target import VECTOR_BYTES
 from .simd.tracing import traced
 from .simd.values import INT64, Word, branch, call_llvm, zeros
 
 Body = Callable[[Sizes, Any, int, int], None]
 Reader = Callable[..., Any]
+_STEP_BYTES = 96  # finding a row costs as much as reading this much of it
 _SIZES = len(Sizes._fields)
 
 
@@ -38,11 +39,13 @@ class Form(NamedTuple):
     rank: int
     adjacent: bool  # whether a row's numbers are
     constant: bool  # whether a row repeats one number
+    packed: bool  # whether it is single numbers, side by side
 
     @classmethod
     def of(cls, operand: RowOperand) -> Form:
-        stride = operand.column_stride
-        return cls(operand.dtype, len(operand.strides), stride == operand.dtype.itemsize, stride == 0)
+        stride, size = operand.column_stride, operand.dtype.itemsize
+        packed = not operand.has_columns and operand.strides == (size,)
+        return cls(operand.dtype, len(operand.strides), stride == size, stride == 0, packed)
 
 
 def _item_address(view: tuple[Word, ...], item: Word) -> Word:
@@ -54,10 +57,17 @@ def _item_address(view: tuple[Word, ...], item: Word) -> Word:
     return address + item * strides[-1]
 
 
+def _packed_address(first: Word, item: Word, dtype: np.dtype) -> Word:
+    """By indexing a pointer, because LLVM vectorises no loop over addresses that are sums of integers."""
+    builder = item.builder
+    numbers = builder.inttoptr(first.llvm, ir.IntType(8 * dtype.itemsize).as_pointer())
+    return Word(builder, builder.ptrtoint(builder.gep(numbers, [item.llvm], inbounds=True), INT64))
+
+
 def _stage(builder: ir.IRBuilder, dtype: np.dtype, count: int) -> Word:
     """Zeroed room on the stack, for numbers that cannot move as one vector."""
     room = ir.VectorType(ir.IntType(8 * dtype.itemsize), count)
-    address = Word(builder, builder.ptrtoint(cgutils.alloca_once(builder, room), INT64))
+    address = on_stack(builder, room)
     write(address, room(None))
     return address
 
@@ -71,15 +81,18 @@ def _move(source: Word, source_stride: Any, target: Word, target_stride: Any, co
 class Operands:
     compiled = staticmethod(inline)
 
-    def __init__(self, precision: np.dtype, forms: tuple[tuple[str, Form], ...]) -> None:
-        self.precision, self.lanes, self._forms = precision, lanes(precision), dict(forms)
+    def __init__(self, precision: np.dtype, lanes: int, forms: tuple[tuple[str, Form], ...]) -> None:
+        self.precision, self.lanes, self._forms = precision, lanes, dict(forms)
+
+    def _zeros(self, anchor: Word) -> Vector:
+        return zeros(anchor.builder, self.precision).pick([0] * self.lanes)
 
     def __contains__(self, name: str) -> bool:
         return name in self._forms
 
     def _address(self, name: str, at: Any, item: Word, column: Word | None = None) -> Word:
         form, view = self._forms[name], at[list(self._forms).index(name)]
-        address = _item_address(view, item)
+        address = _packed_address(view[0], item, form.dtype) if form.packed else _item_address(view, item)
         return (
             address
             if column is None
@@ -122,7 +135,7 @@ class Operands:
 
         def get(at: Any, item: Word) -> Vector:
             if name not in self:
-                return zeros(item.builder, self.precision).like(1)
+                return self._zeros(item).like(1)
             number = read_as(self._address(name, at, item), 1, self._forms[name].dtype, self.precision)
             return number.pick([0] * self.lanes)
 
@@ -135,19 +148,22 @@ class Operands:
 
     def zero(self) -> Reader:
         """`(any integer)`."""
-        return traced(lambda anchor: zeros(anchor.builder, self.precision))
+        return traced(lambda anchor: self._zeros(anchor))
 
     def load(self, name: str) -> Reader:
         """`(at, item, column, left)`: a vector of the `left` numbers from `column` on. The default is 0."""
 
         def get(at: Any, item: Word, column: Word, left: Word) -> Any:
             if name not in self:
-                return zeros(item.builder, self.precision)
-            (dtype, _, adjacent, constant), address = self._forms[name], self._address(name, at, item, column)
+                return self._zeros(item)
+            (dtype, _, adjacent, constant, _), address = (
+                self._forms[name],
+                self._address(name, at, item, column),
+            )
             if constant:
                 return read_as(address, 1, dtype, self.precision).pick([0] * self.lanes)
             if adjacent and dtype == self.precision:
-                return load_first(address, left, zeros(item.builder, self.precision))
+                return load_first(address, left, self._zeros(item))
 
             def decode(source: Word) -> Vector:
                 return read_as(source, self.lanes, dtype, self.precision)
@@ -167,7 +183,7 @@ class Operands:
         def put(at: Any, item: Word, column: Word, left: Word, x: Vector) -> None:
             if name not in self:
                 return
-            (dtype, _, adjacent, _), address = self._forms[name], self._address(name, at, item, column)
+            (dtype, _, adjacent, *_), address = self._forms[name], self._address(name, at, item, column)
 
             def staged() -> None:
                 stage, stride = _stage(item.builder, dtype, self.lanes), at[list(self._forms).index(name)][1]
@@ -200,14 +216,19 @@ class Operands:
 
 
 class RowKernel:
-    """`write(operands)` gives the function `(n, at, start, stop)` that does some of the `n.items` items."""
+    """`write(operands)` gives the function `(n, at, start, stop)` that does some of the `n.items` items.
 
-    def __init__(self, write: Callable[[Operands], Body]) -> None:
-        self._write = write
+    Its vectors have whichever of `widths`, in bytes, covers a row with the least work.
+    """
+
+    def __init__(self, write: Callable[[Operands], Body], widths: tuple[int, ...] = (VECTOR_BYTES,)) -> None:
+        self._write, self._widths = write, widths
         self._task = functools.cache(self._compile)
 
-    def _compile(self, kernel: str, precision: np.dtype, forms: tuple[tuple[str, Form], ...]) -> int:
-        operands = Operands(precision, forms)
+    def _compile(
+        self, kernel: str, precision: np.dtype, lanes: int, forms: tuple[tuple[str, Form], ...]
+    ) -> int:
+        operands = Operands(precision, lanes, forms)
         body, open_job = inline(self._write(operands)), operands.opener()
 
         def rows(job: int, arrays: int, start: int, stop: int) -> int:
@@ -215,12 +236,13 @@ class RowKernel:
             body(n, at, start, stop)
             return 0
 
-        return routine(rows, kernel, precision, forms).address
+        return routine(rows, kernel, precision, lanes, forms).address
 
     def plan(self, work: RowWork) -> Launcher:
         sizes, forms = work.sizes, tuple((operand.name, Form.of(operand)) for operand in work.operands)
         job = Table([[*sizes, *(field for operand in work.operands for field in operand.fields)]])
-        threads = parallel.most_threads(
-            max(sizes.items, sizes.entries) * sizes.columns * work.precision.itemsize
-        )
-        return parallel.launcher(self._task(work.kernel, work.precision, forms), job, sizes.items, threads)
+        row_bytes = sizes.columns * work.precision.itemsize
+        width = min(self._widths, key=lambda each: ceil_div(row_bytes, each) * (each + _STEP_BYTES))
+        task = self._task(work.kernel, work.precision, width // work.precision.itemsize, forms)
+        threads = parallel.most_threads(max(sizes.items, sizes.entries) * row_bytes)
+        return parallel.launcher(task, job, sizes.items, threads)

@@ -54,7 +54,8 @@ def _operand(name: str, layout: Layout, rows_shape: Shape | None) -> RowOperand:
             extents.append(extent)
             strides.append(stride)
     column_stride = column_stride if columns > 1 else layout.dtype.itemsize
-    return RowOperand(name, layout.dtype, column_stride, tuple(strides or [0]), tuple(extents[:-1]))
+    steps = tuple(strides or [layout.dtype.itemsize])  # any stride serves one item, so take the usual one
+    return RowOperand(name, layout.dtype, column_stride, steps, tuple(extents[:-1]), rows_shape is not None)
 
 
 def _packed(result: RowResult) -> Layout:

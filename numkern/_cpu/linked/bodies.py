@@ -14,12 +14,11 @@ from llvmlite import ir
 from .. import kl_div, logcumsumexp, logsumexp, weighted_logsumexp
 from ..compiler import inline
 from ..simd import Vector, full_like, select
-from ..simd.memory import load_splat, write
+from ..simd.memory import load_splat, on_stack, write
 from ..simd.target import VECTOR_BYTES
 from ..simd.tracing import traced
 from ..tiles import Along, Entries, Group, accumulate, load, new_sum, store, total
 from ..tiles.groups import without_tail
-from ..tiles.strided import on_stack
 
 _SCAN_STEPS = 32  # vectors in each of a scan's buffers
 

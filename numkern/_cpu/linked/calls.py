@@ -13,12 +13,11 @@ from numba.core.imputils import impl_ret_borrowed
 from numba.extending import intrinsic
 from numba.np.numpy_support import as_dtype, from_dtype
 
-from ..compiler import Routine, _loaded, routine
+from ..compiler import Routine, routine
 from ..native import WORD, invoke
 from ..simd import select
-from ..simd.memory import read, write
+from ..simd.memory import on_stack, read, write
 from ..simd.values import FLOAT_TYPES, INT64, Word
-from ..tiles.strided import on_stack
 from .driver import OPERAND, drive
 from .sweeps import row_routine, sweep_routine
 
@@ -55,11 +54,7 @@ def extents(typing: Any, inputs: Any) -> Any:
 
 def _symbol(context: Any, builder: ir.IRBuilder, wanted: Routine) -> Word:
     """Link a routine into the function being compiled, and give its address there."""
-    compiled = next(
-        each
-        for each in _loaded.values()
-        if each.library.get_pointer_to_function(each.fndesc.llvm_cfunc_wrapper_name) == wanted.address
-    )
+    compiled = wanted.compiled
     name = compiled.fndesc.llvm_cfunc_wrapper_name
     context.add_linking_libs([compiled.library])
     signature = ir.FunctionType(INT64, [INT64] * len(compiled.signature.args))

@@ -28,6 +28,13 @@ def read_word(address: Word) -> Word:
     return Word(builder, builder.load(builder.inttoptr(address.llvm, INT64.as_pointer()), align=1))
 
 
+def on_stack(builder: ir.IRBuilder, llvm_type: ir.Type) -> Word:
+    """The address of room for one value. A loop gets the same room each time round."""
+    with builder.goto_entry_block():
+        room = builder.alloca(llvm_type)
+    return Word(builder, builder.ptrtoint(room, INT64))
+
+
 def first_lanes(count: Word, like: Vector) -> Mask:
     """True in the lanes under `count`, which must fit 32 bits."""
     builder, integers = count.builder, like.bits().llvm.type

@@ -34,7 +34,9 @@ def _prefix(
     width, reach = fields[0].lanes, 1
     while reach < width:
         picks = [(lane & -reach) - 1 if lane & reach else width + lane for lane in range(width)]
-        earlier = tuple(_pick(group, field, picks, number) for field, number in zip(fields, identity, strict=True))
+        earlier = tuple(
+            _pick(group, field, picks, number) for field, number in zip(fields, identity, strict=True)
+        )
         combined = combine(earlier, fields)
         if reach * fields[0].dtype.itemsize >= REGISTER_BYTES:  # whole registers then need no instruction
             kept = [lane if lane & reach else width + lane for lane in range(width)]
@@ -53,13 +55,17 @@ def latest(group: Group, x: Vector) -> Vector:
 @traced
 def previous(group: Group, x: Vector, carried: Vector) -> Vector:
     """`x` one entry earlier."""
-    result: Vector = _if_along(group, lambda: _pick(group, x, [x.lanes, *range(x.lanes - 1)], carried), carried)
+    result: Vector = _if_along(
+        group, lambda: _pick(group, x, [x.lanes, *range(x.lanes - 1)], carried), carried
+    )
     return result
 
 
 @traced
 def running_sum(group: Group, terms: Vector) -> Vector:
-    result: Vector = _if_along(group, lambda: _prefix(group, (terms,), (0,), lambda a, b: (a[0] + b[0],))[0], terms)
+    result: Vector = _if_along(
+        group, lambda: _prefix(group, (terms,), (0,), lambda a, b: (a[0] + b[0],))[0], terms
+    )
     return result
 
 
@@ -68,7 +74,9 @@ def running_peak(group: Group, x: Vector, carried: Vector, otherwise: Vector) ->
     """Along a slice, the largest of `carried` and the entries so far, ignoring NaN."""
 
     def along() -> Vector:
-        return _prefix(group, (at_least(carried, x),), (-float("inf"),), lambda a, b: (at_least(a[0], b[0]),))[0]
+        return _prefix(
+            group, (at_least(carried, x),), (-float("inf"),), lambda a, b: (at_least(a[0], b[0]),)
+        )[0]
 
     result: Vector = _if_along(group, along, otherwise)
     return result

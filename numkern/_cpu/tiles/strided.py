@@ -10,15 +10,8 @@ from llvmlite import ir
 
 from ..simd import Vector, select
 from ..simd.formats import read_as
-from ..simd.memory import first_lanes, load_first, load_last, store_first, store_last, write
+from ..simd.memory import first_lanes, load_first, load_last, on_stack, store_first, store_last, write
 from ..simd.values import INT32, INT64, Word, branch, call_llvm, llvm_suffix, splat
-
-
-def on_stack(builder: ir.IRBuilder, llvm_type: ir.Type) -> Word:
-    """The address of room for one value. A loop gets the same room each time round."""
-    with builder.goto_entry_block():
-        room = builder.alloca(llvm_type)
-    return Word(builder, builder.ptrtoint(room, INT64))
 
 
 def _pointers(address: Word, stride: Word, vector: ir.VectorType) -> ir.Value:
