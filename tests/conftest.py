@@ -2,6 +2,8 @@ import hypothesis
 import numpy as np
 import pytest
 
+from numkern._distributions import crossovers
+
 from .kit.devices import Cpu, Gpu
 from .kit.kinds import KINDS
 
@@ -29,6 +31,14 @@ def kind(request):
 @pytest.fixture(params=["float32", "float64"])
 def dtype(request):
     return np.dtype(request.param)
+
+
+@pytest.fixture(params=["kernels", "library"])
+def linear_algebra(request, monkeypatch):
+    """The Gaussians as they are, and as they treat large matrices."""
+    for name in dir(crossovers) if request.param == "library" else ():
+        if name.startswith("kernel_"):
+            monkeypatch.setattr(crossovers, name, lambda *sizes: False)
 
 
 @pytest.fixture

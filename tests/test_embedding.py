@@ -126,6 +126,15 @@ def test_ragged_bags(device, table, rng, mode, scaled):
     assert_close(linear.jvp(v), want.jvp(v), multiple=4)
 
 
+@pytest.mark.parametrize("columns", [1, 16, 17, 32, 65, 300, 1030, 2100])
+def test_bags_of_any_width(rng, columns):
+    (indices, offsets), table, g = ragged(rng), normal(rng, ROWS, columns), normal(rng, 8, columns)
+    linear = nk.linearize(nk.embedding_bag, indices, table, offsets, mode="sum")
+    want = reference.Bags(indices, table, offsets, mode="sum")
+    assert_close(linear.value, want.value())
+    assert_close(linear.vjp(g), want.gradients(g)[0])
+
+
 def test_weighted_bags_and_their_mixed_terms(device, table, rng):
     indices, factors = rng.integers(ROWS, size=(6, 5)), normal(rng, 6, 5)
     indices[1] = 2

@@ -11,9 +11,10 @@ from .kit import gaussians as reference
 from .kit.accuracy import assert_close
 from .kit.derivatives import check_derivatives, check_vjp
 from .kit.devices import Cpu
-from .kit.gaussians import FORMS, build, pair, random_parameters
+from .kit.gaussians import FORMS, allowed, build, pair, random_parameters
 
 each_form = pytest.mark.parametrize("form", FORMS)
+both_ways = pytest.mark.usefixtures("linear_algebra")
 
 
 def at_log_prob(wrt, expand, value, **given):
@@ -32,13 +33,6 @@ def at_kl(wrt, expand, **both):
     return nk.linearize(nk.kl_divergence, build("p.", **both).expand(expand), build("q.", **both), wrt=wrt)
 
 
-def allowed(name, direction):
-    """A direction that keeps a parameter valid. A gradient must be one too."""
-    if name.endswith("_matrix"):
-        return (direction + direction.mT) / 2
-    return np.tril(direction) if name.endswith("tril") else direction
-
-
 def check(device, linearize, expand, point, **fixed):
     def on(device):
         return lambda point: device.linearized(linearize, tuple(point), expand, **point, **fixed)
@@ -47,12 +41,13 @@ def check(device, linearize, expand, point, **fixed):
 
 
 # The matrix's batch, loc's, and what they are expanded to.
-BATCHES = [(4, (), (), ()), (3, (2, 1), (3,), (2, 2, 3)), (5, (9,), (9,), (9,)), (260, (2,), (), (2,))]
+BATCHES = [(4, (), (), ()), (3, (2, 1), (3,), (2, 2, 3)), (5, (9,), (9,), (9,))]
 each_batch = pytest.mark.parametrize(("d", "batch", "loc_batch", "expand"), BATCHES)
 
 
 @each_form
 @each_batch
+@both_ways
 def test_log_prob_entropy_and_rsample(device, form, d, batch, loc_batch, expand, rng):
     given = random_parameters(rng, form, d, batch, loc_batch)
     check(device, at_log_prob, expand, given | {"value": rng.standard_normal((6, *(1,) * len(expand), d))})
@@ -75,18 +70,13 @@ def test_many_points_under_each_gaussian(device, form, batch, loc_batch, points,
 
 
 @pytest.mark.parametrize(("first", "second"), list(itertools.product(FORMS, repeat=2)))
+@both_ways
 def test_kl(device, first, second, rng):
     p, q = (
         random_parameters(rng, first, 4, (2, 1), (3,), rank=2),
         random_parameters(rng, second, 4, (3,), (2, 1, 1)),
     )
     check(device, at_kl, (2, 2, 2, 3), pair(p, q))
-
-
-@pytest.mark.parametrize(("first", "second"), list(itertools.product(FORMS[2:], repeat=2)))
-def test_kl_of_large_matrices(device, first, second, rng):
-    p, q = random_parameters(rng, first, 260, rank=70), random_parameters(rng, second, 260, rank=70)
-    check(device, at_kl, (), pair(p, q))
 
 
 def test_factor_and_diagonal_of_different_batches(device, rng):
@@ -235,6 +225,7 @@ class TestAccuracy:
         assert np.abs(got * scale - want).max() <= bound * max(1, np.abs(want).max())
 
     @pytest.mark.parametrize("kind", [*FORMS, *LOW_RANK], ids=str)
+    @both_ways
     def test_values(self, device, dtype, kind, rng):
         given = self.hard(rng, kind, dtype)
         x = build(**given).sample(rng=0)

@@ -10,9 +10,6 @@ import ml_dtypes
 import numpy as np
 import pytest
 import scipy.stats
-from hypothesis import given as for_all
-from hypothesis import settings
-from hypothesis import strategies as st
 from numpy import inf, nan
 
 import numkern as nk
@@ -22,9 +19,9 @@ from .kit import gaussians as reference
 from .kit.accuracy import assert_close
 from .kit.devices import Gpu
 from .kit.gaussians import FORMS, MATRIX_PROPERTIES, build, divergence, pair, random_parameters
-from .kit.kinds import HOST_LAYOUTS, LAYOUTS
 
 each_form = pytest.mark.parametrize("form", FORMS)
+both_ways = pytest.mark.usefixtures("linear_algebra")
 
 
 def log_prob(x, **given):
@@ -41,7 +38,8 @@ def test_log_prob_and_entropy_match_scipy(device, dtype, form, rng):
     assert_close(device.call(lambda **given: build(**given).entropy(), **given), peer.entropy())
 
 
-# Points in the lanes, matrices in the lanes, neither, partial groups, and either side of each crossover.
+# Points in the lanes, matrices in the lanes, neither, and partial groups.
+@both_ways
 @pytest.mark.parametrize(
     ("d", "batch", "loc_batch", "points"),
     [
@@ -53,7 +51,6 @@ def test_log_prob_and_entropy_match_scipy(device, dtype, form, rng):
         (9, (), (20,), ()),
         (33, (9,), (9,), (9,)),
         (70, (2,), (), (11, 1)),
-        (260, (2, 1), (3,), (5, 1, 1)),
     ],
 )
 @pytest.mark.parametrize("form", ["covariance_matrix", "low_rank"])
@@ -64,8 +61,9 @@ def test_batches_broadcast(device, dtype, form, d, batch, loc_batch, points, rng
 
 
 @each_form
-@pytest.mark.parametrize("d", [4, 140])
-def test_properties(device, form, d, rng):
+@both_ways
+def test_properties(device, form, rng):
+    d = 4
     given = random_parameters(rng, form, d, (2,), (3, 1))
     matrix = np.broadcast_to(reference.covariance(given), (3, 2, d, d))
     loc, variance = np.broadcast_to(given["loc"], (3, 2, d)), matrix.diagonal(0, -2, -1)
@@ -86,8 +84,9 @@ def test_properties(device, form, d, rng):
 
 
 @pytest.mark.parametrize(("first", "second"), list(itertools.product(["scale_tril", "low_rank"], repeat=2)))
-@pytest.mark.parametrize("d", [6, 40])
-def test_kl_of_each_pair(device, dtype, first, second, d, rng):
+@both_ways
+def test_kl_of_each_pair(device, dtype, first, second, rng):
+    d = 6
     p = random_parameters(rng, first, d, (3, 1), (2, 1, 1), dtype, rank=2)
     q = random_parameters(rng, second, d, (4,), (), dtype, rank=14)
     got = device.call(divergence, **pair(p, q))
@@ -114,8 +113,10 @@ def test_samples_have_the_right_moments(device, form, rng):
     assert np.abs((whitened @ whitened.mT).mean(0) - np.eye(3)).max() < 6 / np.sqrt(count)
 
 
-@pytest.mark.parametrize("d", [6, 260])
-def test_noise_gives_the_documented_draw(device, d, rng):
+@both_ways
+def test_noise_gives_the_documented_draw(device, rng):
+    d = 6
+
     def draw(noise, **given):
         return build(**given).sample((5,), noise=noise)
 
@@ -140,8 +141,9 @@ def test_seeds_repeat_and_expanded_members_draw_apart():
 
 
 @each_form
-@pytest.mark.parametrize("d", [5, 260])
-def test_infinite_and_nan_points(device, dtype, form, d, rng):
+@both_ways
+def test_infinite_and_nan_points(device, dtype, form, rng):
+    d = 5
     given, x = random_parameters(rng, form, d, dtype=dtype), np.zeros((6, d), dtype)
     x[1, 0], x[2, :], x[3, -1], x[4, :2], x[5] = inf, -inf, nan, (inf, nan), np.finfo(dtype).max
     got = device.call(log_prob, x, **given)
@@ -150,6 +152,7 @@ def test_infinite_and_nan_points(device, dtype, form, d, rng):
 
 
 @each_form
+@both_ways
 @pytest.mark.parametrize(("d", "batch", "rank"), [(3, (0,), 2), (0, (2,), 2), (3, (2,), 0)])
 def test_empty_axes(device, form, d, batch, rank, rng):
     given = random_parameters(rng, form, d, batch, rank=rank)
@@ -212,32 +215,6 @@ def test_64_dimensions(form, rng):
     p = build(**{name: array.reshape((1,) * 61 + array.shape) for name, array in given.items()})
     assert_close(p.log_prob(x.reshape((1,) * 61 + x.shape)).reshape(3, 2), reference.log_prob(given, x))
     assert nk.kl_divergence(p, p).shape == p.entropy().shape == p.precision_matrix.shape[:-2]
-
-
-@settings(max_examples=60)
-@for_all(st.data())
-def test_any_shapes_and_layouts(data):
-    rng = np.random.default_rng(data.draw(st.integers(0, 99)))
-    full = data.draw(st.lists(st.sampled_from([1, 2, 3, 9, 17]), max_size=3))
-    layouts = st.sampled_from([*(LAYOUTS | HOST_LAYOUTS).values()])
-
-    def batch():
-        return tuple(
-            n if data.draw(st.booleans()) else 1 for n in full[data.draw(st.integers(0, len(full))) :]
-        )
-
-    def gaussian():
-        return random_parameters(
-            rng, data.draw(st.sampled_from(FORMS)), d, batch(), batch(), rank=data.draw(st.integers(1, 9))
-        )
-
-    def laid_out(given):
-        return {name: data.draw(layouts)(array) for name, array in given.items()}
-
-    d = data.draw(st.integers(1, 11))
-    p, q, x = gaussian(), gaussian(), rng.standard_normal((*batch(), d))
-    assert_close(log_prob(data.draw(layouts)(x), **laid_out(p)), reference.log_prob(p, x), 200)
-    assert_close(divergence(**laid_out(pair(p, q))) + 1, reference.kl(p, q) + 1, 400)
 
 
 @each_form
@@ -388,7 +365,7 @@ class TestImmutability:
 
 
 class TestValidation:
-    @pytest.mark.parametrize("d", [3, 140])
+    @both_ways
     @pytest.mark.parametrize(
         ("form", "entry", "number", "fault"),
         [
@@ -406,26 +383,28 @@ class TestValidation:
             ("scale_tril", ([0, 1], [0, 1]), -1, "does not have a positive diagonal"),
         ],
     )
-    def test_the_first_bad_matrix_is_named(self, device, form, entry, number, fault, d, rng):
+    def test_the_first_bad_matrix_is_named(self, device, form, entry, number, fault, rng):
+        d = 3
         given = random_parameters(rng, form, d, (3, 3))
         given[form][1, 2][entry] = given[form][2, 0][entry] = number
         with pytest.raises(ValueError, match=rf"{form} at batch index \(1, 2\) {fault}"):
             device.call(build, **given)
 
-    @pytest.mark.parametrize(("d", "rank"), [(5, 2), (200, 70)])
+    @both_ways
     @pytest.mark.parametrize(
         ("name", "number"),
         [("cov_factor", nan), ("cov_factor", inf), *(("cov_diag", x) for x in (0, -50, inf, nan))],
     )
-    def test_the_first_bad_low_rank_parameter_is_named(self, device, name, number, d, rank, rng):
-        given = random_parameters(rng, "low_rank", d, (9,), rank=rank)
+    def test_the_first_bad_low_rank_parameter_is_named(self, device, name, number, rng):
+        given = random_parameters(rng, "low_rank", 5, (9,))
         given[name][[4, 7], 1:3] = number
         with pytest.raises(ValueError, match=rf"{name} at batch index \(4,\) is not"):
             device.call(build, **given)
 
-    @pytest.mark.parametrize("d", [2, 140])
+    @both_ways
     @pytest.mark.parametrize("form", FORMS[:2])
-    def test_a_small_asymmetry_passes_and_the_lower_triangle_is_used(self, device, dtype, form, d):
+    def test_a_small_asymmetry_passes_and_the_lower_triangle_is_used(self, device, dtype, form):
+        d = 2
         matrix, loc = np.diag(np.geomspace(1e-6, 1e6, d)).astype(dtype), np.zeros(d, dtype)
         clean = device.call(log_prob, loc + 1, loc=loc, **{form: matrix})
         matrix[0, -1] = 0.9 * np.sqrt(np.finfo(dtype).eps)

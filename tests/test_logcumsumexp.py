@@ -69,6 +69,15 @@ def test_every_prefix_is_accurate(device, pattern, shape, axis, dtype, rng):
     assert_scan_accurate(device.call(nk.logcumsumexp, x, axis), x, axis)
 
 
+@pytest.mark.parametrize("axis", [0, 1])
+def test_entries_that_pass_an_early_peak_by_any_amount(axis, dtype, rng):
+    first, rise = (each.ravel() for each in np.meshgrid(np.linspace(-9, 1, 41), np.geomspace(0.1, 14, 25)))
+    x = first[:, None] + (np.arange(400) >= 40) * rise[:, None] - rng.uniform(0, 0.01, (len(first), 400))
+    x[:, 1:40] = -60
+    x = np.ascontiguousarray(x if axis else x.T, dtype)
+    assert_scan_accurate(nk.logcumsumexp(x, axis), x, axis)
+
+
 @pytest.mark.parametrize("pattern", ["near zero", "slow rise", "equal"])
 def test_millions_of_float32_terms(pattern, rng):
     x = PATTERNS[pattern](rng, 3_000_000).astype("f4")

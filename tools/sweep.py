@@ -60,15 +60,28 @@ def nanoseconds(name: str, flat: dict[str, np.ndarray], length: int, axis: int) 
     case, slices = CASES[name], max(ELEMENTS // length, 1)
     shape = (slices, length) if axis else (length, slices)
     arrays = {argument: x[: slices * length].reshape(shape) for argument, x in flat.items()}
-    return best_seconds(functools.partial(case.op, **arrays, axis=axis, **case.options)) / (slices * length) * 1e9
+    return (
+        best_seconds(functools.partial(case.op, **arrays, axis=axis, **case.options))
+        / (slices * length)
+        * 1e9
+    )
 
 
 def main(picture: str = "sweep.png", *names: str) -> None:
     names, dtypes = names or OPS, ("float32", "float64")
     figure, panels = plt.subplots(
-        len(names), 2, figsize=(9, 1.6 * len(names) + 1), sharex=True, sharey=True, squeeze=False, layout="constrained"
+        len(names),
+        2,
+        figsize=(9, 1.6 * len(names) + 1),
+        sharex=True,
+        sharey=True,
+        squeeze=False,
+        layout="constrained",
     )
-    print(f"{'ns for each element, by slice length':40}", *(f"{n:5.2g}" if n > 9999 else f"{n:5}" for n in LENGTHS))
+    print(
+        f"{'ns for each element, by slice length':40}",
+        *(f"{n:5.2g}" if n > 9999 else f"{n:5}" for n in LENGTHS),
+    )
     for panel, (name, dtype) in zip(panels.flat, itertools.product(names, dtypes), strict=True):
         for axis, values in CURVES:
             flat, label = numbers(name, dtype, values), f"axis {axis}, {values}"

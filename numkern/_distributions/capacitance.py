@@ -11,9 +11,8 @@ from .._dispatch.axes import common_shape
 from .._dispatch.devices import Device
 from .._dispatch.dtypes import FLOAT64
 from .._dispatch.matrices import MatrixFunction
-from . import triangular
+from . import crossovers, triangular
 from .batches import Array, apply, diagonal, row_sums, sum_of_logs, transposed, wide
-from .crossovers import kernel_takes_factor
 from .factor import all_finite, density_at
 
 _capacitance = MatrixFunction("low_rank.capacitance", "(d,r),(d)->(r,r),()", FLOAT64)
@@ -40,21 +39,18 @@ class Capacitance:
 
     def __init__(self, device: Device, factor: Array, noise: Array) -> None:
         self._device, self._factor, self._noise = device, factor, noise
-        self._batch = common_shape(factor.shape[:-2], noise.shape[:-1])
+        (d, rank), matrices = factor.shape[-2:], math.prod(common_shape(factor.shape[:-2], noise.shape[:-1]))
+        self._kernel_squares = crossovers.kernel_squares_factor(device, d, rank, matrices)
+        self._kernel_applies = crossovers.kernel_applies_factor(device, d, rank)
         limits = _MOST_SINGLE_TRACE, math.inf
         if factor.dtype == FLOAT64:
-            limits = _MOST_DOUBLE_TRACE, _MOST_LOSS_PER_DIMENSION * factor.shape[-2]
+            limits = _MOST_DOUBLE_TRACE, _MOST_LOSS_PER_DIMENSION * d
         # `_root` is the inverse of K's Cholesky factor.
-        if self._suits_kernel():
+        if self._kernel_squares:
             self._root, self.half_logdet = _capacitance(device, factor, noise, constants=limits)
         else:
             self._root, self.half_logdet = self._by_library(*limits)
         self.trusted = all_finite(device, self.half_logdet)
-
-    def _suits_kernel(self, *points: Array) -> bool:
-        items = math.prod(common_shape(self._batch, *(each.shape[:-1] for each in points)))
-        d, rank = self._factor.shape[-2:]
-        return kernel_takes_factor(self._device, d, rank, items)
 
     def _by_library(self, most_trace: float, most_loss: float) -> tuple[Array, Array]:
         scaled = self._factor / np.sqrt(wide(self._noise))[..., None]
@@ -87,7 +83,7 @@ class Capacitance:
         return gap - apply(self._wide_factor, latent), latent
 
     def density(self, x: Array, loc: Array, half_logdet: Array, shift: float) -> Array:
-        if self._suits_kernel(x, loc):
+        if self._kernel_applies:
             operands = self._factor, self._noise, self._root, x, loc, half_logdet
             return _log_density(self._device, *operands, constants=(shift,))
         gap = wide(x) - loc
@@ -97,7 +93,7 @@ class Capacitance:
 
     def solve(self, x: Array, loc: Array) -> tuple[Array, Array]:
         """`u = P @ (x - loc)`, and `W.T @ u`."""
-        if self._suits_kernel(x, loc):
+        if self._kernel_applies:
             solved, latent = _solve(self._device, self._factor, self._noise, self._root, x, loc)
             return solved, latent
         residuals, latent = self._residuals(wide(x) - loc)
@@ -105,7 +101,7 @@ class Capacitance:
 
     @cached_property
     def precision_diagonal(self) -> Array:
-        if self._suits_kernel():
+        if self._kernel_squares:
             return _precision_diagonal(self._device, self._factor, self._noise, self._root)
         loadings = self._loadings()
         return 1 / wide(self._noise) - row_sums(loadings, loadings)

@@ -7,25 +7,32 @@ from __future__ import annotations
 
 from .._dispatch.devices import CPU, Device
 
-_FULL_LANES = 4  # items from which most of the lanes are busy
+_FULL_LANES = 8  # matrices
 _GPU_SIDE, _GPU_FACTOR_ENTRIES = 32, 512
 
 
 def kernel_factorises(device: Device, d: int, matrices: int) -> bool:
     if device is not CPU:
         return d <= _GPU_SIDE
-    return d <= (128 if matrices >= _FULL_LANES else 48)
+    return d <= (160 if matrices >= _FULL_LANES else 64)
 
 
 def kernel_solves(device: Device, d: int) -> bool:
-    return d <= (256 if device is CPU else _GPU_SIDE)
+    """On the CPU it is ahead at every size measured, but BLAS keeps a huge matrix in cache by blocks."""
+    return d <= (2048 if device is CPU else _GPU_SIDE)
 
 
-def kernel_takes_factor(device: Device, d: int, rank: int, items: int) -> bool:
-    """For a low-rank factor, and `items` matrices or points."""
+def kernel_squares_factor(device: Device, d: int, rank: int, matrices: int) -> bool:
+    """For the work of `d * rank**2` on each low-rank factor."""
     if device is not CPU:
         return d * rank <= _GPU_FACTOR_ENTRIES
-    return d * rank <= (50_000 if items >= _FULL_LANES else 10_000) and rank <= 64
+    in_lanes = matrices >= _FULL_LANES and d * rank <= 60_000 and rank <= 64
+    return in_lanes or rank <= 16 or d * rank**2 <= 500_000
+
+
+def kernel_applies_factor(device: Device, d: int, rank: int) -> bool:
+    """For the work of `d * rank` on each point."""
+    return rank <= 128 if device is CPU else d * rank <= _GPU_FACTOR_ENTRIES
 
 
 def points_per_chunk(device: Device, d: int, points: int) -> int:

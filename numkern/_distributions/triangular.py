@@ -9,6 +9,7 @@ import numpy as np
 
 from .._dispatch.devices import Device
 from .._dispatch.matrices import MatrixFunction
+from . import crossovers
 from .batches import (
     Array,
     apply,
@@ -20,7 +21,6 @@ from .batches import (
     sum_of_logs,
     transposed,
 )
-from .crossovers import kernel_factorises, kernel_solves
 from .factor import density_at
 
 _cholesky = MatrixFunction("dense.cholesky", "(d,d)->(d,d),()")
@@ -33,7 +33,7 @@ _colour = MatrixFunction("dense.colour", "(d,d),(d),(d)->(d)")
 
 
 def _is_small(device: Device, matrices: Array) -> bool:
-    return kernel_factorises(device, matrices.shape[-1], math.prod(matrices.shape[:-2]))
+    return crossovers.kernel_factorises(device, matrices.shape[-1], math.prod(matrices.shape[:-2]))
 
 
 def _log_diagonal(tril: Array, valid: Array) -> Array:
@@ -67,14 +67,14 @@ def half_logdet_of(device: Device, tril: Array) -> Array:
 
 def whiten(device: Device, tril: Array, x: Array, loc: Array) -> Array:
     """`inv(tril) @ (x - loc)`."""
-    if kernel_solves(device, tril.shape[-1]):
+    if crossovers.kernel_solves(device, tril.shape[-1]):
         return _whiten(device, tril, x, loc)
     return per_matrix(device.solve_triangular, tril, x - loc)
 
 
 def solve(device: Device, tril: Array, x: Array, loc: Array) -> Array:
     """`inv(tril @ tril.T) @ (x - loc)`."""
-    if kernel_solves(device, tril.shape[-1]):
+    if crossovers.kernel_solves(device, tril.shape[-1]):
         return _solve(device, tril, x, loc)
     backward = functools.partial(device.solve_triangular, transposed=True)
     return per_matrix(backward, tril, whiten(device, tril, x, loc))
@@ -86,7 +86,7 @@ def inverse(device: Device, tril: Array) -> Array:
 
 
 def log_density(device: Device, tril: Array, x: Array, loc: Array, half_logdet: Array, shift: float) -> Array:
-    if kernel_solves(device, tril.shape[-1]):
+    if crossovers.kernel_solves(device, tril.shape[-1]):
         return _log_density(device, tril, x, loc, half_logdet, constants=(shift,))
     z = whiten(device, tril, x, loc)
     return density_at(row_sums(z, z), x - loc, half_logdet + shift)
@@ -110,6 +110,6 @@ def moments(device: Device, tril: Array, x: Array, loc: Array, g: Array, chunk: 
 
 
 def colour(device: Device, tril: Array, draws: Array, loc: Array) -> Array:
-    if kernel_solves(device, tril.shape[-1]):
+    if crossovers.kernel_solves(device, tril.shape[-1]):
         return _colour(device, tril, draws, loc)
     return loc + apply(tril, draws)

@@ -34,6 +34,17 @@ def pair(p, q):
     return {f"{side}.{name}": array for side, given in (("p", p), ("q", q)) for name, array in given.items()}
 
 
+def sides(both):
+    return [{name[2:]: x for name, x in both.items() if name.startswith(side)} for side in "pq"]
+
+
+def allowed(name, direction):
+    """A direction that keeps a parameter valid. A gradient must be one too."""
+    if name.endswith("_matrix"):
+        return (direction + direction.mT) / 2
+    return np.tril(direction) if name.endswith("tril") else direction
+
+
 def divergence(**both):
     return nk.kl_divergence(build("p.", **both), build("q.", **both))
 
@@ -88,7 +99,7 @@ def exact_log_prob(x, **given):
 
 
 def exact_kl(**both):
-    p, q = ({name[2:]: x for name, x in both.items() if name.startswith(side)} for side in "pq")
+    p, q = sides(both)
     ratio = exact_covariance(q) ** -1 * exact_covariance(p)
     terms = sum(ratio[k, k] - 1 for k in range(ratio.rows)) - mpmath.log(mpmath.det(ratio))
     return terms / 2 + exact_log_prob(q["loc"], **q) - exact_log_prob(p["loc"], **q)
