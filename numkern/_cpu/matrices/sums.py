@@ -68,7 +68,7 @@ def add_outer_products(rows: View, weights: View, count: Any, matrix: View) -> N
     It goes a register's lanes at a time, which leaves room for a tile of sums that share their loads.
     """
     parts, size = ENTRY_BYTES // REGISTER_BYTES, matrix.shape[0]
-    for part in each(size.like(parts)):
+    for part in each(size.like(parts if matrix.form.shared is None else 1)):  # or the lanes are all one item
         some_rows, some_weights, sums = (view.part(part, parts) for view in (rows, weights, matrix))
         for block in each(divmod(size + (ROWS - 1), ROWS)[0]):
             corner = block * ROWS
