@@ -6,7 +6,6 @@ import contextlib
 import functools
 import platform
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
@@ -15,11 +14,11 @@ import numpy as np
 import scipy.special
 import scipy.stats
 import torch
+from pages import fill, grid
 
 import numkern as nk
 from numkern._check.cases import CASES
 
-PAGE, MARK = Path(__file__).parents[1] / "docs/accuracy.rst", ".. measured\n"
 LIBRARIES = {"numkern": nk, "SciPy": scipy, "PyTorch": torch, "JAX": jax}
 SHAPE = 8, 500
 
@@ -193,10 +192,7 @@ def table(dtype: str) -> str:
     cells += [
         [row.result, row.input, *(error(row, name, dtype) for name in LIBRARIES)] for row in rows(dtype)
     ]
-    rule = ["=" * max(map(len, column)) for column in zip(*cells, strict=True)]
-    lines = [rule, cells[0], rule, *cells[1:], rule]
-    text = (" ".join(map(str.ljust, line, map(len, rule))).rstrip() for line in lines)
-    return "\n".join([dtype, "-" * len(dtype), "", *text, ""])
+    return "\n".join([dtype, "-" * len(dtype), "", grid(cells)])
 
 
 def main() -> None:
@@ -204,7 +200,7 @@ def main() -> None:
     jax.config.update("jax_enable_x64", True)
     versions = ", ".join(f"{name} {module.__version__}" for name, module in LIBRARIES.items())
     measured = [f"Measured on {platform.machine()} with {versions}.\n", table("float32"), table("float64")]
-    PAGE.write_text("\n".join([PAGE.read_text().partition(MARK)[0] + MARK, *measured]))
+    fill("accuracy.rst", "measured", *measured)
 
 
 if __name__ == "__main__":

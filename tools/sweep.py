@@ -44,7 +44,7 @@ def best_seconds(call: Callable[[], object]) -> float:
 
 
 def numbers(name: str, dtype: str, values: str) -> dict[str, np.ndarray]:
-    """Flat arrays to cut every shape from. Spread ones reach far under exp's range; masked ones are half dropped."""
+    """Flat arrays to cut every shape from. Spread ones pass exp's range, and masked ones are half dropped."""
     rng, count = np.random.default_rng(0), max(LENGTHS)
     arrays = {}
     for argument in CASES[name].arrays:
