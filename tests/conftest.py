@@ -1,3 +1,5 @@
+import gc
+
 import hypothesis
 import numpy as np
 import pytest
@@ -6,6 +8,9 @@ from numkern._distributions import crossovers
 
 from .kit.devices import Cpu, Gpu
 from .kit.kinds import KINDS
+
+# Compiling makes many objects, and looking for cycles among them so often would take a tenth of the run.
+gc.set_threshold(200_000)
 
 # Seeded, and with no deadline because an example may compile.
 hypothesis.settings.register_profile(

@@ -12,7 +12,12 @@ from .kit.processes import run_script
 FILES = sorted(Path(__file__).with_name("checked").glob("test_*.py"))
 
 
-@pytest.mark.parametrize("file", FILES, ids=lambda file: file.stem)
+# The property tests compile every kernel again, with checks. `make test-properties` and CI run them.
+@pytest.mark.parametrize(
+    "file",
+    [pytest.param(file, marks=() if file.stem == "test_watch" else pytest.mark.slow) for file in FILES],
+    ids=lambda file: file.stem,
+)
 def test_with_bounds_checks(file):
     command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", file]
     environment = os.environ | {"NUMBA_BOUNDSCHECK": "1"}

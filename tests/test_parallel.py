@@ -122,7 +122,7 @@ def test_a_stalled_region_is_followed_by_serial_calls(monkeypatch):
     monkeypatch.setattr(parallel, "perf_counter", lambda: now[0])
     monkeypatch.setattr(parallel, "_busy_until", 0.0)
     launch = parallel._launcher(
-        (Routine(0, run), "serial"), (Routine(0, run), "threaded"), Table([[0]]), 2, 2
+        (Routine(0, run, None), "serial"), (Routine(0, run, None), "threaded"), Table([[0]]), 2, 2
     )
     for pause in (0, 0, 0, 0.01, 1):
         now[0] += pause

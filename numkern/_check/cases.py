@@ -52,7 +52,7 @@ def _bag(mode: str, **arrays: Build) -> Case:
     }
     options = {"mode": mode, "padding_idx": 0}
     indexing: dict[str, Build] = {"indices": _indices, "offsets": _offsets}
-    tables = (70, 12), (50, 7), (50, 30), (40, 301)  # each width of the CPU's vectors
+    tables = (70, 12), (40, 301)
     return Case(
         f"embedding_bag {mode}",
         nk.embedding_bag,
@@ -100,7 +100,7 @@ CASES = {
             {"padding_idx": 0, "scale_grad_by_freq": True},
             {"torch": lambda torch, axis, table, indices: torch.nn.functional.embedding(indices, table, 0)},
             {"indices": _indices},
-            ((2400, 12), (2400, 7), (2400, 30), (40, 301)),  # long runs are shared
+            ((2400, 12), (40, 301)),  # the first has a run that is long enough to share
         ),
         _bag("sum", per_sample_weights=_sample_weights),
         _bag("max"),

@@ -27,7 +27,8 @@ _LAYOUTS: tuple[tuple[Shape, int], ...] = (
     ((100_000, 3), 0),  # too few slices to fill the lanes
 )
 _THREADED_NUMBERS = 2**20
-_LONG_TABLE = 4096, 64  # its lookups are enough to be summed in chunks
+# Few lookups and enough to be summed in chunks, at each width of vector.
+_TABLES = tuple(itertools.product((70, 4096), (7, 12, 30, 64)))
 
 
 def _long_bags(rng: np.random.Generator, shape: Shape) -> np.ndarray:
@@ -50,8 +51,8 @@ def _cases() -> Iterator[Case]:
 def _layouts(case: Case) -> list[tuple[Shape, int]]:
     if not case.shapes:
         return list(_LAYOUTS)
-    large = _LONG_TABLE if "indices" in case.fixed else case.timed_shape(_THREADED_NUMBERS)
-    return [(shape, 1) for shape in (*case.shapes, large)]
+    shapes = _TABLES if "indices" in case.fixed else (*case.shapes, case.timed_shape(_THREADED_NUMBERS))
+    return [(shape, 1) for shape in shapes]
 
 
 def _exercise(case: Case, dtype: np.dtype) -> None:

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from ..kit.accuracy import eps
 
-# Most of an example's time goes on compiling a variant of a kernel, so `make test` affords few, and
+# Most of an example's time goes on compiling a variant of a kernel, so CI affords few, and
 # shrinking a failure would take many minutes.
 examples = hypothesis.settings(
     max_examples=int(os.environ.get("NUMKERN_EXAMPLES", "6")), phases=[hypothesis.Phase.generate]
