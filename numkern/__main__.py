@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import sys
 
+from ._check.cases import UnknownOpError
 from ._check.info import info
 from ._check.run import check
 from ._check.warm import warm
@@ -41,7 +42,7 @@ def main(arguments: list[str] | None = None) -> int:
     ops = tuple(options.ops)
     try:
         succeeded = warm(ops) if options.command == "warm" else check(ops, timing=not options.no_timing)
-    except LookupError as error:
+    except UnknownOpError as error:
         parser.error(str(error))
     return 0 if succeeded else 1
 

@@ -383,3 +383,27 @@ def test_an_untraced_gaussian_is_like_the_plain_one(form):
             np.testing.assert_array_equal(getattr(restored, name), want)
     with pytest.raises(AttributeError, match="immutable"):
         ours.loc = 0
+
+
+def test_asymmetric_mixed_terms_raise():
+    def pooled(table, weights):
+        options = {"mode": "sum", "per_sample_weights": weights, "scale_grad_by_freq": True}
+        return nka.embedding_bag([[0, 0]], table, **options).sum()
+
+    def by_table(weights):
+        return autograd.grad(pooled)(np.ones((1, 1)), weights)[0, 0]
+
+    assert by_table(np.ones((1, 2))) == 1
+    with pytest.raises(NotImplementedError, match="scale_grad_by_freq"):
+        autograd.grad(by_table)(np.ones((1, 2)))
+
+
+def test_a_sign_of_zero_does_not_zero_the_gradient():
+    gradient = autograd.grad(lambda a: nka.logsumexp(a, b=np.array([1.0, -1]), return_sign=True)[0])
+    np.testing.assert_array_equal(gradient(np.zeros(2)), [np.inf, -np.inf])
+
+
+def test_plain_kl_divergence_points_to_this_module():
+    p = nka.MultivariateNormal([0.0], [[1.0]])
+    with pytest.raises(TypeError, match=r"use numkern\.autograd\.kl_divergence"):
+        nk.kl_divergence(p, p)

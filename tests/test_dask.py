@@ -445,3 +445,15 @@ def test_on_a_cluster_of_processes(rng, tmp_path):
         results = client.compute([result for result, _ in pairs], sync=True)
     for got, (_, want) in zip(results, pairs, strict=True):
         assert_close(got, want)
+
+
+def test_a_list_of_dask_arrays_stays_lazy():
+    x = da.zeros(4, chunks=2)
+    with pytest.raises(TypeError, match=r"numkern\.dask"):
+        nk.logsumexp([x, x])
+    assert_allclose(computed(nkd.logsumexp([np.zeros(4), x, x], 0)), np.full(4, log(3)), rtol=1e-15)
+
+
+def test_a_delayed_value_is_refused_by_name():
+    with pytest.raises(TypeError, match="a must be an array"):
+        nkd.logsumexp(dask.delayed(np.zeros(2)))

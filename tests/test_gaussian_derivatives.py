@@ -88,6 +88,9 @@ def test_factor_and_diagonal_of_different_batches(device, rng):
         (2, 3),
         pair(p, random_parameters(rng, "low_rank", 5) | {"cov_diag": p["cov_diag"] + 1}),
     )
+    for form in FORMS[2:]:
+        check(device, at_kl, (2, 3), pair(p, random_parameters(rng, form, 5)))
+        check(device, at_kl, (2, 3), pair(random_parameters(rng, form, 5), p))
 
 
 @each_form
@@ -124,6 +127,30 @@ def test_single_precision_sums_over_many_points_do_not_stall(form, rng):
     many = at_log_prob(tuple(given), (), np.tile(x, (count, 1)), **given).vjp()
     for got, one in zip(many, at_log_prob(tuple(given), (), x, **given).vjp(), strict=True):
         assert_close(got, count * one.astype(float), 32)
+
+
+@each_form
+@pytest.mark.parametrize("count", [4, 300])
+def test_a_point_at_infinity_is_dropped(device, form, count, rng):
+    given, x, g = random_parameters(rng, form, 3), rng.standard_normal((count, 3)), rng.standard_normal(count)
+    v, wrt = rng.standard_normal(x.shape), ("value", *given)
+    by_x, *by_parameters = at_log_prob(wrt, (), x[1:], **given).vjp(g[1:])
+    x[0, 1], g[0], v[0] = np.inf, np.nan, np.nan
+    got = device.linearized(at_log_prob, wrt, (), x, **given).vjp(g)
+    for each, want in zip(got, (np.r_[np.zeros((1, 3)), by_x], *by_parameters), strict=True):
+        assert_close(each, want, 200)
+    linear = device.linearized(at_log_prob, "value", (), x, **given)
+    assert linear.jvp(v)[0] == 0
+    assert not linear.hvp(g, v)[0].any()
+
+
+@pytest.mark.parametrize("count", [4, 300])
+def test_a_nan_coordinate_reaches_only_its_row_and_column(count, rng):
+    x = rng.standard_normal((count, 3))
+    x[2, 0] = np.nan
+    given = random_parameters(rng, "precision_matrix", 3)
+    got = at_log_prob("precision_matrix", (), x, **given).vjp()
+    np.testing.assert_array_equal(np.isnan(got), [[1, 1, 1], [1, 0, 0], [1, 0, 0]])
 
 
 def test_a_draw_is_held_and_results_are_new_arrays(rng):
@@ -187,6 +214,7 @@ def test_what_is_missing_is_named(call, error, message):
 LOW_RANK = [
     (1e-3,),
     (1e-6,),
+    (5e-8,),
     (1e-10,),
     (1e-14, 1e-7),
     (1e-25, 1e-32),

@@ -203,6 +203,27 @@ def test_wider_points_get_a_wider_factor(form, rng):
     assert log_prob(x, **given).dtype == np.float64
 
 
+def test_a_matrix_that_passed_still_works_for_wider_points():
+    """Rounded to float32 these are indefinite as often as not, and float32's Cholesky cannot tell."""
+    roots, indefinite = np.random.default_rng(0).standard_normal((200, 3, 2)), 0
+    for matrix in (roots @ roots.mT).astype("f4"):
+        try:
+            p = nk.MultivariateNormal(np.zeros(3, "f4"), matrix)
+        except ValueError:
+            continue
+        if np.linalg.eigvalsh(matrix.astype(float))[0] < 0:
+            indefinite += 1
+            assert_close(p.log_prob(np.zeros(3, "f4")), p.log_prob(np.zeros(3)))
+    assert indefinite
+
+
+def test_stddev_whose_variance_is_out_of_range():
+    scales = np.float32([1e20, 1e-23])
+    np.testing.assert_array_equal(
+        nk.MultivariateNormal(0 * scales, scale_tril=np.diag(scales)).stddev, scales
+    )
+
+
 def test_integers_become_float64():
     got = nk.MultivariateNormal([1, 2], np.eye(2, dtype=int)).log_prob(np.int8([1, 2]))
     assert type(got) is np.float64
@@ -330,6 +351,8 @@ class TestImmutability:
             assert view.strides[0] == 0
             with pytest.raises(ValueError, match="read-only"):
                 view[...] = 0
+            with pytest.raises(ValueError, match="WRITEABLE"):
+                view.setflags(write=True)
         with pytest.raises(AttributeError, match="immutable"):
             p.loc = given["loc"]
 
@@ -448,7 +471,7 @@ class TestValidation:
             (lambda p: p.sample((1.5,)), TypeError, "sample_shape must be"),
             (lambda p: p.sample(rng="seed"), TypeError, "rng must be"),
             (lambda p: p.sample(rng=0, noise=np.zeros((3, 2))), ValueError, "rng or noise"),
-            (lambda p: p.sample(noise=np.zeros(2)), ValueError, r"noise must have the shape .* \(3, 2\)"),
+            (lambda p: p.sample(noise=np.zeros(2)), ValueError, r"noise must have the shape \(3, 2\)"),
             (lambda p: nk.kl_divergence(p, np.zeros(2)), TypeError, "q must be one of"),
             (lambda p: nk.kl_divergence(p, nk.MultivariateNormal([0.0], [[1]])), ValueError, "event shape"),
             (

@@ -258,3 +258,11 @@ def slicings(draw):
 @given(slicings(), st.sampled_from(OPS))
 def test_any_slicing(slicing, op):
     assert_op_accurate(Cpu(), op, *slicing)
+
+
+@pytest.mark.parametrize("order", ["C", "F"])
+@pytest.mark.parametrize("rows", [3, 300])
+def test_a_nan_weight_is_not_lost_beside_infinity(device, order, rows):
+    a, b = np.zeros((rows, 40), order=order), np.ones((rows, 40), order=order)
+    a[0], a[-1, 1], b[-1, :2] = np.inf, -np.inf, np.nan
+    np.testing.assert_array_equal(device.call(nk.logsumexp, a, 0, b), [np.nan] + [np.inf] * 39)

@@ -61,7 +61,7 @@ def summing(function: Callable[..., Any], x: np.ndarray, span: int) -> Callable[
             first, total = numba.int64(thread) * (nbytes // threads), load(address)
             for offset in range(first, first + nbytes // threads, VECTOR_BYTES):
                 total += function(load(address + (offset & (span - 1))))
-            positive += simd.any_lane(total > 0)
+            positive += 1 if simd.any_lane(total > 0) else 0
         return positive
 
     return functools.partial(run, x.ctypes.data, x.nbytes, numba.get_num_threads())
@@ -86,7 +86,7 @@ def best_seconds(calls: dict[str, Callable[[], object]]) -> dict[str, float]:
 
 def rows(dtype: str) -> list[list[str]]:
     x, out = np.random.default_rng(0).uniform(0.5, 2, SHAPE).astype(dtype), np.empty(SHAPE, dtype)
-    calls = {
+    calls: dict[str, Callable[[], object]] = {
         "read": summing(simd.magnitude, x, x.nbytes),
         "copy": functools.partial(copy, x.ravel(), out.ravel()),
         "exp": summing(simd.exp_nonpositive, x, CACHED_BYTES),

@@ -145,9 +145,13 @@ CASES = {
 }
 
 
+class UnknownOpError(LookupError):
+    pass
+
+
 def starting_with(prefixes: tuple[str, ...], cases: Iterable[Case]) -> list[Case]:
     """All of `cases` if there is no prefix."""
     chosen = [case for case in cases if case.name.startswith(prefixes or "")]
     if not chosen:
-        raise LookupError(f"no op starts with {' or '.join(prefixes)}; there are {', '.join(CASES)}")
+        raise UnknownOpError(f"no op starts with {' or '.join(prefixes)}; there are {', '.join(CASES)}")
     return chosen

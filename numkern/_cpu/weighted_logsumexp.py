@@ -59,6 +59,12 @@ def gap(x: Vector, peak: Vector) -> Vector:
 
 
 @inline
+def _outweighed(x: Vector, weight: Vector) -> Vector:
+    """A dropped entry's term. Beside +inf, a weight that is not finite gives NaN, as in a merge."""
+    return select(x == -inf, 0, 0 * weight)
+
+
+@inline
 def _merge(
     peak: Vector,
     power: Vector,
@@ -96,7 +102,7 @@ def _sum_in_full_range(group: Group, x: Entries, b: Entries, peak: Vector) -> St
     for step in range(group.steps):
         entry, weight = load(group, x, step), load(group, b, step)
         term = exp_scaled(gap(entry, peak), weight, -power)
-        term = select(weight == 0, 0, select(is_dropped(entry, peak), 0, term))
+        term = select(weight == 0, 0, select(is_dropped(entry, peak), _outweighed(entry, weight), term))
         top = accumulate(top, step, select(entry == peak, term, 0))
         rest = accumulate(rest, step, select(entry == peak, 0, term))
     return peak, power, total(group, top), total(group, rest)

@@ -45,7 +45,9 @@ def _binary_size(x: float, b: float, peak: float) -> float:
 
 @device
 def _top_or_rest(x: float, b: float, peak: float, power: float) -> Pair:
-    term = ZERO if b == ZERO or is_dropped(x, peak) else exp_scaled(gap(x, peak), b, -power)
+    # Beside +inf, a weight that is not finite gives NaN here as it does in a merge.
+    term = ZERO * b if is_dropped(x, peak) else exp_scaled(gap(x, peak), b, -power)
+    term = ZERO if b == ZERO or x == -INF else term
     return (term if x == peak else ZERO), (ZERO if x == peak else term)
 
 

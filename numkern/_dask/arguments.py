@@ -33,11 +33,19 @@ def _in_memory(name: str, value: Any) -> np.ndarray:
     return array
 
 
+def _is_lazy(value: Any) -> bool:
+    return any(map(_is_lazy, value)) if isinstance(value, list | tuple) else is_dask_collection(value)
+
+
 def _read(name: str, value: Any) -> Any:
     if type(value) in (float, int, bool, complex):  # as an array it would take part in promotion
         return value
-    if not is_dask_collection(value):
+    if not _is_lazy(value):
         return _in_memory(name, value)
+    if isinstance(value, list | tuple):
+        return da.stack([da.asarray(_read(name, item)) for item in value])
+    if not hasattr(type(value), "__array__"):
+        raise TypeError(f"{name} must be an array, not {type(value).__name__}")
     array = da.asanyarray(value)
     check_numeric(name, array.dtype)
     _in_memory(name, meta_from_array(array))

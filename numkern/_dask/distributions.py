@@ -17,9 +17,9 @@ from .._dispatch import Arguments
 from .._dispatch.dtypes import precision_for
 from .._dispatch.task import Shape
 from .._distributions.frozen import Frozen
-from .._distributions.kl import paired_batch
+from .._distributions.kl import paired_batch, refuse_side
 from .._distributions.parameters import common_dtype, examine_parameters, one_matrix
-from .._distributions.rules import as_generator, as_shape, examine_points, expanded_shape
+from .._distributions.rules import as_generator, as_shape, check_noise, examine_points, expanded_shape
 from .arguments import read, require_sizes, stand_ins
 from .batches import Batch, over_batches
 
@@ -91,11 +91,8 @@ class Gaussian(Frozen):
         if noise is None:
             noise = _standard_normal(rng, shape, precision_for(self._batch.dtype))
             return self._lazily(_draw, (d,), self._batch.dtype, noise=noise)
-        if rng is not None:
-            raise ValueError("pass rng or noise, not both")
         points = read({"noise": noise}, ())
-        if (found := np.shape(points["noise"])) != shape:
-            raise ValueError(f"noise must have the shape {shape}, not {found}")
+        check_noise(rng, np.shape(points["noise"]), shape)
         return self._lazily(_draw, (d,), _examined(common_dtype, parameters | points), **points)
 
     sample = rsample
@@ -180,7 +177,7 @@ def _as_lazy(side: str, given: Any) -> Gaussian:
     if isinstance(given, Gaussian):
         return given
     if not isinstance(given, nk.MultivariateNormal | nk.LowRankMultivariateNormal):
-        raise TypeError(f"{side} must be one of numkern's Gaussians, not {type(given).__name__}")
+        refuse_side(side, given)
     twin = MultivariateNormal if isinstance(given, nk.MultivariateNormal) else LowRankMultivariateNormal
     return twin(*given._arguments()).expand(given.batch_shape)
 

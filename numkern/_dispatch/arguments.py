@@ -241,7 +241,8 @@ class Arguments:
     def give_view(self, array: Any, shape: Shape) -> Any:
         """An array that we keep, broadcast. Only NumPy's can be read-only, so other kinds view a copy."""
         if self.device is CPU and self._restore is None:
-            array.flags.writeable = False
+            for each in (array, array if array.base is None else array.base):
+                each.flags.writeable = False
             return np.broadcast_to(array, shape)
         with self.device.computing():
             view = np.broadcast_to(array.copy(), shape)

@@ -103,15 +103,21 @@ def _in_namespace(name: str, value: Any, namespace: Any) -> Found:
             raise TypeError(f"{name} cannot be read as an array on the CPU: {error}") from None
 
 
+def _refuse_dask(name: str, value: Any) -> None:
+    while type(value) in (list, tuple) and value:  # NumPy would compute a list of them
+        value = value[0]
+    if _is_a(value, "dask.array", "Array"):
+        raise TypeError(f"{name} is a Dask array; use the functions in numkern.dask")
+
+
 def identify(name: str, value: Any) -> Found:
+    _refuse_dask(name, value)
     if type(value) in (float, int, bool, complex, list, tuple, range) or isinstance(value, np.generic):
         return Found(_numpy_array(name, value), None)
     if _is_a(value, "numpy.ma", "MaskedArray"):
         raise TypeError(f"{name} is a masked array; pass its data, and the entries to keep as where=")
     if isinstance(value, np.ndarray):
         return Found(_numpy_array(name, value), CPU, is_view=value.dtype.kind != "O")
-    if _is_a(value, "dask.array", "Array"):
-        raise TypeError(f"{name} is a Dask array; use the functions in numkern.dask")
     _refuse_traced(name, value)
     namespace = _namespace_of(name, value)
     if (found := on_gpu(name, value, namespace)) is not None:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from functools import cached_property
 
 import numpy as np
 
@@ -13,6 +12,7 @@ from .._dispatch.dtypes import FLOAT64
 from .._dispatch.matrices import MatrixFunction
 from . import crossovers, triangular
 from .batches import Array, apply, diagonal, row_sums, sum_of_logs, transposed, wide
+from .caching import cached_property
 from .factor import all_finite, density_at
 
 _capacitance = MatrixFunction("low_rank.capacitance", "(d,r),(d)->(r,r),()", FLOAT64)
@@ -20,7 +20,7 @@ _log_density = MatrixFunction("low_rank.log_density", "(d,r),(d),(r,r),(d),(d),(
 _solve = MatrixFunction("low_rank.solve", "(d,r),(d),(r,r),(d),(d)->(d),(r)", FLOAT64)
 _precision_diagonal = MatrixFunction("low_rank.precision_diagonal", "(d,r),(d),(r,r)->(d)", FLOAT64)
 
-# Nothing here loses more than a factor `trace(K)`, and float32 results have this much to spare.
+# No density or solve loses more than a factor `trace(K)`, and float32 results have this much to spare.
 _MOST_SINGLE_TRACE = 2.0**26
 # For float64, a distance is a sum of squared residuals, whose error is `eps**2 * trace(K)`. Rounding `K`
 # costs the log-determinant `sum(diag(K) * diag(inv(K)))` eps, and a solve loses `1 / (diag(P) * D)`.
@@ -61,12 +61,17 @@ class Capacitance:
         trusted = (diagonal(matrix).sum(-1) <= most_trace) & (loss <= most_loss)
         return root, np.where(trusted, half_logdet + 0.5 * sum_of_logs(wide(self._noise)), np.nan)
 
+    def _loses_at_most(self, factor: float) -> bool:
+        kept = self.precision_diagonal * self._noise
+        return bool(self._device.download((kept >= 1 / factor).all()))
+
     def solves_accurately(self) -> bool:
-        if not self.trusted or self._factor.dtype != FLOAT64:
-            return self.trusted
-        return bool(
-            self._device.download((self.precision_diagonal * self._noise >= 1 / _MOST_SOLVING_LOSS).all())
-        )
+        return self.trusted and (self._factor.dtype != FLOAT64 or self._loses_at_most(_MOST_SOLVING_LOSS))
+
+    def squares_accurately(self) -> bool:
+        """For `sandwich`, which loses the square of what a solve does."""
+        spare = _MOST_SOLVING_LOSS if self._factor.dtype == FLOAT64 else _MOST_SINGLE_TRACE
+        return self.trusted and self._loses_at_most(math.sqrt(spare))
 
     @cached_property
     def _wide_factor(self) -> Array:

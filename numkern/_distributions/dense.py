@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import math
-from functools import cached_property
 
 import numpy as np
 
@@ -24,6 +23,7 @@ from .batches import (
     transposed,
     wide,
 )
+from .caching import cached_property
 from .crossovers import points_per_chunk
 from .factor import Factor, Points, Pullback, all_finite, refuse_first
 
@@ -108,19 +108,22 @@ class Dense(Factor):
         chunk = points_per_chunk(self.device, self.d, math.prod(points.batch) // max(math.prod(groups), 1))
         return _ByMoments(self, points, g, groups, chunk) if chunk else _ByPoints(self, points, g)
 
+    def _summed(self, g: Array, matrices: Array) -> Array:
+        """Over all that are paired with each of ours, without a matrix for each pair."""
+        flat = matrices.reshape(*matrices.shape[:-2], self.d**2)
+        return outer_sum(g[..., None], flat, self.batch).reshape(self.tril.shape)
+
     def trace_gradient(self, name: str, g: Array, other: Factor) -> Array:
-        return self.pullback(self.columns_of(other.tril), g).by_parameter(name)
+        whitened = self.inverse @ self._summed(g, other.covariance) @ transposed(self.inverse)
+        return self.unwhitened(name, -0.5 * symmetric(whitened))
 
     def traced_gradient(self, name: str, g: Array, other: Factor) -> Array:
-        flat = other.precision.reshape(*other.batch, self.d**2)
-        precision = outer_sum(g[..., None], flat, self.batch).reshape(self.tril.shape)
+        precision = self._summed(g, other.precision)
         if name == TRIL:
             return np.tril(precision @ self.tril)
-        return (
-            0.5 * precision
-            if name == COVARIANCE
-            else -0.5 * symmetric(self.covariance @ precision @ self.covariance)
-        )
+        if name == COVARIANCE:
+            return 0.5 * precision
+        return -0.5 * symmetric(self.covariance @ precision @ self.covariance)
 
     def colour_gradient(self, name: str, g: Array, draws: Array) -> Array:
         by_tril = np.tril(outer_sum(g, draws, self.batch))
@@ -173,6 +176,8 @@ class _ByMoments(Pullback):
         return -sum_to(apply(transposed(self._factor.inverse), self._moments[0]), self._points.loc.shape)
 
     def by_parameter(self, name: str) -> Array:
+        if not all_finite(self._factor.device, self._moments[1]):  # whitening spreads NaN among coordinates
+            return _ByPoints(self._factor, self._points, self._g).by_parameter(name)
         return self._factor.unwhitened(
             name, -0.5 * mirrored(sum_to(self._moments[1], self._factor.tril.shape))
         )

@@ -5,7 +5,6 @@ from __future__ import annotations
 import abc
 import math
 from collections.abc import Callable
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -13,7 +12,8 @@ import numpy as np
 from .._dispatch.axes import common_shape
 from .._dispatch.devices import Device
 from .._dispatch.task import Shape
-from .batches import Array, columns, from_columns, row_sums, symmetric, weighted_sum
+from .batches import Array, columns, from_columns, row_sums, symmetric, weighted_sum, wide
+from .caching import cached_property
 
 HALF_LOG_TAU = 0.5 * math.log(2 * math.pi)
 
@@ -114,7 +114,7 @@ class Factor(abc.ABC):
 
     @cached_property
     def variance(self) -> Array:
-        squares = row_sums(self.root, self.root)
+        squares = row_sums(wide(self.root), wide(self.root))
         return squares if self.noise is None else squares + self.noise
 
     @property

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import cached_property
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -12,7 +11,9 @@ from .._dispatch.axes import common_shape
 from .._dispatch.task import Shape
 from .._ops.linearize import rule_of
 from .batches import Array, sum_to
+from .caching import cached_property
 from .factor import Points
+from .frozen import Frozen
 from .normal import Gaussian
 from .parameters import common_batch, common_dtype
 from .rules import GaussianRule
@@ -34,6 +35,13 @@ def kl_divergence(p: Gaussian, q: Gaussian) -> Any:
     return Divergence(p, q).value()
 
 
+def refuse_side(side: str, given: Any) -> NoReturn:
+    if isinstance(given, Frozen):
+        module = type(given).__module__
+        raise TypeError(f"{side} is a Gaussian of {module}; use {module}.kl_divergence")
+    raise TypeError(f"{side} must be one of numkern's Gaussians, not {type(given).__name__}")
+
+
 def paired_batch(p: Any, q: Any) -> Shape:
     if p.event_shape != q.event_shape:
         raise ValueError(f"p has event shape {p.event_shape}, but q has event shape {q.event_shape}")
@@ -48,7 +56,7 @@ class Divergence(GaussianRule):
         sides = {"p": p, "q": q}
         for side, given in sides.items():
             if not isinstance(given, Gaussian):
-                raise TypeError(f"{side} must be one of numkern's Gaussians, not {type(given).__name__}")
+                refuse_side(side, given)
         self.value_shape = paired_batch(p, q)
         self.differentiable = tuple([f"{side}.{name}" for side in sides for name in sides[side]._PARAMETERS])
         self.arguments = p._parameters.arguments.prefixed("p.").joined(q._parameters.arguments.prefixed("q."))

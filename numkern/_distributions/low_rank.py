@@ -2,14 +2,25 @@
 
 from __future__ import annotations
 
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from .._dispatch.axes import common_shape
 from .._dispatch.devices import Device
-from .batches import Array, apply, from_columns, mirrored, outer_sum, sum_to, transposed, weighted_sum, wide
+from .batches import (
+    Array,
+    apply,
+    columns,
+    from_columns,
+    mirrored,
+    outer_sum,
+    sum_to,
+    transposed,
+    weighted_sum,
+    wide,
+)
+from .caching import cached_property
 from .capacitance import Capacitance
 from .factor import Factor, Points, Pullback, refuse_first
 from .triangle import Triangle
@@ -76,7 +87,8 @@ class LowRank(Factor):
         return _Pullback(points, g)
 
     def trace_gradient(self, name: str, g: Array, other: Factor) -> Array:
-        gradient = self.pullback(self.columns_of(other.root), g).by_parameter(name)
+        points = self.points(columns(other.root, g.ndim), self.origin)
+        gradient = self.pullback(points, sum_to(g, points.batch[1:])).by_parameter(name)
         if other.noise is None:
             return gradient
         weights = self._diagonal_sum(g[..., None] * wide(other.noise))
@@ -84,7 +96,8 @@ class LowRank(Factor):
             return gradient - from_columns(
                 self.columns_of(weights[..., None] * self.solver.solved_factor()).solved
             )
-        return gradient - 0.5 * self.solver.sandwich(weights)
+        solver = self._capacitance if self._capacitance.squares_accurately() else self._triangle
+        return gradient - 0.5 * solver.sandwich(weights)
 
     def traced_gradient(self, name: str, g: Array, other: Factor) -> Array:
         if name == FACTOR:

@@ -96,4 +96,13 @@ class Parameters:
         if FACTOR in arrays:
             return Placed(loc, LowRank(device, arrays[FACTOR], arrays[DIAGONAL]))
         ((name, matrices),) = arrays.items()
-        return Placed(loc, Dense(device, name, matrices, math.sqrt(epsilon(floating(given[name].dtype)))))
+        try:
+            return Placed(loc, Dense(device, name, matrices, math.sqrt(epsilon(floating(given[name].dtype)))))
+        except ValueError:
+            if not self._placed:
+                raise
+        # It passed in its own precision, so it is singular only to within that one's rounding.
+        tril = (
+            device.upload(self.own.factor.tril) if device != self.arguments.device else self.own.factor.tril
+        )
+        return Placed(loc, Dense(device, TRIL, tril.astype(precision), 0.0))

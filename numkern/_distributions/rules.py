@@ -6,7 +6,6 @@ import abc
 import operator
 import weakref
 from collections.abc import Callable
-from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -17,6 +16,7 @@ from .._dispatch.dtypes import floating, precision_for
 from .._dispatch.task import Shape
 from .._ops.linearize import Rule, tangent
 from .batches import Array, row_sums, sum_to, weighted_sum
+from .caching import cached_property
 from .factor import HALF_LOG_TAU, Points
 from .low_rank import FACTOR
 from .parameters import common_batch, common_dtype
@@ -121,11 +121,25 @@ class LogProb(_Method):
         return self._factor.log_density(self._input(self.arguments, "value"), self._loc)
 
     @cached_property
+    def _dropped(self) -> Array | None:
+        """The points at infinity, if there are any. Their value is fixed at -inf, and has no derivative."""
+        x = self._input(self.arguments, "value")
+        if not self.arguments.device.download(np.isinf(x).any()):
+            return None
+        return np.isinf(x).any(-1) & ~np.isnan(x).any(-1)
+
+    def _kept(self, array: Array, core_ndim: int = 0) -> Array:
+        """With zeros for the dropped points."""
+        return (
+            array if self._dropped is None else np.where(self._dropped[(..., *[None] * core_ndim)], 0, array)
+        )
+
+    @cached_property
     def _points(self) -> Points:
-        return self._factor.points(self._input(self.arguments, "value"), self._loc)
+        return self._factor.points(self._kept(self._input(self.arguments, "value"), 1), self._loc)
 
     def _gradients(self, g: Array) -> Callable[[str], Array]:
-        factor, g = self._factor, -sum_to(g, self._points.batch)
+        factor, g = self._factor, -self._kept(sum_to(g, self._points.batch))
         distance = factor.pullback(self._points, g)
 
         def gradient(name: str) -> Array:
@@ -145,12 +159,12 @@ class LogProb(_Method):
     def jvp(self, arguments: Arguments, out: Any) -> Any:
         with arguments.device.computing():
             v_value, v_loc = self._tangents(arguments, "jvp")
-            return self._as_value(row_sums(self._points.solved, v_loc - v_value), out)
+            return self._as_value(self._kept(row_sums(self._points.solved, v_loc - v_value)), out)
 
     def hvp(self, arguments: Arguments, name: str, out: Any) -> Any:
         with arguments.device.computing():
-            solved = self._factor.solve(*self._tangents(arguments, "hvp"))
-            g = sum_to(self._cotangent(arguments), self._points.batch)
+            solved = self._kept(self._factor.solve(*self._tangents(arguments, "hvp")), 1)
+            g = self._kept(sum_to(self._cotangent(arguments), self._points.batch))
             product = weighted_sum(-g if name == "value" else g, solved, arguments.arrays[name].shape)
             return self._as_gradient(product, name, out)
 
@@ -179,6 +193,14 @@ def as_generator(rng: Any) -> np.random.Generator:
         raise type(error)(f"rng must be what numpy.random.default_rng takes: {error}") from None
 
 
+def check_noise(rng: Any, found: Shape, wanted: Shape) -> None:
+    if rng is not None:
+        raise ValueError("pass rng or noise, not both")
+    if found != wanted:
+        rule = "sample_shape + batch_shape + (d,), or (rank + d,) for low rank"
+        raise ValueError(f"noise must have the shape {wanted}, not {found}: {rule}")
+
+
 class Sample(_Method):
     label = "rsample"
 
@@ -193,16 +215,10 @@ class Sample(_Method):
         if noise is None:
             draws = arguments.device.standard_normal(as_generator(rng), shape, precision_for(dtype))
             arguments = arguments.with_arrays({"noise": draws})
-        elif rng is not None:
-            raise ValueError("pass rng or noise, not both")
         else:
             arguments = arguments.joined(Arguments({"noise": noise}, ("noise",)))
             dtype = arguments.examine(common_dtype)
-            if (found := arguments.arrays["noise"].shape) != shape:
-                last = "(rank + d,)" if FACTOR in arguments.arrays else "(d,)"
-                raise ValueError(
-                    f"noise must have the shape sample_shape + batch_shape + {last} = {shape}, not {found}"
-                )
+            check_noise(rng, arguments.arrays["noise"].shape, shape)
         self._bind(distribution, arguments, dtype)
 
     def _unbroadcast_value(self) -> Array:

@@ -6,14 +6,13 @@ So however small an entry of `D` is, it costs no accuracy. This takes several ti
 
 from __future__ import annotations
 
-from functools import cached_property
-
 import numpy as np
 
 from .._dispatch.devices import Device
 from .._dispatch.dtypes import FLOAT64
 from .._dispatch.matrices import MatrixFunction
 from .batches import Array, apply, columns, from_columns, row_sums, sum_of_logs, transposed, wide
+from .caching import cached_property
 from .capacitance import sandwich_diagonal
 from .factor import density_at
 
@@ -78,9 +77,9 @@ class Triangle:
 
     def sandwich(self, weights: Array) -> Array:
         inverse_noise, loadings, units, whole = self._parts
-        squares = whole * whole
-        from_heavy = (squares * np.where(units, weights, 0).sum(-1, keepdims=True)).sum(0)
-        of_heavy = np.where(units, row_sums(squares, weights)[..., None], 0).sum(0)
+        # Weights go in first, because a square alone may overflow.
+        from_heavy = (whole * np.where(units, weights, 0).sum(-1, keepdims=True) * whole).sum(0)
+        of_heavy = np.where(units, row_sums(whole * weights, whole)[..., None], 0).sum(0)
         return np.where(
             units.any(0), of_heavy, from_heavy + sandwich_diagonal(weights, inverse_noise, loadings)
         )

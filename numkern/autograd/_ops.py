@@ -37,7 +37,7 @@ def _call_with_sign(op: Callable[..., Any], arguments: dict[str, Any]) -> Any:
     arguments = arguments | traced
     sign = op(**arguments | untraced(traced) | {"keepdims": True, "out": None})[1]
     if (b := arguments.get("b")) is not None:
-        arguments["b"] = anp.multiply(b, sign)
+        arguments["b"] = anp.multiply(b, sign + (sign == 0))
     value = call(op, arguments | {"return_sign": False})
     return value, sign.reshape(value.shape)[()]
 

@@ -49,13 +49,16 @@ def call(f: Callable[..., Any], arguments: dict[str, Any], parameters: dict[str,
     if arguments.get("out") is not None:
         raise ValueError(f"out cannot be used while autograd traces {', '.join(traced)}")
     linear = linearize(f, wrt=tuple(traced), **arguments)
-    return _derivative(_Point(f.__name__, linear, len(traced)), *traced.values(), None)
+    # Scaling only the table's gradient makes the mixed terms asymmetric, so `hvp` is not its own transpose.
+    symmetric = not (arguments.get("scale_grad_by_freq") and len(traced) > 1)
+    return _derivative(_Point(f.__name__, linear, len(traced), symmetric), *traced.values(), None)
 
 
 class _Point(NamedTuple):
     op: str
     linear: Linearization
     size: int  # how many arguments are traced
+    symmetric: bool
 
     def split(self, operands: tuple[Any, ...]) -> tuple[tuple[Any, ...], Slots]:
         """The traced arguments, and the slots."""
@@ -85,6 +88,8 @@ def _derivative(point: _Point, *operands: Any) -> Any:
     linear, (g, *tangents) = point.linear, point.split(operands)[1]
     if len(tangents) > 2:
         raise NotImplementedError(f"{point.op} has no derivatives beyond the second order")
+    if len(tangents) == 2 and not point.symmetric:
+        raise NotImplementedError(f"{point.op} has no mixed second derivatives with scale_grad_by_freq")
     match g, [v for v in tangents if v is not None]:
         case None, []:
             return linear.value

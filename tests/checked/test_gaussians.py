@@ -20,6 +20,10 @@ def draw_parameters(draw, form, d, batch):
     rank, dtype = draw.choice([2, 0, 1, 5, 9]), floating(draw.dtype)
     batches = draw.broadcasting_to(batch), draw.broadcasting_to(batch)
     arrays = random_parameters(draw.rng, form, d, *batches, dtype if dtype.itemsize > 2 else "f4", rank)
+    if form == "low_rank":
+        arrays["cov_diag"] = draw.rng.uniform(0.5, 2, (*draw.broadcasting_to(batch), d)).astype(
+            arrays["loc"].dtype
+        )
     return {name: draw.placed(array, may_repeat=False) for name, array in arrays.items()}
 
 
