@@ -60,8 +60,8 @@ def draw(times: Times) -> None:
     colours = ["tab:blue" if ratio >= 1 else "tab:orange" for ratio in ratios]
     bars = panel.barh(list(times), [ratio - 1 for ratio in ratios], left=1, color=colours)
     panel.bar_label(bars, [f"{ratio:.1f}x" for ratio in ratios], padding=3, fontsize=8)
-    ticks = [2.0**power for power in range(-1, math.ceil(math.log2(max(ratios) * 1.3)) + 1)]
-    panel.set(xscale="log", xlim=(0.45, ticks[-1]), xlabel="times the speed of the fastest peer")
+    ticks = [2.0**power for power in range(-2, math.ceil(math.log2(max(ratios) * 1.3)) + 1)]
+    panel.set(xscale="log", xlim=(ticks[0], ticks[-1]), xlabel="times the speed of the fastest peer")
     panel.set_xticks(ticks, [f"{tick:g}" for tick in ticks])
     panel.tick_params(labelsize=8)
     panel.minorticks_off()

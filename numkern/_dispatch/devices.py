@@ -17,6 +17,7 @@ from .task import Input, Layout, Result, Shape, Task
 
 AnyWork = Work | RowWork | MatrixWork
 _THREADED_COPY_BYTES = 2**20
+_LONG_ROW = 256  # such a matrix goes to LAPACK next, whose threads ours would be in the way of
 
 
 class Device(Protocol):
@@ -114,7 +115,7 @@ class _Cpu:
         return array.astype(dtype, copy=False)
 
     def snapshot(self, array: np.ndarray) -> np.ndarray:
-        if array.nbytes < _THREADED_COPY_BYTES or array.dtype.char not in "fd":
+        if array.nbytes < _THREADED_COPY_BYTES or array.dtype.char not in "fd" or array.shape[-1] > _LONG_ROW:
             return array.astype(array.dtype.type, order="C")
         copy = np.empty(array.shape, array.dtype.type)
         copy_by_kernel(self, array, copy)

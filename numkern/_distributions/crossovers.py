@@ -18,8 +18,8 @@ def kernel_factorises(device: Device, d: int, matrices: int) -> bool:
 
 
 def kernel_solves(device: Device, d: int) -> bool:
-    """On the CPU it is ahead at every size measured, but BLAS keeps a huge matrix in cache by blocks."""
-    return d <= (2048 if device is CPU else _GPU_SIDE)
+    """A larger matrix wakes LAPACK's threads to factor it, and they then spin on the kernel's cores."""
+    return d <= (256 if device is CPU else _GPU_SIDE)
 
 
 def kernel_squares_factor(device: Device, d: int, rank: int, matrices: int) -> bool:
