@@ -18,11 +18,14 @@ OLDEST_PACKAGES = $(shell sed -n '/^install_requires/,/^$$/s/>=/==/p' setup.cfg)
 ON_CPU = -m pytest -q -n auto --dist loadfile -k "not gpu and not cuda"
 EXAMPLES = $(filter-out examples/weight_rounding.py,$(sort $(wildcard examples/*.py)))
 
-.PHONY: test test-widths test-oldest test-newest test-slow test-properties test-install test-all
+.PHONY: test test-ptx test-widths test-oldest test-newest test-slow test-properties test-install test-all
 .PHONY: demo demo-language-model docs lint bench bench-quick bench-compare clean
 
 test: $(VENV)/test.installed $(VENV)/cuda.tried
 	$(BIN)/python -m pytest -n auto --dist loadfile $(ARGS)
+
+test-ptx: $(VENV)/test.installed $(VENV)/cuda.tried
+	$(BIN)/python -m pytest -m slow tests/cuda $(ARGS)
 
 test-widths: $(VENV)/test.installed
 ifeq ($(shell uname -m),x86_64)
@@ -42,7 +45,7 @@ test-newest:
 
 # One at a time, because some of these take 5 GB.
 test-slow: $(VENV)/test.installed
-	$(BIN)/python -m pytest -m slow --ignore tests/test_checked.py $(ARGS)
+	$(BIN)/python -m pytest -m slow --ignore tests/test_checked.py --ignore tests/cuda $(ARGS)
 
 test-properties: $(VENV)/test.installed
 	NUMKERN_EXAMPLES=300 $(BIN)/python -m pytest -n auto -m slow tests/test_checked.py $(ARGS)
@@ -50,7 +53,7 @@ test-properties: $(VENV)/test.installed
 test-install: $(VENV)/test-install.installed
 	$(BIN)/python tools/check_install.py
 
-test-all: test test-widths test-oldest test-newest test-slow test-properties test-install
+test-all: test test-ptx test-widths test-oldest test-newest test-slow test-properties test-install
 
 demo: $(VENV)/examples.installed
 	@for example in $(EXAMPLES); do echo "== $$example"; $(BIN)/python $$example || exit; done

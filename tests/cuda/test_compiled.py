@@ -14,6 +14,9 @@ from numkern._check.cases import CASES
 
 from ..kit.devices import cuda_adapter
 
+# `make test-ptx` runs these, in a process that has loaded no other test's kernels.
+pytestmark = pytest.mark.slow
+
 MOST_STACK_BYTES = 1024  # the tree of partial results takes up to 512
 MOST_REGISTERS = 128  # two blocks for each multiprocessor
 
@@ -82,7 +85,7 @@ def test_kernels_load_128_bits_at_a_time(binaries):
 
 
 @pytest.mark.parametrize(
-    "capability", [pytest.param((8, 0), marks=pytest.mark.slow), (9, 0)], ids=["sm_80", "sm_90"]
+    "capability", [(8, 0), (9, 0)], ids=["sm_80", "sm_90"]
 )
 def test_kernels_assemble_within_their_budget(binaries, capability):
     from numkern._cuda.toolkit import assemble
