@@ -84,9 +84,7 @@ def test_kernels_load_128_bits_at_a_time(binaries):
         assert re.search(r"ld\.global\.(nc\.)?(v4\.[ubf]32|v2\.[ubf]64)", binary.ptx), binary.name
 
 
-@pytest.mark.parametrize(
-    "capability", [(8, 0), (9, 0)], ids=["sm_80", "sm_90"]
-)
+@pytest.mark.parametrize("capability", [(8, 0), (9, 0)], ids=["sm_80", "sm_90"])
 def test_kernels_assemble_within_their_budget(binaries, capability):
     from numkern._cuda.toolkit import assemble
 
