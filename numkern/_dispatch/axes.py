@@ -55,12 +55,16 @@ def broadcasts_to(shape: Shape, target: Shape) -> bool:
     return len(shape) <= len(target) and all(extent in (1, wanted) for extent, wanted in pairs)
 
 
+def padded(shape: Shape, ndim: int) -> Shape:
+    return (1,) * (ndim - len(shape)) + shape
+
+
 @functools.lru_cache(1024)
 def common_shape(*shapes: Shape) -> Shape:
     """What shapes broadcast to, if they do. Unlike `numpy.broadcast_shapes`, this takes 64 dimensions."""
     ndim = max(map(len, shapes))
-    padded = [(1,) * (ndim - len(shape)) + shape for shape in shapes]
-    return tuple(0 if 0 in extents else max(extents) for extents in zip(*padded, strict=True))
+    aligned = [padded(shape, ndim) for shape in shapes]
+    return tuple(0 if 0 in extents else max(extents) for extents in zip(*aligned, strict=True))
 
 
 def broadcast_shape(layouts: Layouts, names: list[str]) -> Shape:

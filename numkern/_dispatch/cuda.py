@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from .._matrix_work import packed_strides
 from .._work import Launcher
 from .devices import AnyWork, copy_by_kernel
 from .dtypes import floating
@@ -162,8 +163,7 @@ def _from_interface(name: str, value: Any) -> tuple[ForeignArray, int]:
     if interface.get("mask") is not None:
         raise TypeError(f"{name} is a masked array; pass its data, and the entries to keep as where=")
     shape, dtype = tuple(map(int, interface["shape"])), np.dtype(interface["typestr"])
-    packed = (dtype.itemsize * int(np.prod(shape[k + 1 :])) for k in range(len(shape)))
-    strides = tuple(map(int, interface.get("strides") or packed))
+    strides = tuple(map(int, interface.get("strides") or packed_strides(shape, dtype.itemsize)))
     address, read_only = int(interface["data"][0] or 0), interface["data"][1]
     gpu = adapter().gpu_at(address)
     orders = (_stream_order(gpu, interface.get("stream"), ours_waits) for ours_waits in (True, False))

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from .._matrix_work import packed_strides
 from .._row_work import RowOperand, RowWork, Sizes
 from .._work import Launcher
 from .devices import Device
@@ -59,9 +60,8 @@ def _operand(name: str, layout: Layout, rows_shape: Shape | None) -> RowOperand:
 
 
 def _packed(result: RowResult) -> Layout:
-    extents = [max(extent, 1) for extent in result.shape]
-    strides = (result.dtype.itemsize * math.prod(extents[k + 1 :]) for k in range(len(extents)))
-    return Layout(result.shape, tuple(strides), result.dtype)
+    extents = tuple(max(extent, 1) for extent in result.shape)
+    return Layout(result.shape, packed_strides(extents, result.dtype.itemsize), result.dtype)
 
 
 def _launcher(device: Device, work: RowWork) -> Launcher:

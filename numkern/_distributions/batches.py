@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from .._dispatch.axes import common_shape
+from .._dispatch.axes import common_shape, padded
 from .._dispatch.task import Shape
 
 Array = Any
@@ -48,10 +48,6 @@ def sum_of_logs(x: Array) -> Array:
     """Along the last axis. Exponents add up exactly, so mixed scales cancel without loss."""
     mantissas, exponents = np.frexp(x)
     return (np.log(mantissas).sum(-1, dtype=np.float64) + exponents.sum(-1) * math.log(2)).astype(x.dtype)
-
-
-def padded(shape: Shape, ndim: int) -> Shape:
-    return (1,) * (ndim - len(shape)) + shape
 
 
 def sum_to(array: Array, shape: Shape) -> Array:

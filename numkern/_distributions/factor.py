@@ -114,7 +114,8 @@ class Factor(abc.ABC):
 
     @cached_property
     def variance(self) -> Array:
-        squares = row_sums(wide(self.root), wide(self.root))
+        root = wide(self.root)
+        squares = row_sums(root, root)
         return squares if self.noise is None else squares + self.noise
 
     @property
