@@ -10,9 +10,9 @@ from typing import Any, ClassVar
 import numpy as np
 
 import numkern as nk
-from numkern._check.case import Case
-from numkern._check.cases import CASES
-from numkern._check.places import CPU, Place, gpus
+from numkern._commands.case import Case
+from numkern._commands.cases import CASES
+from numkern._commands.places import CPU, Place, gpus
 
 _GPU = gpus()[:1]
 OURS = ["numkern"] + ["numkern on GPU"] * len(_GPU)

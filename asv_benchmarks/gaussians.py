@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 import numkern as nk
-from numkern._check.gaussians import covariances
+from numkern._commands.gaussians import covariances
 
 from .common import OURS, PEERS, _Benchmark, _place, ready
 

@@ -9,7 +9,7 @@ import numba
 import numpy as np
 
 import numkern as nk
-from numkern._check.cases import CASES
+from numkern._commands.cases import CASES
 
 from .common import PEERS, _Derivative, _Memory, _Value
 

@@ -1,6 +1,5 @@
 """Log-space maths and its derivatives, as Numba kernels."""
 
-from . import _overloads
 from ._distributions.kl import kl_divergence
 from ._distributions.normal import LowRankMultivariateNormal, MultivariateNormal
 from ._ops.embedding import embedding
@@ -11,8 +10,7 @@ from ._ops.linearize import Linearization, linearize
 from ._ops.logcumsumexp import logcumsumexp
 from ._ops.logsumexp import log_softmax, logsumexp, softmax
 from ._ops.sparse_rows import SparseRows
-
-_overloads.declare_with_numba()
+from ._overloads import ops as _overloaded  # noqa: F401
 
 __version__ = "0.1.0.dev0"
 

@@ -5,10 +5,10 @@ from __future__ import annotations
 import argparse
 import sys
 
-from ._check.cases import UnknownOpError
-from ._check.info import info
-from ._check.run import check
-from ._check.warm import warm
+from ._commands.cases import UnknownOpError
+from ._commands.info import info
+from ._commands.run import check
+from ._commands.warm import warm
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -1,5 +1,4 @@
 import gc
-import os
 
 import hypothesis
 import numpy as np
@@ -12,9 +11,6 @@ from .kit.kinds import KINDS
 
 # Compiling makes many objects, and looking for cycles among them so often would take a tenth of the run.
 gc.set_threshold(200_000)
-
-# Test workers fill the cores, so an idle thread of one must not spin on another's.
-os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 
 # Seeded, and with no deadline because an example may compile.
 hypothesis.settings.register_profile(

@@ -1,5 +1,6 @@
 """Compilation is lazy, and kept on disk without going stale."""
 
+import re
 import shutil
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -41,9 +42,9 @@ def compilations(folder, NUMBA_CACHE_DIR="", **environment):
     return int(run_script(COUNT_COMPILATIONS, folder, NUMBA_CACHE_DIR=NUMBA_CACHE_DIR, **environment))
 
 
-def test_importing_loads_no_back_end_and_no_optional_package():
+def test_importing_loads_no_gpu_back_end_and_no_optional_package():
     loaded = run_script("import sys, numkern; print(*sys.modules)").split()
-    assert not {"numba", "numkern._cpu", "numkern._cuda", "cupy", "ml_dtypes", "torch", "jax"} & set(loaded)
+    assert not {"numkern._cuda", "cupy", "ml_dtypes", "torch", "jax"} & set(loaded)
 
 
 def test_a_second_process_compiles_nothing(install):
@@ -51,7 +52,7 @@ def test_a_second_process_compiles_nothing(install):
 
 
 def test_editing_a_helper_file_compiles_again(install):
-    with (install / "numkern/_cpu/simd/coefficients.py").open("a") as file:
+    with (install / "numkern/_lanes/coefficients.py").open("a") as file:
         file.write("# edited\n")
     assert compilations(install) > 0
 
@@ -85,3 +86,33 @@ def test_a_read_only_install_uses_the_users_cache_or_none(install, tmp_path):
 def test_nowhere_to_write_and_the_jit_switched_off(install):
     (install / "a file").touch()  # not even root can make a folder in that
     assert compilations(install, install / "a file/cache", NUMBA_DISABLE_JIT=1) > 0
+
+
+@pytest.mark.parametrize("name", ["compiler.CompileResult._rebuild", "serialize.dumps"])
+def test_a_numba_that_cannot_store_code_runs_uncached_and_says_so(name, tmp_path):
+    script = f"""
+        import warnings, numba
+        saved = numba.core.{name}
+        del numba.core.{name}
+        import numkern as nk
+        numba.core.{name} = saved  # Numba itself still needs it
+        with warnings.catch_warnings(record=True) as caught:
+            print(nk.kl_div([0.0], [1.0]), *(each.message for each in caught))
+    """
+    assert re.fullmatch(
+        r"0.0 numkern does not know Numba .* compiles again[^,]*, or .*",
+        run_script(script, NUMBA_CACHE_DIR=tmp_path),
+    )
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_numba_without_an_essential_name_gets_one_clear_message():
+    script = """
+        import numba
+        del numba.core.compiler_lock.global_compiler_lock
+        try:
+            import numkern
+        except ImportError as error:
+            print(error)
+    """
+    assert re.match(r"numkern does not know Numba .* lacks .*global_compiler_lock", run_script(script))

@@ -15,7 +15,10 @@ FILES = sorted(Path(__file__).with_name("checked").glob("test_*.py"))
 # The property tests compile every kernel again, with checks. `make test-properties` and CI run them.
 @pytest.mark.parametrize(
     "file",
-    [pytest.param(file, marks=() if file.stem == "test_watch" else pytest.mark.slow) for file in FILES],
+    [
+        pytest.param(file, marks=() if file.stem == "test_bounds_check" else pytest.mark.slow)
+        for file in FILES
+    ],
     ids=lambda file: file.stem,
 )
 def test_with_bounds_checks(file):
@@ -28,8 +31,11 @@ def test_with_bounds_checks(file):
 def test_the_switch_alone_adds_the_checks_and_has_its_own_cache():
     script = """
         import numba
-        from numkern._cpu import compiler, native
-        from numkern._cpu.simd import memory, tracing, values
+        from numkern._cpu.runtime import compiler
+        from numkern._cpu.runtime import native
+        from numkern._cpu.runtime import memory
+        from numkern._cpu.runtime import tracing
+        from numkern._lanes import values
 
         @tracing.traced
         def touch(address, count):
@@ -38,7 +44,7 @@ def test_the_switch_alone_adds_the_checks_and_has_its_own_cache():
             native.copy_bytes(native.allocate(count), address, count)
 
         compiled = numba.njit("void(int64, int64)")(lambda address, count: touch(address, count))
-        print("numkern_watch" in compiled.inspect_llvm(compiled.signatures[0]))
+        print("numkern_checker" in compiled.inspect_llvm(compiled.signatures[0]))
         print(compiler.CACHE.folders[0].name)
     """
     off, on = (run_script(script, NUMBA_BOUNDSCHECK=switch).split() for switch in (0, 1))

@@ -6,7 +6,7 @@ import pytest
 
 import numkern as nk
 from numkern.__main__ import main
-from numkern._cpu.compiler import CACHE
+from numkern._cpu.runtime.compiler import CACHE
 
 from .kit.processes import run_script
 
@@ -52,14 +52,14 @@ def nowhere_to_write(monkeypatch, tmp_path):
 
 def test_info(tmp_path):
     script = "from numkern.__main__ import main; main(['info'])"
-    settings = {"NUMBA_CACHE_DIR": tmp_path, "NUMBA_THREADING_LAYER": "workqueue", "NUMBA_NUM_THREADS": 3}
+    settings = {"NUMBA_CACHE_DIR": tmp_path, "NUMBA_NUM_THREADS": 3}
     printed = run_script(script, **settings, NUMBA_CPU_NAME="generic", NUMBA_CPU_FEATURES="")
     facts = {line[:17].strip(): line[17:] for line in printed.splitlines()}
     assert [facts[each.__name__] for each in (nk, numba, np)] == [
         each.__version__ for each in (nk, numba, np)
     ]
     assert facts["vector width"] == "128 bits"
-    assert facts["threading layer"] == "workqueue, 3 threads"
+    assert facts["threading layer"] == "numkern's own, 3 threads"
     assert facts["cache folder"].startswith(str(tmp_path))
     assert facts["devices"].startswith("CPU")
 

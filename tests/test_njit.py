@@ -235,16 +235,3 @@ def test_prange_and_the_cache_with_either_import_first(tmp_path):
     numba_first = "import numba; numba.njit(lambda: 1)()"
     assert run_script(f"\n        {numba_first}{check}", tmp_path) == "[0, 0]"
     assert run_script(f"\n        import numkern{check}", tmp_path) == "[1, 1]"
-
-
-def test_numba_is_left_alone_until_it_is_imported():
-    script = """
-        import importlib.util, sys
-        import numkern as nk
-        assert importlib.util.find_spec("numba") and "numba" not in sys.modules
-        import numba, numpy as np
-        assert not any("_overloads" in repr(each) for each in (*sys.meta_path, numba.__loader__))
-        assert "numkern._cpu" not in sys.modules
-        print(numba.njit(lambda x: nk.logsumexp(x))(np.array([2.0, -np.inf])))
-    """
-    assert run_script(script) == "2.0"

@@ -2,7 +2,7 @@
 
 import multiprocessing
 import os
-import sys
+import signal
 
 import pytest
 
@@ -30,52 +30,79 @@ def test_the_bits_do_not_depend_on_the_number_of_threads():
         numba.set_num_threads(threads)
         print(digest())
     """
-    assert run_script(DIGEST + script, NUMBA_NUM_THREADS=7, OMP_WAIT_POLICY="passive").split() == [serial] * 4
+    assert run_script(DIGEST + script, NUMBA_NUM_THREADS=7).split() == [serial] * 4
 
 
+linux = pytest.mark.skipif(not os.path.isdir("/proc/self/task"), reason="threads are counted through /proc")
+forks = pytest.mark.skipif(not hasattr(os, "fork"), reason="no fork here")
+
+WORKERS = """
+    import os, numba, numpy as np, threadpoolctl, numkern as nk
+
+    def workers_started(size=10**6):
+        before = len(os.listdir("/proc/self/task"))
+        assert np.isclose(nk.logsumexp(np.zeros(size)), np.log(size))
+        return len(os.listdir("/proc/self/task")) - before
+"""
+
+
+@linux
+def test_threads_start_only_for_large_input_and_as_far_as_allowed():
+    script = """
+    environment = dict(os.environ)
+    print(workers_started(100))
+    with threadpoolctl.threadpool_limits(1):
+        print(workers_started())
+    with threadpoolctl.threadpool_limits(2):
+        print(workers_started())
+    assert not numba.np.ufunc.parallel._is_initialized
+    numba.set_num_threads(3)
+    print(workers_started())
+    numba.set_num_threads(5)
+    print(workers_started(), environment == os.environ)
+    """
+    assert run_script(WORKERS + script, NUMBA_NUM_THREADS=5).split() == ["0", "0", "1", "1", "2", "True"]
+
+
+@linux
 @pytest.mark.parametrize(
-    ("size", "threads", "started"), [(100, 2, False), (10**6, 1, False), (10**6, 2, True)]
+    ("settings", "workers"),
+    [
+        ({"NUMBA_NUM_THREADS": 1}, 0),
+        ({"OMP_NUM_THREADS": "1,4"}, 0),
+        ({"OMP_NUM_THREADS": 1, "NUMBA_NUM_THREADS": 3}, 2),
+    ],
 )
-def test_threads_start_only_for_large_input_and_if_allowed(size, threads, started):
-    script = f"""
-        import numba, numpy as np, numkern as nk
-        nk.logsumexp(np.zeros({size}))
-        print(numba.np.ufunc.parallel._is_initialized)
-    """
-    assert run_script(script, NUMBA_NUM_THREADS=threads) == str(started)
+def test_the_environment_limits_the_threads(settings, workers, monkeypatch):
+    monkeypatch.delenv("NUMBA_NUM_THREADS", raising=False)
+    assert run_script(WORKERS + "    print(workers_started())", **settings) == str(workers)
 
 
-@pytest.fixture(params=["omp", "workqueue", "tbb"])
-def layer(request):
-    """The environment for one threading layer. The tbb wheel's library is not on the loader's path."""
-    libraries = os.pathsep.join(filter(None, [f"{sys.prefix}/lib", os.environ.get("LD_LIBRARY_PATH")]))
-    environment = {
-        "NUMBA_THREADING_LAYER": request.param,
-        "NUMBA_NUM_THREADS": 2,
-        "LD_LIBRARY_PATH": libraries,
-    }
+@linux
+def test_idle_workers_sleep():
     script = """
-        import contextlib, numba
-        with contextlib.suppress(ValueError):
-            print(numba.get_num_threads())
+    import time
+    assert workers_started() == 1
+    time.sleep(1)
+    start = time.process_time()
+    time.sleep(0.5)
+    print(time.process_time() - start)
     """
-    if not run_script(script, **environment):
-        pytest.skip(f"Numba cannot load {request.param} here")
-    return environment
+    assert float(run_script(WORKERS + script, NUMBA_NUM_THREADS=2)) < 0.25
 
 
-def test_eight_python_threads_and_then_a_fork(layer):
+def test_eight_python_threads_and_then_a_fork():
     script = """
-    import multiprocessing, numba
+    import multiprocessing
     from concurrent.futures import ThreadPoolExecutor
     with ThreadPoolExecutor(8) as pool:
         digests = set(pool.map(lambda _: digest(), range(16)))
     if "fork" in multiprocessing.get_all_start_methods():
         with multiprocessing.get_context("fork").Pool(1) as pool:
             digests.add(pool.apply_async(digest).get(120))
-    print(len(digests | {digest()}), numba.threading_layer())
+    print(len(digests | {digest()}))
     """
-    assert run_script(DIGEST + script, **layer) == f"1 {layer['NUMBA_THREADING_LAYER']}"
+    assert run_script(DIGEST + script, NUMBA_NUM_THREADS=3) == "1"
 
 
 @pytest.mark.parametrize(
@@ -92,7 +119,7 @@ def test_workers_that_start_afresh(method):
     assert run_script(script, NUMBA_NUM_THREADS=2) == "True"
 
 
-@pytest.mark.skipif(not hasattr(os, "fork"), reason="no fork here")
+@forks
 def test_a_forked_child_that_imports_numkern_after_its_parent_used_numba():
     script = """
         import multiprocessing, numba, numpy as np
@@ -108,23 +135,60 @@ def test_a_forked_child_that_imports_numkern_after_its_parent_used_numba():
     assert run_script(script, NUMBA_NUM_THREADS=2) == "True"
 
 
-def test_a_stalled_region_is_followed_by_serial_calls(monkeypatch):
-    from numkern._cpu import parallel
-    from numkern._cpu.compiler import Routine
-    from numkern._cpu.native import Table
+@forks
+@pytest.mark.parametrize("layer", ["default", "workqueue"])
+def test_a_bare_fork_after_the_parent_ran_other_threads(layer):
+    """With GNU OpenMP, which PyTorch uses too, a child dies or hangs in its first parallel region."""
+    script = """
+        import os, numba, numpy as np, numkern as nk
+        numba.njit(parallel=True)(lambda a: a.sum())(np.ones(100_000))
+        for _ in range(2):  # before and after the parent has workers of ours
+            if not (child := os.fork()):
+                os._exit(int(nk.softmax(np.zeros(2**20))[-1] != 2**-20))
+            print(os.waitpid(child, 0)[1], flush=True)
+            nk.logsumexp(np.zeros(2**20))
+    """
+    assert run_script(script, NUMBA_NUM_THREADS=2, NUMBA_THREADING_LAYER=layer).split() == ["0", "0"]
 
-    now, ways, durations = [0.0], [], iter([1e-5, 2e-5, 4e-3, 2e-5, 1e-5])
 
-    def run(way, *arguments):
-        ways.append(way)
-        now[0] += next(durations)
+@forks
+def test_forks_during_another_threads_first_call(tmp_path):
+    script = """
+        import os, signal, threading, time, numpy as np, numkern as nk
 
-    monkeypatch.setattr(parallel, "perf_counter", lambda: now[0])
-    monkeypatch.setattr(parallel, "_busy_until", 0.0)
-    launch = parallel._launcher(
-        (Routine(0, run, None), "serial"), (Routine(0, run, None), "threaded"), Table([[0]]), 2, 2
-    )
-    for pause in (0, 0, 0, 0.01, 1):
-        now[0] += pause
-        launch(())
-    assert ways == ["threaded"] * 3 + ["serial", "threaded"]
+        def work():
+            return nk.logsumexp([1.0]) and nk.MultivariateNormal(np.zeros(300), np.eye(300)).entropy()
+
+        (first := threading.Thread(target=work)).start()
+        children = []
+        while first.is_alive() and len(children) < 4:
+            time.sleep(0.02)
+            if not (child := os.fork()):
+                signal.alarm(200)
+                os._exit(int(not work()))
+            children.append(child)
+        print({os.waitpid(child, 0)[1] for child in children})
+    """
+    assert run_script(script, NUMBA_CACHE_DIR=tmp_path) == "{0}"
+
+
+@pytest.mark.skipif(not hasattr(signal, "setitimer"), reason="no timers here")
+def test_ctrl_c_again_and_again_in_first_and_later_calls(tmp_path):
+    script = """
+    import signal
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    signal.signal(signal.SIGALRM, lambda *_: signal.raise_signal(signal.SIGINT))
+    x, interrupted = np.zeros(10**6), 0
+    for k in range(200):
+        try:
+            signal.setitimer(signal.ITIMER_REAL, 0.05 if k < 10 else 0.001)
+            while True:
+                nk.logsumexp(x)
+        except KeyboardInterrupt:
+            interrupted += 1
+    from numkern._cpu.runtime import pool
+    taken = np.ctypeslib.as_ctypes_type(np.int64).from_address(pool.POOL).value
+    print(interrupted, np.isclose(nk.logsumexp(x), np.log(x.size)), taken)
+    """
+    printed = run_script(WORKERS + script, NUMBA_CACHE_DIR=tmp_path, NUMBA_NUM_THREADS=2)
+    assert printed == "200 True 0"

@@ -6,11 +6,11 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from numkern._cpu import simd
-from numkern._cpu.simd.target import REGISTER_BYTES
-from numkern._cpu.tiles import Kernel, entrywise
+from numkern import _lanes as simd
+from numkern._cpu.engine.tiles import Kernel, entrywise
 from numkern._dispatch import Input, Layout, Result, Task
 from numkern._dispatch.lowering import lower
+from numkern._lanes.target import REGISTER_BYTES
 
 from .kit import reference
 
@@ -107,9 +107,9 @@ def test_the_code_uses_whole_registers():
 
     import numba
 
-    from numkern._cpu.simd.memory import load_first, store_first
-    from numkern._cpu.simd.tracing import traced
-    from numkern._cpu.simd.values import FLOAT32, zeros
+    from numkern._cpu.runtime.memory import load_first, store_first
+    from numkern._cpu.runtime.tracing import traced
+    from numkern._lanes.values import FLOAT32, zeros
 
     @traced
     def exp_in_place(address, count):

@@ -1,6 +1,6 @@
 """Fit the polynomials behind the vector exp, expm1 and log, and print them as a module.
 
-    python tools/fit_polynomials.py > numkern/_cpu/simd/coefficients.py
+    python tools/fit_polynomials.py > numkern/_lanes/coefficients.py
 
 Each fit minimises the largest relative error of the finished function, by Lawson's reweighted least
 squares in 50 digits. Coefficients are rounded one at a time, so that the later ones make up for it.

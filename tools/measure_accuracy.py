@@ -17,7 +17,7 @@ import torch
 from pages import fill, grid
 
 import numkern as nk
-from numkern._check.cases import CASES
+from numkern._commands.cases import CASES
 
 LIBRARIES = {"numkern": nk, "SciPy": scipy, "PyTorch": torch, "JAX": jax}
 SHAPE = 8, 500

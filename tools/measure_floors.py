@@ -16,11 +16,12 @@ import numba
 import numpy as np
 from pages import fill, grid
 
-from numkern._check.cases import CASES
-from numkern._cpu import simd
-from numkern._cpu.simd import memory, values
-from numkern._cpu.simd.target import VECTOR_BYTES
-from numkern._cpu.simd.tracing import traced
+from numkern import _lanes as simd
+from numkern._commands.cases import CASES
+from numkern._cpu.runtime import memory
+from numkern._cpu.runtime.tracing import traced
+from numkern._lanes import values
+from numkern._lanes.target import VECTOR_BYTES
 
 SHAPE, ROUNDS = (4096, 4096), 30
 CACHED_BYTES = 8192

@@ -17,7 +17,7 @@ from typing import NamedTuple
 import matplotlib.pyplot as plt
 import numpy as np
 
-from numkern._check.cases import CASES
+from numkern._commands.cases import CASES
 
 OPS = "logsumexp", "logsumexp b", "softmax", "log_softmax", "logcumsumexp", "kl_div", "kl_div_logits"
 LENGTHS = 1, 2, 3, 5, 8, 13, 16, 31, 33, 47, 64, 97, 130, 257, 1000, 1024, 4099, 30_001, 300_007, 10**7

@@ -1,11 +1,13 @@
 """From what a user passes to what a kernel takes, on the device where the arrays live.
 
-An op wraps its arrays in `Arguments` and runs a function that describes a `Task` from their layouts.
+An op gathers its arrays as `Arguments`, and has `Operands` run a function that describes a `Task` from their layouts.
 Describing, checking and planning happen once for each layout; a repeated call only looks the plan up.
 """
 
-from .arguments import Arguments, dispatch
+from .arguments import Arguments
 from .axes import as_axis, as_flag
+from .launch import Operands, dispatch
+from .out import Out
 from .slicing import Slicing, slicing_of
 from .task import Input, Layout, Layouts, Result, Span, Task
 
@@ -14,6 +16,8 @@ __all__ = [
     "Input",
     "Layout",
     "Layouts",
+    "Operands",
+    "Out",
     "Result",
     "Slicing",
     "Span",

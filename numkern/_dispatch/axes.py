@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import functools
 import operator
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 from numpy.exceptions import AxisError
 
+from .._ir.slices import Axis
 from .task import Layouts, Shape
 
 AxisLike = int | tuple[int, ...] | None
@@ -57,6 +59,27 @@ def broadcasts_to(shape: Shape, target: Shape) -> bool:
 
 def padded(shape: Shape, ndim: int) -> Shape:
     return (1,) * (ndim - len(shape)) + shape
+
+
+def broadcast_strides(shape: Shape, strides: Shape, ndim: int) -> Shape:
+    """An array's strides along the `ndim` axes that it broadcasts to."""
+    own = tuple(stride if extent > 1 else 0 for extent, stride in zip(shape, strides, strict=True))
+    return (0,) * (ndim - len(own)) + own
+
+
+def merged(axes: Iterable[Axis]) -> list[Axis]:
+    """Of axes listed closest in memory first, join neighbours where every operand allows."""
+    joined: list[Axis] = []
+    for axis in (each for each in axes if each.extent != 1):
+        inner = joined[-1] if joined else None
+        if inner and (axis.reduced, axis.strides) == (
+            inner.reduced,
+            tuple(s * inner.extent for s in inner.strides),
+        ):
+            joined[-1] = inner._replace(extent=inner.extent * axis.extent)
+        else:
+            joined.append(axis)
+    return joined
 
 
 @functools.lru_cache(1024)

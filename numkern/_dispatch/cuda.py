@@ -12,15 +12,16 @@ from typing import Any
 
 import numpy as np
 
-from .._matrix_work import packed_strides
-from .._work import Launcher
+from .._ir.matrices import packed_strides
+from .._ir.slices import Launcher
+from .._runtime.first_use import undisturbed
 from .devices import AnyWork, copy_by_kernel
 from .dtypes import floating
 from .task import Layout, Shape
 
 _DLPACK_CUDA = 2, 13  # device memory, and managed memory
 _DEFAULT_STREAM = 1  # the handle of the legacy default stream
-_ADAPTER = "numkern._cuda.adapter"
+_ADAPTER = "numkern._cuda.runtime.adapter"
 
 
 def adapter() -> Any:
@@ -63,9 +64,11 @@ class Gpu:
         if work.precision.kind == "c":
             raise TypeError("complex input is supported only on the CPU")
         try:
-            launch = work.plan("numkern._cuda", self)
+            with undisturbed():
+                from .._cuda import planning
         except ImportError as error:
             raise _missing_extra(error) from error
+        launch = planning.plan(work, self)
 
         def in_stream_order(arrays: tuple[Any, ...]) -> None:
             foreign = [array for array in arrays if type(array) is ForeignArray]

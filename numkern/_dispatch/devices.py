@@ -9,9 +9,11 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from .._matrix_work import MatrixWork
-from .._row_work import RowWork
-from .._work import Launcher, Work
+from .._cpu import planning
+from .._ir.matrices import MatrixWork
+from .._ir.rows import RowWork
+from .._ir.slices import Launcher, Work
+from .._runtime.first_use import undisturbed
 from .lowering import lower
 from .task import Input, Layout, Result, Shape, Task
 
@@ -76,12 +78,20 @@ def copy_by_kernel(device: Device, source: Any, target: Any) -> None:
     )
 
 
+@functools.cache
+def _linalg() -> Any:
+    """SciPy's, which takes longer to load than a small call does."""
+    with undisturbed():
+        import scipy.linalg
+    return scipy.linalg
+
+
 class _Cpu:
     def __str__(self) -> str:
         return "the CPU"
 
     def plan(self, work: AnyWork) -> Launcher:
-        return work.plan("numkern._cpu")
+        return planning.plan(work)
 
     def allocator(self, layout: Layout) -> Callable[[], np.ndarray]:
         if list(layout.strides) == sorted(layout.strides, reverse=True):  # C order, the quicker call
@@ -125,18 +135,17 @@ class _Cpu:
         return np.asarray(rng.standard_normal(shape, dtype))
 
     def cholesky(self, matrices: np.ndarray) -> np.ndarray:
-        from scipy.linalg import get_lapack_funcs  # which takes longer to load than a small call does
-
-        factorise, tril = get_lapack_funcs("potrf", (matrices,)), np.empty(matrices.shape, matrices.dtype)
+        factorise, tril = (
+            _linalg().get_lapack_funcs("potrf", (matrices,)),
+            np.empty(matrices.shape, matrices.dtype),
+        )
         for index in np.ndindex(matrices.shape[:-2]):
             upper, failed = factorise(matrices[index].T, lower=False)  # transposed, it is in LAPACK's order
             tril[index] = np.nan if failed else upper.T
         return tril
 
     def solve_triangular(self, tril: np.ndarray, rows: np.ndarray, transposed: bool = False) -> np.ndarray:
-        from scipy.linalg import get_blas_funcs
-
-        solve, solved = get_blas_funcs("trsm", (tril,)), np.array(rows, tril.dtype, order="C")
+        solve, solved = _linalg().get_blas_funcs("trsm", (tril,)), np.array(rows, tril.dtype, order="C")
         for index in np.ndindex(tril.shape[:-2]) if solved.size else ():
             solve(1.0, tril[index].T, solved[index].T, trans_a=not transposed, overwrite_b=True)
         return solved

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .._work import Axis, Operand, Work
-from .axes import broadcasts_to
+from .._ir.slices import Axis, Operand, Work
+from .axes import broadcasts_to, merged
 from .task import Layout, Layouts, Result, Shape, Span, Task
 
 
@@ -64,25 +64,14 @@ def check_out(out: Layout, shape: Shape, dtype: np.dtype) -> None:
         raise ValueError("out is a broadcast view, whose entries share memory")
 
 
-def _continues(inner: Axis, outer: Axis) -> bool:
-    return inner.reduced == outer.reduced and outer.strides == tuple(s * inner.extent for s in inner.strides)
-
-
 def _merged(axes: list[Axis], operands: int, any_slices: bool) -> tuple[Axis, ...]:
     """With `any_slices`, the closest axis is the slices'."""
     empty = {axis.reduced for axis in axes if axis.extent == 0}
-    merged: list[Axis] = []
-    for axis in axes:
-        if axis.extent == 1 or axis.reduced in empty:
-            continue
-        if merged and _continues(merged[-1], axis):
-            merged[-1] = merged[-1]._replace(extent=merged[-1].extent * axis.extent)
-        else:
-            merged.append(axis)
-    if any_slices and merged:
-        merged[0] = merged[0]._replace(reduced=True)
-    missing = [reduced for reduced in (True, False) if all(axis.reduced != reduced for axis in merged)]
-    return (*merged, *(Axis(int(reduced not in empty), reduced, (0,) * operands) for reduced in missing))
+    axes = merged(axis for axis in axes if axis.reduced not in empty)
+    if any_slices and axes:
+        axes[0] = axes[0]._replace(reduced=True)
+    missing = [reduced for reduced in (True, False) if all(axis.reduced != reduced for axis in axes)]
+    return (*axes, *(Axis(int(reduced not in empty), reduced, (0,) * operands) for reduced in missing))
 
 
 def _spanned(axis: Axis, span: Span, starts: list[int]) -> tuple[Axis, Shape]:
@@ -114,6 +103,6 @@ def lower(task: Task, layouts: Layouts) -> Lowered:
         along = [axis.reduced for axis in axes].index(True)
         starts = [each.start for each in inputs] + [each.start for each in task.results]
         axes[along], offsets = _spanned(axes[along], task.span, starts)
-    merged = _merged(axes, len(operands), any_slices=task.axes is None)
-    work = Work(task.kernel, task.precision, tuple(operands), merged, offsets, task.constants)
+    joined = _merged(axes, len(operands), any_slices=task.axes is None)
+    work = Work(task.kernel, task.precision, tuple(operands), joined, offsets, task.constants)
     return Lowered(work, tuple(each.argument for each in inputs), tuple(results))

@@ -8,28 +8,17 @@ from typing import Any
 
 import numpy as np
 
-from .._matrix_work import MatrixOperand, MatrixWork, packed_strides, parse_cores
-from .._work import Launcher
+from .._ir.matrices import MatrixOperand, MatrixWork, packed_strides, parse_cores
+from .._ir.slices import Axis, Launcher
 from .arguments import PLANS_KEPT
-from .axes import common_shape
+from .axes import broadcast_strides, common_shape, merged
 from .devices import Device
 from .task import Layout, Shape
 
 
 def _batch_strides(layout: Layout, core_ndim: int, ndim: int) -> Shape:
-    own = list(zip(layout.shape, layout.strides, strict=True))[: len(layout.shape) - core_ndim]
-    return (0,) * (ndim - len(own)) + tuple(stride if extent > 1 else 0 for extent, stride in own)
-
-
-def _merged(batch: Shape, strides: list[Shape]) -> list[tuple[int, Shape]]:
-    """Each axis's extent and every operand's stride, with neighbours joined where all operands allow."""
-    axes: list[tuple[int, Shape]] = []
-    for extent, steps in zip(batch, zip(*strides, strict=True), strict=True):
-        if axes and axes[-1][1] == tuple(step * extent for step in steps):
-            axes[-1] = axes[-1][0] * extent, steps
-        elif extent > 1:
-            axes.append((extent, steps))
-    return axes
+    split = len(layout.shape) - core_ndim
+    return broadcast_strides(layout.shape[:split], layout.strides[:split], ndim)
 
 
 class MatrixFunction:
@@ -61,17 +50,18 @@ class MatrixFunction:
         if 0 in batch:
             return lambda arrays: None, makers
         pairs = list(zip(inputs + results, map(len, self._inputs + self._results), strict=True))
-        axes = _merged(batch, [_batch_strides(layout, ndim, len(batch)) for layout, ndim in pairs])
+        steps = zip(*(_batch_strides(layout, ndim, len(batch)) for layout, ndim in pairs), strict=True)
+        axes = merged([Axis(n, False, each) for n, each in zip(batch, steps, strict=True)][::-1])[::-1]
         operands = []
         for k, (layout, ndim) in enumerate(pairs):
             last = slice(len(layout.shape) - ndim, None)
-            strides = tuple(steps[k] for _, steps in axes)
+            strides = tuple(axis.strides[k] for axis in axes)
             operands.append(
                 MatrixOperand(
                     layout.dtype, k >= len(inputs), layout.shape[last], layout.strides[last], strides
                 )
             )
-        extents = tuple(extent for extent, _ in axes)
+        extents = tuple(axis.extent for axis in axes)
         work = MatrixWork(self._kernel, precision, tuple(operands), extents, sizes, constants)
         return device.plan(work), makers
 

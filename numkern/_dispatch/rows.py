@@ -8,9 +8,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._matrix_work import packed_strides
-from .._row_work import RowOperand, RowWork, Sizes
-from .._work import Launcher
+from .._ir.matrices import packed_strides
+from .._ir.rows import RowOperand, RowWork, Sizes
+from .._ir.slices import Axis, Launcher
+from .axes import broadcast_strides, merged
 from .devices import Device
 from .lowering import check_out
 from .task import Layout, Layouts, Shape
@@ -43,20 +44,14 @@ class RowTask(NamedTuple):
 
 def _operand(name: str, layout: Layout, rows_shape: Shape | None) -> RowOperand:
     shape = layout.shape if rows_shape is None else rows_shape
-    own = [stride if extent > 1 else 0 for extent, stride in zip(layout.shape, layout.strides, strict=True)]
-    axes = list(zip(shape, [0] * (len(shape) - len(own)) + own, strict=True))
-    columns, column_stride = (1, 0) if rows_shape is None else axes.pop()
-    extents: list[int] = []
-    strides: list[int] = []
-    for extent, stride in reversed(axes):
-        if extents and stride == strides[-1] * extents[-1]:
-            extents[-1] *= extent
-        elif extent > 1:
-            extents.append(extent)
-            strides.append(stride)
-    column_stride = column_stride if columns > 1 else layout.dtype.itemsize
-    steps = tuple(strides or [layout.dtype.itemsize])  # any stride serves one item, so take the usual one
-    return RowOperand(name, layout.dtype, column_stride, steps, tuple(extents[:-1]), rows_shape is not None)
+    strides, size = broadcast_strides(layout.shape, layout.strides, len(shape)), layout.dtype.itemsize
+    axes = [Axis(extent, False, (stride,)) for extent, stride in zip(shape, strides, strict=True)]
+    columns = Axis(1, False, ()) if rows_shape is None else axes.pop()
+    # Any stride serves one item or none, so take the usual one.
+    items = merged(axis for axis in reversed(axes) if axis.extent) or [Axis(1, False, (size,))]
+    steps, extents = tuple(axis.strides[0] for axis in items), tuple(axis.extent for axis in items[:-1])
+    column_stride = columns.strides[0] if columns.extent > 1 else size
+    return RowOperand(name, layout.dtype, column_stride, steps, extents, rows_shape is not None)
 
 
 def _packed(result: RowResult) -> Layout:

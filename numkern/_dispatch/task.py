@@ -54,7 +54,7 @@ class Task(NamedTuple):
     span: Span | None = None
 
     @property
-    def entrywise(self) -> bool:
+    def in_place(self) -> bool:
         """Whether the first result may replace an input, entry for entry."""
         first = self.results[0]
         return not first.per_slice and all(each.start == first.start for each in self.inputs)

@@ -74,7 +74,7 @@ class Parameters:
         self.dtype, self.batch = arguments.examine(examine_parameters)
         with arguments.device.computing():
             copies = {name: arguments.device.snapshot(array) for name, array in arguments.arrays.items()}
-        self.arguments = arguments.with_arrays(copies)
+        self.arguments = arguments.replaced(copies)
         self.d: int = arguments.arrays["loc"].shape[-1]
         self._placed: dict[tuple[Device, np.dtype], Placed] = {}
         self.own = self.placed(arguments.device, self.dtype)

@@ -13,6 +13,7 @@ import numpy as np
 from .._dispatch import Arguments, Layouts
 from .._dispatch.axes import broadcasts_to
 from .._dispatch.dtypes import floating, precision_for
+from .._dispatch.out import deliver
 from .._dispatch.task import Shape
 from .._ops.linearize import Rule, tangent
 from .batches import Array, row_sums, sum_to, weighted_sum
@@ -68,14 +69,17 @@ class GaussianRule(Rule):
         g = self._input(arguments, "g")
         return g if g.shape == self.value_shape else np.broadcast_to(g, self.value_shape)
 
+    def _deliver(self, result: Array, dtype: np.dtype, out: Any) -> Any:
+        return deliver(self.arguments, result[...].astype(dtype, order="C", copy=False), out)
+
     def _as_value(self, result: Array, out: Any = None) -> Any:
         if result.shape != self.value_shape:
             result = np.broadcast_to(result, self.value_shape).copy()
-        return self.arguments.deliver(result, self.dtype, out)
+        return self._deliver(result, self.dtype, out)
 
     def _as_gradient(self, result: Array, name: str, out: Any) -> Any:
         like = self.arguments.arrays[name]
-        return self.arguments.deliver(sum_to(result, like.shape), floating(like.dtype), out)
+        return self._deliver(sum_to(result, like.shape), floating(like.dtype), out)
 
     def value(self) -> Any:
         with self.arguments.device.computing():
@@ -214,7 +218,7 @@ class Sample(_Method):
         self.value_shape, shape = (*batch, parameters.d), (*batch, rank + parameters.d)
         if noise is None:
             draws = arguments.device.standard_normal(as_generator(rng), shape, precision_for(dtype))
-            arguments = arguments.with_arrays({"noise": draws})
+            arguments = arguments.replaced({"noise": draws})
         else:
             arguments = arguments.joined(Arguments({"noise": noise}, ("noise",)))
             dtype = arguments.examine(common_dtype)

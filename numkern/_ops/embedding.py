@@ -7,7 +7,7 @@ from typing import Any
 from .._dispatch import Arguments, Layouts, as_flag
 from .._dispatch.dtypes import precision_for
 from .._dispatch.rows import RowInput, RowResult, RowTask
-from .._row_work import PADDING, Sizes
+from .._ir.rows import PADDING, Sizes
 from . import indices as indexing
 from .indices import Lookups
 from .linearize import rule_of, tangent
@@ -83,22 +83,20 @@ class _LookupRule(TableRule):
         self._zero_padding = as_flag("zero_padding", zero_padding)
 
     def value(self, out: Any = None) -> Any:
-        arguments = self._checked(self.arguments)
+        operands = self._checked(self.arguments)
         if not self._zero_padding and self._lookups.padding != PADDING:
-            arguments = arguments.with_arrays(
-                {"ids": indexing.checked_ids(arguments, self._lookups, PADDING)}
-            )
-        return arguments.call(_describe_gather, (self._lookups, "weight"), out)
+            operands = operands.with_arrays({"ids": indexing.checked_ids(operands, self._lookups, PADDING)})
+        return operands.call(_describe_gather, (self._lookups, "weight"), out)
 
     def vjp(self, arguments: Arguments, name: str, out: Any) -> Any:
         self._check_out(name, out)
         return self._table_gradient(self._checked(arguments), Pool("g", ""), out)
 
     def jvp(self, arguments: Arguments, out: Any) -> Any:
-        arguments = self._checked(arguments)
+        operands = self._checked(arguments)
         if self._scaled:
-            arguments = self._with_frequency_factors(arguments, "")
-        return arguments.call(_describe_gather, (self._lookups, tangent("weight")), out)
+            operands = self._with_frequency_factors(operands, "")
+        return operands.call(_describe_gather, (self._lookups, tangent("weight")), out)
 
     def hvp(self, arguments: Arguments, name: str, out: Any) -> Any:
         self._check_out(name, out)

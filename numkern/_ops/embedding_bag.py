@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
-from .._dispatch import Arguments, Layouts
+from .._dispatch import Arguments, Layouts, Operands
 from .._dispatch.dtypes import floating, precision_for
 from .._dispatch.rows import RowInput, RowResult, RowTask
-from .._row_work import Sizes
+from .._ir.rows import Sizes
 from . import indices as indexing
 from .indices import Lookups
 from .linearize import rule_of, tangent
@@ -141,12 +141,12 @@ class _BagRule(TableRule):
         )
         self._mode = mode
 
-    def _prepared(self, arguments: Arguments) -> Arguments:
+    def _prepared(self, arguments: Arguments) -> Operands:
         """With the mean's "lengths", or the maximum's "winners"."""
-        arguments = self._checked(arguments)
+        operands = self._checked(arguments)
         if self._mode == "mean":
-            return self._with(arguments, "lengths", indexing.describe_counts, False)
-        return self._with(arguments, "winners", _describe_peak, True) if self._mode == "max" else arguments
+            return self._with(operands, "lengths", indexing.describe_counts, False)
+        return self._with(operands, "winners", _describe_peak, True) if self._mode == "max" else operands
 
     def value(self, out: Any = None) -> Any:
         if self._mode == "max":
@@ -156,24 +156,24 @@ class _BagRule(TableRule):
         )
 
     def jvp(self, arguments: Arguments, out: Any) -> Any:
-        arguments = self._prepared(arguments)
+        operands = self._prepared(arguments)
         pool = Pool("weight", "ids", tangent(SAMPLE), "lengths", winners="winners")
-        if tangent("weight") in arguments.arrays:
-            if pool.factors in arguments.arrays:
+        if tangent("weight") in operands.arrays:
+            if pool.factors in operands.arrays:
                 pool = pool._replace(other=pool.table, other_factors=pool.factors)
             if self._scaled:
-                arguments = self._with_frequency_factors(arguments, SAMPLE)
+                operands = self._with_frequency_factors(operands, SAMPLE)
             pool = pool._replace(table=tangent("weight"), factors="factors" if self._scaled else SAMPLE)
-        return pooled(arguments, self._lookups, pool, out)
+        return pooled(operands, self._lookups, pool, out)
 
     def _backward(self, arguments: Arguments, name: str, table: str, factors: str, out: Any) -> Any:
         """Each gradient is linear in the other argument, which is `table` or `factors`."""
-        arguments = self._with(self._prepared(arguments), "bag owners", indexing.describe_owners, False)
+        operands = self._with(self._prepared(arguments), "bag owners", indexing.describe_owners, False)
         if name == SAMPLE:
-            return arguments.call(_describe_dots, (self._lookups, table, "lengths"), out)
+            return operands.call(_describe_dots, (self._lookups, table, "lengths"), out)
         if self._mode == "mean":
-            arguments, factors = self._with_factors(arguments, factors, "lengths", "bag owners"), "factors"
-        return self._table_gradient(arguments, Pool("g", "bag owners", factors, winners="winners"), out)
+            operands, factors = self._with_factors(operands, factors, "lengths", "bag owners"), "factors"
+        return self._table_gradient(operands, Pool("g", "bag owners", factors, winners="winners"), out)
 
     def vjp(self, arguments: Arguments, name: str, out: Any) -> Any:
         self._check_out(name, out)

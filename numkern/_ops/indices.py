@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._dispatch import Arguments, Layouts
+from .._dispatch import Layouts, Operands
 from .._dispatch.dtypes import FLOAT32
 from .._dispatch.rows import RowInput, RowResult, RowTask
 from .._dispatch.task import Shape
-from .._row_work import PADDING, Sizes
+from .._ir.rows import PADDING, Sizes
 
 _INT64 = np.dtype(np.int64)
 _FAULT = RowResult("fault", (1,), _INT64, zeroed=True)
@@ -62,33 +62,33 @@ def _describe_check(layouts: Layouts, kernel: str, name: str, count: int, rows: 
     return RowTask(f"indices.{kernel}", FLOAT32, sizes, (RowInput("indices", name),), results)
 
 
-def first_integers(arguments: Arguments, name: str, count: int) -> Any:
+def first_integers(operands: Operands, name: str, count: int) -> Any:
     """A copy of the first `count` integers of an argument, as int64."""
-    return arguments.run(_describe_check, ("check", name, count, 0, PADDING))[0]
+    return operands.run(_describe_check, ("check", name, count, 0, PADDING))[0]
 
 
-def _on_host(arguments: Arguments, name: str, count: int) -> np.ndarray:
-    copy = arguments.device.download(first_integers(arguments, name, count))
-    return copy.view(np.uint64) if arguments.arrays[name].dtype.kind == "u" else copy
+def _on_host(operands: Operands, name: str, count: int) -> np.ndarray:
+    copy = operands.device.download(first_integers(operands, name, count))
+    return copy.view(np.uint64) if operands.arrays[name].dtype.kind == "u" else copy
 
 
-def checked_ids(arguments: Arguments, lookups: Lookups, padding: int, name: str = "indices") -> Any:
+def checked_ids(operands: Operands, lookups: Lookups, padding: int, name: str = "indices") -> Any:
     """The indices as flat int64. Kernels trust only this copy, which no other thread can change."""
     rows, count = lookups.table[0], lookups.entries
-    ids, fault = arguments.run(_describe_check, ("check", name, count, rows, padding))
-    if arguments.device.download(fault)[0]:
-        found = _on_host(arguments, name, count)
+    ids, fault = operands.run(_describe_check, ("check", name, count, rows, padding))
+    if operands.device.download(fault)[0]:
+        found = _on_host(operands, name, count)
         first = int(np.argmax((found < 0) | (found >= rows)))
         place = ", ".join(map(str, np.unravel_index(first, lookups.shape))) or "()"
         raise IndexError(f"{name}[{place}] is {found[first]}, which is outside a table of {rows} rows")
     return ids
 
 
-def _checked_starts(arguments: Arguments, bags: int, entries: int) -> Any:
-    starts, fault = arguments.run(_describe_check, ("check_offsets", "offsets", bags, entries + 1, PADDING))
-    if not arguments.device.download(fault)[0]:
+def _checked_starts(operands: Operands, bags: int, entries: int) -> Any:
+    starts, fault = operands.run(_describe_check, ("check_offsets", "offsets", bags, entries + 1, PADDING))
+    if not operands.device.download(fault)[0]:
         return starts
-    found = _on_host(arguments, "offsets", bags)
+    found = _on_host(operands, "offsets", bags)
     if found[0] != 0:
         raise ValueError(f"offsets must start at 0, not {found[0]}")
     if len(falls := np.flatnonzero(found[1:] < found[:-1])):
@@ -98,10 +98,10 @@ def _checked_starts(arguments: Arguments, bags: int, entries: int) -> Any:
     raise ValueError(f"offsets[{k}] is {found[k]}, which is past the end of {entries} indices")
 
 
-def checked(arguments: Arguments, lookups: Lookups) -> dict[str, Any]:
-    arrays = {"ids": checked_ids(arguments, lookups, lookups.padding)}
-    if "offsets" in arguments.arrays:
-        arrays["bag starts"] = _checked_starts(arguments, lookups.bags or 0, lookups.entries)
+def checked(operands: Operands, lookups: Lookups) -> dict[str, Any]:
+    arrays = {"ids": checked_ids(operands, lookups, lookups.padding)}
+    if "offsets" in operands.arrays:
+        arrays["bag starts"] = _checked_starts(operands, lookups.bags or 0, lookups.entries)
     return arrays
 
 
@@ -114,10 +114,10 @@ def _describe_sort(layouts: Layouts, lookups: Lookups) -> RowTask:
     )
 
 
-def runs(arguments: Arguments, lookups: Lookups) -> dict[str, Any]:
+def runs(operands: Operands, lookups: Lookups) -> dict[str, Any]:
     """The entries in stable order of their rows, padding first; each run's start and row; how many runs."""
     names = "order", "run starts", "targets", "found"
-    return dict(zip(names, arguments.run(_describe_sort, (lookups,)), strict=True))
+    return dict(zip(names, operands.run(_describe_sort, (lookups,)), strict=True))
 
 
 def describe_counts(layouts: Layouts, lookups: Lookups, by_row: bool) -> RowTask:

@@ -5,7 +5,18 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from .._dispatch import Arguments, Input, Layouts, Slicing, Task, as_axis, as_flag, dispatch, slicing_of
+from .._dispatch import (
+    Arguments,
+    Input,
+    Layouts,
+    Operands,
+    Slicing,
+    Task,
+    as_axis,
+    as_flag,
+    dispatch,
+    slicing_of,
+)
 from .._dispatch.axes import AxisLike
 from .linearize import Rule, rule_of, tangent
 
@@ -118,13 +129,17 @@ class _KlDivRule(Rule):
         return self._slicing, _kernel(kernel, self._log_target)
 
     def value(self) -> Any:
-        return self.arguments.call(_describe_terms, self._options("value"))
+        return _operands(self.arguments).call(_describe_terms, self._options("value"))
 
     def vjp(self, arguments: Arguments, name: str, out: Any) -> Any:
-        return arguments.call(_describe_gradient, (*self._options(f"vjp_{name}"), name), out)
+        return _operands(arguments).call(_describe_gradient, (*self._options(f"vjp_{name}"), name), out)
 
     def jvp(self, arguments: Arguments, out: Any) -> Any:
-        return arguments.call(_describe_terms, self._options("jvp"), out)
+        return _operands(arguments).call(_describe_terms, self._options("jvp"), out)
 
     def hvp(self, arguments: Arguments, name: str, out: Any) -> Any:
-        return arguments.call(_describe_gradient, (*self._options(f"hvp_{name}"), name), out)
+        return _operands(arguments).call(_describe_gradient, (*self._options(f"hvp_{name}"), name), out)
+
+
+def _operands(arguments: Any) -> Operands:
+    return arguments if isinstance(arguments, Operands) else Operands(arguments)

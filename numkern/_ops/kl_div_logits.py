@@ -8,7 +8,18 @@ from typing import Any
 
 import numpy as np
 
-from .._dispatch import Arguments, Input, Layouts, Slicing, Task, as_axis, as_flag, dispatch, slicing_of
+from .._dispatch import (
+    Arguments,
+    Input,
+    Layouts,
+    Operands,
+    Slicing,
+    Task,
+    as_axis,
+    as_flag,
+    dispatch,
+    slicing_of,
+)
 from .._dispatch.axes import AxisLike
 from .linearize import Rule, rule_of, tangent
 
@@ -120,11 +131,13 @@ class _KlDivLogitsRule(Rule):
         self._results: tuple[Any, ...] = ()
 
     def _value_and_state(self) -> tuple[Any, ...]:
-        self._results = self._results or self.arguments.run(_describe_value, (self._options, _STATE))
+        self._results = self._results or _operands(self.arguments).run(
+            _describe_value, (self._options, _STATE)
+        )
         return self._results
 
     def _with_state(self, arguments: Arguments) -> Arguments:
-        return arguments.with_arrays(dict(zip(_STATE, self._value_and_state()[1:], strict=True)))
+        return _operands(arguments).with_arrays(dict(zip(_STATE, self._value_and_state()[1:], strict=True)))
 
     def value(self) -> Any:
         return self.arguments.give(self._value_and_state()[0])
@@ -138,5 +151,15 @@ class _KlDivLogitsRule(Rule):
     def hvp(self, arguments: Arguments, name: str, out: Any) -> Any:
         # A broadcast argument's gradient sums over other axes than the slices', so the means go first.
         arguments = self._with_state(arguments)
-        means = dict(zip(_TANGENT_MEANS, arguments.run(_describe_means, (self._slicing,)), strict=True))
-        return arguments.with_arrays(means).call(_describe_gradient, (self._slicing, "hvp", name), out)
+        means = dict(
+            zip(_TANGENT_MEANS, _operands(arguments).run(_describe_means, (self._slicing,)), strict=True)
+        )
+        return (
+            _operands(arguments)
+            .with_arrays(means)
+            .call(_describe_gradient, (self._slicing, "hvp", name), out)
+        )
+
+
+def _operands(arguments: Any) -> Operands:
+    return arguments if isinstance(arguments, Operands) else Operands(arguments)

@@ -7,11 +7,10 @@ import inspect
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from .._dispatch import Arguments
+from .._dispatch import Arguments, Out
 from .._dispatch.axes import broadcasts_to
 from .._dispatch.dtypes import ComplexInputError, check_numeric, floating
-from .._dispatch.lowering import check_out
-from .._dispatch.task import Layout, Shape
+from .._dispatch.task import Shape
 
 
 def tangent(name: str) -> str:
@@ -145,20 +144,15 @@ class Linearization:
             return derive(arguments, self._names[0], out)
         if out is None:
             return tuple(derive(arguments, name, None) for name in self._names)
-        outs = self._each("out", out)
-        targets = [arguments.writable(each) for each in outs]
+        outs, arrays = self._each("out", out), arguments.arrays
+        targets = [Out(arguments, each) for each in outs]
         for name, target in zip(self._names, targets, strict=True):  # all of them, before any is written
-            like = arguments.arrays[name]
-            check_out(Layout(target.shape, target.strides, target.dtype), like.shape, floating(like.dtype))
-        if not any(map(arguments.overlaps, targets)):
+            target.check(arrays[name].shape, floating(arrays[name].dtype))
+        if not any(target.overlaps(array) for target in targets for array in arrays.values()):
             return tuple(derive(arguments, name, each) for name, each in zip(self._names, outs, strict=True))
         # One gradient would overwrite what the next one reads.
-        fresh = arguments.including(
-            {f"gradient of {name}": derive(arguments, name, None) for name in self._names}
-        )
-        for name, target in zip(self._names, targets, strict=True):
-            arguments.device.copy(fresh.arrays[f"gradient of {name}"], target)
-        return outs
+        fresh = arguments.including({name: derive(arguments, name, None) for name in self._names}).arrays
+        return tuple(target.store(fresh[name]) for name, target in zip(self._names, targets, strict=True))
 
 
 def _checked_wrt(wrt: Any, op: Callable[..., Any], rule: Rule) -> str | tuple[str, ...]:

@@ -9,7 +9,20 @@ from __future__ import annotations
 from math import inf
 from typing import Any, NamedTuple
 
-from .._dispatch import Arguments, Input, Layouts, Result, Slicing, Span, Task, as_axis, as_flag, slicing_of
+from .._dispatch import (
+    Arguments,
+    Input,
+    Layouts,
+    Operands,
+    Out,
+    Result,
+    Slicing,
+    Span,
+    Task,
+    as_axis,
+    as_flag,
+    slicing_of,
+)
 from .._dispatch.axes import AxisLike
 from .linearize import Rule, rule_of, tangent
 
@@ -109,7 +122,11 @@ def _describe_edge(layouts: Layouts, scan: _Scan, of_value: bool) -> Task:
 
 
 def _run(arguments: Arguments, describe: Any, options: tuple[Any, ...], out: Any) -> tuple[Any, ...]:
-    return arguments.run(describe, options) if out is None else arguments.run_into(describe, options, out)
+    return (
+        _operands(arguments).run(describe, options)
+        if out is None
+        else _operands(arguments).run_into(describe, options, Out(_operands(arguments).arguments, out))
+    )
 
 
 def _finish(
@@ -117,8 +134,8 @@ def _finish(
 ) -> Any:
     """Fill the entry that an exclusive scan leaves out, and give the result to the user."""
     if scan.exclusive and scan.extent:
-        arguments.including({"edge": edge}).run_into(
-            _describe_edge, (scan, of_value), result if out is None else out
+        Operands(arguments.including({"edge": edge})).run_into(
+            _describe_edge, (scan, of_value), Out(arguments, result if out is None else out)
         )
     return arguments.give(result) if out is None else out
 
@@ -138,15 +155,15 @@ class _LogcumsumexpRule(Rule):
         self._state: tuple[Any, ...] = ()
 
     def value(self) -> Any:
-        value, *state = self.arguments.run(
+        value, *state = _operands(self.arguments).run(
             _describe_value, (self._scan, ("out",) if self._state else ("out", *_STATE))
         )
         self._state = self._state or tuple(state)
         return _finish(self.arguments, self._scan, value, None, -inf)
 
     def _with_state(self, arguments: Arguments) -> Arguments:
-        self._state = self._state or self.arguments.run(_describe_value, (self._scan, _STATE))
-        return arguments.with_arrays(dict(zip(_STATE, self._state, strict=True)))
+        self._state = self._state or _operands(self.arguments).run(_describe_value, (self._scan, _STATE))
+        return _operands(arguments).with_arrays(dict(zip(_STATE, self._state, strict=True)))
 
     def vjp(self, arguments: Arguments, name: str, out: Any) -> Any:
         (result,) = _run(self._with_state(arguments), _describe_gradient, (self._scan, "vjp"), out)
@@ -160,10 +177,21 @@ class _LogcumsumexpRule(Rule):
         # The forward scan leaves its means where the result will be, if that is precise enough and free.
         arguments, slicing = self._with_state(arguments), self._scan.slicing
         precise = slicing.dtype == slicing.precision
-        free = out is not None and precise and not arguments.overlaps(arguments.writable(out))
+        free = (
+            out is not None
+            and precise
+            and not any(map(Out(self.arguments, out).overlaps, arguments.arrays.values()))
+        )
         (means,) = _run(arguments, _describe_jvp, (self._scan, True), out if free else None)
         target = means if out is None and precise else out
         (result,) = _run(
-            arguments.with_arrays({"means": means}), _describe_gradient, (self._scan, "hvp"), target
+            _operands(arguments).with_arrays({"means": means}),
+            _describe_gradient,
+            (self._scan, "hvp"),
+            target,
         )
         return _finish(self.arguments, self._scan, result, out, 0.0, of_value=False)
+
+
+def _operands(arguments: Any) -> Operands:
+    return arguments if isinstance(arguments, Operands) else Operands(arguments)

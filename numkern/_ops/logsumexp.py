@@ -6,7 +6,19 @@ from typing import Any
 
 import numpy as np
 
-from .._dispatch import Arguments, Input, Layouts, Slicing, Task, as_axis, as_flag, dispatch, slicing_of
+from .._dispatch import (
+    Arguments,
+    Input,
+    Layouts,
+    Operands,
+    Out,
+    Slicing,
+    Task,
+    as_axis,
+    as_flag,
+    dispatch,
+    slicing_of,
+)
 from .._dispatch.axes import AxisLike
 from .linearize import Rule, rule_of, tangent
 
@@ -61,8 +73,10 @@ def logsumexp(
         return dispatch(_describe_logsumexp, options, given, ("a",), out)
     arguments = Arguments(given, ("a",))
     if out is None:
-        return tuple(map(arguments.give, arguments.run(_describe_logsumexp, options)))
-    return out, arguments.give(arguments.run_into(_describe_logsumexp, options, out)[1])
+        return tuple(map(arguments.give, _operands(arguments).run(_describe_logsumexp, options)))
+    return out, arguments.give(
+        _operands(arguments).run_into(_describe_logsumexp, options, Out(arguments, out))[1]
+    )
 
 
 def softmax(x: Any, axis: AxisLike = None, *, where: Any = None, out: Any = None) -> Any:
@@ -154,14 +168,14 @@ class _FamilyRule(Rule):
         return self._state
 
     def _run_value(self, describe: Any, *options: Any) -> Any:
-        results = self.arguments.run(describe, (*options, self._state_names))
+        results = _operands(self.arguments).run(describe, (*options, self._state_names))
         self._keep_state(results)
         return self.arguments.give(results[0])
 
     def _with_state(self, arguments: Arguments) -> Arguments:
         options = self._slicing, self.differentiable[0], self._state_names
-        return arguments.with_arrays(
-            self._state or self._keep_state(self.arguments.run(_describe_state, options))
+        return _operands(arguments).with_arrays(
+            self._state or self._keep_state(_operands(self.arguments).run(_describe_state, options))
         )
 
 
@@ -224,10 +238,10 @@ class _LogsumexpRule(_FamilyRule):
         if "b" in arguments.arrays:
             # A broadcast argument's gradient sums over other axes than the slices', so this goes first.
             if tangent("a") not in arguments.arrays:
-                arguments = arguments.including({tangent("a"): 0.0})
-            anchor, offset = arguments.run(_describe_centre, (self._slicing,))
-            arguments = arguments.with_arrays({"anchor": anchor, "offset": offset})
-        return arguments.call(_describe_gradient, (self._slicing, "hvp", name), out)
+                arguments = self._with_state(arguments.arguments.including({tangent("a"): 0.0}))
+            anchor, offset = _operands(arguments).run(_describe_centre, (self._slicing,))
+            arguments = _operands(arguments).with_arrays({"anchor": anchor, "offset": offset})
+        return _operands(arguments).call(_describe_gradient, (self._slicing, "hvp", name), out)
 
 
 def _describe_normalised_derivative(layouts: Layouts, slicing: Slicing, kernel: str) -> Task:
@@ -269,3 +283,7 @@ class _SoftmaxRule(_FamilyRule):
 @rule_of(log_softmax)
 class _LogSoftmaxRule(_SoftmaxRule):
     _op = "log_softmax"
+
+
+def _operands(arguments: Any) -> Operands:
+    return arguments if isinstance(arguments, Operands) else Operands(arguments)

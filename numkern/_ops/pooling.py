@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from .._dispatch import Arguments, Layouts
+from .._dispatch import Layouts, Operands
 from .._dispatch.dtypes import floating, precision_for
 from .._dispatch.rows import RowInput, RowResult, RowTask
-from .._row_work import CHUNK
+from .._ir.rows import CHUNK
 from .indices import Lookups, segment_inputs
 
 _FEW_ENTRIES = 16 * CHUNK  # not worth a launch for their chunks
@@ -16,7 +16,7 @@ _FEW_ENTRIES = 16 * CHUNK  # not worth a launch for their chunks
 class Pool(NamedTuple):
     """`sum(factors * table[picks] + other_factors * other[picks]) / counts` for each segment.
 
-    The fields name arguments, and one that is missing is left out of the formula.
+    The fields name operands, and one that is missing is left out of the formula.
     """
 
     table: str
@@ -66,9 +66,9 @@ def _describe_pool(layouts: Layouts, lookups: Lookups, pool: Pool, runs: int | N
     return RowTask("embedding.pool", precision_for(lookups.dtype), sizes, inputs, (result,))
 
 
-def pooled(arguments: Arguments, lookups: Lookups, pool: Pool, out: Any, runs: int | None = None) -> Any:
+def pooled(operands: Operands, lookups: Lookups, pool: Pool, out: Any, runs: int | None = None) -> Any:
     """Sums by row fill a table or, given the number of `runs`, come one to a run."""
     short = not pool.by_row and len(lookups.shape) == 2 and lookups.shape[1] < 2 * CHUNK
     if lookups.entries > _FEW_ENTRIES and not short:
-        arguments = arguments.with_arrays({"chunks": arguments.run(_describe_chunks, (lookups, pool))[0]})
-    return arguments.call(_describe_pool, (lookups, pool, runs), out)
+        operands = operands.with_arrays({"chunks": operands.run(_describe_chunks, (lookups, pool))[0]})
+    return operands.call(_describe_pool, (lookups, pool, runs), out)

@@ -6,10 +6,10 @@ import operator
 from dataclasses import dataclass
 from typing import Any
 
-from .._dispatch import Arguments, Layouts
+from .._dispatch import Arguments, Layouts, Operands
 from .._dispatch.dtypes import check_real, floating
 from .._dispatch.task import Shape
-from .._row_work import PADDING
+from .._ir.rows import PADDING
 from .indices import Lookups, check_integers, checked_ids, runs
 from .pooling import Pool, pooled
 
@@ -58,7 +58,6 @@ class SparseRows:
         """The whole table, as the same kind of array as `values`. Repeated rows are summed."""
         arguments = Arguments({"values": self.values, "rows": self.rows}, ("values", "rows"))
         lookups = arguments.examine(_lookups, _as_shape(self.shape))
-        arguments = arguments.with_arrays({"ids": checked_ids(arguments, lookups, PADDING, "rows")})
-        return pooled(
-            arguments.with_arrays(runs(arguments, lookups)), lookups, Pool("values", "", by_row=True), None
-        )
+        operands = Operands(arguments, {"ids": checked_ids(Operands(arguments), lookups, PADDING, "rows")})
+        operands = operands.with_arrays(runs(operands, lookups))
+        return pooled(operands, lookups, Pool("values", "", by_row=True), None)

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from .._dispatch import Arguments, Layouts, as_flag
+from .._dispatch import Arguments, Layouts, Operands, as_flag
 from .._dispatch.dtypes import check_numeric, check_real, floating, precision_for, promote
 from .._dispatch.rows import RowInput, RowResult, RowTask
-from .._row_work import PADDING, Sizes
+from .._ir.rows import PADDING, Sizes
 from . import indices as indexing
 from .indices import Lookups
 from .linearize import Rule
@@ -81,32 +81,32 @@ class TableRule(Rule):
         self._sparse = as_flag("sparse", sparse)
         self._kept: dict[str, Any] = {}
 
-    def _checked(self, arguments: Arguments) -> Arguments:
+    def _checked(self, arguments: Arguments) -> Operands:
         if self._lookups.dtype.kind == "c":
             _refuse_complex(arguments)
         # Every use checks the indices, but goes on with the first copy, which the rest was made from.
-        self._kept = indexing.checked(self.arguments, self._lookups) | self._kept
-        return arguments.with_arrays(self._kept)
+        self._kept = indexing.checked(Operands(self.arguments), self._lookups) | self._kept
+        return Operands(arguments, self._kept)
 
-    def _with(self, arguments: Arguments, name: str, describe: Any, *options: Any) -> Arguments:
+    def _with(self, operands: Operands, name: str, describe: Any, *options: Any) -> Operands:
         if name not in self._kept:
-            self._kept[name] = arguments.run(describe, (self._lookups, *options))[-1]
-        return arguments.with_arrays(self._kept)
+            self._kept[name] = operands.run(describe, (self._lookups, *options))[-1]
+        return operands.with_arrays(self._kept)
 
-    def _with_runs(self, arguments: Arguments) -> Arguments:
+    def _with_runs(self, operands: Operands) -> Operands:
         if "order" not in self._kept:
-            self._kept.update(indexing.runs(arguments, self._lookups))
-        arguments = arguments.with_arrays(self._kept)
-        return self._with(arguments, "hits", indexing.describe_counts, True) if self._scaled else arguments
+            self._kept.update(indexing.runs(operands, self._lookups))
+        operands = operands.with_arrays(self._kept)
+        return self._with(operands, "hits", indexing.describe_counts, True) if self._scaled else operands
 
-    def _with_factors(self, arguments: Arguments, weights: str, counts: str, owners: str) -> Arguments:
+    def _with_factors(self, operands: Operands, weights: str, counts: str, owners: str) -> Operands:
         """Adds `weights / counts[owners]`, for each entry, as "factors"."""
         options = self._lookups, weights, counts, owners
-        return arguments.with_arrays({"factors": arguments.run(_describe_factors, options)[0]})
+        return operands.with_arrays({"factors": operands.run(_describe_factors, options)[0]})
 
-    def _with_frequency_factors(self, arguments: Arguments, weights: str) -> Arguments:
-        arguments = self._with(self._with_runs(arguments), "run owners", indexing.describe_owners, True)
-        return self._with_factors(arguments, weights, "hits", "run owners")
+    def _with_frequency_factors(self, operands: Operands, weights: str) -> Operands:
+        operands = self._with(self._with_runs(operands), "run owners", indexing.describe_owners, True)
+        return self._with_factors(operands, weights, "hits", "run owners")
 
     def _check_out(self, name: str, out: Any) -> None:
         if self._sparse and name == "weight" and out is not None:
@@ -114,20 +114,20 @@ class TableRule(Rule):
                 "out cannot be used with sparse=True: the number of rows is not known beforehand"
             )
 
-    def _table_gradient(self, arguments: Arguments, pool: Pool | None, out: Any) -> Any:
+    def _table_gradient(self, operands: Operands, pool: Pool | None, out: Any) -> Any:
         """The sums of `pool` by row, or zeros for None."""
         lookups, runs = self._lookups, None
         if pool or self._sparse:
-            arguments = self._with_runs(arguments)
+            operands = self._with_runs(operands)
         if self._sparse:
-            runs = int(arguments.device.download(arguments.arrays["found"])[0])
+            runs = int(operands.device.download(operands.arrays["found"])[0])
         if pool:
-            values = pooled(arguments, lookups, pool._replace(counts="hits", by_row=True), out, runs)
+            values = pooled(operands, lookups, pool._replace(counts="hits", by_row=True), out, runs)
         else:
-            values = arguments.call(
+            values = operands.call(
                 _describe_zeros, (lookups, lookups.table[0] if runs is None else runs), out
             )
         if runs is None:
             return values
-        rows = indexing.first_integers(arguments, "targets", runs)
-        return SparseRows(arguments.give(rows), values, lookups.table)
+        rows = indexing.first_integers(operands, "targets", runs)
+        return SparseRows(self.arguments.give(rows), values, lookups.table)

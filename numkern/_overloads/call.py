@@ -9,12 +9,12 @@ import numba
 import numpy as np
 from numba import types
 from numba.core.errors import TypingError
-from numba.np.numpy_support import as_dtype
 from numpy.exceptions import AxisError
 
-from .._cpu.linked import ANY_AXIS, BOTH_AXES, Plan, extents, launcher
+from .._cpu.engine.linked import ANY_AXIS, BOTH_AXES, Plan, extents, launcher
 from .._dispatch import Layout
 from .._dispatch.dtypes import promote
+from .._runtime.numba_internals import as_dtype
 
 _REAL = types.Boolean | types.Integer | types.Float
 _jit = functools.partial(numba.njit, forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True)

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from numkern._cpu.simd.bounds import CHECKED
+from numkern._cpu.runtime.checked_access import CHECKED
 
 
 @pytest.fixture(autouse=True, scope="module")

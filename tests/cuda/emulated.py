@@ -1,4 +1,4 @@
-"""A stand-in for `numkern._cuda.adapter`: GPUs that run on the emulator, in the host's memory."""
+"""A stand-in for `numkern._cuda.runtime.adapter`: GPUs that run on the emulator, in the host's memory."""
 
 import contextlib
 import functools

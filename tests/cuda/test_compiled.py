@@ -9,8 +9,8 @@ import pytest
 
 import numkern as nk
 from numkern.__main__ import main
-from numkern._check import run
-from numkern._check.cases import CASES
+from numkern._commands import run
+from numkern._commands.cases import CASES
 
 from ..kit.devices import cuda_adapter
 
@@ -36,23 +36,25 @@ def binaries():
 
 
 def kernel_of(binary):
-    from numkern import _cuda
+    from numkern._cuda import kernels
 
-    families = [module.name for module in pkgutil.iter_modules(_cuda.__path__)]
+    families = [module.name for module in pkgutil.iter_modules(kernels.__path__)]
     family = max((name for name in families if binary.name.startswith(f"{name}_")), key=len)
     name = re.fullmatch(rf"{family}_(\w+)_float\d\d_\w+", binary.name)[1]
-    return getattr(importlib.import_module(f"numkern._cuda.{family}"), name)
+    return getattr(importlib.import_module(f"numkern._cuda.kernels.{family}"), name)
 
 
 def test_every_kernel_is_reached(binaries):
-    from numkern import _cuda
-    from numkern._cuda.kernel import Kernel
-    from numkern._cuda.matrices import MatrixKernel
-    from numkern._cuda.rows import RowKernel
+    from numkern._cuda import kernels
+    from numkern._cuda.engine.kernel import Kernel
+    from numkern._cuda.engine.matrices import MatrixKernel
+    from numkern._cuda.engine.rows import RowKernel
 
-    names = [module.name for module in pkgutil.iter_modules(_cuda.__path__) if module.name != "adapter"]
+    names = [module.name for module in pkgutil.iter_modules(kernels.__path__)]
     members = [
-        item for name in names for item in vars(importlib.import_module(f"numkern._cuda.{name}")).items()
+        item
+        for name in names
+        for item in vars(importlib.import_module(f"numkern._cuda.kernels.{name}")).items()
     ]
     reached = set(map(kernel_of, binaries))
     assert [
@@ -86,7 +88,7 @@ def test_kernels_load_128_bits_at_a_time(binaries):
 
 @pytest.mark.parametrize("capability", [(8, 0), (9, 0)], ids=["sm_80", "sm_90"])
 def test_kernels_assemble_within_their_budget(binaries, capability):
-    from numkern._cuda.toolkit import assemble
+    from numkern._cuda.runtime.toolkit import assemble
 
     for binary in binaries:
         cubin, report = assemble(binary.ptx, capability)

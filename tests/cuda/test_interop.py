@@ -71,7 +71,7 @@ def test_a_read_only_dlpack_array_is_no_out(gpu):
 
 
 def test_a_gpu_that_the_toolkit_cannot_serve(gpu):
-    from numkern._cuda import toolkit
+    from numkern._cuda.runtime import toolkit
 
     with pytest.raises(RuntimeError, match=r"compute capability \(7, 5\) or later"):
         toolkit.build("kernel", (), None, (), 32, (7, 0))
@@ -142,7 +142,7 @@ def test_a_gpu_array_without_the_extra():
 
 
 def test_a_grid_past_the_limit_is_launched_in_pieces(gpu, monkeypatch, rng):
-    from numkern._cuda import geometry
+    from numkern._cuda.engine import geometry
 
     monkeypatch.setattr(geometry, "LARGEST_GRID", 2)
     x = rng.standard_normal((1111, 7))
@@ -151,7 +151,7 @@ def test_a_grid_past_the_limit_is_launched_in_pieces(gpu, monkeypatch, rng):
 
 
 def test_threads_that_take_many_chunks(gpu, monkeypatch, rng):
-    from numkern._cuda import geometry
+    from numkern._cuda.engine import geometry
 
     monkeypatch.setattr(geometry, "ENOUGH_BLOCKS", 8)  # as if the array were a hundred times the size
     for shape in [(4, 23_002), (1, 91_002)]:

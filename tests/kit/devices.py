@@ -10,7 +10,7 @@ import pytest
 from numpy.lib.array_utils import byte_bounds
 
 import numkern as nk
-from numkern._check import places
+from numkern._commands import places
 
 
 @functools.cache
@@ -24,8 +24,8 @@ def cuda_adapter():
     if not places.gpus():
         from ..cuda import emulated
 
-        sys.modules["numkern._cuda.adapter"] = emulated
-    return sys.modules["numkern._cuda.adapter"]
+        sys.modules["numkern._cuda.runtime.adapter"] = emulated
+    return sys.modules["numkern._cuda.runtime.adapter"]
 
 
 class Cpu:

@@ -1,0 +1,85 @@
+"""`python -m numkern warm`: fill the cache of CPU code by making ordinary calls."""
+
+from __future__ import annotations
+
+import itertools
+import time
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from .._cpu.runtime.compiler import CACHE
+from .case import Build, Case, Shape
+from .cases import CASES, starting_with
+from .places import CPU
+
+# A shape and an axis for each way of tiling.
+_LAYOUTS: tuple[tuple[Shape, int], ...] = (
+    ((100,), 0),
+    ((300_000,), 0),  # threads share one slice
+    ((100, 1000), 1),
+    ((3, 100_000), 1),  # slices of several tiles
+    ((2000, 5), 1),  # short slices are transposed
+    ((5, 2000), 0),
+    ((3000, 100), 0),  # a strided axis of several tiles
+    ((100, 1024), 0),  # a stride that crowds the cache
+    ((100_000, 3), 0),  # too few slices to fill the lanes
+)
+_THREADED_NUMBERS = 2**20
+# Few lookups and enough to be summed in chunks, at each width of vector.
+_TABLES = tuple(itertools.product((70, 4096), (7, 12, 30, 64)))
+
+
+def _long_bags(rng: np.random.Generator, shape: Shape) -> np.ndarray:
+    return rng.integers(shape[0], size=(4, shape[0] // 4))
+
+
+def _cases() -> Iterator[Case]:
+    """The registry's, and the common options that it lacks."""
+    yield from CASES.values()
+    yield replace(CASES["embedding"], name="embedding plain", options={})
+    ragged = CASES["embedding_bag max"]
+    equal: dict[str, Build] = {"indices": _long_bags}
+    for mode in ("sum", "mean", "max"):
+        yield replace(ragged, name=f"embedding_bag {mode} 1-D", options={"mode": mode})
+        yield replace(ragged, name=f"embedding_bag {mode} 2-D", options={"mode": mode}, fixed=equal)
+    yield replace(CASES["logcumsumexp"], name="logcumsumexp reverse", options={"reverse": True})
+    yield replace(CASES["kl_div"], name="kl_div none", options={"reduction": "none", "axis": None})
+
+
+def _layouts(case: Case) -> list[tuple[Shape, int]]:
+    if not case.shapes:
+        return list(_LAYOUTS)
+    shapes = _TABLES if "indices" in case.fixed else (*case.shapes, case.timed_shape(_THREADED_NUMBERS))
+    return [(shape, 1) for shape in shapes]
+
+
+def _exercise(case: Case, dtype: np.dtype) -> None:
+    for shape, axis in _layouts(case):
+        arrays, g = case.inputs(shape, axis, dtype)
+        settings = case.settings(shape, axis, CPU.put)
+        for names in dict.fromkeys([tuple(arrays), *((name,) for name in arrays)]):
+            moving = {name: arrays[name] for name in names}
+            held = {name: array for name, array in arrays.items() if name not in names}
+            _ = case.linearize(moving, settings | held).value  # it may keep more than the plain op
+            for cotangent in (g, None):
+                for call in case.calls(moving, cotangent, settings | held).values():
+                    call()
+
+
+def warm(prefixes: tuple[str, ...] = ()) -> bool:
+    """Whether the code could be kept."""
+    cases = sorted(starting_with(prefixes, _cases()), key=lambda case: case.name)
+    if (folder := CACHE.writable_folder()) is None:
+        tried = " or ".join(map(str, CACHE.folders))
+        print(f"Nothing was compiled, because {tried} cannot be written. Set NUMBA_CACHE_DIR to a folder.")
+        return False
+    jobs = list(itertools.product(cases, map(np.dtype, ("float32", "float64"))))
+    for number, (case, dtype) in enumerate(jobs, 1):
+        print(f"[{number:2}/{len(jobs)}] {case.name:28}{dtype.name:8}", end="", flush=True)
+        start = time.perf_counter()
+        _exercise(case, dtype)
+        print(f"{time.perf_counter() - start:6.1f} s")
+    print(f"The compiled code is in {folder}")
+    return True

@@ -1,0 +1,1 @@
+"""Runs formulas and kernels over arrays of any layout."""

@@ -1,0 +1,132 @@
+"""Move the cores of neighbouring items between an array and a buffer that has an item in each lane.
+
+Lanes beyond the last item repeat it. They compute what it does, so they may be written back over it too.
+"""
+
+from __future__ import annotations
+
+import functools
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from numkern._cpu.runtime.compiler import routine
+from numkern._cpu.runtime.native import read_fields
+from numkern._cpu.runtime.tracing import traced
+from numkern._lanes import Vector
+from numkern._lanes.values import Word, shuffle
+
+from ..formats import read_as, with_precision, write_as
+from .views import ENTRY_BYTES
+
+_ITEMS = 8  # that move together: more addresses would not stay in registers
+_PART_BYTES = 16  # shuffles are cheap inside this much of a register
+
+
+class Runs(NamedTuple):
+    """How one item's core lies in its array, as runs of evenly spaced numbers."""
+
+    lane_stride: Any  # to the next item
+    count: Any
+    run_stride: Any
+    length: Any
+    stride: Any
+
+
+def _joined(parts: list[Vector]) -> Vector:
+    if len(parts) == 1:
+        return parts[0]
+    low, high = _joined(parts[: len(parts) // 2]), _joined(parts[len(parts) // 2 :])
+    return Vector(low.builder, shuffle(low.builder, low.llvm, high.llvm, range(2 * low.lanes)))
+
+
+def _transpose_parts(rows: list[Vector]) -> list[Vector]:
+    """Transpose the square that each 16 bytes of `rows` form."""
+    side, lanes = len(rows), rows[0].lanes
+    for _ in range(side.bit_length() - 1):
+        picks = [
+            [part + half + k // 2 + lanes * (k % 2) for part in range(0, lanes, side) for k in range(side)]
+            for half in (0, side // 2)
+        ]
+        rows = [rows[k].pick(pick, rows[k + side // 2]) for k in range(side // 2) for pick in picks]
+    return rows
+
+
+def item_addresses(address: Word, lane_stride: Any, first: Any, count: Word, lanes: int) -> tuple[Word, ...]:
+    return tuple(address + (count - 1).minimum(first + k) * lane_stride for k in range(lanes))
+
+
+def gather(addresses: tuple[Word, ...], stored: np.dtype, precision: np.dtype) -> Vector:
+    return with_precision(_joined([read_as(address, 1, stored, stored) for address in addresses]), precision)
+
+
+def scatter(addresses: tuple[Word, ...], x: Vector, stored: np.dtype) -> None:
+    for lane, address in enumerate(addresses):
+        write_as(address, x.pick([lane]), stored)
+
+
+@functools.cache
+def mover(stored: np.dtype, precision: np.dtype, inward: bool) -> int:
+    """The routine `(array, buffer, items, runs)`. `inward` is from the array to the buffer."""
+    size, lanes, side = stored.itemsize, ENTRY_BYTES // precision.itemsize, _PART_BYTES // stored.itemsize
+    lane_bytes = precision.itemsize
+
+    @traced
+    def open_runs(address: Any) -> Runs:
+        return read_fields(Runs, address)
+
+    @traced
+    def locate(array: Any, lane_stride: Any, first: Any, count: Any) -> tuple[Word, ...]:
+        return item_addresses(array, lane_stride, first, count, _ITEMS)
+
+    @traced
+    def move_square(items: Any, offset: Any, entry: Any) -> None:
+        """`side` adjacent numbers of each item."""
+        entries = [entry + k * ENTRY_BYTES for k in range(side)]
+        if inward:
+            parts = [read_as(item + offset, side, stored, stored) for item in items]
+            rows = _transpose_parts([_joined(parts[k::side]) for k in range(side)])
+            for address, row in zip(entries, rows, strict=True):
+                write_as(address, row, precision)
+        else:
+            rows = _transpose_parts([read_as(address, _ITEMS, precision, stored) for address in entries])
+            for k, item in enumerate(items):
+                write_as(item + offset, rows[k % side].pick(range(k - k % side, k - k % side + side)), stored)
+
+    @traced
+    def move_adjacent(items: Any, offset: Any, entry: Any) -> None:
+        if inward:
+            write_as(entry, read_as(items[0] + offset, _ITEMS, stored, precision), precision)
+        else:
+            write_as(items[0] + offset, read_as(entry, _ITEMS, precision, precision), stored)
+
+    @traced
+    def move_scattered(items: Any, offset: Any, entry: Any) -> None:
+        addresses = tuple(item + offset for item in items)
+        if inward:
+            write_as(entry, gather(addresses, stored, precision), precision)
+        else:
+            scatter(addresses, read_as(entry, _ITEMS, precision, precision), stored)
+
+    def move(array: int, buffer: int, count: int, layout: int) -> int:
+        runs = open_runs(layout)
+        for first in range(0, lanes, _ITEMS):
+            items = locate(array, runs.lane_stride, first, count)
+            for run in range(runs.count):
+                start, entry = (
+                    run * runs.run_stride,
+                    buffer + run * runs.length * ENTRY_BYTES + first * lane_bytes,
+                )
+                if runs.stride == size and runs.length >= side:
+                    for k in range(0, runs.length, side):
+                        place = min(k, runs.length - side)  # the last square overlaps, so there is no tail
+                        move_square(items, start + place * size, entry + place * ENTRY_BYTES)
+                elif runs.lane_stride == size and count >= first + _ITEMS:
+                    for k in range(runs.length):
+                        move_adjacent(items, start + k * runs.stride, entry + k * ENTRY_BYTES)
+                else:
+                    for k in range(runs.length):
+                        move_scattered(items, start + k * runs.stride, entry + k * ENTRY_BYTES)
+        return 0
+
+    return routine(move, stored, precision, inward).address

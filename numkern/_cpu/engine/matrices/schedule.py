@@ -1,0 +1,119 @@
+"""Choose which axis of a batch goes in the lanes, and lay out the job that the driver reads.
+
+A *piece* is one group of lanes at one place on the outer axes. It takes *steps* along an axis on which its
+largest buffer stays the same, as a group of points does through the components of a mixture.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from numkern._cpu.runtime.native import Table
+from numkern._ir.matrices import MatrixOperand, MatrixWork, Shape
+from numkern._ir.slices import ceil_div
+
+from .buffers import Runs, mover
+from .views import ENTRY_BYTES
+
+_MOST_BUFFER_BYTES = 2**22  # beyond this, lanes are left idle instead
+_MOST_STEPPED_BYTES = 2**20  # every piece reads all of this again, so it must stay in a cache
+_BUFFERING_COST = 3  # of a number, in units of using it once in every lane
+
+
+class Job(NamedTuple):
+    space_bytes: Any
+    lane_extent: Any
+    steps: Any
+    outer_rank: Any
+    outer_axes: Any  # a row for each, fastest first: its extent, then every operand's stride
+    places: Any  # a `Place` for each operand, and then for each scratch core
+    constants: Any  # the bits of each, in the precision of the work
+
+
+class Place(NamedTuple):
+    lane_stride: Any
+    step_stride: Any
+    buffer: Any  # its offset in the work space
+    mover: Any
+    runs: Any
+    rows: Any  # 1 for a vector
+    columns: Any
+    row_stride: Any
+    column_stride: Any
+
+
+class Schedule(NamedTuple):
+    job: Table
+    pieces: int
+    shared: tuple[bool, ...]  # for each operand
+
+
+class _Axis(NamedTuple):
+    extent: int
+    strides: Shape
+
+
+def _buffered(work: MatrixWork, axis: _Axis) -> list[int]:
+    return [
+        operand.size if stride else 0 for operand, stride in zip(work.operands, axis.strides, strict=True)
+    ]
+
+
+def _cost_in_lanes(work: MatrixWork, axis: _Axis, lanes: int) -> float:
+    buffered = sum(_buffered(work, axis))
+    if buffered * ENTRY_BYTES > _MOST_BUFFER_BYTES:
+        return math.inf
+    used = sum(operand.size for operand in work.operands)
+    return (used + _BUFFERING_COST * buffered) * ceil_div(axis.extent, lanes) / axis.extent
+
+
+def _suits_steps(work: MatrixWork, axis: _Axis, largest: int) -> bool:
+    stepped = axis.extent * sum(_buffered(work, axis)) * work.precision.itemsize
+    return axis.strides[largest] == 0 and stepped <= _MOST_STEPPED_BYTES
+
+
+def _as_matrix(shape: Shape, strides: Shape) -> Shape:
+    return *(1, 1, *shape)[-2:], *(0, 0, *strides)[-2:]
+
+
+def _runs(operand: MatrixOperand, lane_stride: int) -> Runs:
+    rows, columns, row_stride, column_stride = _as_matrix(operand.core, operand.core_strides)
+    if columns == 1:
+        return Runs(lane_stride, 1, 0, rows, row_stride)
+    if row_stride == columns * column_stride:
+        return Runs(lane_stride, 1, 0, rows * columns, column_stride)
+    return Runs(lane_stride, rows, row_stride, columns, column_stride)
+
+
+def schedule(work: MatrixWork, scratch: list[Shape]) -> Schedule:
+    lanes, still = ENTRY_BYTES // work.precision.itemsize, _Axis(1, (0,) * len(work.operands))
+    axes = [_Axis(n, tuple(each.strides[k] for each in work.operands)) for k, n in enumerate(work.extents)]
+    across = min([still, *axes], key=lambda axis: _cost_in_lanes(work, axis, lanes))
+    buffered = _buffered(work, across)
+    others = [axis for axis in axes[::-1] if axis is not across]
+    largest = buffered.index(max(buffered))
+    along = next((axis for axis in others if any(buffered) and _suits_steps(work, axis, largest)), still)
+    outer = [axis for axis in others if axis is not along]
+
+    places, space = [], 0
+    for operand, size, lane_stride, step in zip(
+        work.operands, buffered, across.strides, along.strides, strict=True
+    ):
+        move = (
+            mover(operand.dtype, work.precision, not operand.written) if lane_stride and operand.core else 0
+        )
+        runs, core = Table([_runs(operand, lane_stride)]), _as_matrix(operand.core, operand.core_strides)
+        places.append(Place(lane_stride, step, space, move, runs, *core))
+        space += size * ENTRY_BYTES
+    for shape in scratch:
+        places.append(Place(0, 0, space, 0, 0, *_as_matrix(shape, ())))
+        space += math.prod(shape) * ENTRY_BYTES
+
+    bits = np.array(work.constants, work.precision).view(f"i{work.precision.itemsize}").tolist()
+    tables = Table([(axis.extent, *axis.strides) for axis in outer]), Table(places), Table([bits])
+    job = Job(space + ENTRY_BYTES, across.extent, along.extent, len(outer), *tables)
+    pieces = ceil_div(across.extent, lanes) * math.prod(axis.extent for axis in outer)
+    return Schedule(Table([job]), pieces, tuple(stride == 0 for stride in across.strides))

@@ -1,0 +1,272 @@
+"""Lay a kernel's stages out as phases of steps, with the copies and buffers that they need."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from numkern._cpu.runtime.compiler import inline
+from numkern._cpu.runtime.memory import CACHE_LINE
+from numkern._cpu.runtime.tracing import traced
+from numkern._ir.slices import ceil_div
+from numkern._ir.stages import Kind, Stage
+from numkern._lanes import Vector
+from numkern._lanes.target import VECTOR_BYTES
+
+from .copies import Pattern, copy_routine
+from .loops import Role, stage_routine
+from .records import (
+    EACH_BLOCK,
+    EARLIER,
+    FIRST_ARRAY,
+    LENGTH,
+    MERGED,
+    ONCE,
+    ONE,
+    RESUMED,
+    SCRATCH,
+    SLICES,
+    View,
+)
+from .tiling import KIB, Tiling
+
+_LEAD_BYTES = 4 * KIB  # prefetching this far ahead covers the memory's latency
+
+
+class Step(NamedTuple):
+    routine: int
+    views: tuple[View, ...]
+    lines: int
+    width: int
+
+
+@dataclass
+class Phase:
+    kind: int
+    steps: list[Step] = field(default_factory=list)
+    merge: Step | None = None
+    result_offset: int = 0
+    result_bytes: int = 0
+
+
+@dataclass(eq=False)
+class _Value:
+    view: View
+    role: Role
+    # Entries in a buffer last for one tile, so each phase that reads them repeats these first.
+    recipe: tuple[Step, ...] = ()
+
+
+_ABSENT = _Value(View(SCRATCH, 0, 0, 0), Role.ABSENT)
+
+
+@traced
+def _add_halves(sums: tuple[Vector, ...]) -> tuple[Vector, ...]:
+    half = len(sums) // 2
+    return tuple(earlier + later for earlier, later in zip(sums[:half], sums[half:], strict=True))
+
+
+@inline
+def _merge_sums(*sums: Vector) -> tuple[Vector, ...]:
+    return _add_halves(sums)
+
+
+@inline
+def _unchanged(*numbers: Vector) -> tuple[Vector, ...]:
+    return numbers
+
+
+def _constant(number: float) -> _Value:
+    return _Value(View(SCRATCH, int(np.float64(number).view(np.int64)), 0, 0), Role.CONSTANT)
+
+
+def _entries(view: View) -> _Value:
+    return _Value(view, Role.MIRRORED if view.lane_stride < 0 else Role.ENTRIES)
+
+
+def _padded(nbytes: int) -> int:
+    return ceil_div(nbytes, VECTOR_BYTES) * VECTOR_BYTES
+
+
+class Schedule:
+    def __init__(self, tiling: Tiling, stages: list[Stage], shared: bool) -> None:
+        """`shared` says whether several threads will take the blocks of one bundle."""
+        self._tiling, self._work, self._shared = tiling, tiling.work, shared
+        self._size = self._work.precision.itemsize
+        self._whole = tiling.count(reduced=True) == 1
+        self._shape = (SLICES, LENGTH) if tiling.along else (LENGTH, SLICES)
+        self._slot_bytes = _padded(tiling.slices * self._size)
+        slots = sum(operand.per_slice for operand in self._work.operands)
+        slots += sum(len(stage.makes) for stage in stages if stage.kind is not Kind.ENTRYWISE)
+        self._used_state = 0
+        self.state_bytes = self.scratch_bytes = slots * self._slot_bytes
+        self.phases = [Phase(ONCE)]
+        self._outputs = {operand.name: k for k, operand in enumerate(self._work.operands) if operand.written}
+        self._values = {name: _constant(number) for name, number in self._work.constants}
+        for k, operand in enumerate(self._work.operands):
+            if not operand.written:
+                self._values[operand.name] = (
+                    self._slice_input(k) if operand.per_slice else self._entry_input(k)
+                )
+        for stage in stages:
+            (self._add_scan if stage.kind is Kind.SCAN else self._add_stage)(stage)
+        self._finish()
+
+    def _append(self, kind: int, steps: tuple[Step, ...]) -> Phase:
+        """Add steps to the last phase if they can share it, without repeating one that it has."""
+        kind = ONCE if self._whole else kind
+        last = EACH_BLOCK if self.phases[-1].kind == RESUMED else self.phases[-1].kind
+        if kind == MERGED or last != kind:
+            self.phases.append(Phase(kind))
+        phase = self.phases[-1]
+        phase.steps += [step for step in dict.fromkeys(steps) if step not in phase.steps]
+        return phase
+
+    def _slot(self) -> View:
+        self._used_state += self._slot_bytes
+        return View(SCRATCH, self._used_state - self._slot_bytes, 0, self._size)
+
+    def _buffer(self, lines: int, width: int) -> View:
+        pitch = _padded(width * self._size)
+        pitch += CACHE_LINE if pitch % KIB == 0 else 0  # keeps a column out of a single cache set
+        view = View(SCRATCH, self.scratch_bytes, pitch if lines > 1 else 0, self._size)
+        self.scratch_bytes += pitch * lines
+        return view
+
+    def _slice_array(self, operand: int) -> View:
+        return View(FIRST_ARRAY + operand, 0, 0, self._work.axes[self._tiling.slice_axis].strides[operand])
+
+    def _entry_array(self, operand: int) -> View:
+        tiling = self._tiling
+        line_stride, lane_stride = tiling.strides(operand)
+        if not tiling.along:
+            ahead = tiling.slices * lane_stride if self._whole else tiling.length * line_stride
+        elif not self._whole:
+            ahead = tiling.length * lane_stride
+        else:
+            ahead = line_stride * ceil_div(_LEAD_BYTES, max(tiling.length, 1) * self._size)
+        return View(FIRST_ARRAY + operand, self._work.offsets[operand], line_stride, lane_stride, ahead)
+
+    def _copy(self, operand: int, array: View, buffer: View, shape: tuple[int, int]) -> Step:
+        _, dtype, _, written = self._work.operands[operand]
+        if buffer.lane_stride == 0:
+            pattern, step = Pattern.SPREAD, 0
+        elif abs(array.lane_stride) == dtype.itemsize:
+            pattern, step = Pattern.LINES, array.lane_stride
+        elif abs(array.line_stride) == dtype.itemsize:
+            pattern, step = Pattern.TRANSPOSED, array.line_stride
+        else:
+            pattern, step = Pattern.SCATTERED, 0
+        address = copy_routine(pattern, dtype, self._work.precision, not written, step < 0)
+        return Step(address, (buffer, array) if written else (array, buffer), *shape)
+
+    def _is_direct_per_slice(self, operand: int) -> bool:
+        adjacent = self._tiling.slices == 1 or self._slice_array(operand).lane_stride == self._size
+        return adjacent and self._work.operands[operand].dtype == self._work.precision
+
+    def _slice_input(self, operand: int) -> _Value:
+        if self._is_direct_per_slice(operand):
+            return _Value(self._slice_array(operand), Role.PER_SLICE)
+        slot = self._slot()
+        self._append(ONCE, (self._copy(operand, self._slice_array(operand), slot, (ONE, SLICES)),))
+        return _Value(slot, Role.PER_SLICE)
+
+    def _entry_input(self, operand: int) -> _Value:
+        array, tiling = self._entry_array(operand), self._tiling
+        if tiling.is_direct(operand):
+            return _entries(array)
+        # Along a broadcast axis, one line or one vector stands for all.
+        lines, width = self._shape
+        buffer = self._buffer(
+            tiling.lines if array.line_stride else 1, tiling.width if array.lane_stride else 1
+        )
+        if not array.lane_stride:
+            buffer, width = buffer._replace(lane_stride=0), ONE
+        if not array.line_stride and tiling.lines:
+            lines = ONE
+        return _Value(buffer, Role.ENTRIES, (self._copy(operand, array, buffer, (lines, width)),))
+
+    def _entry_target(self, name: str) -> View:
+        if name in self._outputs and name in self._values:  # a later stage finishes it in place
+            return self._values[name].view
+        if name in self._outputs and self._tiling.is_direct(self._outputs[name]):
+            return self._entry_array(self._outputs[name])
+        return self._buffer(self._tiling.lines, self._tiling.width)
+
+    def _slice_target(self, name: str, stage: Stage) -> View:
+        final = self._whole or stage.kind is Kind.SLICEWISE  # partial results must stay in scratch
+        if final and name in self._outputs and self._is_direct_per_slice(self._outputs[name]):
+            return self._slice_array(self._outputs[name])
+        return self._slot()
+
+    def _steps(self, kind: Kind, function: Any, taken: list[_Value], made: list[_Value]) -> tuple[Step, ...]:
+        """The step that runs a stage's function, after those that fill its operands' buffers."""
+        roles, views = zip(*((value.role, value.view) for value in taken + made), strict=True)
+        along = self._tiling.along and kind is not Kind.SLICEWISE
+        address = stage_routine(
+            kind, function, roles[: len(taken)], roles[len(taken) :], self._work.precision, along
+        )
+        if kind is Kind.SLICEWISE:
+            return (Step(address, views, ONE, SLICES),)
+        recipes = (step for value in taken for step in value.recipe)
+        return *recipes, Step(address, views, *self._shape)
+
+    def _operands(self, stage: Stage, writing: bool = True) -> list[_Value]:
+        """What a stage takes. The entries that it writes are its last, optional, parameters."""
+        taken = [self._values[name] if name else _ABSENT for name in stage.takes]
+        for k, name in enumerate(stage.writes, len(taken) - len(stage.writes)):
+            taken[k] = _ABSENT
+            if writing:
+                taken[k] = self._values[name] = _entries(self._entry_target(name))
+        return taken
+
+    def _add_stage(self, stage: Stage) -> None:
+        taken = self._operands(stage)
+        if stage.kind is Kind.ENTRYWISE:
+            made = [_entries(self._entry_target(name)) for name in stage.makes]
+        else:
+            made = [_Value(self._slice_target(name, stage), Role.PER_SLICE) for name in stage.makes]
+        self._values.update(zip(stage.makes, made, strict=True))
+        steps = self._steps(stage.kind, stage.function, taken, made)
+        if stage.kind is Kind.ENTRYWISE:
+            for value in made:
+                value.recipe = steps
+        elif stage.kind is Kind.SLICEWISE or self._whole:
+            self._append(ONCE, steps)
+        else:
+            self._add_merged(steps, stage, made)
+
+    def _add_merged(self, steps: tuple[Step, ...], stage: Stage, made: list[_Value]) -> Phase:
+        phase, start = self._append(MERGED, steps), made[0].view.offset
+        phase.result_offset, phase.result_bytes = start, len(made) * self._slot_bytes
+        views = (value.view._replace(origin=EARLIER, offset=value.view.offset - start) for value in made)
+        earlier = [_Value(view, Role.PER_SLICE) for view in views]
+        (phase.merge,) = self._steps(Kind.SLICEWISE, stage.merge or _merge_sums, earlier + made, made)
+        return phase
+
+    def _add_scan(self, stage: Stage) -> None:
+        start = list(map(_constant, stage.empty))
+        carry = [_Value(self._slot(), Role.PER_SLICE) for _ in stage.makes]
+        self._values.update(zip(stage.makes, start, strict=True))
+        if not self._whole:
+            self._append(ONCE, self._steps(Kind.SLICEWISE, _unchanged, start, carry))
+            if self._shared:  # first each piece from a fresh start, writing nothing
+                steps = self._steps(Kind.FOLD, stage.function, self._operands(stage, writing=False), carry)
+                summary = self._add_merged(steps, stage, carry)
+                self.phases.append(Phase(RESUMED, [], None, summary.result_offset, summary.result_bytes))
+            self._values.update(zip(stage.makes, carry, strict=True))
+        self._append(EACH_BLOCK, self._steps(Kind.FOLD, stage.function, self._operands(stage), carry))
+
+    def _finish(self) -> None:
+        """Compute the entries that were asked for, and copy out whatever was made in a buffer."""
+        for name, operand in self._outputs.items():
+            value = self._values[name]
+            if value.role is not Role.PER_SLICE:
+                kind, array, shape = EACH_BLOCK, self._entry_array(operand), self._shape
+            else:
+                kind, array, shape = ONCE, self._slice_array(operand), (ONE, SLICES)
+            copies = (self._copy(operand, array, value.view, shape),) if value.view.origin == SCRATCH else ()
+            if value.recipe or copies:
+                self._append(kind, value.recipe + copies)

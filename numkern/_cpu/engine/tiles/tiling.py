@@ -1,0 +1,120 @@
+"""Choose which way the vectors run and how large a tile is, from the layout alone."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+from numkern._cpu.runtime.parallel import CORES
+from numkern._ir.slices import Axis, Work, ceil_div
+from numkern._lanes.target import VECTOR_BYTES, lanes
+
+KIB = 1024
+SHORT_SLICE_BYTES = 3 * VECTOR_BYTES  # under this, transposing costs less than folding the lanes
+BUFFERED_TILE_BYTES = 8 * KIB  # a few buffers fit the first-level cache together
+TILE_BYTES = 16 * KIB
+WHOLE_SLICE_BYTES = 256 * KIB  # a slice that the second-level cache holds between two passes
+CROWDED_STRIDE, CACHE_WAYS = 2 * KIB, 8
+STRIDED_LINES = 32  # enough to pay for a merge
+STRIDED_LINE_BYTES = 2 * KIB
+BUFFERED_LINE_BYTES = KIB // 2
+
+
+@dataclass(frozen=True)
+class Tiling:
+    work: Work
+    along: bool
+    slice_axis: int  # the two axes that a tile spans, as positions in `work.axes`
+    run_axis: int
+    slices: int  # and its size on them
+    length: int
+
+    def strides(self, operand: int) -> tuple[int, int]:
+        """An operand's bytes from line to line and from lane to lane."""
+        between, within = (self.work.axes[k].strides[operand] for k in (self.slice_axis, self.run_axis))
+        return (between, within) if self.along else (within, between)
+
+    @property
+    def lines(self) -> int:
+        return self.slices if self.along else self.length
+
+    @property
+    def width(self) -> int:
+        return self.length if self.along else self.slices
+
+    def _crowded(self, operand: int) -> bool:
+        """Whether an input's column would fall into too few cache sets to stay for a second pass."""
+        stride = self.strides(operand)[0]
+        aliased = stride != 0 and stride % CROWDED_STRIDE == 0 and not self.work.operands[operand].written
+        return aliased and not self.along and self.lines > CACHE_WAYS
+
+    def is_direct(self, operand: int) -> bool:
+        """Whether stages can use an operand's entries where they are."""
+        precision = self.work.precision
+        adjacent = self.width <= 1 or abs(self.strides(operand)[1]) == precision.itemsize
+        return adjacent and self.work.operands[operand].dtype == precision and not self._crowded(operand)
+
+    def grid(self, reduced: bool) -> list[tuple[Axis, int]]:
+        """The axes that blocks (`reduced`) or bundles step over, each with a tile's size on it."""
+        chunks = {self.slice_axis: self.slices, self.run_axis: self.length}
+        return [(axis, chunks.get(k, 1)) for k, axis in enumerate(self.work.axes) if axis.reduced == reduced]
+
+    def count(self, reduced: bool) -> int:
+        return math.prod(tiles(axis, chunk) for axis, chunk in self.grid(reduced))
+
+
+def tiles(axis: Axis, chunk: int) -> int:
+    """Empty slices still have one tile, which gives their results."""
+    return ceil_div(axis.extent, chunk) if axis.extent else 1
+
+
+def _even(extent: int, most: int, multiple: int) -> int:
+    """The size of the fewest equal chunks of about `most`, a multiple of `multiple` unless one is enough."""
+    count = ceil_div(extent, max(most, multiple))
+    return extent if count <= 1 else ceil_div(ceil_div(extent, count), multiple) * multiple
+
+
+def _directions(work: Work) -> tuple[bool, int, int]:
+    per_vector, short = lanes(work.precision), SHORT_SLICE_BYTES // work.precision.itemsize
+
+    def extent(k: int) -> int:
+        return work.axes[k].extent
+
+    reduced = [k for k, axis in enumerate(work.axes) if axis.reduced]
+    kept = [k for k, axis in enumerate(work.axes) if not axis.reduced]
+    run = reduced[0] if extent(reduced[0]) >= short else max(reduced, key=extent)
+    nearest, longest = kept[0], max(kept, key=extent)
+    if nearest < run and extent(nearest) >= per_vector * 3 // 4:
+        return False, nearest, run
+    if extent(run) >= short or extent(run) >= extent(longest):
+        return True, nearest, run
+    return False, nearest if extent(nearest) >= per_vector else longest, run
+
+
+def choose(work: Work, scanning: bool) -> Tiling:
+    along, slice_axis, run_axis = _directions(work)
+    slices, length = work.axes[slice_axis].extent, work.axes[run_axis].extent
+    size, per_vector = work.precision.itemsize, lanes(work.precision)
+    uncut = Tiling(work, along, slice_axis, run_axis, slices, length)
+    direct = all(uncut.is_direct(k) for k, operand in enumerate(work.operands) if not operand.per_slice)
+    direct = direct and not scanning  # a scan has buffers of its own
+    entries = (TILE_BYTES if direct else BUFFERED_TILE_BYTES) // size
+    interleaved = slice_axis < run_axis
+    if along and interleaved:
+        length = _even(length, entries // slices, per_vector)
+    elif along:
+        if length * size > (WHOLE_SLICE_BYTES if direct else BUFFERED_TILE_BYTES if scanning else TILE_BYTES):
+            length = _even(length, entries, per_vector)
+        slices = _even(slices, entries // max(length, 1), 1)
+    elif interleaved and scanning:
+        # A scan has nothing to merge, so few lines will do, but it wants a bundle for each core.
+        widest = min(STRIDED_LINE_BYTES // size, max(ceil_div(slices, CORES), 2 * per_vector))
+        slices = _even(slices, widest, per_vector)
+        length = _even(length, max(CACHE_WAYS, BUFFERED_TILE_BYTES // size // slices), 1)
+    elif interleaved:
+        line = _even(slices, (STRIDED_LINE_BYTES if direct else BUFFERED_LINE_BYTES) // size, per_vector)
+        length = _even(length, max(STRIDED_LINES, entries // line), 1)
+        slices = _even(slices, max(line, entries // max(length, 1)), per_vector)
+    else:
+        slices = _even(slices, entries // max(length, 1), per_vector)
+    return Tiling(work, along, slice_axis, run_axis, slices, length)

@@ -1,0 +1,1 @@
+"""The compiler, threads, raw memory and bounds checks."""

@@ -1,0 +1,123 @@
+"""Raw memory and calls by address, which let one compiled routine serve arrays of any type and shape."""
+
+from __future__ import annotations
+
+import array
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, TypeVar
+
+import numba
+import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.extending import intrinsic
+
+from numkern._lanes.values import INT64, Word, call_llvm
+
+from .checked_access import ALLOCATE, RELEASE, announce, checked_size
+from .memory import read_word
+from .tracing import traced
+
+T = TypeVar("T")
+WORD = 8
+_POINTER = ir.IntType(8).as_pointer()
+
+
+class Table:
+    """Rows of 64-bit integers at a fixed address. A cell may be another table, which it then keeps alive."""
+
+    def __init__(self, rows: Iterable[Iterable[int | Table]]) -> None:
+        self._cells = [cell for row in rows for cell in row]
+        self._array = array.array(
+            "q", [cell.address if isinstance(cell, Table) else cell for cell in self._cells]
+        )
+        self.address: int = self._array.buffer_info()[0]
+
+    def spans(self) -> Iterator[tuple[int, int]]:
+        """Where this table starts and ends, and each one that it holds."""
+        yield self.address, self.address + WORD * len(self._cells)
+        for cell in self._cells:
+            if isinstance(cell, Table):
+                yield from cell.spans()
+
+
+def record(*fields: str) -> np.dtype:
+    """A structure of 64-bit integers that Python fills and routines read."""
+    return np.dtype([(field, np.int64) for field in fields], align=True)
+
+
+def reader(layout: np.dtype) -> Callable[[int, int], Any]:
+    """A function for routines: record number `index` of the table at `address`, by reference."""
+
+    def typed(context: Any, address: Any, index: Any) -> Any:
+        def lower(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Any) -> ir.Value:
+            start = builder.add(arguments[0], builder.mul(arguments[1], INT64(layout.itemsize)))
+            return builder.inttoptr(start, context.get_value_type(signature.return_type))
+
+        return numba.from_dtype(layout)(types.int64, types.int64), lower
+
+    read: Callable[[int, int], Any] = intrinsic(typed)
+    return read
+
+
+def pointer_reader(dtype: np.dtype) -> Callable[[int], Any]:
+    """A function for routines: the numbers from `address` on, to index."""
+
+    def typed(context: Any, address: Any) -> Any:
+        def lower(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Any) -> ir.Value:
+            return builder.inttoptr(arguments[0], context.get_value_type(signature.return_type))
+
+        return types.CPointer(numba.from_dtype(dtype))(types.int64), lower
+
+    read: Callable[[int], Any] = intrinsic(typed)
+    return read
+
+
+def read_fields(fields: Callable[..., T], address: Word) -> T:
+    """For traced code: the named tuple of integers that Python stored at `address`."""
+    return fields(*(read_word(address + WORD * k) for k in range(len(fields._fields))))  # type: ignore[attr-defined]
+
+
+words = pointer_reader(np.dtype(np.int64))
+
+
+@traced
+def invoke(address: Any, arguments: tuple[Any, ...]) -> Any:
+    """Call the routine at `address`."""
+    builder = address.builder
+    function = builder.inttoptr(address.llvm, ir.FunctionType(INT64, [INT64] * len(arguments)).as_pointer())
+    return Word(builder, builder.call(function, [argument.llvm for argument in arguments]))
+
+
+@traced
+def allocate(size: Any) -> Any:
+    """`malloc`: the address of `size` bytes, or 0."""
+    builder = size.builder
+    address = Word(builder, builder.ptrtoint(call_llvm(builder, "malloc", _POINTER, size.llvm), INT64))
+    announce(ALLOCATE, address, size)
+    return address
+
+
+@traced
+def release(address: Any) -> None:
+    announce(RELEASE, address)
+    call_llvm(address.builder, "free", ir.VoidType(), address.builder.inttoptr(address.llvm, _POINTER))
+
+
+@traced
+def copy_bytes(target: Any, source: Any, size: Any) -> None:
+    pointers = [size.builder.inttoptr(address.llvm, _POINTER) for address in (target, source)]
+    count = checked_size(target, source, size)
+    call_llvm(size.builder, "llvm.memcpy.p0.p0.i64", ir.VoidType(), *pointers, count, ir.IntType(1)(0))
+
+
+@traced
+def array_data(arrays: Any, index: Any) -> Any:
+    """Where the numbers of `arrays[index]` start, given the `id` of a tuple of NumPy arrays.
+
+    This is `PyArray_DATA(PyTuple_GET_ITEM(arrays, index))`. C extensions inline both macros, so the
+    offsets are part of the ABI. Passing arrays as Numba arguments instead would compile once for each
+    dtype, rank, layout and flag.
+    """
+    item = read_word(arrays + tuple.__basicsize__ + index * WORD)
+    return read_word(item + object.__basicsize__)

@@ -1,0 +1,146 @@
+"""Launch shapes, from the layout alone, so that a result has the same bits on every run.
+
+A *team* of threads takes a slice: one thread, part of a warp, or a whole block. What the team holds in
+registers at once is a *chunk*; a slice of one chunk is read once. When there are too few slices to fill
+the GPU, each is cut into *parts* for separate blocks, and every reduction becomes a launch of its own.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+from numkern._ir.slices import Axis, Work, ceil_div
+
+WARP = 32
+BLOCK, LARGEST_BLOCK = 256, 512
+FRAGMENT_BYTES = 64  # of one or two operands in a thread, and half as many of more: 128-bit loads in flight
+LARGEST_FRAGMENTS_BYTES = 192  # of all operands together, where that saves reading a slice twice
+ENOUGH_BLOCKS = 1024  # a few for each multiprocessor of the largest GPUs
+TREE_LEVELS = 16  # a thread merges at most 2**TREE_LEVELS chunks
+PARTS_PER_THREAD = 32  # every block merges all its slice's parts again
+LARGEST_GRID = 2**31 - 1
+_PACK_BYTES = 16
+
+
+class Grid(NamedTuple):
+    """What every thread is told. The first four change from launch to launch."""
+
+    partials: int  # address of each part's results
+    first_block: int
+    phase: int  # the reduction that this launch works on; later ones are skipped
+    block_parts: int  # `parts`, or 1 in a launch that only merges them
+    slices: int
+    length: int  # of the run, the reduced axis that fragments lie along
+    run_chunks: int
+    chunks: int  # in a slice: `run_chunks` for each position on its other reduced axes
+    parts: int
+    part_chunks: int
+    chunk_length: int
+    team: int
+    columns: int  # neighbouring threads that take neighbouring slices, for a strided run
+    member_step: int  # the entries between two members' first
+    pack_step: int
+    entry_step: int
+    kept_extents: tuple[int, ...]
+    outer_extents: tuple[int, ...]
+
+
+class Access(NamedTuple):
+    address: int
+    run_stride: int
+    kept_strides: tuple[int, ...]
+    outer_strides: tuple[int, ...]
+
+
+class Geometry(NamedTuple):
+    grid: Grid
+    accesses: tuple[Access, ...]  # one for each operand, still without its address
+    fragment: int  # entries in a fragment
+    pack: int  # entries in a wide load
+    mirrored: bool  # whether a pack lies backwards in memory
+    threads: int  # in a block
+    slice_blocks: int
+
+
+def _power_of_two(least: int) -> int:
+    return 1 << max(least - 1, 0).bit_length()
+
+
+def _padded(axes: list[Axis], rank: int, operands: int) -> list[Axis]:
+    """Most layouts then have the same rank, and share one compiled kernel."""
+    return axes + [Axis(1, False, (0,) * operands)] * (rank - len(axes))
+
+
+def _fragment_size(work: Work, length: int, columns: int, passes: int) -> tuple[int, int]:
+    """The entries that a thread holds of each operand, and how many of them move at once."""
+    entries = [operand for operand in work.operands if not operand.per_slice]
+    narrowest = min(max(operand.dtype.itemsize, 2) for operand in entries if operand.name != "where")
+    pack, inputs = _PACK_BYTES // narrowest, sum(not operand.written for operand in entries)
+    usual = max(pack, FRAGMENT_BYTES // work.precision.itemsize // (2 if inputs > 2 else 1))
+    if length <= pack:
+        return pack, pack
+    needed = _power_of_two(ceil_div(length, LARGEST_BLOCK // columns))
+    fits = needed * work.precision.itemsize * inputs <= LARGEST_FRAGMENTS_BYTES
+    return needed if passes > 1 and needed > usual and fits else usual, pack
+
+
+def choose(work: Work, passes: int, scanning: bool) -> Geometry:
+    """`passes` counts how often the kernel goes over a slice."""
+    operands = len(work.operands)
+    reduced = [axis for axis in work.axes if axis.reduced]
+    kept = _padded([axis for axis in work.axes if not axis.reduced], 2, operands)
+    run = reduced[0] if reduced[0].extent >= WARP else max(reduced, key=lambda axis: axis.extent)
+    reduced.remove(run)
+    outer = _padded(reduced, 1, operands)
+
+    columns = 1 if work.axes[0].reduced else min(WARP, _power_of_two(kept[0].extent))
+    count, pack = _fragment_size(work, run.extent, columns, passes)
+    team = _power_of_two(ceil_div(run.extent, count))
+    if team * columns > LARGEST_BLOCK or (passes == 1 and team * columns > BLOCK):
+        team = BLOCK // columns
+    threads = max(BLOCK, team * columns)
+    slice_blocks = ceil_div(work.slices, threads // team)
+
+    run_chunks = max(1, ceil_div(run.extent, team * count))
+    chunks = run_chunks * math.prod(axis.extent for axis in outer)
+    wanted = (
+        1
+        if 2 * slice_blocks >= ENOUGH_BLOCKS
+        else min(ENOUGH_BLOCKS // slice_blocks, PARTS_PER_THREAD * team)
+    )
+    part_chunks = min(ceil_div(chunks, wanted), 2**TREE_LEVELS)
+
+    # Members take packs in turn if the main operand's packs can be aligned, and single entries if not.
+    size = work.operands[0].dtype.itemsize
+    aligned = all(axis.strides[0] % (pack * size) == 0 for axis in kept + outer)
+    steps = (pack, team * pack, 1) if run.strides[0] == size and aligned else (1, team * pack, team)
+    if scanning:  # each member then needs a stretch of its own
+        steps = count, pack, 1
+    grid = Grid(
+        *(
+            0,
+            0,
+            0,
+            1,
+            work.slices,
+            run.extent,
+            run_chunks,
+            chunks,
+            ceil_div(chunks, part_chunks),
+            part_chunks,
+        ),
+        *(team * count, team, columns, *steps),
+        tuple(axis.extent for axis in kept),
+        tuple(axis.extent for axis in outer),
+    )
+    accesses = tuple(
+        Access(
+            0,
+            run.strides[k],
+            tuple(axis.strides[k] for axis in kept),
+            tuple(axis.strides[k] for axis in outer),
+        )
+        for k in range(operands)
+    )
+    return Geometry(grid, accesses, count, pack, scanning and run.strides[0] < 0, threads, slice_blocks)

@@ -1,0 +1,290 @@
+"""Join a kernel's stages by name, as device functions over a thread's registers.
+
+A thread holds `entries`, a fragment for each entry input, and `values`, a number for each thing that a
+slice has one of. An entrywise stage is never stored: it is computed wherever its result is read.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+from llvmlite import ir
+
+from numkern._ir.slices import Work
+from numkern._ir.stages import Kind, Stage
+
+from ..runtime.toolkit import intrinsic, types
+from .fragments import FragmentType, Operand, Unroller
+from .geometry import Access, Geometry
+from .memory import Format, Run, Walk
+from .teams import Place, Window
+
+
+class _Held(NamedTuple):
+    per_slice: bool
+    number: int  # into `values` or `entries`
+
+
+class _Computed(NamedTuple):
+    function: Any
+    operands: tuple[Any, ...]
+    number: int  # among the function's results
+
+
+class Wiring:
+    """Each method gives a device function. Ask for the stages' in order: a name means its latest value."""
+
+    def __init__(self, work: Work, stages: list[Stage], shape: Geometry) -> None:
+        self.work, self.count, self._shape = work, shape.fragment, shape
+        self.real = getattr(types, work.precision.name)
+        inputs = [(k, operand) for k, operand in enumerate(work.operands) if not operand.written]
+        self._entry_inputs = [k for k, operand in inputs if not operand.per_slice]
+        self._slice_inputs = [k for k, operand in inputs if operand.per_slice]
+        self._names: dict[str | None, Any] = {None: None}
+        for per_slice, numbers in ((False, self._entry_inputs), (True, self._slice_inputs)):
+            self._names |= {work.operands[k].name: _Held(per_slice, index) for index, k in enumerate(numbers)}
+        self._used = len(self._slice_inputs)
+        self._keep_constants = self._new_values(tuple(name for name, _ in work.constants))
+        made = sum(len(stage.makes) for stage in stages if stage.kind is not Kind.ENTRYWISE)
+        self._values = types.UniTuple(self.real, max(self._used + made, 1))
+        self._entries = types.UniTuple(FragmentType(self.real, self.count), len(self._entry_inputs))
+
+    def _function(self, result: types.Type, write: Callable[..., ir.Value | None]) -> Any:
+        """A device function whose code is written by `write(unroller, *arguments)`."""
+
+        def typed(typing_context: Any, *arguments: Any) -> Any:
+            def lower(context: Any, builder: ir.IRBuilder, signature: Any, given: Any) -> ir.Value:
+                code = Unroller(context, builder, self.real)
+                return write(code, *code.unpack(given[0])) or context.get_dummy_value()
+
+            return result(types.StarArgTuple.from_types(arguments)), lower
+
+        return intrinsic(typed)
+
+    def state_type(self, stage: Stage) -> types.Type:
+        return types.UniTuple(self.real, len(stage.makes))
+
+    def _address(
+        self, code: Unroller, accesses: ir.Value, k: int, place: ir.Value, window: Any = None
+    ) -> Any:
+        """The address of a slice's number or of a thread's first entry, and the stride of the run."""
+        builder, access = code.builder, Access(*code.unpack(code.unpack(accesses)[k]))
+        steps = list(
+            zip(
+                code.unpack(Place(*code.unpack(place)).position),
+                code.unpack(access.kept_strides),
+                strict=True,
+            )
+        )
+        if window is not None:
+            first, position, _ = code.unpack(window)
+            steps += [
+                (first, access.run_stride),
+                *zip(code.unpack(position), code.unpack(access.outer_strides), strict=True),
+            ]
+        return functools.reduce(
+            builder.add, (builder.mul(*step) for step in steps), access.address
+        ), access.run_stride
+
+    def _walk(self, code: Unroller, window: ir.Value) -> Walk:
+        return Walk(code, Window(*code.unpack(window)).cursor, self.count, self._shape.pack)
+
+    def _run(self, code: Unroller, accesses: ir.Value, k: int, place: ir.Value, window: ir.Value) -> Run:
+        stored = Format(code, self.work.operands[k].dtype)
+        address, stride = self._address(code, accesses, k, place, window)
+        return Run(stored, self._walk(code, window), address, stride, self._shape.mirrored)
+
+    def _evaluate(self, code: Unroller, wanted: Iterable[Any], entries: Any, values: Any) -> list[Any]:
+        @functools.cache
+        def results(function: Any, operands: tuple[Any, ...]) -> list[list[ir.Value]]:
+            return code.map(function, list(map(find, operands)), self.count)
+
+        def find(item: Any) -> Operand:
+            if isinstance(item, _Computed):
+                return results(item.function, item.operands)[item.number]
+            if item is None:
+                return None
+            held = code.builder.extract_value(values if item.per_slice else entries, item.number)
+            return held if item.per_slice else code.unpack(held)
+
+        return list(map(find, wanted))
+
+    def _operands(self, stage: Stage) -> tuple[Any, ...]:
+        takes = stage.takes[len(stage.makes) :] if stage.kind is Kind.SCAN else stage.takes
+        return tuple(self._names[name] for name in takes)
+
+    def _new_values(
+        self, names: tuple[str, ...]
+    ) -> Callable[[Unroller, ir.Value, Sequence[ir.Value]], ir.Value]:
+        first = self._used
+        self._used += len(names)
+        self._names |= {name: _Held(True, first + k) for k, name in enumerate(names)}
+
+        def assign(code: Unroller, values: ir.Value, numbers: Sequence[ir.Value]) -> ir.Value:
+            for k, number in enumerate(numbers):
+                values = code.builder.insert_value(values, number, first + k)
+            return values
+
+        return assign
+
+    def no_entries(self) -> Any:
+        """`() -> entries`, for a variable to start from."""
+        return self._function(
+            self._entries, lambda code: code.context.get_value_type(self._entries)(ir.Undefined)
+        )
+
+    def load_entries(self) -> Any:
+        """`(accesses, place, window) -> entries`"""
+
+        def write(code: Unroller, accesses: ir.Value, *where: ir.Value) -> ir.Value:
+            return code.pack(
+                [code.pack(self._run(code, accesses, k, *where).load()) for k in self._entry_inputs]
+            )
+
+        return self._function(self._entries, write)
+
+    def load_values(self) -> Any:
+        """`(accesses, place, constants) -> values`"""
+
+        def write(code: Unroller, accesses: ir.Value, place: ir.Value, constants: ir.Value) -> ir.Value:
+            values = code.context.get_value_type(self._values)(None)
+            for index, k in enumerate(self._slice_inputs):
+                stored = Format(code, self.work.operands[k].dtype)
+                number = stored.decode(stored.read(self._address(code, accesses, k, place)[0]))
+                values = code.builder.insert_value(values, number, index)
+            real = code.context.get_value_type(self.real)
+            numbers = [code.builder.fptrunc(number, real) for number in code.unpack(constants)]
+            return self._keep_constants(code, values, numbers)
+
+        return self._function(self._values, write)
+
+    def define(self, stage: Stage) -> None:
+        """Note an entrywise stage."""
+        operands = self._operands(stage)
+        self._names |= {name: _Computed(stage.function, operands, k) for k, name in enumerate(stage.makes)}
+
+    def slicewise(self, stage: Stage) -> Any:
+        """`(values) -> values`"""
+        operands, assign = self._operands(stage), self._new_values(stage.makes)
+
+        def write(code: Unroller, values: ir.Value) -> ir.Value:
+            return assign(
+                code, values, code.call(stage.function, self._evaluate(code, operands, None, values))
+            )
+
+        return self._function(self._values, write)
+
+    def _no_state(self, code: Unroller, stage: Stage) -> list[ir.Value]:
+        return list(map(code.context.get_value_type(self.real), stage.empty or (0.0,) * len(stage.makes)))
+
+    def _sweep(
+        self, code: Unroller, stage: Stage, state: list[ir.Value], given: list[Any]
+    ) -> tuple[Any, Any]:
+        """A scan's state after a thread's entries, and a fragment for each thing that it writes."""
+        rows = []
+        for k in range(self.count):
+            results = code.call(stage.function, state + [fragment[k] for fragment in given])
+            state = results[: len(state)]
+            rows.append(results[len(state) :])
+        return state, dict(zip(stage.writes, map(list, zip(*rows, strict=True)), strict=True))
+
+    def store_scan(self, stage: Stage) -> Any:
+        """`(accesses, place, window, entries, state) -> None`, given the state before the thread's entries"""
+        operands = self._operands(stage)
+
+        def write(
+            code: Unroller,
+            accesses: ir.Value,
+            place: ir.Value,
+            window: ir.Value,
+            entries: ir.Value,
+            state: ir.Value,
+        ) -> None:
+            _, made = self._sweep(
+                code, stage, code.unpack(state), self._evaluate(code, operands, entries, None)
+            )
+            for k, operand in enumerate(self.work.operands):
+                if operand.written:
+                    self._run(code, accesses, k, place, window).store(made[operand.name])
+
+        return self._function(types.none, write)
+
+    def summarise(self, stage: Stage) -> Any:
+        """`(entries, values, window) -> state`"""
+        operands = self._operands(stage)
+
+        def write(code: Unroller, entries: ir.Value, values: ir.Value, window: ir.Value) -> ir.Value:
+            given = self._evaluate(code, operands, entries, values)
+            if stage.kind is Kind.SCAN:
+                return code.pack(self._sweep(code, stage, self._no_state(code, stage), given)[0])
+            if stage.kind is Kind.FOLD:
+                return code.pack(code.call(stage.function, given))
+            walk, sums = self._walk(code, window), []
+            for terms in code.map(stage.function, given, self.count):
+                sums.append(
+                    code.add_up(
+                        [code.builder.select(walk.has(k), term, term.type(0)) for k, term in enumerate(terms)]
+                    )
+                )
+            return code.pack(sums)
+
+        return self._function(self.state_type(stage), write)
+
+    def merge(self, stage: Stage) -> Any:
+        """`(earlier state, later state) -> state`"""
+
+        def write(code: Unroller, earlier: ir.Value, later: ir.Value) -> ir.Value:
+            if stage.merge is None:
+                return code.pack(list(map(code.builder.fadd, code.unpack(earlier), code.unpack(later))))
+            return code.pack(code.call(stage.merge, code.unpack(earlier) + code.unpack(later)))
+
+        return self._function(self.state_type(stage), write)
+
+    def empty(self, stage: Stage) -> Any:
+        """`() -> state`, of no entries"""
+        return self._function(self.state_type(stage), lambda code: code.pack(self._no_state(code, stage)))
+
+    def keep(self, stage: Stage) -> Any:
+        """`(values, state) -> values`"""
+        assign = self._new_values(stage.makes)
+        return self._function(
+            self._values, lambda code, values, state: assign(code, values, code.unpack(state))
+        )
+
+    def kept(self, stage: Stage) -> Any:
+        """`(values) -> state`, the reverse of `keep`"""
+        fields = [self._names[name] for name in stage.makes]
+        return self._function(
+            self.state_type(stage), lambda code, values: code.pack(self._evaluate(code, fields, None, values))
+        )
+
+    def _outputs(self, per_slice: bool) -> dict[int, Any]:
+        operands = enumerate(self.work.operands)
+        return {
+            k: self._names[each.name] for k, each in operands if each.written and each.per_slice == per_slice
+        }
+
+    def store_entries(self) -> Any:
+        """`(accesses, place, window, entries, values) -> None`"""
+        outputs = self._outputs(per_slice=False)
+
+        def write(
+            code: Unroller, accesses: ir.Value, place: ir.Value, window: ir.Value, *held: ir.Value
+        ) -> None:
+            for k, numbers in zip(outputs, self._evaluate(code, outputs.values(), *held), strict=True):
+                self._run(code, accesses, k, place, window).store(numbers)
+
+        return self._function(types.none, write)
+
+    def store_values(self) -> Any:
+        """`(accesses, place, values) -> None`"""
+        outputs = self._outputs(per_slice=True)
+
+        def write(code: Unroller, accesses: ir.Value, place: ir.Value, values: ir.Value) -> None:
+            for k, number in zip(outputs, self._evaluate(code, outputs.values(), None, values), strict=True):
+                stored = Format(code, self.work.operands[k].dtype)
+                stored.write(self._address(code, accesses, k, place)[0], stored.encode(number))
+
+        return self._function(types.none, write)

@@ -1,0 +1,1 @@
+"""The only calls into numba-cuda and CuPy."""

@@ -1,0 +1,149 @@
+"""The compiler: the only module that imports numba-cuda. It needs no GPU and never calls the driver.
+
+Every kernel is compiled to one PTX text for all GPUs, and that is assembled for the GPU at hand. So the
+PTX that the tests execute is the PTX that runs.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import logging
+import pickle
+import re
+import threading
+import time
+import types as python_types
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple, TypeVar, cast
+
+import numba_cuda
+import numpy as np
+from cuda.bindings import nvjitlink
+
+from numkern._runtime.cache import Cache, digest
+from numkern._runtime.first_use import undisturbed
+
+F = TypeVar("F", bound=Callable[..., Any])
+OLDEST_GPU = 7, 5  # the oldest that CUDA 13 compiles for
+
+
+@contextlib.contextmanager
+def _replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
+    absent = object()
+    original = vars(owner).get(name, absent)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        delattr(owner, name) if original is absent else setattr(owner, name, original)
+
+
+@contextlib.contextmanager
+def _older_numpy() -> Iterator[None]:
+    """numba-cuda 0.30 loads with a function that NumPy 2.5 has dropped, and a unit that it deprecates."""
+    with warnings.catch_warnings(), _replaced(np, "row_stack", getattr(np, "row_stack", lambda rows: rows)):
+        warnings.filterwarnings("ignore", category=DeprecationWarning)
+        yield
+
+
+with _older_numpy():
+    from numba import cuda, typeof, types
+    from numba.cuda import libdevice
+    from numba.cuda.core.compiler_lock import global_compiler_lock
+    from numba.cuda.cudadrv import nvvm
+    from numba.cuda.extending import intrinsic, models, register_model
+
+    importlib.import_module("numba.cuda.np.arrayobj")
+
+__all__ = ["Binary", "build", "cuda", "device", "intrinsic", "libdevice", "models", "register_model", "types"]
+
+_CACHE = Cache("_cuda", (numba_cuda.__version__, nvvm.NVVM().get_version(), nvjitlink.version()))
+_log = logging.getLogger("numkern")
+
+
+def device(function: F) -> F:
+    """`@cuda.jit` for a piece of a kernel."""
+    return cast(F, cuda.jit(device=True, forceinline=True, fastmath=False, debug=False, opt=True)(function))
+
+
+class Binary(NamedTuple):
+    name: str
+    ptx: str
+    cubin: bytes
+
+
+def _to_ptx(kernel: Any, arguments: tuple[Any, ...], most_threads: int) -> str:
+    # Device functions ask the driver which GPU they are for, although their code does not depend on it.
+    dispatcher, any_gpu = (
+        importlib.import_module("numba.cuda.dispatcher"),
+        python_types.SimpleNamespace(compute_capability=OLDEST_GPU),
+    )
+    ask_driver, our_thread = dispatcher.get_current_device, threading.get_ident()
+
+    def current_gpu() -> Any:
+        return any_gpu if threading.get_ident() == our_thread else ask_driver()
+
+    with _replaced(dispatcher, "get_current_device", current_gpu):
+        signature = tuple(map(typeof, arguments))
+        options = {
+            "device": False,
+            "abi": "numba",
+            "debug": False,
+            "opt": True,
+            "launch_bounds": most_threads,
+        }
+        return str(cuda.compile_ptx(kernel.py_func, signature, cc=OLDEST_GPU, **options)[0])
+
+
+def assemble(ptx: str, capability: tuple[int, int]) -> tuple[bytes, str]:
+    """The cubin for one kind of GPU, and the assembler's report."""
+    options = [f"-arch=sm_{capability[0]}{capability[1]}", "-Xptxas=-v", "-verbose", "-no-cache"]
+    linker, source = nvjitlink.create(len(options), options), ptx.encode()
+    try:
+        nvjitlink.add_data(linker, nvjitlink.InputType.PTX, source, len(source), "kernel.ptx")
+        nvjitlink.complete(linker)
+        cubin = bytearray(nvjitlink.get_linked_cubin_size(linker))
+        report = bytearray(nvjitlink.get_info_log_size(linker))
+        nvjitlink.get_linked_cubin(linker, cubin)
+        nvjitlink.get_info_log(linker, report)
+    except nvjitlink.nvJitLinkError as error:
+        log = bytearray(nvjitlink.get_error_log_size(linker))
+        nvjitlink.get_error_log(linker, log)
+        raise RuntimeError(
+            f"nvJitLink {nvjitlink.version()} could not assemble for compute capability {capability}. "
+            f"It must know that GPU, and be as new as the installed NVVM.\n{log.decode().strip(chr(0))}"
+        ) from error
+    finally:
+        nvjitlink.destroy(linker)
+    return bytes(cubin), report.decode().rstrip("\0")
+
+
+def build(
+    label: str,
+    variant: object,
+    write_kernel: Callable[[], Any],
+    arguments: tuple[Any, ...],
+    most_threads: int,
+    capability: tuple[int, int],
+) -> Binary:
+    """Compile `write_kernel()` for arguments like these, or load it from disk.
+
+    `variant` must name everything that shapes the code. Profilers show the kernel as `label`.
+    """
+    if capability < OLDEST_GPU:
+        raise RuntimeError(
+            f"numkern needs a GPU of compute capability {OLDEST_GPU} or later, not {capability}"
+        )
+    name = f"{label}_{digest(variant)}"
+    file = f"{name}_sm{capability[0]}{capability[1]}"
+    with undisturbed(), global_compiler_lock:
+        if saved := _CACHE.load(file):
+            return Binary(*pickle.loads(saved))
+        start, ptx = time.perf_counter(), _to_ptx(write_kernel(), arguments, most_threads)
+        ptx = ptx.replace(re.findall(r"\.entry\s+(\w+)", ptx)[0], name)
+        binary = Binary(name, ptx, assemble(ptx, capability)[0])
+        _log.info("compiled %s for the GPU in %.2f s", name, time.perf_counter() - start)
+        _CACHE.save(file, pickle.dumps(tuple(binary)))
+    return binary

@@ -1,0 +1,127 @@
+"""Run a task on named arrays. Describing and planning it happen once for each layout."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple
+
+from numpy import ndarray
+
+from .._ir.slices import Launcher
+from .arguments import PLANS_KEPT, Arguments, layouts_from, layouts_key
+from .devices import CPU, Device
+from .lowering import lower
+from .out import Out
+from .rows import RowTask, plan_rows
+from .task import Task
+
+Arrays = tuple[Any, ...]
+Describe = Callable[..., Task | RowTask]  # takes the layouts, then the op's options
+
+
+class _Plan(NamedTuple):
+    launch: Launcher
+    pick: Callable[[dict[str, Any]], Arrays]  # the inputs, from the named arrays
+    allocate: Callable[[], Arrays]  # the results, apart from `out`
+    in_place: bool  # whether the first result may replace an input entry for entry
+
+
+def _picker(names: tuple[str, ...]) -> Callable[[dict[str, Any]], Arrays]:
+    if len(names) == 1:
+        (name,) = names
+        return lambda arrays: (arrays[name],)
+    return operator.itemgetter(*names) if names else lambda arrays: ()
+
+
+def _allocator(makers: list[Callable[[], Any]]) -> Callable[[], Arrays]:
+    if len(makers) == 1:
+        make = makers[0]
+        return lambda: (make(),)
+    return lambda: tuple([make() for make in makers])
+
+
+@functools.lru_cache(PLANS_KEPT)
+def _plan(
+    device: Device,
+    describe: Describe,
+    options: tuple[Any, ...],
+    weak: tuple[str, ...],
+    described: tuple[Any, ...],
+) -> _Plan:
+    layouts = layouts_from(weak, described)
+    task = describe(layouts, *options)
+    if isinstance(task, RowTask):
+        launch, inputs, makers = plan_rows(device, task, layouts)
+        return _Plan(launch, _picker(inputs), _allocator(makers), False)
+    work, inputs, results = lower(task, layouts)
+    launch = device.plan(work) if work.slices else lambda arrays: None
+    makers = [device.allocator(layout) for layout in results["out" in layouts :]]
+    return _Plan(launch, _picker(inputs), _allocator(makers), task.in_place)
+
+
+class Operands:
+    """What tasks can read, by name: a call's arguments, and the arrays that earlier tasks made."""
+
+    __slots__ = "arguments", "arrays", "device"
+
+    def __init__(self, arguments: Arguments, made: dict[str, Any] | None = None) -> None:
+        self.arguments, self.device = arguments, arguments.device
+        self.arrays = arguments.arrays | made if made else arguments.arrays
+
+    def with_arrays(self, made: dict[str, Any]) -> Operands:
+        wider = Operands(self.arguments)
+        wider.arrays = self.arrays | made
+        return wider
+
+    def run(self, describe: Describe, options: tuple[Hashable, ...]) -> Arrays:
+        """Run the task `describe(layouts, *options)`, and return its results as the device's arrays."""
+        key = layouts_key(self.arrays)
+        launch, pick, allocate, _ = _plan(self.device, describe, options, self.arguments.weak, key)
+        results = allocate()
+        launch(pick(self.arrays) + results)
+        return results
+
+    def run_into(self, describe: Describe, options: tuple[Hashable, ...], out: Out) -> Arrays:
+        """Like `run`, with the first result stored in `out`."""
+        key = layouts_key(self.arrays | {"out": out.array})
+        plan = _plan(self.device, describe, options, self.arguments.weak, key)
+        inputs = plan.pick(self.arrays)
+        if any(out.overlaps(x) and not (plan.in_place and out.coincides_with(x)) for x in inputs):
+            first, *others = self.run(describe, options)
+            self.device.copy(first, out.array)
+            return out.array, *others
+        results = out.array, *plan.allocate()
+        plan.launch(inputs + results)
+        return results
+
+    def call(self, describe: Describe, options: tuple[Hashable, ...], out: Any = None) -> Any:
+        """Run a task and return its first result, to the user."""
+        if out is None:
+            return self.arguments.give(self.run(describe, options)[0])
+        self.run_into(describe, options, target := Out(self.arguments, out))
+        return target.written()
+
+
+def dispatch(
+    describe: Describe,
+    options: tuple[Hashable, ...],
+    given: dict[str, Any],
+    required: tuple[str, ...],
+    out: Any,
+) -> Any:
+    """`Operands(Arguments(given, required)).call(describe, options, out)`, for an op that is one task.
+
+    Plain NumPy arrays need no gathering, and for small ones that is a third of the call.
+    """
+    described: tuple[Any, ...] = ()
+    for name, value in given.items():
+        if type(value) is ndarray and out is None and not (dtype := value.dtype).hasobject:
+            described += name, value.shape, value.strides, dtype
+        elif value is not None or name in required:
+            return Operands(Arguments(given, required)).call(describe, options, out)
+    launch, pick, allocate, _ = _plan(CPU, describe, options, (), described)
+    results = allocate()
+    launch(pick(given) + results)
+    return results[0] if results[0].ndim else results[0][()]

@@ -1,0 +1,1 @@
+"""The maths, written once for every device."""

@@ -1,0 +1,1 @@
+"""What both back ends need in order to compile on first use."""
