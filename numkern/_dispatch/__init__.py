@@ -1,7 +1,7 @@
 """From what a user passes to what a kernel takes, on the device where the arrays live.
 
-An op gathers its arrays as `Arguments`, and has `Operands` run a function that describes a `Task` from their layouts.
-Describing, checking and planning happen once for each layout; a repeated call only looks the plan up.
+An op gathers its arrays as `Arguments`, and has `Operands` run a function that describes a `Task`
+from their layouts. Describing, checking and planning happen once for each layout.
 """
 
 from .arguments import Arguments
