@@ -79,6 +79,12 @@ def test_float32_kernels_do_no_float64_arithmetic(binaries):
         assert not instructions, binary.name
 
 
+def test_no_kernel_leaves_the_assembler_anything_to_fuse(binaries):
+    """It may fuse a product and a sum that name no rounding, which the emulator would round twice."""
+    for binary in binaries:
+        assert not re.findall(r"\b(?:add|sub|mul)(?:\.ftz|\.sat)*\.f(?:32|64)\b", binary.ptx), binary.name
+
+
 def test_kernels_load_128_bits_at_a_time(binaries):
     for binary in (each for each in binaries if "ld.global" in each.ptx):  # a derivative may be plain zeros
         if binary.name.startswith(("indices_", "dense_", "low_rank_")):  # a thread has one integer or matrix

@@ -87,7 +87,7 @@ def exp_excess(typing_context: Any, x: Any) -> Any:
         (number,), last = arguments, 11 if x == types.float32 else 19
         series = number.type(1 / math.factorial(last))
         for power in range(last - 1, 1, -1):
-            series = builder.fadd(builder.fmul(series, number), number.type(1 / math.factorial(power)))
+            series = builder.fma(series, number, number.type(1 / math.factorial(power)))
         return builder.fmul(builder.fmul(number, number), series)
 
     return x(x), lower

@@ -7,6 +7,7 @@ PTX that the tests execute is the PTX that runs.
 from __future__ import annotations
 
 import contextlib
+import functools
 import importlib
 import logging
 import pickle
@@ -74,27 +75,37 @@ class Binary(NamedTuple):
     cubin: bytes
 
 
+def _replaced_for_this_thread(owner: Any, name: str, function: Callable[..., Any]) -> Any:
+    original, our_thread = getattr(owner, name), threading.get_ident()
+
+    def choose(*arguments: Any, **options: Any) -> Any:
+        return (function if threading.get_ident() == our_thread else original)(*arguments, **options)
+
+    return _replaced(owner, name, choose)
+
+
 def _to_ptx(kernel: Any, arguments: tuple[Any, ...], most_threads: int) -> str:
     # Device functions ask the driver which GPU they are for, although their code does not depend on it.
-    dispatcher, any_gpu = (
-        importlib.import_module("numba.cuda.dispatcher"),
-        python_types.SimpleNamespace(compute_capability=OLDEST_GPU),
-    )
-    ask_driver, our_thread = dispatcher.get_current_device, threading.get_ident()
-
-    def current_gpu() -> Any:
-        return any_gpu if threading.get_ident() == our_thread else ask_driver()
-
-    with _replaced(dispatcher, "get_current_device", current_gpu):
-        signature = tuple(map(typeof, arguments))
-        options = {
-            "device": False,
-            "abi": "numba",
-            "debug": False,
-            "opt": True,
-            "launch_bounds": most_threads,
-        }
-        return str(cuda.compile_ptx(kernel.py_func, signature, cc=OLDEST_GPU, **options)[0])
+    dispatcher = importlib.import_module("numba.cuda.dispatcher")
+    any_gpu = python_types.SimpleNamespace(compute_capability=OLDEST_GPU)
+    # A product fused into a sum breaks an error-free transformation, and each toolkit would fuse different
+    # ones. With this option each is rounded as written, and only a call of `fma` fuses.
+    compile_unfused = functools.partial(nvvm.compile_ir, fma=False)
+    with (
+        _replaced_for_this_thread(dispatcher, "get_current_device", lambda: any_gpu),
+        _replaced_for_this_thread(nvvm, "compile_ir", compile_unfused),
+    ):
+        ptx, _ = cuda.compile_ptx(
+            kernel.py_func,
+            tuple(map(typeof, arguments)),
+            cc=OLDEST_GPU,
+            device=False,
+            abi="numba",
+            debug=False,
+            opt=True,
+            launch_bounds=most_threads,
+        )
+    return str(ptx)
 
 
 def assemble(ptx: str, capability: tuple[int, int]) -> tuple[bytes, str]:
