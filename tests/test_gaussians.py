@@ -13,7 +13,9 @@ import scipy.stats
 from numpy import inf, nan
 
 import numkern as nk
+from numkern._dispatch.matrices import run
 from numkern._distributions import capacitance, triangle, triangular
+from numkern._formulas.matrices import dense, low_rank
 
 from .kit import gaussians as reference
 from .kit.accuracy import assert_close
@@ -256,17 +258,14 @@ class TestSharing:
     def factored(self, monkeypatch):
         """How many matrices each factorisation was given."""
         counts = []
-        for module, name in (
-            (triangular, "cholesky"),
-            (capacitance, "_capacitance"),
-            (triangle, "_triangularise"),
-        ):
 
-            def counting(device, matrices, *args, real=getattr(module, name), **options):  # noqa: B008
+        def counting(device, kernel, matrices, *others, **options):
+            if kernel in (dense.cholesky, low_rank.capacitance, low_rank.triangularise):
                 counts.append(matrices[..., 0, 0].size)
-                return real(device, matrices, *args, **options)
+            return run(device, kernel, matrices, *others, **options)
 
-            monkeypatch.setattr(module, name, counting)
+        for module in triangular, capacitance, triangle:
+            monkeypatch.setattr(module, "run", counting)
         return counts
 
     @pytest.mark.parametrize("form", ["covariance_matrix", "precision_matrix", "low_rank"])

@@ -12,6 +12,8 @@ def plan(work: Work | RowWork | MatrixWork) -> Launcher:
         return work.plan("numkern._cpu.kernels")
 
     if isinstance(work, MatrixWork):
-        return work.plan("numkern._cpu.kernels")
+        from .engine import matrices
+
+        return matrices.plan(work)
 
     return work.plan("numkern._cpu.kernels")

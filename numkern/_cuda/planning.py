@@ -15,6 +15,8 @@ def plan(work: Work | RowWork | MatrixWork, gpu: Any) -> Launcher:
         return work.plan("numkern._cuda.kernels", gpu)
 
     if isinstance(work, MatrixWork):
-        return work.plan("numkern._cuda.kernels", gpu)
+        from .engine import matrices
+
+        return matrices.plan(work, gpu)
 
     return work.plan("numkern._cuda.kernels", gpu)

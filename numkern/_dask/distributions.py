@@ -16,10 +16,10 @@ import numkern as nk
 from .._dispatch import Arguments
 from .._dispatch.dtypes import precision_for
 from .._dispatch.task import Shape
-from .._distributions.frozen import Frozen
+from .._distributions.frozen import Frozen, LowRankProperties
 from .._distributions.kl import paired_batch, refuse_side
-from .._distributions.parameters import common_dtype, examine_parameters, one_matrix
-from .._distributions.rules import as_generator, as_shape, check_noise, examine_points, expanded_shape
+from .._distributions.parameters import CORES, common_dtype, examine_parameters, one_matrix
+from .._distributions.values import as_generator, as_shape, check_noise, examine_points, expanded_shape
 from .arguments import read, require_sizes, stand_ins
 from .batches import Batch, over_batches
 
@@ -42,29 +42,20 @@ class Gaussian(Frozen):
         dtype, shape = _examined(examine_parameters, parameters)
         if not any(isinstance(array, da.Array) for array in parameters.values()):
             plain(**parameters)  # their values can be checked at once too
-        vars(self).update(_batch=Batch(plain, parameters, shape, dtype))
+        vars(self).update(
+            _batch=Batch(plain, parameters, shape, dtype), _batch_shape=shape, _d=parameters["loc"].shape[-1]
+        )
 
     def _arguments(self) -> tuple[Any, ...]:
         return tuple(map(self._batch.parameters.get, inspect.signature(type(self)).parameters))
 
     def __repr__(self) -> str:
-        shapes = f"batch_shape={self.batch_shape}, event_shape={self.event_shape}"
-        return f"numkern.dask.{type(self).__name__}({shapes}, dtype={self._batch.dtype})"
-
-    @property
-    def batch_shape(self) -> Shape:
-        """The shape that the parameters broadcast to, without their last axes."""
-        return self._batch.shape
-
-    @property
-    def event_shape(self) -> Shape:
-        """``(d,)``."""
-        return (self._batch.parameters["loc"].shape[-1],)
+        return f"numkern.dask.{self._described(self._batch.dtype)}"
 
     def expand(self: G, batch_shape: Any) -> G:
         """The same distributions, broadcast to `batch_shape`."""
         shape = expanded_shape(self.batch_shape, batch_shape)
-        return self._replaced(_batch=self._batch._replace(shape=shape))
+        return self._replaced(_batch=self._batch._replace(shape=shape), _batch_shape=shape)
 
     def _lazily(self, f: Callable[..., Any], core: Shape, dtype: np.dtype, **points: Any) -> Any:
         return over_batches(f, {"distribution": self._batch}, points, core, dtype)
@@ -97,40 +88,13 @@ class Gaussian(Frozen):
 
     sample = rsample
 
-    def _property(self, name: str, core: Shape) -> Any:
+    def _property(self, name: str) -> Any:
+        core = (
+            self._batch.parameters[name].shape[-2:]
+            if name == "cov_factor"
+            else self.event_shape * len(CORES[name])
+        )
         return self._lazily(partial(_attribute, name), core, self._batch.dtype)
-
-    @property
-    def loc(self) -> Any:
-        """The mean. Like the other arrays, it is lazy and broadcast to the batch."""
-        return self._property("loc", self.event_shape)
-
-    mean = mode = loc
-
-    @property
-    def variance(self) -> Any:
-        """The covariance's diagonal."""
-        return self._property("variance", self.event_shape)
-
-    @property
-    def stddev(self) -> Any:
-        """The square root of `variance`."""
-        return self._property("stddev", self.event_shape)
-
-    @property
-    def covariance_matrix(self) -> Any:
-        """Of shape ``batch_shape + (d, d)``."""
-        return self._property("covariance_matrix", 2 * self.event_shape)
-
-    @property
-    def precision_matrix(self) -> Any:
-        """The covariance's inverse."""
-        return self._property("precision_matrix", 2 * self.event_shape)
-
-    @property
-    def scale_tril(self) -> Any:
-        """The covariance's lower Cholesky factor."""
-        return self._property("scale_tril", 2 * self.event_shape)
 
 
 class MultivariateNormal(Gaussian):
@@ -152,7 +116,7 @@ class MultivariateNormal(Gaussian):
         self._start(nk.MultivariateNormal, {"loc": loc, **given})
 
 
-class LowRankMultivariateNormal(Gaussian):
+class LowRankMultivariateNormal(Gaussian, LowRankProperties):
     """`numkern.LowRankMultivariateNormal` with lazy results. Its parameters and points may be Dask arrays."""
 
     __module__ = "numkern.dask"
@@ -161,16 +125,6 @@ class LowRankMultivariateNormal(Gaussian):
         self._start(
             nk.LowRankMultivariateNormal, {"loc": loc, "cov_factor": cov_factor, "cov_diag": cov_diag}
         )
-
-    @property
-    def cov_factor(self) -> Any:
-        """Of shape ``batch_shape + (d, rank)``."""
-        return self._property("cov_factor", self._batch.parameters["cov_factor"].shape[-2:])
-
-    @property
-    def cov_diag(self) -> Any:
-        """Of shape ``batch_shape + (d,)``."""
-        return self._property("cov_diag", self.event_shape)
 
 
 def _as_lazy(side: str, given: Any) -> Gaussian:

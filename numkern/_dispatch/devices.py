@@ -1,4 +1,4 @@
-"""What the dispatcher needs from the place where arrays live, and the CPU's answer."""
+"""What the dispatcher needs from a device, and the CPU's answer."""
 
 from __future__ import annotations
 
@@ -13,13 +13,11 @@ from .._cpu import planning
 from .._ir.matrices import MatrixWork
 from .._ir.rows import RowWork
 from .._ir.slices import Launcher, Work
-from .._runtime.first_use import undisturbed
+from . import lapack
 from .lowering import lower
 from .task import Input, Layout, Result, Shape, Task
 
 AnyWork = Work | RowWork | MatrixWork
-_THREADED_COPY_BYTES = 2**20
-_LONG_ROW = 256  # such a matrix goes to LAPACK next, whose threads ours would be in the way of
 
 
 class Device(Protocol):
@@ -78,14 +76,6 @@ def copy_by_kernel(device: Device, source: Any, target: Any) -> None:
     )
 
 
-@functools.cache
-def _linalg() -> Any:
-    """SciPy's, which takes longer to load than a small call does."""
-    with undisturbed():
-        import scipy.linalg
-    return scipy.linalg
-
-
 class _Cpu:
     def __str__(self) -> str:
         return "the CPU"
@@ -125,30 +115,13 @@ class _Cpu:
         return array.astype(dtype, copy=False)
 
     def snapshot(self, array: np.ndarray) -> np.ndarray:
-        if array.nbytes < _THREADED_COPY_BYTES or array.dtype.char not in "fd" or array.shape[-1] > _LONG_ROW:
-            return array.astype(array.dtype.type, order="C")
-        copy = np.empty(array.shape, array.dtype.type)
-        copy_by_kernel(self, array, copy)
-        return copy
+        return array.astype(array.dtype.type, order="C")
 
     def standard_normal(self, rng: np.random.Generator, shape: Shape, dtype: np.dtype) -> np.ndarray:
         return np.asarray(rng.standard_normal(shape, dtype))
 
-    def cholesky(self, matrices: np.ndarray) -> np.ndarray:
-        factorise, tril = (
-            _linalg().get_lapack_funcs("potrf", (matrices,)),
-            np.empty(matrices.shape, matrices.dtype),
-        )
-        for index in np.ndindex(matrices.shape[:-2]):
-            upper, failed = factorise(matrices[index].T, lower=False)  # transposed, it is in LAPACK's order
-            tril[index] = np.nan if failed else upper.T
-        return tril
-
-    def solve_triangular(self, tril: np.ndarray, rows: np.ndarray, transposed: bool = False) -> np.ndarray:
-        solve, solved = _linalg().get_blas_funcs("trsm", (tril,)), np.array(rows, tril.dtype, order="C")
-        for index in np.ndindex(tril.shape[:-2]) if solved.size else ():
-            solve(1.0, tril[index].T, solved[index].T, trans_a=not transposed, overwrite_b=True)
-        return solved
+    cholesky = staticmethod(lapack.cholesky)
+    solve_triangular = staticmethod(lapack.solve_triangular)
 
 
 CPU: Device = _Cpu()

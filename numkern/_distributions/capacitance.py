@@ -9,16 +9,12 @@ import numpy as np
 from .._dispatch.axes import common_shape
 from .._dispatch.devices import Device
 from .._dispatch.dtypes import FLOAT64
-from .._dispatch.matrices import MatrixFunction
+from .._dispatch.matrices import run
+from .._formulas.matrices import low_rank as kernels
 from . import crossovers, triangular
 from .batches import Array, apply, diagonal, row_sums, sum_of_logs, transposed, wide
 from .caching import cached_property
 from .factor import all_finite, density_at
-
-_capacitance = MatrixFunction("low_rank.capacitance", "(d,r),(d)->(r,r),()", FLOAT64)
-_log_density = MatrixFunction("low_rank.log_density", "(d,r),(d),(r,r),(d),(d),()->()", FLOAT64)
-_solve = MatrixFunction("low_rank.solve", "(d,r),(d),(r,r),(d),(d)->(d),(r)", FLOAT64)
-_precision_diagonal = MatrixFunction("low_rank.precision_diagonal", "(d,r),(d),(r,r)->(d)", FLOAT64)
 
 # No density or solve loses more than a factor `trace(K)`, and float32 results have this much to spare.
 _MOST_SINGLE_TRACE = 2.0**26
@@ -47,7 +43,7 @@ class Capacitance:
             limits = _MOST_DOUBLE_TRACE, _MOST_LOSS_PER_DIMENSION * d
         # `_root` is the inverse of K's Cholesky factor.
         if self._kernel_squares:
-            self._root, self.half_logdet = _capacitance(device, factor, noise, constants=limits)
+            self._root, self.half_logdet = run(device, kernels.capacitance, factor, noise, constants=limits)
         else:
             self._root, self.half_logdet = self._by_library(*limits)
         self.trusted = all_finite(device, self.half_logdet)
@@ -90,7 +86,7 @@ class Capacitance:
     def density(self, x: Array, loc: Array, half_logdet: Array, shift: float) -> Array:
         if self._kernel_applies:
             operands = self._factor, self._noise, self._root, x, loc, half_logdet
-            return _log_density(self._device, *operands, constants=(shift,))
+            return run(self._device, kernels.log_density, *operands, constants=(shift,))
         gap = wide(x) - loc
         residuals, latent = self._residuals(gap)
         distance = row_sums(residuals / self._noise, residuals) + row_sums(latent, latent)
@@ -99,7 +95,7 @@ class Capacitance:
     def solve(self, x: Array, loc: Array) -> tuple[Array, Array]:
         """`u = P @ (x - loc)`, and `W.T @ u`."""
         if self._kernel_applies:
-            solved, latent = _solve(self._device, self._factor, self._noise, self._root, x, loc)
+            solved, latent = run(self._device, kernels.solve, self._factor, self._noise, self._root, x, loc)
             return solved, latent
         residuals, latent = self._residuals(wide(x) - loc)
         return residuals / self._noise, latent
@@ -107,7 +103,7 @@ class Capacitance:
     @cached_property
     def precision_diagonal(self) -> Array:
         if self._kernel_squares:
-            return _precision_diagonal(self._device, self._factor, self._noise, self._root)
+            return run(self._device, kernels.precision_diagonal, self._factor, self._noise, self._root)
         loadings = self._loadings()
         return 1 / wide(self._noise) - row_sums(loadings, loadings)
 

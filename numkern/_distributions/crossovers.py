@@ -11,6 +11,11 @@ _FULL_LANES = 8  # matrices
 _GPU_SIDE, _GPU_FACTOR_ENTRIES = 32, 512
 
 
+def kernel_copies(device: Device, nbytes: int, d: int) -> bool:
+    """A large parameter is copied by our threads, unless LAPACK's are next and would find them in the way."""
+    return device is CPU and nbytes >= 2**20 and kernel_solves(device, d)
+
+
 def kernel_factorises(device: Device, d: int, matrices: int) -> bool:
     if device is not CPU:
         return d <= _GPU_SIDE

@@ -104,9 +104,9 @@ class Dense(Factor):
         return g[..., None, None] * (0.5 * self.precision if name == COVARIANCE else -0.5 * self.covariance)
 
     def pullback(self, points: Points, g: Array) -> Pullback:
-        groups = common_shape(self.batch, points.loc.shape[:-1])
-        chunk = points_per_chunk(self.device, self.d, math.prod(points.batch) // max(math.prod(groups), 1))
-        return _ByMoments(self, points, g, groups, chunk) if chunk else _ByPoints(self, points, g)
+        gaussians = common_shape(self.batch, points.loc.shape[:-1])
+        chunk = points_per_chunk(self.device, self.d, math.prod(points.batch) // max(math.prod(gaussians), 1))
+        return _ByMoments(self, points, g, gaussians, chunk) if chunk else _ByPoints(self, points, g)
 
     def _summed(self, g: Array, matrices: Array) -> Array:
         """Over all that are paired with each of ours, without a matrix for each pair."""
@@ -160,16 +160,16 @@ class _ByPoints(Pullback):
 
 
 class _ByMoments(Pullback):
-    """For many points under each of the Gaussians of the batch `groups`, in one pass over them."""
+    """For many points under each of the Gaussians of the batch `gaussians`, in one pass over them."""
 
-    def __init__(self, factor: Dense, points: Points, g: Array, groups: Shape, chunk: int) -> None:
+    def __init__(self, factor: Dense, points: Points, g: Array, gaussians: Shape, chunk: int) -> None:
         super().__init__(points, g)
-        self._factor, self._groups, self._chunk = factor, groups, chunk
+        self._factor, self._gaussians, self._chunk = factor, gaussians, chunk
 
     @cached_property
     def _moments(self) -> tuple[Array, Array]:
         factor, points = self._factor, self._points
-        x, g = (by_matrix(each, self._groups, points.batch) for each in (points.x, self._g[..., None]))
+        x, g = (by_matrix(each, self._gaussians, points.batch) for each in (points.x, self._g[..., None]))
         return triangular.moments(factor.device, factor.tril, x, points.loc, g[..., 0], self._chunk)
 
     def by_loc(self) -> Array:

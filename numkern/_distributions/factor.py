@@ -26,8 +26,8 @@ def all_finite(device: Device, numbers: Array) -> bool:
 def refuse_first(device: Device, name: str, bad: Array, fault: Callable[[Shape], str]) -> None:
     """Raise for the first true entry of `bad`, if there is one. `fault(index)` says what is wrong."""
     for index in np.argwhere(device.download(bad))[:1].tolist():
-        place = f" at batch index {tuple(index)}" if index else ""
-        raise ValueError(f"{name}{place} {fault(tuple(index))}")
+        where = f" at batch index {tuple(index)}" if index else ""
+        raise ValueError(f"{name}{where} {fault(tuple(index))}")
 
 
 def density_at(distance: Array, gap: Array, offset: Array) -> Array:

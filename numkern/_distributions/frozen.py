@@ -1,4 +1,4 @@
-"""Immutability and the pickled format, for the Gaussians here and their twins for autograd and Dask."""
+"""What the Gaussians share with their twins for autograd and Dask: properties, immutability and pickling."""
 
 from __future__ import annotations
 
@@ -13,9 +13,8 @@ F = TypeVar("F", bound="Frozen")
 class Frozen(abc.ABC):
     """A public subclass sets `__module__` to the public module, since that is the name that pickles store."""
 
-    @property
-    @abc.abstractmethod
-    def batch_shape(self) -> Shape: ...
+    _batch_shape: Shape
+    _d: int
 
     @abc.abstractmethod
     def expand(self: F, batch_shape: Any) -> F: ...
@@ -23,6 +22,55 @@ class Frozen(abc.ABC):
     @abc.abstractmethod
     def _arguments(self) -> tuple[Any, ...]:
         """The constructor's, in order."""
+
+    @abc.abstractmethod
+    def _property(self, name: str) -> Any: ...
+
+    def _described(self, dtype: object) -> str:
+        shapes = f"batch_shape={self.batch_shape}, event_shape={self.event_shape}"
+        return f"{type(self).__name__}({shapes}, dtype={dtype})"
+
+    @property
+    def batch_shape(self) -> Shape:
+        """The shape that the parameters broadcast to, without their last axes."""
+        return self._batch_shape
+
+    @property
+    def event_shape(self) -> Shape:
+        """``(d,)``."""
+        return (self._d,)
+
+    @property
+    def loc(self) -> Any:
+        """The mean. Like the other arrays, it is broadcast to the batch, and is not to be written to."""
+        return self._property("loc")
+
+    mean = mode = loc
+
+    @property
+    def variance(self) -> Any:
+        """The covariance's diagonal."""
+        return self._property("variance")
+
+    @property
+    def stddev(self) -> Any:
+        """The square root of `variance`."""
+        return self._property("stddev")
+
+    @property
+    def covariance_matrix(self) -> Any:
+        """Of shape ``batch_shape + (d, d)``."""
+        return self._property("covariance_matrix")
+
+    @property
+    def precision_matrix(self) -> Any:
+        """The covariance's inverse."""
+        return self._property("precision_matrix")
+
+    @property
+    def scale_tril(self) -> Any:
+        """The covariance's lower Cholesky factor."""
+        return self._property("scale_tril")
 
     def _replaced(self: F, **fields: Any) -> F:
         twin = object.__new__(type(self))
@@ -40,3 +88,15 @@ class Frozen(abc.ABC):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(vars(self.expand(state["batch_shape"])))
+
+
+class LowRankProperties(Frozen):
+    @property
+    def cov_factor(self) -> Any:
+        """Of shape ``batch_shape + (d, rank)``."""
+        return self._property("cov_factor")
+
+    @property
+    def cov_diag(self) -> Any:
+        """Of shape ``batch_shape + (d,)``."""
+        return self._property("cov_diag")

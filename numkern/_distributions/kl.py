@@ -17,6 +17,7 @@ from .frozen import Frozen
 from .normal import Gaussian
 from .parameters import common_batch, common_dtype
 from .rules import GaussianRule
+from .values import Call
 
 
 def kl_divergence(p: Gaussian, q: Gaussian) -> Any:
@@ -32,7 +33,7 @@ def kl_divergence(p: Gaussian, q: Gaussian) -> Any:
     >>> nk.kl_divergence(p, nk.MultivariateNormal([0.0, 0.0], np.eye(2)))
     array([0., 2.])
     """
-    return Divergence(p, q).value()
+    return _value(_checked_call(p, q), p, q)
 
 
 def refuse_side(side: str, given: Any) -> NoReturn:
@@ -48,25 +49,35 @@ def paired_batch(p: Any, q: Any) -> Shape:
     return common_batch({"p": p.batch_shape, "q": q.batch_shape})
 
 
+def _checked_call(p: Gaussian, q: Gaussian) -> Call:
+    for side, given in ("p", p), ("q", q):
+        if not isinstance(given, Gaussian):
+            refuse_side(side, given)
+    shape = paired_batch(p, q)
+    arguments = p._parameters.arguments.prefixed("p.").joined(q._parameters.arguments.prefixed("q."))
+    return Call(arguments, arguments.examine(common_dtype), shape)
+
+
+def _value(call: Call, *sides: Gaussian) -> Any:
+    (p_loc, p), (q_loc, q) = (each._parameters.factored(call.arguments.device, call.dtype) for each in sides)
+    with call.arguments.device.computing():
+        matrix_terms = (q.half_trace(p) - p.d / 2) + q.half_log_ratio(p)
+        return call.deliver(np.maximum(matrix_terms, 0) + q.half_distance(p_loc, q_loc))
+
+
 @rule_of(kl_divergence)
 class Divergence(GaussianRule):
     label = "kl_divergence"
 
     def __init__(self, p: Gaussian, q: Gaussian) -> None:
-        sides = {"p": p, "q": q}
-        for side, given in sides.items():
-            if not isinstance(given, Gaussian):
-                refuse_side(side, given)
-        self.value_shape = paired_batch(p, q)
-        self.differentiable = tuple([f"{side}.{name}" for side in sides for name in sides[side]._PARAMETERS])
-        self.arguments = p._parameters.arguments.prefixed("p.").joined(q._parameters.arguments.prefixed("q."))
-        self.dtype = self.arguments.examine(common_dtype)
-        self._p, self._q = (each._parameters.placed(self.arguments.device, self.dtype) for each in (p, q))
+        call, self._sides = _checked_call(p, q), (p, q)
+        super().__init__(
+            call, (*(f"p.{name}" for name in p._PARAMETERS), *(f"q.{name}" for name in q._PARAMETERS))
+        )
+        self._p, self._q = (each._parameters.factored(call.arguments.device, call.dtype) for each in (p, q))
 
-    def _unbroadcast_value(self) -> Array:
-        (p_loc, p), (q_loc, q) = self._p, self._q
-        matrix_terms = (q.half_trace(p) - p.d / 2) + q.half_log_ratio(p)
-        return np.maximum(matrix_terms, 0) + q.half_distance(p_loc, q_loc)
+    def value(self) -> Any:
+        return _value(self._call, *self._sides)
 
     @cached_property
     def _means(self) -> Points:

@@ -5,15 +5,25 @@ from __future__ import annotations
 import operator
 from typing import Any, ClassVar, TypeVar
 
-from .._dispatch.task import Shape
-from .._ops.linearize import rule_of
+from . import values
 from .dense import COVARIANCE, PRECISION, TRIL
-from .frozen import Frozen
+from .frozen import Frozen, LowRankProperties
 from .low_rank import DIAGONAL, FACTOR
-from .parameters import Parameters, one_matrix
-from .rules import Entropy, LogProb, Sample, expanded_shape
+from .parameters import CORES, Parameters, one_matrix
 
 G = TypeVar("G", bound="Gaussian")
+
+# Where `Factored` has each property.
+_PATHS = {
+    "loc": "loc",
+    "variance": "factor.variance",
+    "stddev": "factor.stddev",
+    TRIL: "factor.tril",
+    COVARIANCE: "factor.covariance",
+    PRECISION: "factor.precision",
+    FACTOR: "factor.root",
+    DIAGONAL: "factor.noise",
+}
 
 
 class Gaussian(Frozen):
@@ -21,11 +31,10 @@ class Gaussian(Frozen):
 
     _PARAMETERS: ClassVar[tuple[str, ...]]  # the constructor's, in order
     _parameters: Parameters
-    _batch_shape: Shape
 
     def _start(self, given: dict[str, Any]) -> None:
         parameters = Parameters(given)
-        vars(self).update(_parameters=parameters, _batch_shape=parameters.batch)
+        vars(self).update(_parameters=parameters, _batch_shape=parameters.batch, _d=parameters.d)
 
     def _arguments(self) -> tuple[Any, ...]:
         arguments = self._parameters.arguments
@@ -33,30 +42,21 @@ class Gaussian(Frozen):
         return tuple(map(given.get, self._PARAMETERS))
 
     def __repr__(self) -> str:
-        shapes = f"batch_shape={self.batch_shape}, event_shape={self.event_shape}"
-        return f"{type(self).__name__}({shapes}, dtype={self._parameters.dtype})"
-
-    @property
-    def batch_shape(self) -> Shape:
-        """The shape that the parameters broadcast to, without their last axes."""
-        return self._batch_shape
-
-    @property
-    def event_shape(self) -> Shape:
-        """``(d,)``."""
-        return (self._parameters.d,)
+        return self._described(self._parameters.dtype)
 
     def expand(self: G, batch_shape: Any) -> G:
         """The same distributions, broadcast to `batch_shape`. Nothing is copied or factored."""
-        return self._replaced(_batch_shape=expanded_shape(self._batch_shape, batch_shape))
+        return self._replaced(_batch_shape=values.expanded_shape(self._batch_shape, batch_shape))
 
     def log_prob(self, value: Any) -> Any:
         """The log density at points of shape ``(..., d)``, whose other axes broadcast with the batch."""
-        return LogProb(self, value).value()
+        return values.log_prob(
+            self._parameters, values.log_prob_call(self._parameters, self._batch_shape, value)
+        )
 
     def entropy(self) -> Any:
         """The differential entropy in nats, of shape `batch_shape`."""
-        return Entropy(self).value()
+        return values.entropy(self._parameters, values.entropy_call(self._parameters, self._batch_shape))
 
     def rsample(self, sample_shape: Any = (), *, rng: Any = None, noise: Any = None) -> Any:
         """Draws of shape ``sample_shape + batch_shape + (d,)``.
@@ -71,52 +71,16 @@ class Gaussian(Frozen):
             The standard normal draws to use instead, of the result's shape. For a low-rank Gaussian the last
             axis has ``rank + d`` of them, the factor's first.
         """
-        return Sample(self, sample_shape, rng=rng, noise=noise).value()
+        call = values.sample_call(self._parameters, self._batch_shape, sample_shape, rng, noise)
+        return values.sample(self._parameters, call)
 
     sample = rsample
 
-    def _view(self, path: str, core_ndim: int) -> Any:
-        parameters = self._parameters
+    def _property(self, name: str) -> Any:
+        parameters, core_ndim = self._parameters, len(CORES[name])
         with parameters.arguments.device.computing():
-            array = operator.attrgetter(path)(parameters.own).astype(parameters.dtype, copy=False)
+            array = operator.attrgetter(_PATHS[name])(parameters.own).astype(parameters.dtype, copy=False)
         return parameters.arguments.give_view(array, self._batch_shape + array.shape[-core_ndim:])
-
-    @property
-    def loc(self) -> Any:
-        """The mean. Like the other arrays, it is a read-only view, broadcast to the batch."""
-        return self._view("loc", 1)
-
-    mean = mode = loc
-
-    @property
-    def variance(self) -> Any:
-        """The covariance's diagonal."""
-        return self._view("factor.variance", 1)
-
-    @property
-    def stddev(self) -> Any:
-        """The square root of `variance`."""
-        return self._view("factor.stddev", 1)
-
-    @property
-    def covariance_matrix(self) -> Any:
-        """Of shape ``batch_shape + (d, d)``."""
-        return self._view("factor.covariance", 2)
-
-    @property
-    def precision_matrix(self) -> Any:
-        """The covariance's inverse."""
-        return self._view("factor.precision", 2)
-
-    @property
-    def scale_tril(self) -> Any:
-        """The covariance's lower Cholesky factor."""
-        return self._view("factor.tril", 2)
-
-
-rule_of(Gaussian.log_prob)(LogProb)
-rule_of(Gaussian.entropy)(Entropy)
-rule_of(Gaussian.rsample)(Sample)
 
 
 class MultivariateNormal(Gaussian):
@@ -153,7 +117,7 @@ class MultivariateNormal(Gaussian):
         self._start({"loc": loc, **one_matrix(covariance_matrix, precision_matrix, scale_tril)})
 
 
-class LowRankMultivariateNormal(Gaussian):
+class LowRankMultivariateNormal(Gaussian, LowRankProperties):
     """A batch of Gaussians with covariance ``cov_factor @ cov_factor.T + diag(cov_diag)``.
 
     It is immutable, and can be pickled. Only its three matrix properties, and a KL divergence with a full
@@ -181,13 +145,3 @@ class LowRankMultivariateNormal(Gaussian):
 
     def __init__(self, loc: Any, cov_factor: Any, cov_diag: Any) -> None:
         self._start({"loc": loc, FACTOR: cov_factor, DIAGONAL: cov_diag})
-
-    @property
-    def cov_factor(self) -> Any:
-        """Of shape ``batch_shape + (d, rank)``."""
-        return self._view("factor.root", 2)
-
-    @property
-    def cov_diag(self) -> Any:
-        """Of shape ``batch_shape + (d,)``."""
-        return self._view("factor.noise", 1)

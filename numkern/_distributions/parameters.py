@@ -9,16 +9,18 @@ import numpy as np
 
 from .._dispatch import Arguments, Layouts
 from .._dispatch.axes import broadcasts_to, common_shape
-from .._dispatch.devices import Device
+from .._dispatch.devices import Device, copy_by_kernel
 from .._dispatch.dtypes import check_real, epsilon, floating, precision_for, promote
 from .._dispatch.task import Shape
+from . import crossovers
 from .batches import Array
 from .dense import COVARIANCE, PRECISION, TRIL, Dense
 from .factor import Factor
 from .low_rank import DIAGONAL, FACTOR, LowRank
 
-# The last axes of each parameter.
+# The last axes of each parameter and property.
 CORES = {"loc": "d", COVARIANCE: "dd", PRECISION: "dd", TRIL: "dd", FACTOR: "dr", DIAGONAL: "d"}
+CORES |= {"variance": "d", "stddev": "d"}
 
 
 def one_matrix(*matrices: Any) -> dict[str, Any]:
@@ -59,7 +61,18 @@ def examine_parameters(layouts: Layouts) -> tuple[np.dtype, Shape]:
     return dtype, common_batch(batches)
 
 
-class Placed(NamedTuple):
+def _copy(device: Device, array: Array) -> Array:
+    nbytes = math.prod(array.shape) * array.dtype.itemsize
+    if not (
+        array.shape and crossovers.kernel_copies(device, nbytes, array.shape[-1]) and array.dtype.char in "fd"
+    ):
+        return device.snapshot(array)
+    copy = np.empty(array.shape, array.dtype.type)
+    copy_by_kernel(device, array, copy)
+    return copy
+
+
+class Factored(NamedTuple):
     """The parameters on the device of a call, and in its precision."""
 
     loc: Array
@@ -73,36 +86,38 @@ class Parameters:
         arguments = Arguments(given, tuple(given))
         self.dtype, self.batch = arguments.examine(examine_parameters)
         with arguments.device.computing():
-            copies = {name: arguments.device.snapshot(array) for name, array in arguments.arrays.items()}
+            copies = {name: _copy(arguments.device, array) for name, array in arguments.arrays.items()}
         self.arguments = arguments.replaced(copies)
         self.d: int = arguments.arrays["loc"].shape[-1]
-        self._placed: dict[tuple[Device, np.dtype], Placed] = {}
-        self.own = self.placed(arguments.device, self.dtype)
+        self._factored: dict[tuple[Device, np.dtype], Factored] = {}
+        self.own = self.factored(arguments.device, self.dtype)
 
-    def placed(self, device: Device, dtype: np.dtype) -> Placed:
+    def factored(self, device: Device, dtype: np.dtype) -> Factored:
         """For a result of `dtype`. A wider one needs its own factor, and lists go to any device."""
         key = device, precision_for(dtype)
-        if key not in self._placed:
+        if key not in self._factored:
             with device.computing():
-                self._placed[key] = self._place(*key)
-        return self._placed[key]
+                self._factored[key] = self._factor(*key)
+        return self._factored[key]
 
-    def _place(self, device: Device, precision: np.dtype) -> Placed:
+    def _factor(self, device: Device, precision: np.dtype) -> Factored:
         given = self.arguments.arrays
         if device != self.arguments.device:
             given = {name: device.upload(array) for name, array in given.items()}
         arrays = {name: array.astype(precision, copy=False) for name, array in given.items()}
         loc = arrays.pop("loc")
         if FACTOR in arrays:
-            return Placed(loc, LowRank(device, arrays[FACTOR], arrays[DIAGONAL]))
+            return Factored(loc, LowRank(device, arrays[FACTOR], arrays[DIAGONAL]))
         ((name, matrices),) = arrays.items()
         try:
-            return Placed(loc, Dense(device, name, matrices, math.sqrt(epsilon(floating(given[name].dtype)))))
+            return Factored(
+                loc, Dense(device, name, matrices, math.sqrt(epsilon(floating(given[name].dtype))))
+            )
         except ValueError:
-            if not self._placed:
+            if not self._factored:
                 raise
         # It passed in its own precision, so it is singular only to within that one's rounding.
         tril = (
             device.upload(self.own.factor.tril) if device != self.arguments.device else self.own.factor.tril
         )
-        return Placed(loc, Dense(device, TRIL, tril.astype(precision), 0.0))
+        return Factored(loc, Dense(device, TRIL, tril.astype(precision), 0.0))

@@ -9,15 +9,12 @@ from __future__ import annotations
 import numpy as np
 
 from .._dispatch.devices import Device
-from .._dispatch.dtypes import FLOAT64
-from .._dispatch.matrices import MatrixFunction
+from .._dispatch.matrices import run
+from .._formulas.matrices import low_rank as kernels
 from .batches import Array, apply, columns, from_columns, row_sums, sum_of_logs, transposed, wide
 from .caching import cached_property
 from .capacitance import sandwich_diagonal
 from .factor import density_at
-
-_triangularise = MatrixFunction("low_rank.triangularise", "(d,r),(d)->(d,r),(d),(r,r)", FLOAT64)
-_sweep = MatrixFunction("low_rank.sweep", "(d,r),(d,r),(d),(d)->(d)", FLOAT64)
 
 
 class Triangle:
@@ -25,21 +22,20 @@ class Triangle:
 
     def __init__(self, device: Device, factor: Array, noise: Array) -> None:
         self._device, self._factor, self._noise = device, wide(factor), wide(noise)
-        self._gains, self._pivots, self._root = _triangularise(device, self._factor, self._noise)
+        self._gains, self._pivots, self._root = run(device, kernels.triangularise, self._factor, self._noise)
         self.half_logdet = sum_of_logs(self._pivots)
 
     def tril(self, identity: Array) -> Array:
         return np.tril(self._factor @ transposed(self._gains), -1) + identity * self._pivots[..., None]
 
     def _whiten(self, gap: Array) -> Array:
-        return _sweep(self._device, self._factor, self._gains, self._pivots, gap)
+        return run(self._device, kernels.sweep, self._factor, self._gains, self._pivots, gap)
 
     def _solve(self, gap: Array) -> Array:
         """Read backwards, `L.T` is a triangle of the same form."""
         gains, factor = self._gains[..., ::-1, :], self._factor[..., ::-1, :]
-        return _sweep(self._device, gains, factor, self._pivots[..., ::-1], self._whiten(gap)[..., ::-1])[
-            ..., ::-1
-        ]
+        backward = self._pivots[..., ::-1], self._whiten(gap)[..., ::-1]
+        return run(self._device, kernels.sweep, gains, factor, *backward)[..., ::-1]
 
     def density(self, x: Array, loc: Array, half_logdet: Array, shift: float) -> Array:
         gap = wide(x) - loc

@@ -8,7 +8,8 @@ import math
 import numpy as np
 
 from .._dispatch.devices import Device
-from .._dispatch.matrices import MatrixFunction
+from .._dispatch.matrices import run
+from .._formulas.matrices import dense as kernels
 from . import crossovers
 from .batches import (
     Array,
@@ -22,14 +23,6 @@ from .batches import (
     transposed,
 )
 from .factor import density_at
-
-_cholesky = MatrixFunction("dense.cholesky", "(d,d)->(d,d),()")
-_half_logdet = MatrixFunction("dense.half_logdet", "(d,d)->()")
-_log_density = MatrixFunction("dense.log_density", "(d,d),(d),(d),()->()")
-_whiten = MatrixFunction("dense.whiten", "(d,d),(d),(d)->(d)")
-_solve = MatrixFunction("dense.solve", "(d,d),(d),(d)->(d)")
-_moments = MatrixFunction("dense.moments", "(d,d),(n,d),(d),(n)->(d),(d,d)")
-_colour = MatrixFunction("dense.colour", "(d,d),(d),(d)->(d)")
 
 
 def _is_small(device: Device, matrices: Array) -> bool:
@@ -49,7 +42,7 @@ def is_symmetric(matrices: Array, tolerance: float) -> Array:
 def cholesky(device: Device, matrices: Array, tolerance: float) -> tuple[Array, Array]:
     """The factors and half the log-determinants. The latter is not finite where a matrix is not valid."""
     if _is_small(device, matrices):
-        tril, half_logdet = _cholesky(device, matrices, constants=(tolerance,))
+        tril, half_logdet = run(device, kernels.cholesky, matrices, constants=(tolerance,))
         return tril, half_logdet
     valid = (matrices == transposed(matrices)).all((-2, -1))  # the usual case, and far quicker to tell
     if not device.download(valid.all()):
@@ -61,21 +54,21 @@ def cholesky(device: Device, matrices: Array, tolerance: float) -> tuple[Array, 
 def half_logdet_of(device: Device, tril: Array) -> Array:
     """Of `tril @ tril.T`. It is not finite where `tril` is no Cholesky factor."""
     if _is_small(device, tril):
-        return _half_logdet(device, tril)
+        return run(device, kernels.half_logdet, tril)
     return _log_diagonal(tril, np.isfinite(tril).all((-2, -1)) & ~np.triu(tril, 1).any((-2, -1)))
 
 
 def whiten(device: Device, tril: Array, x: Array, loc: Array) -> Array:
     """`inv(tril) @ (x - loc)`."""
     if crossovers.kernel_solves(device, tril.shape[-1]):
-        return _whiten(device, tril, x, loc)
+        return run(device, kernels.whiten, tril, x, loc)
     return per_matrix(device.solve_triangular, tril, x - loc)
 
 
 def solve(device: Device, tril: Array, x: Array, loc: Array) -> Array:
     """`inv(tril @ tril.T) @ (x - loc)`."""
     if crossovers.kernel_solves(device, tril.shape[-1]):
-        return _solve(device, tril, x, loc)
+        return run(device, kernels.solve, tril, x, loc)
     backward = functools.partial(device.solve_triangular, transposed=True)
     return per_matrix(backward, tril, whiten(device, tril, x, loc))
 
@@ -87,7 +80,7 @@ def inverse(device: Device, tril: Array) -> Array:
 
 def log_density(device: Device, tril: Array, x: Array, loc: Array, half_logdet: Array, shift: float) -> Array:
     if crossovers.kernel_solves(device, tril.shape[-1]):
-        return _log_density(device, tril, x, loc, half_logdet, constants=(shift,))
+        return run(device, kernels.log_density, tril, x, loc, half_logdet, constants=(shift,))
     z = whiten(device, tril, x, loc)
     return density_at(row_sums(z, z), x - loc, half_logdet + shift)
 
@@ -104,12 +97,12 @@ def moments(device: Device, tril: Array, x: Array, loc: Array, g: Array, chunk: 
         parts.append((x[..., None, whole:, :], g[..., None, whole:]))
     first = second = 0
     for rows, weights in parts:
-        sums = _moments(device, tril[..., None, :, :], rows, loc[..., None, :], weights)
+        sums = run(device, kernels.moments, tril[..., None, :, :], rows, loc[..., None, :], weights)
         first, second = first + sums[0].sum(-2, dtype=np.float64), second + sums[1].sum(-3, dtype=np.float64)
     return first, second
 
 
 def colour(device: Device, tril: Array, draws: Array, loc: Array) -> Array:
     if crossovers.kernel_solves(device, tril.shape[-1]):
-        return _colour(device, tril, draws, loc)
+        return run(device, kernels.colour, tril, draws, loc)
     return loc + apply(tril, draws)

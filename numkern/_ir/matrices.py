@@ -1,30 +1,60 @@
 """Work on a batch of small matrices, as a generalised ufunc does it.
 
-A kernel is a formula for one *item*: it takes the inputs' cores, then the results' cores to fill, then its
-scratch cores, then the constants. A core is a matrix, a vector or a number. A kernel has at most one result
-that is a number; that one comes last, and is returned.
+A *core* is the matrix, vector or number that an array holds for one *item* of the batch.
 """
 
 from __future__ import annotations
 
+import functools
 import math
 import re
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from .slices import Launcher, find_kernel
-
 Shape = tuple[int, ...]
 
 
-def parse_cores(text: str) -> list[tuple[str, ...]]:
-    """The names or sizes of each core's axes, from text such as "(d,r),(32),()"."""
+def _parse_cores(text: str) -> list[tuple[str, ...]]:
+    """The names of each core's axes, from text such as "(d,r),(d),()"."""
     return [tuple(re.findall(r"\w+", core)) for core in re.findall(r"\(.*?\)", text)]
 
 
 def packed_strides(shape: Shape, itemsize: int) -> Shape:
     return tuple(itemsize * math.prod(shape[k + 1 :]) for k in range(len(shape)))
+
+
+class MatrixKernel:
+    """A formula for one item, with what it takes and gives. See `matrix_kernel`."""
+
+    def __init__(
+        self, formula: Callable[..., Any], signature: str, scratch: str, precision: np.dtype | None
+    ) -> None:
+        self.formula, self.precision = formula, precision
+        self.name = f"{formula.__module__.rpartition('.')[2]}_{formula.__name__}"
+        self.inputs, self.results = map(_parse_cores, signature.split("->"))
+        self.scratch = _parse_cores(scratch)
+
+    def __repr__(self) -> str:
+        return self.name
+
+    def trace(self, arguments: list[Any]) -> tuple[Any, ...]:
+        """Write the formula's instructions, and give the results that are numbers."""
+        numbers = self.formula(*arguments)
+        return () if numbers is None else numbers if isinstance(numbers, tuple) else (numbers,)
+
+
+def matrix_kernel(
+    signature: str, scratch: str = "", precision: np.dtype | None = None
+) -> Callable[[Callable[..., Any]], MatrixKernel]:
+    """Make a kernel for both devices of a formula whose `signature` is like "(d,d),(d)->(d),()".
+
+    The formula takes the inputs, the matrices and vectors to fill, the cores `scratch`, and the call's
+    constants. It returns the results that are numbers. A scratch axis named `block` has the device's
+    `Storage.block` entries. The work and its results are in `precision`, or else in the first input's.
+    """
+    return functools.partial(MatrixKernel, signature=signature, scratch=scratch, precision=precision)
 
 
 class MatrixOperand(NamedTuple):
@@ -42,7 +72,7 @@ class MatrixOperand(NamedTuple):
 class MatrixWork(NamedTuple):
     """One kernel on arrays of known layout. Like `Work`, it holds no array."""
 
-    kernel: str  # "family.name"
+    kernel: MatrixKernel
     precision: np.dtype
     operands: tuple[MatrixOperand, ...]
     extents: Shape  # of the batch's merged axes, slowest first; none is 1
@@ -53,9 +83,6 @@ class MatrixWork(NamedTuple):
     def items(self) -> int:
         return math.prod(self.extents)
 
-    def shapes_of(self, cores: list[tuple[str, ...]]) -> list[Shape]:
-        return [tuple(int(axis) if axis.isdigit() else self.sizes[axis] for axis in core) for core in cores]
-
-    def plan(self, back_end: str, *device: Any) -> Launcher:
-        launcher: Launcher = find_kernel(back_end, self.kernel).plan(self, *device)
-        return launcher
+    def scratch_shapes(self, block: int) -> list[Shape]:
+        sizes = self.sizes | {"block": block}
+        return [tuple(sizes[axis] for axis in core) for core in self.kernel.scratch]

@@ -11,7 +11,7 @@ import numpy as np
 
 import numkern as nk
 
-from .._distributions.frozen import Frozen
+from .._distributions.frozen import Frozen, LowRankProperties
 from ._tracing import call, traced_among, untraced
 
 G = TypeVar("G", bound="_Gaussian")
@@ -29,7 +29,8 @@ class _Gaussian(Frozen):
 
     def __init__(self, plain: Callable[..., Any], **parameters: Any) -> None:
         traced = traced_among(parameters)
-        vars(self).update(_plain=plain(**parameters | untraced(traced)), _traced=traced)
+        made = plain(**parameters | untraced(traced))
+        vars(self).update(_plain=made, _traced=traced, _batch_shape=made.batch_shape, _d=made._d)
 
     def _arguments(self) -> tuple[Any, ...]:
         return tuple(map(self._traced.get, self._plain._PARAMETERS, self._plain._arguments()))
@@ -37,16 +38,9 @@ class _Gaussian(Frozen):
     def __repr__(self) -> str:
         return f"numkern.autograd.{self._plain!r}"
 
-    @property
-    def batch_shape(self) -> tuple[int, ...]:
-        return tuple(self._plain.batch_shape)
-
-    @property
-    def event_shape(self) -> tuple[int, ...]:
-        return tuple(self._plain.event_shape)
-
     def expand(self: G, batch_shape: Any) -> G:
-        return self._replaced(_plain=self._plain.expand(batch_shape))
+        plain = self._plain.expand(batch_shape)
+        return self._replaced(_plain=plain, _batch_shape=plain.batch_shape)
 
     def log_prob(self, value: Any) -> Any:
         return call(self._plain.log_prob, {"value": value}, self._traced)
@@ -70,8 +64,9 @@ class _Gaussian(Frozen):
     def _traced_spread(self, name: str) -> Any:
         """The property `name` in autograd's ops, or None if that would take a factorisation."""
 
-    def _spread(self, name: str) -> Any:
-        """A property that does not depend on `loc`."""
+    def _property(self, name: str) -> Any:
+        if name in ("loc", "cov_factor", "cov_diag"):
+            return self._parameter(name)
         if not (traced := [each for each in self._traced if each != "loc"]):
             return getattr(self._plain, name)
         if (result := self._traced_spread("variance" if name == "stddev" else name)) is None:
@@ -79,32 +74,6 @@ class _Gaussian(Frozen):
                 f"{name} has no derivative for {', '.join(traced)}, which autograd is tracing"
             )
         return anp.sqrt(result) if name == "stddev" else result
-
-    @property
-    def loc(self) -> Any:
-        return self._parameter("loc")
-
-    mean = mode = loc
-
-    @property
-    def variance(self) -> Any:
-        return self._spread("variance")
-
-    @property
-    def stddev(self) -> Any:
-        return self._spread("stddev")
-
-    @property
-    def covariance_matrix(self) -> Any:
-        return self._spread("covariance_matrix")
-
-    @property
-    def precision_matrix(self) -> Any:
-        return self._spread("precision_matrix")
-
-    @property
-    def scale_tril(self) -> Any:
-        return self._spread("scale_tril")
 
 
 class MultivariateNormal(_Gaussian):
@@ -135,21 +104,13 @@ class MultivariateNormal(_Gaussian):
         return None
 
 
-class LowRankMultivariateNormal(_Gaussian):
+class LowRankMultivariateNormal(_Gaussian, LowRankProperties):
     """`numkern.LowRankMultivariateNormal`, differentiable by its parameters."""
 
     __module__ = "numkern.autograd"
 
     def __init__(self, loc: Any, cov_factor: Any, cov_diag: Any) -> None:
         super().__init__(nk.LowRankMultivariateNormal, loc=loc, cov_factor=cov_factor, cov_diag=cov_diag)
-
-    @property
-    def cov_factor(self) -> Any:
-        return self._parameter("cov_factor")
-
-    @property
-    def cov_diag(self) -> Any:
-        return self._parameter("cov_diag")
 
     def _traced_spread(self, name: str) -> Any:
         factor, diagonal, (d,) = self.cov_factor, self.cov_diag, self.event_shape

@@ -17,7 +17,7 @@ from numkern._lanes import Vector
 from numkern._lanes.values import Word, shuffle
 
 from ..formats import read_as, with_precision, write_as
-from .views import ENTRY_BYTES
+from .storage import ENTRY_BYTES
 
 _ITEMS = 8  # that move together: more addresses would not stay in registers
 _PART_BYTES = 16  # shuffles are cheap inside this much of a register

@@ -1,7 +1,7 @@
 """Choose which axis of a batch goes in the lanes, and lay out the job that the driver reads.
 
-A *piece* is one group of lanes at one place on the outer axes. It takes *steps* along an axis on which its
-largest buffer stays the same, as a group of points does through the components of a mixture.
+A *piece* is one vector of items at one position on the outer axes. It takes *steps* along an axis on which
+its largest buffer stays the same, as a vector of points does through the components of a mixture.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ from numkern._ir.matrices import MatrixOperand, MatrixWork, Shape
 from numkern._ir.slices import ceil_div
 
 from .buffers import Runs, mover
-from .views import ENTRY_BYTES
+from .storage import ENTRY_BYTES
 
 _MOST_BUFFER_BYTES = 2**22  # beyond this, lanes are left idle instead
 _MOST_STEPPED_BYTES = 2**20  # every piece reads all of this again, so it must stay in a cache
@@ -29,11 +29,11 @@ class Job(NamedTuple):
     steps: Any
     outer_rank: Any
     outer_axes: Any  # a row for each, fastest first: its extent, then every operand's stride
-    places: Any  # a `Place` for each operand, and then for each scratch core
+    layouts: Any  # a `CoreLayout` for each operand, and then for each scratch core
     constants: Any  # the bits of each, in the precision of the work
 
 
-class Place(NamedTuple):
+class CoreLayout(NamedTuple):
     lane_stride: Any
     step_stride: Any
     buffer: Any  # its offset in the work space
@@ -98,7 +98,7 @@ def schedule(work: MatrixWork, scratch: list[Shape]) -> Schedule:
     along = next((axis for axis in others if any(buffered) and _suits_steps(work, axis, largest)), still)
     outer = [axis for axis in others if axis is not along]
 
-    places, space = [], 0
+    layouts, space = [], 0
     for operand, size, lane_stride, step in zip(
         work.operands, buffered, across.strides, along.strides, strict=True
     ):
@@ -106,14 +106,14 @@ def schedule(work: MatrixWork, scratch: list[Shape]) -> Schedule:
             mover(operand.dtype, work.precision, not operand.written) if lane_stride and operand.core else 0
         )
         runs, core = Table([_runs(operand, lane_stride)]), _as_matrix(operand.core, operand.core_strides)
-        places.append(Place(lane_stride, step, space, move, runs, *core))
+        layouts.append(CoreLayout(lane_stride, step, space, move, runs, *core))
         space += size * ENTRY_BYTES
     for shape in scratch:
-        places.append(Place(0, 0, space, 0, 0, *_as_matrix(shape, ())))
+        layouts.append(CoreLayout(0, 0, space, 0, 0, *_as_matrix(shape, ())))
         space += math.prod(shape) * ENTRY_BYTES
 
     bits = np.array(work.constants, work.precision).view(f"i{work.precision.itemsize}").tolist()
-    tables = Table([(axis.extent, *axis.strides) for axis in outer]), Table(places), Table([bits])
+    tables = Table([(axis.extent, *axis.strides) for axis in outer]), Table(layouts), Table([bits])
     job = Job(space + ENTRY_BYTES, across.extent, along.extent, len(outer), *tables)
     pieces = ceil_div(across.extent, lanes) * math.prod(axis.extent for axis in outer)
     return Schedule(Table([job]), pieces, tuple(stride == 0 for stride in across.strides))

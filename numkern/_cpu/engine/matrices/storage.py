@@ -1,0 +1,89 @@
+"""A formula's entries as vectors, and sums of outer products in tiles of registers."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+
+from numkern._formulas.matrices import Local, Storage, View, Word, each, span, when
+from numkern._lanes import Vector, fma
+from numkern._lanes.target import REGISTER_BYTES
+from numkern._lanes.values import FLOAT_TYPES
+
+from ..formats import read_as, write_as
+
+# A cache line. On AVX2 that is two registers, which leaves room to sum four rows at once.
+ENTRY_BYTES = 64
+
+_ROWS, _STRIP = 4, 2  # the rows of a tile, and the columns of one under the diagonal
+_RECTANGLE = [(j, k) for j in range(_ROWS) for k in range(_STRIP)]
+_TRIANGLE = [(j, k) for j in range(_ROWS) for k in range(j + 1)]
+
+
+@dataclass(frozen=True)
+class InLanes(Storage):
+    rows = _ROWS
+    block = 33  # they stay in the first-level cache, and an odd number spreads their columns over it
+
+    precision: np.dtype
+    shared: np.dtype | None  # the dtype in memory if the lanes share each number, and None in a buffer
+    widened: bool
+    entry_bytes: int = ENTRY_BYTES  # fewer for a view of only some lanes
+
+    @property
+    def lanes(self) -> int:
+        return self.entry_bytes // self.precision.itemsize
+
+    def zero(self, builder: Any) -> Vector:
+        return Vector(builder, ir.VectorType(FLOAT_TYPES[self.precision], self.lanes)(None))
+
+    def read(self, address: Word) -> Vector:
+        if self.shared is None:
+            return read_as(address, self.lanes, self.precision, self.precision)
+        return read_as(address, 1, self.shared, self.precision).pick([0] * self.lanes)
+
+    def write(self, address: Word, x: Vector) -> None:
+        write_as(address, x if self.shared is None else x.pick([0]), self.precision)
+
+    def add_outer_products(self, matrix: View, rows: View, weights: View, count: Word) -> None:
+        """A register's lanes at a time, which leaves room for a tile of sums that share their loads."""
+        registers = ENTRY_BYTES // REGISTER_BYTES if self.shared is None else 1  # or all lanes are one item
+        for register in each(count.like(registers)):
+            sums, some_rows, some_weights = (
+                _one_register(view, register) for view in (matrix, rows, weights)
+            )
+            for corner in span(0, matrix.length, _ROWS):
+                for first in span(0, corner, _STRIP):
+                    _add_tile(sums, some_rows, some_weights, count, corner, first, _RECTANGLE)
+                _add_tile(sums, some_rows, some_weights, count, corner, corner, _TRIANGLE)
+
+
+def _one_register(view: View, register: Word) -> View:
+    assert isinstance(view.storage, InLanes)
+    address = view.address + register * (REGISTER_BYTES if view.storage.shared is None else 0)
+    return View(replace(view.storage, entry_bytes=REGISTER_BYTES), address, view.shape, view.strides)
+
+
+def _add_tile(
+    matrix: View,
+    rows: View,
+    weights: View,
+    count: Word,
+    corner: Word,
+    first: Word,
+    tile: list[tuple[int, int]],
+) -> None:
+    """Add to the entries `(corner + j, first + k)` that lie in the matrix."""
+    left = {j: rows.T[(corner + j).minimum(matrix.length - 1)] for j, _ in tile}
+    right = {k: rows.T[(first + k).minimum(matrix.length - 1)] for _, k in tile}
+    totals = {entry: Local(matrix.zero) for entry in tile}
+    for i in each(count):
+        weighted = {k: column[i] * weights[i] for k, column in right.items()}
+        for (j, k), total in totals.items():
+            total.value = fma(left[j][i], weighted[k], total.value)
+    for (j, k), total in totals.items():
+        with when(corner + j < matrix.length):
+            matrix[corner + j, first + k] += total.value

@@ -1,0 +1,120 @@
+"""The checks and values of `log_prob`, `entropy` and `rsample`. Their derivatives build on these."""
+
+from __future__ import annotations
+
+import operator
+from typing import Any
+
+import numpy as np
+
+from .._dispatch import Arguments, Layouts
+from .._dispatch.axes import broadcasts_to
+from .._dispatch.dtypes import precision_for
+from .._dispatch.out import deliver
+from .._dispatch.task import Shape
+from .batches import Array
+from .factor import HALF_LOG_TAU
+from .low_rank import FACTOR
+from .parameters import Parameters, common_batch, common_dtype
+
+
+def as_shape(name: str, shape: Any) -> Shape:
+    try:
+        extents = tuple(map(operator.index, shape)) if np.iterable(shape) else (operator.index(shape),)
+    except TypeError:
+        raise TypeError(f"{name} must be a tuple of integers, not {shape!r}") from None
+    if min(extents, default=0) < 0:
+        raise ValueError(f"{name} must not have a negative extent, but is {extents}")
+    return extents
+
+
+def expanded_shape(batch: Shape, batch_shape: Any) -> Shape:
+    shape = as_shape("batch_shape", batch_shape)
+    if not broadcasts_to(batch, shape):
+        raise ValueError(f"batch_shape {shape} is not one that the batch shape {batch} broadcasts to")
+    return shape
+
+
+class Call:
+    """One checked call: its arrays, and its result's dtype and shape.
+
+    The work is done at the shapes that the arrays have, and broadcast to an expanded batch only at the end.
+    """
+
+    __slots__ = "arguments", "dtype", "shape"
+
+    def __init__(self, arguments: Arguments, dtype: np.dtype, shape: Shape) -> None:
+        self.arguments, self.dtype, self.shape = arguments, dtype, shape
+
+    def input(self, name: str) -> Array:
+        return self.arguments.device.convert(self.arguments.arrays[name], precision_for(self.dtype))
+
+    def deliver(self, result: Array, out: Any = None) -> Any:
+        if result.shape != self.shape:
+            result = np.broadcast_to(result, self.shape).copy()
+        return deliver(self.arguments, result[...].astype(self.dtype, order="C", copy=False), out)
+
+
+def examine_points(layouts: Layouts, batch: Shape) -> tuple[np.dtype, Shape]:
+    dtype, shape, d = common_dtype(layouts), layouts["value"].shape, layouts["loc"].shape[-1]
+    if shape[-1:] != (d,):
+        raise ValueError(f"value must have shape (..., {d}), not {shape}")
+    return dtype, common_batch({"value": shape[:-1], "the distribution": batch})
+
+
+def log_prob_call(parameters: Parameters, batch: Shape, value: Any) -> Call:
+    arguments = parameters.arguments.joined(Arguments({"value": value}, ("value",)))
+    return Call(arguments, *arguments.examine(examine_points, batch))
+
+
+def log_prob(parameters: Parameters, call: Call) -> Any:
+    loc, factor = parameters.factored(call.arguments.device, call.dtype)
+    with factor.device.computing():
+        return call.deliver(factor.log_density(call.input("value"), loc))
+
+
+def entropy_call(parameters: Parameters, batch: Shape) -> Call:
+    return Call(parameters.arguments, parameters.dtype, batch)
+
+
+def entropy(parameters: Parameters, call: Call) -> Any:
+    factor = parameters.own.factor
+    with factor.device.computing():
+        return call.deliver(factor.half_logdet + factor.d * (0.5 + HALF_LOG_TAU))
+
+
+def as_generator(rng: Any) -> np.random.Generator:
+    try:
+        return np.random.default_rng(rng)
+    except (TypeError, ValueError) as error:
+        raise type(error)(f"rng must be what numpy.random.default_rng takes: {error}") from None
+
+
+def check_noise(rng: Any, found: Shape, wanted: Shape) -> None:
+    if rng is not None:
+        raise ValueError("pass rng or noise, not both")
+    if found != wanted:
+        rule = "sample_shape + batch_shape + (d,), or (rank + d,) for low rank"
+        raise ValueError(f"noise must have the shape {wanted}, not {found}: {rule}")
+
+
+def sample_call(parameters: Parameters, batch: Shape, sample_shape: Any, rng: Any, noise: Any) -> Call:
+    """Its arguments hold the `noise`, drawn here if it was not given."""
+    arguments, dtype = parameters.arguments, parameters.dtype
+    batch = as_shape("sample_shape", sample_shape) + batch
+    factor = parameters.own.factor
+    shape = (*batch, factor.d + (factor.root.shape[-1] if FACTOR in arguments.arrays else 0))
+    if noise is None:
+        draws = arguments.device.standard_normal(as_generator(rng), shape, precision_for(dtype))
+        arguments = arguments.replaced({"noise": draws})
+    else:
+        arguments = arguments.joined(Arguments({"noise": noise}, ("noise",)))
+        dtype = arguments.examine(common_dtype)
+        check_noise(rng, arguments.arrays["noise"].shape, shape)
+    return Call(arguments, dtype, (*batch, factor.d))
+
+
+def sample(parameters: Parameters, call: Call) -> Any:
+    loc, factor = parameters.factored(call.arguments.device, call.dtype)
+    with factor.device.computing():
+        return call.deliver(factor.colour(call.input("noise"), loc))

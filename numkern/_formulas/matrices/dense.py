@@ -1,0 +1,136 @@
+"""Gaussians whose covariance is `tril @ tril.T`. An invalid matrix has no finite `half_logdet`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from math import inf, nan
+
+from numkern._lanes import Vector, any_lane, fma, select, sqrt
+
+from . import (
+    Local,
+    View,
+    Word,
+    dividing_by,
+    dot,
+    each,
+    matrix_kernel,
+    row_dots,
+    row_products,
+    span,
+    sum_of_logs,
+    when,
+)
+
+
+def factorise(matrix: View, tril: View) -> None:
+    """Cholesky, a column at a time, from the lower triangle. `matrix` may be `tril`."""
+    for j in each(matrix.length):
+        tril[j, j] = root = sqrt(matrix[j, j] - dot(tril[j], tril[j], j))
+        divided = dividing_by(root)
+        for i, total in row_products(tril, tril[j], j, start=j + 1):
+            tril[i, j], tril[j, i] = divided(matrix[i, j] - total), 0
+
+
+def substitute(tril: View, right_side: Callable[[Word], Vector], z: View) -> Vector:
+    """Solve `(tril @ z)[i] = right_side(i)`, and return `z @ z`. `right_side(i)` may read `z[i]`."""
+    squares = Local(z.zero)
+    for first in span(0, tril.length, z.storage.rows):
+        found: list[Vector] = []  # these go on to the rows below them in registers
+        with ExitStack() as conditions:
+            for total in row_dots(tril, first, z, first):
+                i = first + len(found)
+                conditions.enter_context(when(i < tril.length))
+                rest = right_side(i) - total
+                for k, earlier in enumerate(found):
+                    rest = fma(-tril[i, first + k], earlier, rest)
+                z[i] = entry = dividing_by(tril[i, i])(rest)
+                squares.value = fma(entry, entry, squares.value)
+                found.append(entry)
+    return squares.value
+
+
+def substitute_backward(tril: View, u: View) -> None:
+    """Replace `u` by `inv(tril.T) @ u`."""
+    backward = u.flipped()
+    substitute(tril.T.flipped(), lambda i: backward[i], backward)
+
+
+def half_gap(x: View, loc: View, i: Word) -> Vector:
+    """`(x - loc)[i] / 2`. Neither it nor its distance overflows unless the density does."""
+    return fma(x[i], 0.5, loc[i] * -0.5)
+
+
+def density_at(half_gap_distance: Vector, x: View, loc: View, offset: Vector) -> Vector:
+    """`-offset - distance / 2`. A distance that is NaN though no coordinate is, is one that overflowed."""
+    distance, undefined = Local(half_gap_distance), half_gap_distance != half_gap_distance
+    with when(any_lane(undefined)):
+        distance.value = select(undefined, inf, distance.value)
+        for i in each(x.length):
+            gap = x[i] - loc[i]
+            distance.value = select(gap != gap, gap, distance.value)
+    return fma(distance.value, -2, -offset)
+
+
+@matrix_kernel("(d,d)->(d,d),()", scratch="(d)")
+def cholesky(matrix: View, tril: View, scales: View, tolerance: Vector) -> Vector:
+    verdict = Local(tril.zero)
+    for i in each(matrix.length):
+        scales[i] = sqrt(matrix[i, i])
+        allowed = tolerance * scales[i]
+        for j in each(i):
+            verdict.value = select(
+                abs(matrix[i, j] - matrix[j, i]) <= allowed * scales[j], verdict.value, nan
+            )
+    factorise(matrix, tril)
+    return verdict.value + sum_of_logs(tril.diagonal())
+
+
+@matrix_kernel("(d,d)->()")
+def half_logdet(tril: View) -> Vector:
+    verdict = Local(tril.zero)
+    for i in each(tril.length):
+        for j in each(i):
+            verdict.value = select((abs(tril[i, j]) < inf) & (tril[j, i] == 0), verdict.value, nan)
+    return verdict.value + sum_of_logs(tril.diagonal())
+
+
+@matrix_kernel("(d,d),(d),(d),()->()", scratch="(d)")
+def log_density(tril: View, x: View, loc: View, half_logdet: Vector, z: View, shift: Vector) -> Vector:
+    return density_at(substitute(tril, lambda i: half_gap(x, loc, i), z), x, loc, half_logdet + shift)
+
+
+@matrix_kernel("(d,d),(d),(d)->(d)")
+def whiten(tril: View, x: View, loc: View, z: View) -> None:
+    substitute(tril, lambda i: x[i] - loc[i], z)
+
+
+@matrix_kernel("(d,d),(d),(d)->(d)")
+def solve(tril: View, x: View, loc: View, u: View) -> None:
+    whiten.formula(tril, x, loc, u)
+    substitute_backward(tril, u)
+
+
+@matrix_kernel("(d,d),(n,d),(d),(n)->(d),(d,d)", scratch="(d,block)")
+def moments(tril: View, x: View, loc: View, g: View, first: View, second: View, z: View) -> None:
+    """Weighted sums of the whitened points, and the lower triangle of those of their outer products."""
+    first.fill(0)
+    second.fill(0)
+    for start in span(0, g.length, z.storage.block):
+        weights, count = g.rows_from(start), (g.length - start).minimum(z.storage.block)
+        for i in each(count):
+            whiten.formula(tril, x[start + i], loc, z.T[i])
+        second.add_outer_products(z.T, weights, count)
+        for j in each(first.length):
+            first[j] += dot(z[j], weights, count)
+
+
+@matrix_kernel("(d,d),(d),(d)->(d)")
+def colour(tril: View, noise: View, loc: View, x: View) -> None:
+    for first in span(0, tril.length, x.storage.rows):
+        for k, total in enumerate(row_dots(tril, first, noise, first)):
+            with when((i := first + k) < tril.length):
+                for j in range(k + 1):
+                    total = fma(tril[i, first + j], noise[first + j], total)
+                x[i] = loc[i] + total

@@ -1,0 +1,78 @@
+"""The inner loops that formulas share."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator
+
+import numpy as np
+
+from numkern._lanes import Vector, fma, log, select
+from numkern._lanes.elementary import split_log
+from numkern._lanes.values import Scalar, Word, each
+
+from .control import Local, span, when
+from .views import View
+
+_MANTISSAS = 128  # whose product is a normal number
+
+
+def dividing_by(divisor: Vector) -> Callable[[Vector], Vector]:
+    """The CPU multiplies by the reciprocal, which it finds while the dividend is still being summed."""
+    if isinstance(divisor, Scalar):
+        return lambda x: x / divisor
+    reciprocal = 1 / divisor
+    return lambda x: x * reciprocal
+
+
+def dot(x: View, y: View, count: Word) -> Vector:
+    """Over the first `count` entries."""
+    total = Local(x.zero)
+    for k in each(count):
+        total.value = fma(x[k], y[k], total.value)
+    return total.value
+
+
+def row_dots(matrix: View, first: Word, x: View, count: Word) -> list[Vector]:
+    """`dot` of `x` with `Storage.rows` rows from `first` on. The last row stands in for any beyond it."""
+    rows = [matrix[(first + k).minimum(matrix.length - 1) if k else first] for k in range(x.storage.rows)]
+    totals = [Local(x.zero) for _ in rows]
+    for column in each(count):
+        entry = x[column]
+        for row, total in zip(rows, totals, strict=True):
+            total.value = fma(row[column], entry, total.value)
+    return [total.value for total in totals]
+
+
+def row_products(matrix: View, x: View, count: Word, start: Word | int = 0) -> Iterator[tuple[Word, Vector]]:
+    """For a `for` statement over each `i` from `start` on, with `dot(matrix[i], x, count)`."""
+    for first in span(start, matrix.length, x.storage.rows):
+        for k, total in enumerate(row_dots(matrix, first, x, count)):
+            with when(first + k < matrix.length):
+                yield first + k, total
+
+
+def multiply(matrix: View, x: View, y: View) -> None:
+    """`y = matrix @ x`."""
+    for i, total in row_products(matrix, x, x.length):
+        y[i] = total
+
+
+def sum_of_logs(x: View) -> Vector:
+    """NaN unless every entry is positive and finite.
+
+    Exponents add up exactly, so mixed scales cancel without loss, and many mantissas share one log.
+    """
+    zero, limits = x.zero, np.finfo(x.zero.dtype)
+    logs, power, valid = Local(zero), Local(zero), Local(zero == 0)
+    for first in span(0, x.length, _MANTISSAS):
+        product = Local(zero.like(1))
+        for k in each((x.length - first).minimum(_MANTISSAS)):
+            entry = x[first + k]
+            subnormal = entry < limits.tiny
+            mantissa, exponent = split_log(select(subnormal, entry * 2.0**limits.nmant, entry))
+            product.value *= mantissa
+            power.value += select(subnormal, exponent - limits.nmant, exponent)
+            valid.value &= (entry > 0) & (entry < math.inf)
+        logs.value += log(product.value)
+    return select(valid.value, fma(power.value, math.log(2), logs.value), math.nan)

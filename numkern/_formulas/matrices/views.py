@@ -1,0 +1,100 @@
+"""The matrices and vectors that a formula indexes, and what a device supplies for them."""
+
+from __future__ import annotations
+
+import abc
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+from numkern._lanes import Vector, fma
+from numkern._lanes.values import Word, each
+
+
+class Storage(abc.ABC):
+    """How a device holds the entries of one view."""
+
+    rows: ClassVar[int]  # of a matrix, that are summed together to hide each other's latency
+    block: ClassVar[int]  # rows to hand to `add_outer_products` at a time
+    widened: bool  # whether the numbers came in less than the precision of the work
+
+    @abc.abstractmethod
+    def zero(self, builder: Any) -> Vector: ...
+
+    @abc.abstractmethod
+    def read(self, address: Word) -> Vector: ...
+
+    @abc.abstractmethod
+    def write(self, address: Word, x: Vector) -> None: ...
+
+    def add_outer_products(self, matrix: View, rows: View, weights: View, count: Word) -> None:
+        for i in each(count):
+            for j in each(matrix.length):
+                weighted = rows[i, j] * weights[i]
+                for k in each(j + 1):
+                    matrix[j, k] = fma(weighted, rows[i, k], matrix[j, k])
+
+
+class View:
+    """A matrix or a vector. An index, or a pair of them, gives a row or an entry. Strides are in bytes."""
+
+    def __init__(
+        self, storage: Storage, address: Word, shape: Sequence[Word], strides: Sequence[Any]
+    ) -> None:
+        self.storage, self.address, self.shape, self.strides = storage, address, shape, strides
+
+    @property
+    def length(self) -> Word:
+        return self.shape[0]
+
+    @property
+    def zero(self) -> Vector:
+        return self.storage.zero(self.address.builder)
+
+    def _address_of(self, indices: Sequence[Any]) -> Word:
+        address = self.address
+        for index, stride in zip(indices, self.strides, strict=False):
+            address = address + stride * index
+        return address
+
+    def __getitem__(self, index: Any) -> Any:
+        indices = index if isinstance(index, tuple) else (index,)
+        address, taken = self._address_of(indices), len(indices)
+        if taken < len(self.shape):
+            return View(self.storage, address, self.shape[taken:], self.strides[taken:])
+        return self.storage.read(address)
+
+    def __setitem__(self, index: Any, x: Vector | float) -> None:
+        indices = index if isinstance(index, tuple) else (index,)
+        self.storage.write(self._address_of(indices), self.zero.like(x))
+
+    @property
+    def T(self) -> View:
+        return View(self.storage, self.address, self.shape[::-1], self.strides[::-1])
+
+    def flipped(self) -> View:
+        """Backwards along every axis."""
+        last = self._address_of([extent - 1 for extent in self.shape])
+        return View(self.storage, last, self.shape, [0 - stride for stride in self.strides])
+
+    def diagonal(self) -> View:
+        return View(self.storage, self.address, self.shape[:1], [self.strides[0] + self.strides[1]])
+
+    def rows_from(self, first: Word) -> View:
+        """`view[first:]`."""
+        shape = [self.length - first, *self.shape[1:]]
+        return View(self.storage, self._address_of([first]), shape, self.strides)
+
+    def fill(self, number: float) -> None:
+        for i in each(self.length):
+            if len(self.shape) > 1:
+                self[i].fill(number)
+            else:
+                self[i] = number
+
+    def set_identity(self) -> None:
+        self.fill(0)
+        self.diagonal().fill(1)
+
+    def add_outer_products(self, rows: View, weights: View, count: Word) -> None:
+        """Add `weights[i] * outer(rows[i], rows[i])`, for each `i` under `count`, to the lower triangle."""
+        self.storage.add_outer_products(self, rows, weights, count)
