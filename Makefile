@@ -4,6 +4,7 @@ VENV ?= .venv
 BIN = $(VENV)/bin
 BASE ?= HEAD~1
 NEW ?= HEAD
+EXTRA ?= cuda13
 
 # The same code at narrower widths: 128-bit registers, and AVX2 on a machine that has AVX-512.
 WIDTHS ?= sse4 avx2
@@ -19,6 +20,7 @@ ON_CPU = -m pytest -q -n auto --dist loadfile -k "not gpu and not cuda"
 EXAMPLES = $(filter-out examples/weight_rounding.py,$(sort $(wildcard examples/*.py)))
 
 .PHONY: test test-ptx test-widths test-oldest test-newest test-slow test-properties test-install test-all
+.PHONY: test-peers test-cuda-extra
 .PHONY: demo demo-language-model docs lint bench bench-quick bench-compare clean
 
 test: $(VENV)/test.installed $(VENV)/cuda.tried
@@ -53,6 +55,18 @@ test-properties: $(VENV)/test.installed
 test-install: $(VENV)/test-install.installed
 	$(BIN)/python tools/check_install.py
 
+# PyTorch's and JAX's arrays, which `make test` skips unless they are installed.
+test-peers: $(VENV)/test.installed $(VENV)/cuda.tried $(VENV)/test-peers.installed
+	$(BIN)/python -m pytest -n auto --dist loadfile -k "torch or jax" tests $(ARGS)
+
+# The extra as a user gets it: alone in a new environment, with the real CuPy. It needs no GPU.
+test-cuda-extra:
+	rm -rf .venv-$(EXTRA)
+	$(MAKE) .venv-$(EXTRA)/$(EXTRA).installed VENV=.venv-$(EXTRA)
+	.venv-$(EXTRA)/bin/python tools/check_cuda_extra.py
+	rm -rf .venv-$(EXTRA)
+
+test-all: test-peers test-cuda-extra
 test-all: test test-ptx test-widths test-oldest test-newest test-slow test-properties test-install
 
 demo: $(VENV)/examples.installed

@@ -6,7 +6,7 @@ import pytest
 
 from numkern._distributions import crossovers
 
-from .kit.devices import Cpu, Gpu
+from .kit.devices import Cpu, Gpu, where_gpu_tests_run
 from .kit.kinds import KINDS
 
 # Compiling makes many objects, and looking for cycles among them so often would take a tenth of the run.
@@ -21,6 +21,13 @@ hypothesis.settings.register_profile(
     suppress_health_check=list(hypothesis.HealthCheck),
 )
 hypothesis.settings.load_profile("numkern")
+
+
+WHERE_GPU_TESTS_RUN = where_gpu_tests_run()  # asked before any test puts the emulator in place
+
+
+def pytest_terminal_summary(terminalreporter):
+    terminalreporter.write_line(WHERE_GPU_TESTS_RUN, yellow=True)
 
 
 @pytest.fixture(params=[Cpu, Gpu], ids=["cpu", "gpu"])

@@ -1,5 +1,6 @@
 """Every op and derivative on other libraries' arrays: the same numbers, given back in kind."""
 
+import collections
 import pickle
 import tracemalloc
 from collections.abc import Callable
@@ -204,7 +205,36 @@ def test_linearize_reads_the_arrays_own_memory(name):
     assert library.get(linear.value) == 1000
 
 
+class TestMaskedArrays:
+    masked = np.ma.array([0.0, 100], mask=[0, 1])
+
+    @pytest.mark.parametrize(
+        "holder",
+        [masked, [masked], ([[0.0, 1]], [masked]), [0.0, np.ma.masked], collections.deque([masked])],
+        ids=["alone", "list", "nested", "constant", "deque"],
+    )
+    def test_they_are_refused_wherever_they_are(self, holder):
+        with pytest.raises(TypeError, match=r"a is a masked array.*where="):
+            nk.logsumexp(holder)
+
+    def test_where_is_advised_only_if_the_op_has_it(self):
+        with pytest.raises(TypeError, match=r"weight is a masked array.*filled"):
+            nk.embedding([0], [self.masked])
+
+    def test_looking_for_them_ends_in_a_list_that_holds_itself(self):
+        endless = []
+        endless.append(endless)
+        with pytest.raises(ValueError, match="a is not a regular array"):
+            nk.logsumexp(endless)
+
+
 class TestPandas:
+    def test_nullable_booleans_are_a_mask_and_no_indices(self):
+        flags = pd.DataFrame([[True, False], [False, True]], dtype="boolean")
+        assert_array_equal(nk.logsumexp([[1.0, 2], [3, 4]], 1, where=flags), [1, 4])
+        with pytest.raises(TypeError, match=r"indices.*bool"):
+            nk.embedding(flags, np.eye(2))
+
     def test_columns_of_several_dtypes(self):
         frame = pd.DataFrame({"count": [1, 2], "score": [0.5, 3.0], "flag": [True, False]})
         assert_close(nk.logsumexp(frame, 1), scipy.special.logsumexp([[1, 0.5, 1], [2, 3, 0]], 1))
@@ -224,7 +254,7 @@ class TestPandas:
 
 
 @pytest.mark.parametrize("call", CALLS)
-def test_no_argument_may_require_grad(call):
+def test_no_torch_argument_may_require_grad(call):
     library, (op, point, others) = torch(), CALLS[call]
     for name in point:
         arguments = moved(library, point | others)
@@ -233,7 +263,7 @@ def test_no_argument_may_require_grad(call):
             op(**arguments)
 
 
-def test_a_cotangent_may_not_require_grad():
+def test_a_torch_cotangent_may_not_require_grad():
     library = torch()
     with pytest.raises(TypeError, match="g is a tensor that requires grad"):
         nk.linearize(nk.softmax, library.put(X)).vjp(library.put(T).requires_grad_())

@@ -13,7 +13,7 @@ from .._cpu.runtime.compiler import CACHE
 from .._cpu.runtime.thread_limit import allowed_threads
 from .._lanes.target import REGISTER_BYTES
 from .._runtime.numba_internals import processor
-from .places import CPU, gpus
+from .places import CPU, Survey
 
 _PACKAGES = (
     "numba",
@@ -25,6 +25,9 @@ _PACKAGES = (
     "numba-cuda",
     "cupy-cuda12x",
     "cupy-cuda13x",
+    "cuda-toolkit",
+    "torch",
+    "jax",
 )
 
 
@@ -42,7 +45,7 @@ def _threading() -> str:
     return f"numkern's own, {threads} thread{'s' * (threads != 1)}"
 
 
-def info() -> str:
+def info(found: Survey) -> str:
     facts = _versions() | {
         "platform": platform.platform(),
         "processor": processor[1],
@@ -51,6 +54,8 @@ def info() -> str:
         "bounds checks": "on" if CHECKED else "off",
         "cache folder": CACHE.writable_folder()
         or f"none can be written: {', '.join(map(str, CACHE.folders))}",
-        "devices": ", ".join(place.name for place in (CPU, *gpus())),
+        "devices": ", ".join(place.name for place in (CPU, *found.gpus)),
     }
+    if not found.gpus:
+        facts["no GPU because"] = found.why_none
     return "\n".join(f"{name:17}{fact}" for name, fact in facts.items())

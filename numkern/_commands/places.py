@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._dispatch.cuda import adapter
+from .._cuda.runtime import driver
+from .._dispatch.cuda import MissingExtraError, adapter, planner
 
 
 class Place(NamedTuple):
@@ -31,21 +32,41 @@ def _wall_seconds(work: Callable[[], object]) -> float:
 CPU = Place("CPU", np.asarray, np.asarray, _wall_seconds, "scipy.special")
 
 
-def gpus() -> list[Place]:
+class Survey(NamedTuple):
+    gpus: list[Place]
+    why_none: str = ""
+    broken: bool = False  # whether the GPU's packages are installed and do not work
+
+
+def _gpu(cuda: Any, number: int, name: str) -> Place:
+    return Place(
+        f"GPU {number} ({name})",
+        functools.partial(cuda.upload, number),
+        cuda.download,
+        functools.partial(cuda.seconds, number),
+        "cupyx.scipy.special",
+    )
+
+
+def survey() -> Survey:
+    """The GPUs that numkern can use, or the reason why there are none."""
     try:
-        cuda = adapter()
-    except ImportError:
-        return []
-    return [
-        Place(
-            f"GPU {number} ({name})",
-            functools.partial(cuda.upload, number),
-            cuda.download,
-            functools.partial(cuda.seconds, number),
-            "cupyx.scipy.special",
-        )
-        for number, name in cuda.gpus().items()
-    ]
+        cuda, _ = adapter(), planner()
+        names = cuda.gpus()
+    except MissingExtraError as error:
+        return Survey([], f"the driver sees a GPU, but {error}" if driver.gpu_count() else str(error))
+    except ImportError as error:
+        return Survey([], str(error), broken=True)
+    except RuntimeError as error:
+        if driver.gpu_count():
+            advice = "an older driver needs the cuda12 extra"
+            return Survey([], f"the driver sees a GPU that CuPy cannot use ({advice}): {error}", broken=True)
+        return Survey([], f"this machine has no NVIDIA driver, or no visible GPU: {error}")
+    return Survey([_gpu(cuda, *each) for each in names.items()], "" if names else "CuPy sees none")
+
+
+def gpus() -> list[Place]:
+    return survey().gpus
 
 
 def optional_module(name: str) -> Any:

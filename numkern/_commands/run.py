@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import collections
-import contextlib
 import functools
+import itertools
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,15 +15,16 @@ import numkern as nk
 
 from .case import Case
 from .cases import CASES, starting_with
-from .places import CPU, Place, gpus, optional_module
+from .places import CPU, Place, optional_module, survey
 
 # On a GPU these reach a thread, a warp, a block and several blocks for each slice, and a strided axis.
 COMPARED = (((70, 12), 1), ((9, 300), 1), ((3, 2000), 1), ((1, 41_001), 1), ((90, 40), 0))
 TIMED_BYTES_ON_CPU, TIMED_BYTES_ON_GPU = 2**26, 2**28  # well past the caches
+DTYPES = np.dtype(np.float32), np.dtype(np.float64)
 TOLERANCE = 100  # in eps of the largest result: this looks for faults, and the test suite for the last bits
 
 
-def _errors(case: Case, place: Place, dtype: np.dtype) -> dict[str, float]:
+def errors(case: Case, place: Place, dtype: np.dtype) -> dict[str, float]:
     """Each result's worst error beside the CPU's in float64, in eps."""
     worst: dict[str, float] = {}
     for shape, axis in [(shape, 1) for shape in case.shapes] or COMPARED:
@@ -76,51 +77,83 @@ def _timed_bytes(place: Place) -> int:
     return TIMED_BYTES_ON_CPU if place is CPU else TIMED_BYTES_ON_GPU
 
 
-def _copy_bandwidth(place: Place) -> float:
+def copy_bandwidth(place: Place) -> float:
     """Bytes read and written in a second, by the array library's own copy."""
     array = place.put(np.ones(_timed_bytes(place), np.uint8))
     return 2 * _nbytes(array) / _best_seconds(place, array.copy)
 
 
-def _speeds(case: Case, place: Place, dtype: np.dtype, bandwidth: float) -> dict[str, str]:
+class Race(NamedTuple):
+    """One result's call and the peers' calls for it, each of which has run once and so is compiled."""
+
+    moved: int  # the fewest bytes that must move: each distinct array once
+    ours: Callable[[], object]
+    peers: dict[str, Callable[[], object]]
+
+
+def _runs(work: Callable[[], object]) -> bool:
+    try:
+        work()
+    except Exception:  # a peer may lack the function, an option or a dtype
+        return False
+    return True
+
+
+def races(case: Case, place: Place, dtype: np.dtype) -> dict[str, Race]:
     shape = case.timed_shape(_timed_bytes(place) // dtype.itemsize)
     host_arrays, host_g = case.inputs(shape, 1, dtype)
     arrays, g = {name: place.put(array) for name, array in host_arrays.items()}, place.put(host_g)
-    speeds, settings = {}, case.settings(shape, 1, place.put)
+    settings = case.settings(shape, 1, place.put)
     given = [*arrays.values(), *(settings[name] for name in case.fixed)]
+    peers = {peer: work for peer, work in _peer_calls(case, place, given).items() if _runs(work)}
+    ready = {}
     for name, call in case.calls(arrays, g, settings).items():
-        # The least that must move: each distinct array once.
         moved = _nbytes(*arrays.values(), *call(), *([g] if name in ("vjp", "hvp") else []))
-        speeds[name] = f"{moved / _best_seconds(place, call) / bandwidth:8.0%}"
-        for peer, work in (_peer_calls(case, place, given) if name == "value" else {}).items():
-            with contextlib.suppress(
-                TypeError, AttributeError
-            ):  # its version lacks the function or an option
-                speeds[name] += f"   {peer} {moved / _best_seconds(place, work, 1) / bandwidth:.0%}"
-    return speeds
+        ready[name] = Race(moved, call, peers if name == "value" else {})
+    return ready
+
+
+def shares(race: Race, place: Place, bandwidth: float) -> str:
+    """Of the copy bandwidth, ours first."""
+    least_seconds = race.moved / bandwidth
+    text = f"{least_seconds / _best_seconds(place, race.ours):8.0%}"
+    for peer, work in race.peers.items():
+        text += f"   {peer} {least_seconds / _best_seconds(place, work):.0%}"
+    return text
+
+
+def heading(place: Place, bandwidth: float) -> str:
+    """A `bandwidth` of 0 is for a table without speeds."""
+    columns = f"{'op':24}{'dtype':9}{'result':7}{'error/eps':>10}{'':7}"
+    if not bandwidth:
+        return f"\n{place.name}\n{columns}"
+    return f"\n{place.name}: copies {bandwidth / 1e9:.0f} GB/s\n{columns}of copy bandwidth"
+
+
+def row(case: Case, dtype: np.dtype, result: str, error: float, speed: str) -> str:
+    verdict = "WRONG" if error > TOLERANCE else "ok"
+    return f"{case.name:24}{dtype.name:9}{result:7}{error:10.1f} {verdict:6}{speed}"
 
 
 def check(prefixes: tuple[str, ...] = (), timing: bool = True) -> bool:
-    """Whether every result agrees."""
-    cases = starting_with(prefixes, CASES.values())
-    places, wrong = [CPU, *gpus()], 0
+    """Whether every result agrees, and the GPU's packages work if they are installed."""
+    cases, found, wrong = starting_with(prefixes, CASES.values()), survey(), 0
     print(f"numkern {nk.__version__}. The first run compiles each kernel, which takes a few minutes.")
-    for place in places:
-        bandwidth = _copy_bandwidth(place) if timing else 0
-        print(f"\n{place.name}" + (f": copies {bandwidth / 1e9:.0f} GB/s" if timing else ""))
-        print(f"{'op':24}{'dtype':9}{'result':7}{'error/eps':>10}{'':7}{'of copy bandwidth' * timing}")
-        for case in cases:
-            for dtype in map(np.dtype, ("float32", "float64")):
-                speeds = _speeds(case, place, dtype, bandwidth) if timing else {}
-                label = f"{case.name:24}{dtype.name:9}"
-                for name, error in _errors(case, place, dtype).items():
-                    wrong += error > TOLERANCE
-                    verdict = "WRONG" if error > TOLERANCE else "ok"
-                    print(
-                        f"{label}{name:7}{error:10.1f} {verdict:6}{speeds.get(name, '')}",
-                        flush=True,
-                    )
-    if len(places) == 1:
-        print("\nNo GPU was found. One needs a driver and the cuda12 or cuda13 extra.")
-    print(f"\n{wrong} results are WRONG." if wrong else "\nAll results agree.")
-    return not wrong
+    if not found.gpus:
+        print(f"No GPU is checked, because {found.why_none}")
+    for place in (CPU, *found.gpus):
+        bandwidth = copy_bandwidth(place) if timing else 0
+        print(heading(place, bandwidth))
+        for case, dtype in itertools.product(cases, DTYPES):
+            timed = races(case, place, dtype) if timing else {}
+            for result, error in errors(case, place, dtype).items():
+                wrong += error > TOLERANCE
+                speed = shares(timed[result], place, bandwidth) if timing else ""
+                print(row(case, dtype, result, error, speed), flush=True)
+    if wrong:
+        print(f"\n{wrong} results are WRONG.")
+    if found.broken:
+        print(f"\nThe GPU install is BROKEN: {found.why_none}")
+    elif not wrong:
+        print("\nAll results agree." if found.gpus else "\nAll results agree on the CPU. No GPU was checked.")
+    return not (wrong or found.broken)

@@ -60,7 +60,7 @@ class Arguments:
         loose = []
         for name, value in given.items():
             if value is not None or name in required:
-                found = self._identify(name, value)
+                found = self._identify(name, value, has_where="where" in given)
                 self.arrays[name] = found.array
                 if found.device is None:
                     loose.append(name)
@@ -71,8 +71,8 @@ class Arguments:
             if type(given[name]) in (float, int, bool, complex):
                 self.weak += (name,)
 
-    def _identify(self, name: str, value: Any) -> Found:
-        found = identify(name, value)
+    def _identify(self, name: str, value: Any, has_where: bool) -> Found:
+        found = identify(name, value, has_where)
         if found.device is not None:
             if self._placed is None:
                 self.device, self._placed, self._restore = found.device, name, found.restore

@@ -17,6 +17,7 @@ from .._ir.slices import Launcher
 from .._runtime.first_use import undisturbed
 from .devices import AnyWork, copy_by_kernel
 from .dtypes import floating
+from .peers import is_a, is_jax_array
 from .task import Layout, Shape
 
 _DLPACK_CUDA = 2, 13  # device memory, and managed memory
@@ -24,17 +25,38 @@ _DEFAULT_STREAM = 1  # the handle of the legacy default stream
 _ADAPTER = "numkern._cuda.runtime.adapter"
 
 
-def adapter() -> Any:
+class MissingExtraError(ImportError):
+    """The GPU's packages are absent, as opposed to present and broken."""
+
+
+@contextlib.contextmanager
+def _importing_extra() -> Iterator[None]:
     try:
+        with undisturbed():
+            yield
+    except Exception as error:  # a missing shared library comes as any of several kinds
+        if isinstance(error, ModuleNotFoundError) and error.name in ("cupy", "numba_cuda"):
+            raise MissingExtraError(
+                f"arrays on a GPU need numkern's cuda12 or cuda13 extra, which is not installed: {error}"
+            ) from error
+        raise ImportError(
+            "the GPU's packages are installed but do not load; install numkern's cuda12 or cuda13 extra "
+            f"again, whichever fits the driver. {type(error).__name__}: {error}"
+        ) from error
+
+
+def adapter() -> Any:
+    if _ADAPTER in sys.modules:
+        return importlib.import_module(_ADAPTER)  # which waits, if another thread is still loading it
+    with _importing_extra():
         return importlib.import_module(_ADAPTER)
-    except ImportError as error:
-        raise _missing_extra(error) from error
 
 
-def _missing_extra(error: ImportError) -> ImportError:
-    return ImportError(
-        f"arrays on a GPU need numkern's cuda12 or cuda13 extra, which is not installed: {error}"
-    )
+def planner() -> Callable[[AnyWork, Any], Launcher]:
+    """The back end's entry, which loads the CUDA compiler."""
+    with _importing_extra():
+        from .._cuda import planning
+    return planning.plan
 
 
 @dataclass(frozen=True)
@@ -48,9 +70,7 @@ class ForeignArray:
     dtype: np.dtype
     writable: bool
     acquire: Callable[[], object]  # before a launch: queue our stream behind the owner's
-    release: Callable[
-        [], object
-    ]  # after it: the reverse, or the owner might change or free the array under us
+    release: Callable[[], object]  # after it: the reverse, or the owner might change or free it under us
 
 
 @dataclass(frozen=True)
@@ -63,12 +83,7 @@ class Gpu:
     def plan(self, work: AnyWork) -> Launcher:
         if work.precision.kind == "c":
             raise TypeError("complex input is supported only on the CPU")
-        try:
-            with undisturbed():
-                from .._cuda import planning
-        except ImportError as error:
-            raise _missing_extra(error) from error
-        launch = planning.plan(work, self)
+        launch = planner()(work, self)
 
         def in_stream_order(arrays: tuple[Any, ...]) -> None:
             foreign = [array for array in arrays if type(array) is ForeignArray]
@@ -119,13 +134,13 @@ class Gpu:
         if type(array) is ForeignArray:
             foreign, array = array, adapter().zeros(self.number, array.shape, floating(array.dtype))
             self.copy(foreign, array)
-        return array.astype(dtype, copy=False)
+        return converted(array, dtype)
 
     def snapshot(self, array: Any) -> Any:
         return self.convert(array, array.dtype) if type(array) is ForeignArray else array.copy(order="C")
 
     def standard_normal(self, rng: np.random.Generator, shape: Shape, dtype: np.dtype) -> Any:
-        return adapter().standard_normal(self.number, int(rng.integers(2**63)), shape, dtype)
+        return adapter().standard_normal(self.number, int(rng.integers(2**64, dtype=np.uint64)), shape, dtype)
 
     def cholesky(self, matrices: Any) -> Any:
         return adapter().cholesky(self.number, matrices)
@@ -133,8 +148,16 @@ class Gpu:
     def solve_triangular(self, tril: Any, rows: Any, transposed: bool = False) -> Any:
         return rows if 0 in rows.shape else adapter().solve_triangular(self.number, tril, rows, transposed)
 
-    def export(self, consume: Callable[[Any], Any], array: Any) -> Any:
-        return adapter().export(self.number, array, consume)
+    def export(self, namespace: Any, array: Any) -> Any:
+        """One of our arrays as another library's. JAX takes only C order, so broadcasting comes after."""
+        if array.strides == packed_strides(array.shape, array.dtype.itemsize):
+            return adapter().export(self.number, array, namespace.from_dlpack)
+        with self.computing():
+            distinct = array[tuple(slice(None if stride else 1) for stride in array.strides)]
+            if namespace is not sys.modules.get("torch"):  # which keeps any order
+                distinct = distinct.copy(order="C")
+        exported = adapter().export(self.number, distinct, namespace.from_dlpack)
+        return exported if distinct.shape == array.shape else namespace.broadcast_to(exported, array.shape)
 
     # What the back end asks of a GPU.
 
@@ -157,14 +180,21 @@ class Gpu:
         adapter().launch(self.number, function, blocks, threads, arguments)
 
 
+def converted(array: Any, dtype: Any) -> Any:
+    """`astype` for NumPy's or CuPy's array. CuPy's own would widen a float32 subnormal to 0."""
+    if isinstance(array, np.ndarray | np.generic) or (array.dtype, dtype) != (np.float32, np.float64):
+        return array.astype(dtype, copy=False)
+    return adapter().widen(array)
+
+
 def _stream_order(gpu: int, stream: int | None, ours_waits: bool) -> Callable[[], object]:
     return lambda: None if stream is None else adapter().order_streams(gpu, stream, ours_waits)
 
 
-def _from_interface(name: str, value: Any) -> tuple[ForeignArray, int]:
+def _from_interface(value: Any) -> tuple[ForeignArray, int]:
     interface = value.__cuda_array_interface__
     if interface.get("mask") is not None:
-        raise TypeError(f"{name} is a masked array; pass its data, and the entries to keep as where=")
+        raise TypeError("it is a masked array; give the masked entries a value first")
     shape, dtype = tuple(map(int, interface["shape"])), np.dtype(interface["typestr"])
     strides = tuple(map(int, interface.get("strides") or packed_strides(shape, dtype.itemsize)))
     address, read_only = int(interface["data"][0] or 0), interface["data"][1]
@@ -181,7 +211,11 @@ def _from_dlpack(value: Any, gpu: int, namespace: Any) -> ForeignArray:
     # DLPack names neither the owner's stream nor, as CuPy reads it, whether the array may be written.
     writable = not interface.get("data", (0, False))[1]
     release = _stream_order(gpu, interface.get("stream") or _DEFAULT_STREAM, ours_waits=False)
-    if namespace is not None:
+    if is_jax_array(value):
+        # JAX's from_dlpack holds back only the users of the array that it makes, and JAX names no stream
+        # that we could. It might give the memory to its next op while our kernel still reads it.
+        release = functools.partial(adapter().synchronize, gpu)
+    elif namespace is not None:
         release = functools.partial(adapter().export, gpu, view, namespace.from_dlpack)
     return ForeignArray(
         view, adapter().address(view), view.shape, view.strides, view.dtype, writable, acquire, release
@@ -193,16 +227,24 @@ def _dlpack_gpu(value: Any) -> int | None:
     return int(number) if kind in _DLPACK_CUDA else None
 
 
+def _is_native(value: Any) -> bool:
+    """CuPy may have been imported by anything, and a call on the CPU must not load the adapter for that."""
+    return is_a(value, "cupy", "ndarray") or (_ADAPTER in sys.modules and adapter().is_array(value))
+
+
 def on_gpu(name: str, value: Any, namespace: Any) -> tuple[Any, Gpu] | None:
     """The array that kernels can take and its GPU, or None if `value` does not live on one."""
-    if (sys.modules.get("cupy") or _ADAPTER in sys.modules) and adapter().is_array(value):
-        array, number = value, adapter().gpu_of(value)
-    elif (number := _dlpack_gpu(value)) is not None:
-        array = _from_dlpack(value, number, namespace)
-    elif hasattr(value, "__cuda_array_interface__"):
-        array, number = _from_interface(name, value)
-    else:
-        return None
+    try:
+        if _is_native(value):
+            array, number = value, adapter().gpu_of(value)
+        elif (number := _dlpack_gpu(value)) is not None:
+            array = _from_dlpack(value, number, namespace)
+        elif hasattr(value, "__cuda_array_interface__"):
+            array, number = _from_interface(value)
+        else:
+            return None
+    except (BufferError, RuntimeError, TypeError, ValueError) as error:
+        raise TypeError(f"{name} cannot be read from its device: {error}") from error
     gpu = Gpu(number)
     steps = (stride for stride, extent in zip(array.strides, array.shape, strict=True) if extent > 1)
     if not array.dtype.isnative or any(

@@ -91,9 +91,11 @@ class Operands:
         if any(out.overlaps(x) and not (plan.in_place and out.coincides_with(x)) for x in inputs):
             first, *others = self.run(describe, options)
             self.device.copy(first, out.array)
-            return out.array, *others
-        results = out.array, *plan.allocate()
-        plan.launch(inputs + results)
+            results = out.array, *others
+        else:
+            results = out.array, *plan.allocate()
+            plan.launch(inputs + results)
+        out.written()  # also for an op that goes on to return `out` itself
         return results
 
     def call(self, describe: Describe, options: tuple[Hashable, ...], out: Any = None) -> Any:

@@ -9,6 +9,7 @@ import numpy as np
 from .arguments import Arguments
 from .kinds import identify
 from .lowering import check_out
+from .peers import note_change
 from .task import Layout, Shape
 
 
@@ -39,7 +40,8 @@ class Out:
         return alike and address(own) == address(array)
 
     def written(self) -> Any:
-        """The user's array, to return once `array` holds the result."""
+        """The user's array, to return once `array` holds the result. Its library is told of the change."""
+        note_change(self._given)
         return self._given
 
     def store(self, result: Any) -> Any:

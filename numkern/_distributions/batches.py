@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from .._dispatch.axes import common_shape, padded
+from .._dispatch.cuda import converted
 from .._dispatch.task import Shape
 
 Array = Any
@@ -19,7 +20,7 @@ _SHORT_SUM = 64  # terms. BLAS adds up longer ones with too large an error in fl
 
 
 def wide(array: Array) -> Array:
-    return array.astype(np.float64, copy=False)
+    return converted(array, np.float64)
 
 
 def transposed(matrices: Array) -> Array:

@@ -49,16 +49,16 @@ class Capacitance:
         self.trusted = all_finite(device, self.half_logdet)
 
     def _by_library(self, most_trace: float, most_loss: float) -> tuple[Array, Array]:
-        scaled = self._factor / np.sqrt(wide(self._noise))[..., None]
+        scaled = self._factor / np.sqrt(self._wide_noise)[..., None]
         matrix = transposed(scaled) @ scaled + np.diag(np.ones_like(scaled, shape=scaled.shape[-1:]))
         tril, half_logdet = triangular.cholesky(self._device, matrix, math.inf)
         root = triangular.inverse(self._device, tril).copy(order="C")
         loss = row_sums(diagonal(matrix), (root * root).sum(-2))
         trusted = (diagonal(matrix).sum(-1) <= most_trace) & (loss <= most_loss)
-        return root, np.where(trusted, half_logdet + 0.5 * sum_of_logs(wide(self._noise)), np.nan)
+        return root, np.where(trusted, half_logdet + 0.5 * sum_of_logs(self._wide_noise), np.nan)
 
     def _loses_at_most(self, factor: float) -> bool:
-        kept = self.precision_diagonal * self._noise
+        kept = self.precision_diagonal * self._wide_noise
         return bool(self._device.download((kept >= 1 / factor).all()))
 
     def solves_accurately(self) -> bool:
@@ -73,13 +73,17 @@ class Capacitance:
     def _wide_factor(self) -> Array:
         return wide(self._factor)
 
+    @cached_property
+    def _wide_noise(self) -> Array:
+        return wide(self._noise)
+
     def _loadings(self) -> Array:
         """`P = diag(1 / D) - loadings @ loadings.T`."""
-        return self._wide_factor @ transposed(self._root) / self._noise[..., None]
+        return self._wide_factor @ transposed(self._root) / self._wide_noise[..., None]
 
     def _residuals(self, gap: Array) -> tuple[Array, Array]:
         """`gap - W @ a` and `a`, for the most likely latent factors `a`."""
-        projected = apply(transposed(self._wide_factor), gap / self._noise)
+        projected = apply(transposed(self._wide_factor), gap / self._wide_noise)
         latent = apply(transposed(self._root), apply(self._root, projected))
         return gap - apply(self._wide_factor, latent), latent
 
@@ -89,7 +93,7 @@ class Capacitance:
             return run(self._device, kernels.log_density, *operands, constants=(shift,))
         gap = wide(x) - loc
         residuals, latent = self._residuals(gap)
-        distance = row_sums(residuals / self._noise, residuals) + row_sums(latent, latent)
+        distance = row_sums(residuals / self._wide_noise, residuals) + row_sums(latent, latent)
         return density_at(distance, gap, half_logdet + shift)
 
     def solve(self, x: Array, loc: Array) -> tuple[Array, Array]:
@@ -98,19 +102,19 @@ class Capacitance:
             solved, latent = run(self._device, kernels.solve, self._factor, self._noise, self._root, x, loc)
             return solved, latent
         residuals, latent = self._residuals(wide(x) - loc)
-        return residuals / self._noise, latent
+        return residuals / self._wide_noise, latent
 
     @cached_property
     def precision_diagonal(self) -> Array:
         if self._kernel_squares:
             return run(self._device, kernels.precision_diagonal, self._factor, self._noise, self._root)
         loadings = self._loadings()
-        return 1 / wide(self._noise) - row_sums(loadings, loadings)
+        return 1 / self._wide_noise - row_sums(loadings, loadings)
 
     def solved_factor(self) -> Array:
         """`P @ W`."""
-        return self._wide_factor @ (transposed(self._root) @ self._root) / self._noise[..., None]
+        return self._wide_factor @ (transposed(self._root) @ self._root) / self._wide_noise[..., None]
 
     def sandwich(self, weights: Array) -> Array:
         """`diag(P @ diag(weights) @ P)`."""
-        return sandwich_diagonal(weights, 1 / wide(self._noise), self._loadings())
+        return sandwich_diagonal(weights, 1 / self._wide_noise, self._loadings())

@@ -37,7 +37,7 @@ class LowRank(Factor):
         self._capacitance = Capacitance(device, factor, noise)
         if not self._capacitance.trusted or 0 in self.batch:
             refuse_first(device, FACTOR, ~np.isfinite(factor).all((-2, -1)), lambda index: "is not finite")
-            valid = ((noise > 0) & (noise < np.inf)).all(-1)
+            valid = ((wide(noise) > 0) & (noise < np.inf)).all(-1)
             refuse_first(device, DIAGONAL, ~valid, lambda index: "is not positive and finite")
         self._for_densities = self._capacitance if self._capacitance.trusted else self._triangle
         self.half_logdet = self._for_densities.half_logdet

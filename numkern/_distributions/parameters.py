@@ -9,6 +9,7 @@ import numpy as np
 
 from .._dispatch import Arguments, Layouts
 from .._dispatch.axes import broadcasts_to, common_shape
+from .._dispatch.cuda import converted
 from .._dispatch.devices import Device, copy_by_kernel
 from .._dispatch.dtypes import check_real, epsilon, floating, precision_for, promote
 from .._dispatch.task import Shape
@@ -104,7 +105,7 @@ class Parameters:
         given = self.arguments.arrays
         if device != self.arguments.device:
             given = {name: device.upload(array) for name, array in given.items()}
-        arrays = {name: array.astype(precision, copy=False) for name, array in given.items()}
+        arrays = {name: converted(array, precision) for name, array in given.items()}
         loc = arrays.pop("loc")
         if FACTOR in arrays:
             return Factored(loc, LowRank(device, arrays[FACTOR], arrays[DIAGONAL]))
@@ -120,4 +121,4 @@ class Parameters:
         tril = (
             device.upload(self.own.factor.tril) if device != self.arguments.device else self.own.factor.tril
         )
-        return Factored(loc, Dense(device, TRIL, tril.astype(precision), 0.0))
+        return Factored(loc, Dense(device, TRIL, converted(tril, precision), 0.0))

@@ -24,16 +24,30 @@ FUNCTIONS = {"argsort", "broadcast_to", "diag", "diagonal", "einsum", "moveaxis"
 FUNCTIONS |= {"tril", "triu", "where", "zeros_like"}
 
 
+# These only move bits, or go to cuBLAS. CuPy compiles the rest with float32 subnormals flushed to zero.
+EXACT = {"__getitem__", "copy", "reshape", "transpose", "broadcast_to", "diag", "diagonal", "moveaxis"}
+EXACT |= {"swapaxes", "tril", "triu", "where", "matmul", "argsort"}
+
+
+def _flushed(value):
+    if not isinstance(value, np.ndarray | np.generic) or value.dtype != np.float32:
+        return value
+    subnormal = (value != 0) & (np.abs(value) < np.finfo(np.float32).tiny)
+    return np.where(subnormal, np.copysign(np.float32(0), value), value) if subnormal.any() else value
+
+
 def _on_host(function, *args, **options):
     """As CuPy does, this refuses NumPy's arrays. It also insists that the arrays' GPU is selected."""
     assert not any(isinstance(each, np.ndarray) for each in args), "a NumPy array beside one on a GPU"
     (gpu,) = {each.gpu for each in args if isinstance(each, Array)}
     assert _selected[-1:] == [gpu], "arithmetic on a GPU that is not the selected one"
-    hosts = (each.host if isinstance(each, Array) else each for each in args)
-    result = function(*hosts, **options)
+    converts = function.__name__ == "astype"
+    exact = args[0].dtype == args[1] if converts else function.__name__ in EXACT
+    flush = (lambda value: value) if exact else _flushed
+    result = function(*(flush(each.host) if isinstance(each, Array) else each for each in args), **options)
     if isinstance(result, tuple):
-        return tuple(Array(np.asarray(each), gpu) for each in result)
-    return Array(np.asarray(result), gpu)
+        return tuple(Array(np.asarray(flush(each)), gpu) for each in result)
+    return Array(np.asarray(flush(result)), gpu)
 
 
 class Array(NDArrayOperatorsMixin):
@@ -75,6 +89,10 @@ for _name in METHODS:
 
 def gpus():
     return GPUS
+
+
+def free_bytes(gpu):
+    return 2**33
 
 
 def capability(gpu):
@@ -134,7 +152,15 @@ def selected(gpu):
         _selected.pop()
 
 
+def widen(array):
+    assert array.dtype == np.float32
+    return Array(array.host.astype(np.float64), array.gpu)
+
+
 def standard_normal(gpu, seed, shape, dtype):
+    assert type(seed) is int
+    assert 0 <= seed < 2**64
+    events.append(("seed", seed))
     return Array(np.random.default_rng(seed).standard_normal(shape, dtype), gpu)
 
 
@@ -164,6 +190,10 @@ def upload(gpu, array):
 def download(array):
     events.append(("download",))
     return array.host.copy()
+
+
+def synchronize(gpu):
+    events.append(("synchronize", gpu))
 
 
 def order_streams(gpu, other, ours_waits):

@@ -56,6 +56,64 @@ def test_an_array_api_array_comes_back_in_its_namespace(gpu):
     ] * 2  # the input goes back, then the result
 
 
+def test_a_library_gets_only_c_order_and_broadcasts_for_itself(gpu):
+    class Array(Dlpack):
+        def __array_namespace__(self):
+            return Namespace
+
+    class Namespace:
+        broadcast_to = staticmethod(np.broadcast_to)
+
+        @staticmethod
+        def from_dlpack(array):
+            assert array.host.flags.c_contiguous  # as JAX insists
+            return array.host
+
+    tril = np.array([[1.0, 0], [2, 3]])
+    p = nk.MultivariateNormal(Array(gpu.Array(X[0, :2])), scale_tril=Array(gpu.Array(tril))).expand((4,))
+    for result, want in [(p.mean, X[0, :2]), (p.scale_tril, tril), (p.covariance_matrix, tril @ tril.T)]:
+        assert result.strides[0] == 0
+        assert_close(result, np.stack([want] * 4))
+
+
+def test_a_producers_own_error_is_given_context(gpu):
+    class Array:
+        def __dlpack_device__(self):
+            raise BufferError("only for unsharded arrays")
+
+    with pytest.raises(TypeError, match="x cannot be read from its device: only for unsharded"):
+        nk.softmax(Array())
+
+
+def test_each_draw_has_a_seed_of_64_bits(gpu, rng):
+    p = nk.MultivariateNormal(gpu.Array(np.zeros(2)), scale_tril=gpu.Array(np.eye(2)))
+    for _ in range(16):
+        p.rsample(rng=rng)
+    seeds = {event[1] for event in gpu.events if event[0] == "seed"}
+    assert len(seeds) == 16
+    assert max(seeds).bit_length() == 64
+
+
+def test_the_stand_in_flushes_subnormals_as_cupy_does(gpu):
+    tiny = gpu.Array(np.float32([1e-40]))
+    with gpu.selected(0):
+        assert not (tiny > 0).host
+        assert tiny.astype(np.float64).host == 0
+        assert tiny.copy().host == tiny.host
+
+
+@pytest.mark.usefixtures("linear_algebra")
+@pytest.mark.parametrize("loading", [0, 1])
+def test_a_subnormal_variance(gpu, loading):
+    factor, noise, x = np.float32([[loading], [1]]), np.float32([1e-40, 1]), np.float32([0, 1])
+    p = nk.LowRankMultivariateNormal(gpu.Array(np.zeros(2, "f4")), gpu.Array(factor), gpu.Array(noise))
+    # The two coordinates are independent once the first is known to be 0.
+    variances = np.array([1, 1] if loading else [noise[0], 2], float)
+    want = -0.5 * (np.log(2 * np.pi * variances) + x**2 / variances).sum()
+    assert_close(p.log_prob(gpu.Array(x)).host, want)
+    assert p.cov_diag.host[0] == noise[0]
+
+
 def test_a_dlpack_producer_is_ordered_around_every_launch(gpu):
     linear = nk.linearize(nk.logsumexp, Dlpack(gpu.Array(X)), 1)
     gpu.events.clear()

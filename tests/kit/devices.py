@@ -13,6 +13,20 @@ import numkern as nk
 from numkern._commands import places
 
 
+def usable_gpus():
+    found = places.survey()
+    if found.broken:
+        raise RuntimeError(f"the emulator does not stand in for a broken install: {found.why_none}")
+    return found.gpus
+
+
+def where_gpu_tests_run():
+    found = places.survey()
+    if found.gpus:
+        return f"GPU tests run on: {found.gpus[0].name}."
+    return f"GPU tests are emulated or skipped, and run NOT on a GPU, because {found.why_none}"
+
+
 @functools.cache
 def cuda_adapter():
     """CuPy's adapter if there is a GPU, and otherwise the emulated one, put in its place."""
@@ -21,7 +35,7 @@ def cuda_adapter():
         if os.environ.get("NUMKERN_REQUIRE_CUDA"):
             raise RuntimeError(reason)
         pytest.skip(reason)
-    if not places.gpus():
+    if not usable_gpus():
         from ..cuda import emulated
 
         sys.modules["numkern._cuda.runtime.adapter"] = emulated

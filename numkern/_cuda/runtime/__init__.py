@@ -1,1 +1,1 @@
-"""The only calls into numba-cuda and CuPy."""
+"""The only calls into numba-cuda, CuPy and the driver."""

@@ -1,7 +1,7 @@
 """Every call into CuPy, and through it the driver. Tests without a GPU replace this module alone.
 
 A GPU is named by its number. All work is queued on CuPy's current stream for that GPU, and nothing here
-waits for it except `download`, `cholesky` and `seconds`.
+waits for it except `download`, `synchronize`, `cholesky` and `seconds`.
 """
 
 from __future__ import annotations
@@ -15,13 +15,19 @@ import cupy
 import cupyx.scipy.linalg
 import numpy as np
 
+# CuPy compiles with float32 subnormals flushed to zero, in conversions too, but leaves assembly alone.
+WIDEN = 'asm("cvt.f64.f32 %0, %1;" : "=d"(wide) : "f"(narrow))'
+_widen = cupy.ElementwiseKernel("float32 narrow", "float64 wide", WIDEN, "numkern_widen")
+
 
 def gpus() -> dict[int, str]:
-    """The name of each GPU that can be used."""
-    with contextlib.suppress(cupy.cuda.runtime.CUDARuntimeError):  # no driver, or no device
-        count = cupy.cuda.runtime.getDeviceCount()
-        return {gpu: cupy.cuda.runtime.getDeviceProperties(gpu)["name"].decode() for gpu in range(count)}
-    return {}
+    """The name of each GPU. Without a device, or a driver new enough, a `RuntimeError` says so."""
+    count = cupy.cuda.runtime.getDeviceCount()
+    return {gpu: cupy.cuda.runtime.getDeviceProperties(gpu)["name"].decode() for gpu in range(count)}
+
+
+def free_bytes(gpu: int) -> int:
+    return int(cupy.cuda.Device(gpu).mem_info[0])
 
 
 def capability(gpu: int) -> tuple[int, int]:
@@ -86,9 +92,19 @@ def selected(gpu: int) -> Any:
     return cupy.cuda.Device(gpu)
 
 
+def widen(array: Any) -> Any:
+    """float32 as float64, exactly."""
+    with array.device:
+        return _widen(array)
+
+
 def standard_normal(gpu: int, seed: int, shape: tuple[int, ...], dtype: np.dtype) -> Any:
+    """`RandomState` keeps all 64 bits of a seed. `default_rng` keeps 32, so calls would soon repeat."""
     with cupy.cuda.Device(gpu):
-        return cupy.random.default_rng(seed).standard_normal(shape, dtype)
+        if 0 in shape:
+            return cupy.zeros(shape, dtype)
+        philox = cupy.cuda.curand.CURAND_RNG_PSEUDO_PHILOX4_32_10  # which has no state to set up
+        return cupy.random.RandomState(seed, philox).standard_normal(shape, dtype)
 
 
 def cholesky(gpu: int, matrices: Any) -> Any:
@@ -115,6 +131,11 @@ def upload(gpu: int, array: np.ndarray) -> Any:
 def download(array: Any) -> np.ndarray:
     with array.device:
         return np.asarray(array.get())
+
+
+def synchronize(gpu: int) -> None:
+    with cupy.cuda.Device(gpu):
+        cupy.cuda.get_current_stream().synchronize()
 
 
 class _ForeignStream:
