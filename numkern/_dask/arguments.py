@@ -25,8 +25,8 @@ def refuse_out(out: Any) -> None:
         raise ValueError("out cannot be used with a lazy result; write it with result.store(out)")
 
 
-def _in_memory(name: str, value: Any) -> np.ndarray:
-    found = identify(name, value)
+def _in_memory(name: str, value: Any, has_where: bool) -> np.ndarray:
+    found = identify(name, value, has_where)
     if found.device not in (None, CPU):
         raise TypeError(f"{name} is on {found.device}, but numkern.dask takes only arrays on the CPU")
     array: np.ndarray = found.array
@@ -37,25 +37,28 @@ def _is_lazy(value: Any) -> bool:
     return any(map(_is_lazy, value)) if isinstance(value, list | tuple) else is_dask_collection(value)
 
 
-def _read(name: str, value: Any) -> Any:
+def _read(name: str, value: Any, has_where: bool) -> Any:
     if type(value) in (float, int, bool, complex):  # as an array it would take part in promotion
         return value
     if not _is_lazy(value):
-        return _in_memory(name, value)
+        return _in_memory(name, value, has_where)
     if isinstance(value, list | tuple):
-        return da.stack([da.asarray(_read(name, item)) for item in value])
-    if not hasattr(type(value), "__array__"):
+        return da.stack([da.asarray(_read(name, item, has_where)) for item in value])
+    # Under query planning, Dask's own arrays have no `__array__`.
+    if not (isinstance(value, da.Array) or hasattr(type(value), "__array__")):
         raise TypeError(f"{name} must be an array, not {type(value).__name__}")
     array = da.asanyarray(value)
     check_numeric(name, array.dtype)
-    _in_memory(name, meta_from_array(array))
+    _in_memory(name, meta_from_array(array), has_where)
     return array
 
 
 def read(given: dict[str, Any], required: tuple[str, ...]) -> dict[str, Any]:
     """Dask arrays, NumPy arrays and numbers. None is left out, unless it is `required`."""
     return {
-        name: _read(name, value) for name, value in given.items() if value is not None or name in required
+        name: _read(name, value, "where" in given)
+        for name, value in given.items()
+        if value is not None or name in required
     }
 
 
@@ -88,6 +91,11 @@ def _common_sizes(axes: dict[str, Sizes], lazy: set[str]) -> Sizes:
     return tuple(stop - start for start, stop in itertools.pairwise(ends)) or (0,)
 
 
+def shape_of(array: Any) -> tuple[Any, ...]:
+    """Under query planning, a Dask array refuses every NumPy function, even `np.shape`."""
+    return tuple(array.shape if isinstance(array, da.Array) else np.shape(array))
+
+
 def chunks_of(array: Any) -> Chunks:
     return array.chunks if isinstance(array, da.Array) else tuple((extent,) for extent in np.shape(array))
 
@@ -104,7 +112,7 @@ def common_chunks(arrays: dict[str, Any], cores: dict[str, int] | None = None) -
 
 def chunked_as(array: Any, chunks: Chunks, core: int = 0) -> Any:
     """A Dask array whose blocks line up with `chunks`. Broadcast axes and the last `core` are one chunk."""
-    shape = np.shape(array)
+    shape = shape_of(array)
     outer = len(shape) - core
     wanted = tuple(
         (extent,) if extent == 1 or k >= outer else chunks[k - outer] for k, extent in enumerate(shape)

@@ -63,4 +63,15 @@ def _expanded(result: Any, shape: Shape) -> Any:
     if len(shape) <= result.ndim and all(wanted == 1 for extent, wanted in pairs if extent == 1):
         return result
     require_sizes("value", result.shape)
-    return da.broadcast_to(result, np.broadcast_shapes(result.shape, shape))
+    # Dask has no `broadcast_to` under query planning.
+    full = np.broadcast_shapes(result.shape, shape)
+    own = (((1,),) * len(full) + result.chunks)[-len(full) :]
+    chunks = tuple(
+        sizes if sum(sizes) == extent else (extent,) for sizes, extent in zip(own, full, strict=True)
+    )
+    arrays = {"block": chunked_as(result, chunks), "like": da.empty(full, dtype=bool, chunks=chunks)}
+    return per_block(_broadcast, trailing(arrays, len(full)), chunks, result.dtype)
+
+
+def _broadcast(block: np.ndarray, like: np.ndarray) -> np.ndarray:
+    return np.broadcast_to(block, like.shape)

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 import dask.array as da
 import numpy as np
+from dask.array.core import normalize_chunks
 
 import numkern as nk
 
@@ -20,7 +21,7 @@ from .._distributions.frozen import Frozen, LowRankProperties
 from .._distributions.kl import paired_batch, refuse_side
 from .._distributions.parameters import CORES, common_dtype, examine_parameters, one_matrix
 from .._distributions.values import as_generator, as_shape, check_noise, examine_points, expanded_shape
-from .arguments import read, require_sizes, stand_ins
+from .arguments import read, require_sizes, shape_of, stand_ins
 from .batches import Batch, over_batches
 
 G = TypeVar("G", bound="Gaussian")
@@ -38,7 +39,7 @@ class Gaussian(Frozen):
     def _start(self, plain: Callable[..., Any], given: dict[str, Any]) -> None:
         parameters = {name: copy.copy(array) for name, array in read(given, tuple(given)).items()}
         for name, array in parameters.items():
-            require_sizes(name, np.shape(array))
+            require_sizes(name, shape_of(array))
         dtype, shape = _examined(examine_parameters, parameters)
         if not any(isinstance(array, da.Array) for array in parameters.values()):
             plain(**parameters)  # their values can be checked at once too
@@ -63,7 +64,7 @@ class Gaussian(Frozen):
     def log_prob(self, value: Any) -> Any:
         """The log density at points of shape ``(..., d)``, whose other axes broadcast with the batch."""
         points = read({"value": value}, ("value",))
-        require_sizes("value", np.shape(points["value"])[-1:])
+        require_sizes("value", shape_of(points["value"])[-1:])
         dtype, _ = _examined(examine_points, self._batch.parameters | points, self.batch_shape)
         return self._lazily(_log_prob, (), dtype, **points)
 
@@ -83,7 +84,7 @@ class Gaussian(Frozen):
             noise = _standard_normal(rng, shape, precision_for(self._batch.dtype))
             return self._lazily(_draw, (d,), self._batch.dtype, noise=noise)
         points = read({"noise": noise}, ())
-        check_noise(rng, np.shape(points["noise"]), shape)
+        check_noise(rng, shape_of(points["noise"]), shape)
         return self._lazily(_draw, (d,), _examined(common_dtype, parameters | points), **points)
 
     sample = rsample
@@ -150,7 +151,9 @@ def kl_divergence(p: Any, q: Any) -> Any:
 def _standard_normal(rng: Any, shape: Shape, dtype: np.dtype) -> Any:
     seed = np.random.SeedSequence(as_generator(rng).integers(2**63, size=2))
     chunks = -1 if 0 in shape else ("auto",) * (len(shape) - 1) + (-1,)
-    return da.random.default_rng(seed).standard_normal(shape, chunks=chunks, dtype=dtype)
+    # Settled now, because query planning would read "auto" again under whatever settings hold later.
+    sizes = normalize_chunks(chunks, shape, dtype=dtype)
+    return da.random.default_rng(seed).standard_normal(shape, chunks=sizes, dtype=dtype)
 
 
 def _log_prob(distribution: Any, value: np.ndarray) -> Any:

@@ -16,7 +16,7 @@ import numpy as np
 import numkern as nk
 
 from .._dispatch.dtypes import precision_for
-from .arguments import Chunks, chunked_as, common_chunks, read, refuse_out, require_sizes
+from .arguments import Chunks, chunked_as, common_chunks, read, refuse_out, require_sizes, shape_of
 from .graphs import Placed, collapsed, merged, per_block, trailing, without
 from .table import Rows, Table, checked_dtype, starts_of
 
@@ -45,7 +45,7 @@ def embedding_bag(
     arrays = read(given | {"per_sample_weights": per_sample_weights}, ("indices", "weight"))
     if offsets is not None:
         for name, array in arrays.items():
-            require_sizes(name, np.shape(array))
+            require_sizes(name, shape_of(array))
     flags = {"scale_grad_by_freq": scale_grad_by_freq, "sparse": sparse}
     dtype = checked_dtype(nk.embedding_bag, arrays, mode=mode, padding_idx=padding_idx, **flags)
     pooling = _Pooling(Table(arrays.pop("weight"), padding_idx), mode, dtype)

@@ -9,6 +9,7 @@ from typing import Any
 import dask.array as da
 import numpy as np
 from dask.core import flatten
+from dask.highlevelgraph import HighLevelGraph
 from dask.utils import funcname
 
 from .arguments import Chunks
@@ -46,6 +47,16 @@ def per_block(f: Callable[..., Any], placed: Placed, chunks: Chunks, dtype: np.d
         concatenate=True,
         meta=np.empty((0,) * len(chunks), dtype),
     )
+
+
+def from_tasks(tasks: dict[Any, Any], name: str, like: Any) -> Any:
+    """The array whose blocks are the tasks `(name, *block)`. They may read `like`, whose chunks it has."""
+    if not hasattr(like, "expr"):
+        return da.Array(HighLevelGraph.from_collections(name, tasks, [like]), name, like.chunks, like.dtype)
+    # Under query planning, an array is made from a graph only in the way that `persist` does it.
+    from_graph, (meta, chunks, *_) = like.__dask_postpersist__()
+    keys = [(name, *block) for block in np.ndindex(like.numblocks)]
+    return from_graph(dict(like.__dask_graph__()) | tasks, meta, chunks, keys, name)
 
 
 def collapsed(chunks: Chunks, axes: Axes) -> Chunks:

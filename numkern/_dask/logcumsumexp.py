@@ -7,14 +7,14 @@ from functools import partial
 from math import inf
 from typing import Any
 
-import dask.array as da
 import numpy as np
 from dask.base import tokenize
-from dask.highlevelgraph import HighLevelGraph
+from dask.core import flatten
 
 import numkern as nk
 
 from .arguments import refuse_out
+from .graphs import from_tasks
 from .slices import Slices, widened
 
 
@@ -69,16 +69,15 @@ def _carries(totals: Any, axis: int, reverse: bool) -> Any:
     """
     carry, run = (f"{name}-{tokenize(totals, axis, reverse)}" for name in ("carry", "run_total"))
     graph: dict[Any, Any] = {}
-    for block in np.ndindex(totals.numblocks):
-        line, total = block[:axis] + block[axis + 1 :], (totals.name, *block)
+    for total in flatten(totals.__dask_keys__()):
+        block = total[1:]
+        line = block[:axis] + block[axis + 1 :]
         k = totals.numblocks[axis] - 1 - block[axis] if reverse else block[axis]
         shorter_runs = ((run, *line, end) for end in _runs_before(k, start=k & (k + 1)))
         graph[(run, *line, k + 1)] = _add, total, *shorter_runs
         earlier_runs = ((run, *line, end) for end in _runs_before(k))
         graph[(carry, *block)] = (_add, *earlier_runs) if k else (_empty_sum, total)
-    return da.Array(
-        HighLevelGraph.from_collections(carry, graph, [totals]), carry, totals.chunks, totals.dtype
-    )
+    return from_tasks(graph, carry, like=totals)
 
 
 def _scan_from(x: np.ndarray, carry: np.ndarray, axis: int, reverse: bool, exclusive: bool) -> Any:

@@ -13,7 +13,7 @@ import numkern as nk
 
 from .._dispatch import Arguments, Layouts
 from .._dispatch.dtypes import promote
-from .arguments import Sizes, chunked_as, common_chunks, require_sizes, stand_ins
+from .arguments import Sizes, chunked_as, common_chunks, require_sizes, shape_of, stand_ins
 from .graphs import Placed
 
 
@@ -28,7 +28,7 @@ def _promoted(layouts: Layouts) -> np.dtype:
 
 def checked_dtype(op: Callable[..., Any], arrays: dict[str, Any], **options: Any) -> np.dtype:
     """The dtype of the result, once the plain op has accepted the shapes and options."""
-    require_sizes("weight", np.shape(arrays["weight"]))
+    require_sizes("weight", shape_of(arrays["weight"]))
     given = stand_ins(arrays)
     nk.linearize(op, **given, **options)  # computes nothing
     floats = {name: array for name, array in given.items() if name not in ("indices", "offsets")}

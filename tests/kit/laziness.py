@@ -3,6 +3,7 @@
 import dask
 import dask.array as da
 import numpy as np
+from dask.core import flatten
 
 
 def _refuse(*args, **options):
@@ -19,9 +20,9 @@ def computed(result):
     if isinstance(result, tuple):
         return tuple(map(computed, result))
     assert isinstance(result, da.Array)
-    blocks = result.to_delayed(optimize_graph=False)
-    whole, *parts = dask.compute(result, *blocks.flat, scheduler="sync", optimize_graph=False)
-    for index, part in zip(np.ndindex(blocks.shape), parts, strict=True):
+    keys = list(flatten(result.__dask_keys__()))
+    whole, parts = result.compute(scheduler="sync"), dask.get(dict(result.__dask_graph__()), keys)
+    for index, part in zip(np.ndindex(result.numblocks), parts, strict=True):
         declared = [sizes[k] for sizes, k in zip(result.chunks, index, strict=True)]
         assert part.dtype == result.dtype
         assert all(
