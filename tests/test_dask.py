@@ -334,6 +334,15 @@ class TestEmbeddings:
     def test_no_bags(self):
         assert computed(nkd.embedding_bag(da.zeros(0, dtype=int), np.eye(3), [])).shape == (0, 3)
 
+    @pytest.mark.parametrize("chunk", [1, 2, 4])
+    @pytest.mark.parametrize("dtype", ["f4", "f8"])
+    def test_bags_do_not_overflow_on_the_way(self, dtype, chunk):
+        huge = np.finfo(dtype).max / 4 * 3
+        table = np.array([[huge, huge, 1, np.inf], [huge, -huge, 3, -huge]], dtype)
+        indices = da.from_array(np.array([[0, 0, 1, 1]]), (1, chunk))
+        for mode, want in ("mean", [huge, 0, 2, np.inf]), ("sum", [np.inf, 0, 8, np.inf]):
+            np.testing.assert_allclose(computed(nkd.embedding_bag(indices, table, mode=mode)), [want], 1e-6)
+
     def test_offsets_in_memory_keep_the_graph_linear(self):
         def tasks(chunks):
             indices = da.zeros(10 * chunks, dtype=int, chunks=10)

@@ -9,6 +9,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import numkern as nk
+from numkern._formulas.embedding import Gather
 
 from .kit import embedding_reference as reference
 from .kit.accuracy import assert_accurate, assert_close
@@ -177,6 +178,85 @@ def test_sums_keep_infinities(device):
     assert_array_equal(
         device.call(nk.embedding_bag, [[0, 1] * 20], table, mode="sum"), [[np.inf, np.nan, 60]]
     )
+
+
+def test_sums_do_not_overflow_on_the_way(device, rng):
+    indices, offsets = ragged(rng)
+    table, g = (np.float32(3e38) * np.sign(normal(rng, rows, COLUMNS)) for rows in (ROWS, offsets.size))
+    table[:, 1], table[0, 2] = 1e-30, np.inf  # beside sums that do overflow
+    options = {"padding_idx": 2, "scale_grad_by_freq": True}
+    linear = device.linearize(nk.embedding_bag, indices, table, offsets, **options)
+    value = linear.value
+    assert_array_equal(value[5, 2], np.inf)
+    table[:, 2] = value[:, 2] = 0
+    want = reference.Bags(indices, table, offsets, **options)
+    assert_accurate(value, want.value(), want.forward(abs(want.weight), want.factors))
+    g = np.broadcast_to(g[0], (indices.size, COLUMNS)).copy()
+    got = device.linearize(nk.embedding, indices, table, **options).vjp(g)
+    assert_accurate(got, reference.lookup(indices, table, **options).gradients(g)[0])
+
+
+def test_products_do_not_overflow_on_the_way(device):
+    table, factors = np.full((2, COLUMNS), 2.0**100, "f4"), np.array([[2.0**100, -(2.0**100), 0]], "f4")
+    options = {"per_sample_weights": factors, "wrt": BOTH}
+    linear = device.linearize(nk.embedding_bag, np.array([[0, 0, 1]]), table, **options)
+    assert_array_equal(linear.value, 0)
+    g = np.zeros((1, COLUMNS), "f4")
+    g[0, :2] = 2.0**28
+    assert_accurate(linear.vjp(g)[1], np.full((1, 3), 2.0**129 / 3))
+
+
+def test_zero_cancels_an_infinite_derivative_but_not_nan(device):
+    table, factors = np.ones((3, COLUMNS), "f4"), np.array([[np.inf, 1], [np.nan, 1], [2, 1]], "f4")
+    table[:2, 0] = np.inf, np.nan
+    indices, g = np.array([[0, 2], [1, 2], [2, 2]]), np.outer([0, 0, 1], np.ones(COLUMNS)).astype("f4")
+    linear = device.linearize(nk.embedding_bag, indices, table, per_sample_weights=factors, wrt=BOTH)
+    v = np.zeros_like(table), np.zeros_like(factors)
+    v[0][2] = 2
+    by_table, by_factors = linear.vjp(g)
+    assert_array_equal(by_table, np.outer([0, np.nan, 1.5], np.ones(COLUMNS)))
+    assert_array_equal(by_factors, [[0, 0], [np.nan, 0], [COLUMNS / 2] * 2])
+    assert_array_equal(linear.jvp(v), np.outer([1, np.nan, 3], np.ones(COLUMNS)))
+    value = device.call(nk.embedding_bag, indices, table, per_sample_weights=v[1])
+    assert_array_equal(value[:, 0], [np.nan, np.nan, 0])  # a weight is no tangent
+
+
+@pytest.mark.parametrize("integers", BOTH)
+def test_the_gradient_of_integers_has_the_accuracy_of_float64(rng, integers):
+    point = {"weight": normal(rng, ROWS, COLUMNS), "per_sample_weights": normal(rng, 4, 3)}
+    point[integers] = (10 * point[integers]).astype("i1")
+    indices, g = rng.integers(ROWS, size=(4, 3)), rng.standard_normal((4, COLUMNS))
+    got = nk.linearize(nk.embedding_bag, indices, **point, wrt=integers).vjp(g)
+    assert got.dtype == np.float64
+    assert_close(got, reference.Bags(indices, **point).gradients(g)[BOTH.index(integers)])
+
+
+@pytest.mark.parametrize("mode", ["sum", "mean", "max"])
+def test_checking_while_pooling_changes_nothing(table, rng, mode):
+    """Without `out`, the CPU checks in the same launch."""
+    indices, offsets = (each[:1000].copy() for each in ragged(rng))
+    offsets, out = np.minimum(offsets, 1000), np.ones((offsets.size, COLUMNS), "f4")
+    options = {"mode": mode, "padding_idx": 2}
+    want = nk.embedding_bag(indices, table, offsets, **options, out=out).copy()
+    assert_array_equal(nk.embedding_bag(indices, table, offsets, **options), want)
+    for bad in [0, 2**62, 5], [0, -(2**62), 5], [0, 5, 4], [1, 2, 3]:
+        with pytest.raises(ValueError, match="offsets"):
+            nk.embedding_bag(indices, table, np.array(bad), **options)
+    for indices[999] in -1, ROWS, 2**62:
+        for given in None, out:
+            with pytest.raises(IndexError, match=r"indices\[999\]"):
+                nk.embedding_bag(indices, table, offsets, **options, out=given)
+        with pytest.raises(IndexError, match=r"indices\[999\]"):
+            nk.embedding(indices, table, zero_padding=False)
+    assert_array_equal(out, want)
+
+
+def test_a_misspelt_operand_is_an_error():
+    Gather.check_operands(["table", "ids", "out"])
+    with pytest.raises(TypeError, match="no operand 'factor'"):
+        Gather.check_operands(["table", "ids", "factor", "out"])
+    with pytest.raises(TypeError, match="needs the operand 'ids'"):
+        Gather.check_operands(["table", "out"])
 
 
 def test_a_row_with_very_many_hits(device, request):

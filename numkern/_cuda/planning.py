@@ -4,15 +4,18 @@ from __future__ import annotations
 
 from typing import Any
 
+from .._formulas.indices import Sort
 from .._ir.matrices import MatrixWork
 from .._ir.rows import RowWork
 from .._ir.slices import Launcher, Work
+from .engine.rows import plan_rows
+from .kernels.indices import plan_sort
 from .runtime import toolkit  # noqa: F401
 
 
 def plan(work: Work | RowWork | MatrixWork, gpu: Any) -> Launcher:
     if isinstance(work, RowWork):
-        return work.plan("numkern._cuda.kernels", gpu)
+        return plan_sort(work, gpu) if work.kernel is Sort else plan_rows(work, gpu)
 
     if isinstance(work, MatrixWork):
         from .engine import matrices

@@ -15,13 +15,16 @@ import numpy as np
 
 import numkern as nk
 
-from .._dispatch.dtypes import precision_for
+from .._dispatch.dtypes import FLOAT64, precision_for
+from .._formulas.sums import safe_scale
+from .._ops.tables.entries import check_offsets
 from .arguments import Chunks, chunked_as, common_chunks, read, refuse_out, require_sizes, shape_of
 from .graphs import Placed, collapsed, merged, per_block, trailing, without
 from .table import Rows, Table, checked_dtype, starts_of
 
 _BAGS, _ENTRIES, _ROWS = range(3)
 _POOLED = _ENTRIES, _ROWS
+_SCALE = safe_scale(FLOAT64)
 
 
 def embedding_bag(
@@ -100,17 +103,15 @@ class _Pooling(NamedTuple):
 
 def _bounds(length: int, starts: np.ndarray, ends: np.ndarray, first_bag: Any) -> np.ndarray:
     """Where some neighbouring bags start, and where the last of them ends."""
-    if first_bag == 0 and starts[0] != 0:
-        raise ValueError(f"offsets must start at 0, not {starts[0]}")
-    if starts.max() > length:
-        raise ValueError(f"offsets holds {starts.max()}, which is past the end of {length} indices")
-    if len(falls := np.flatnonzero(ends < starts)):
-        raise ValueError(f"offsets must never fall, but {ends[falls[0]]} comes after {starts[falls[0]]}")
+    check_offsets(starts, length, first := np.asarray(first_bag).item())
+    if ends[-1] < starts[-1]:  # the next bag's start is for its own block to check, apart from this
+        check_offsets(np.append(starts.astype(np.int64), ends[-1]), length, first)
     return np.append(starts.astype(np.int64), ends[-1])
 
 
 class _Pool(NamedTuple):
     value: Any  # the sum or the maximum
+    scaled: Any  # the sum times `_SCALE**2`, which stands in for one that overflows
     entries: Any
 
 
@@ -138,14 +139,29 @@ def _pool(
         factors = np.ones(len(picks), precision)
     kind = "max" if mode == "max" else "sum"
     value = nk.embedding_bag(picks, weight, bounds[:-1], mode=kind, per_sample_weights=factors)
-    return _Pool(value[:, None, None], np.diff(bounds)[:, None, None, None])
+    scaled = np.zeros((len(value), 1)) if mode == "max" else value.astype(FLOAT64) * _SCALE * _SCALE
+    if not np.isfinite(scaled).all():
+        scaled = _scaled_sums(weight[picks], np.ones(len(picks)) if factors is None else factors, bounds[:-1])
+    return _Pool(value[:, None, None], scaled[:, None, None], np.diff(bounds)[:, None, None, None])
+
+
+def _scaled_sums(rows: np.ndarray, factors: np.ndarray, starts: np.ndarray) -> Any:
+    rows, factors = rows.astype(FLOAT64), factors.astype(FLOAT64)[:, None]
+    terms = (rows * _SCALE) * (factors * _SCALE)
+    terms = np.where(np.isnan(terms), rows * factors, terms)  # scaling may flush an infinity's factor to 0
+    return nk.embedding_bag(np.arange(len(terms)), terms, starts, mode="sum")
 
 
 def _merge_pools(mode: str, parts: _Pool) -> _Pool:
     if mode == "max":
-        return _Pool(np.where(parts.entries > 0, parts.value, -inf).max(0), parts.entries.sum(0))
-    return _Pool(parts.value.sum(0, np.result_type(parts.value, np.float64)), parts.entries.sum(0))
+        value = np.where(parts.entries > 0, parts.value, -inf).max(0)
+    else:
+        value = parts.value.sum(0, FLOAT64)
+    return _Pool(value, parts.scaled.sum(0), parts.entries.sum(0))
 
 
 def _value(mode: str, pool: _Pool) -> Any:
-    return np.where(pool.entries == 0, 0, pool.value / pool.entries if mode == "mean" else pool.value)
+    value, count = pool.value, pool.entries if mode == "mean" else 1
+    if mode != "max":
+        value = np.where(np.isfinite(value), value / count, pool.scaled / count / _SCALE / _SCALE)
+    return np.where(pool.entries == 0, 0, value)

@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from .._formulas.embedding import Clear
 from .._ir.matrices import packed_strides
-from .._ir.rows import RowOperand, RowWork, Sizes
+from .._ir.rows import Constants, RowKernel, RowOperand, RowWork
 from .._ir.slices import Axis, Launcher
 from .axes import broadcast_strides, merged
 from .devices import Device
@@ -18,40 +19,41 @@ from .task import Layout, Layouts, Shape
 
 # glibc hands out used memory at these sizes, and clears it on one thread. Larger blocks are fresh pages.
 _RECYCLED_BYTES = range(2**18, 2**25)
+_FAULT = Layout((1,), (8,), np.dtype(np.int64))
 
 
-class RowInput(NamedTuple):
-    name: str  # the kernel's name for it
-    argument: str  # the user's; if there is no such argument, the kernel goes without
-    shape: Shape | None = None  # for rows, what it broadcasts to, columns last; None for single numbers
+class FaultError(Exception):
+    """A kernel met a bad index or offset. The op finds out which, and raises the user's error."""
 
 
 class RowResult(NamedTuple):
     name: str
     shape: Shape
     dtype: np.dtype
-    has_columns: bool = False
     zeroed: bool = False  # the kernel writes only part of it
 
 
 class RowTask(NamedTuple):
-    kernel: str  # "family.name", the same in each back end
+    """Every array that the task is run on is an operand of the kernel, by default under its own name."""
+
+    kernel: type[RowKernel]
     precision: np.dtype
-    sizes: Sizes
-    inputs: tuple[RowInput, ...]
+    n: Constants
     results: tuple[RowResult, ...]  # `out=` stands for the first
+    broadcast: tuple[tuple[str, Shape], ...] = ()  # operands that stand for a larger shape
+    renamed: tuple[tuple[str, str], ...] = ()  # arrays, and the kernel's names for them
+    checks: bool = False  # whether the kernel gets the operand `fault`, and so may raise `FaultError`
 
 
-def _operand(name: str, layout: Layout, rows_shape: Shape | None) -> RowOperand:
-    shape = layout.shape if rows_shape is None else rows_shape
+def _operand(task: RowTask, name: str, layout: Layout) -> RowOperand:
+    shape = dict(task.broadcast).get(name, layout.shape)
     strides, size = broadcast_strides(layout.shape, layout.strides, len(shape)), layout.dtype.itemsize
     axes = [Axis(extent, False, (stride,)) for extent, stride in zip(shape, strides, strict=True)]
-    columns = Axis(1, False, ()) if rows_shape is None else axes.pop()
+    columns = axes.pop() if task.kernel.operands()[name] else Axis(1, False, ())
     # Any stride serves one item or none, so take the usual one.
     items = merged(axis for axis in reversed(axes) if axis.extent) or [Axis(1, False, (size,))]
     steps, extents = tuple(axis.strides[0] for axis in items), tuple(axis.extent for axis in items[:-1])
-    column_stride = columns.strides[0] if columns.extent > 1 else size
-    return RowOperand(name, layout.dtype, column_stride, steps, extents, rows_shape is not None)
+    return RowOperand(name, layout.dtype, columns.strides[0] if columns.extent > 1 else size, steps, extents)
 
 
 def _packed(result: RowResult) -> Layout:
@@ -60,14 +62,12 @@ def _packed(result: RowResult) -> Layout:
 
 
 def _launcher(device: Device, work: RowWork) -> Launcher:
-    return device.plan(work) if work.sizes.items and work.sizes.columns else lambda arrays: None
+    return device.plan(work) if work.n.items and work.n.columns else lambda arrays: None
 
 
-def _after_clearing(device: Device, work: RowWork, out: RowResult, place: int) -> Launcher:
-    sizes = (
-        Sizes(math.prod(out.shape[:-1]), out.shape[-1]) if out.has_columns else Sizes(math.prod(out.shape))
-    )
-    clear = _launcher(device, RowWork("embedding.clear", work.precision, (work.operands[place],), sizes))
+def _after_clearing(device: Device, work: RowWork, shape: Shape, place: int) -> Launcher:
+    n = Constants(math.prod(shape[:-1]), shape[-1])
+    clear = _launcher(device, RowWork(Clear, work.precision, (work.operands[place],), n))
     launch = _launcher(device, work)
 
     def both(arrays: tuple[Any, ...]) -> None:
@@ -77,22 +77,40 @@ def _after_clearing(device: Device, work: RowWork, out: RowResult, place: int) -
     return both
 
 
+def _raising_faults(device: Device, launch: Launcher) -> Launcher:
+    new_flag = device.zeros(_FAULT)
+
+    def checked(arrays: tuple[Any, ...]) -> None:
+        launch((*arrays, fault := new_flag()))
+        if device.download(fault)[0]:
+            raise FaultError
+
+    return checked
+
+
 def plan_rows(
     device: Device, task: RowTask, layouts: Layouts
 ) -> tuple[Launcher, tuple[str, ...], list[Callable[[], Any]]]:
-    """The launcher, the arguments to pass it first, and makers of the results apart from `out`."""
-    inputs = [each for each in task.inputs if each.argument in layouts]
-    results, first, has_out = list(map(_packed, task.results)), task.results[0], "out" in layouts
+    """The launcher, the arrays to pass it first, and makers of the results apart from `out`."""
+    inputs = tuple(name for name in layouts if name != "out")
+    named = {dict(task.renamed).get(name, name): layouts[name] for name in inputs}
+    named |= {result.name: _packed(result) for result in task.results}
+    first, has_out = task.results[0], "out" in layouts
     if has_out:
         check_out(layouts["out"], first.shape, first.dtype)
-        results[0] = layouts["out"]
-    operands = [_operand(each.name, layouts[each.argument], each.shape) for each in inputs]
+        named[first.name] = layouts["out"]
+    if task.checks:
+        named["fault"] = _FAULT
+    task.kernel.check_operands([*named, *dict(task.broadcast)])
+    work = RowWork(
+        task.kernel, task.precision, tuple(_operand(task, *each) for each in named.items()), task.n
+    )
     cleared = first.zeroed and (has_out or math.prod(first.shape) * first.dtype.itemsize in _RECYCLED_BYTES)
-    makers = []
-    for result, layout in zip(task.results, results, strict=True):
-        operands.append(_operand(result.name, layout, result.shape if result.has_columns else None))
-        lazily = result.zeroed and not (cleared and result is first)
-        makers.append(device.zeros(layout) if lazily else device.allocator(layout))
-    work = RowWork(task.kernel, task.precision, tuple(operands), task.sizes)
-    launch = _after_clearing(device, work, first, len(inputs)) if cleared else _launcher(device, work)
-    return launch, tuple(each.argument for each in inputs), makers[has_out:]
+    launch = _after_clearing(device, work, first.shape, len(inputs)) if cleared else _launcher(device, work)
+    makers = [
+        (device.zeros if each.zeroed and not (cleared and each is first) else device.allocator)(
+            named[each.name]
+        )
+        for each in task.results[has_out:]
+    ]
+    return _raising_faults(device, launch) if task.checks else launch, inputs, makers

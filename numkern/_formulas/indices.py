@@ -1,51 +1,90 @@
-"""Kernels on indices that both back ends compile. Each gives the step that one item takes."""
+"""Kernels on indices: check them, sort them into runs, and count and weigh the entries of segments."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any
-
-from .._ir.rows import PADDING, Sizes
-from .segments import Segments
-
-Step = Callable[[Sizes, Any, int, int], None]
+from .._ir.rows import PADDING, Numbers, RowKernel
+from .._lanes import select
+from .._lanes.statements import Variable, when
+from .._lanes.values import branch
+from .segments import OverEntries, OverSegments
 
 
-def check_offsets(operands: Any) -> Step:
-    offset, set_id, set_fault = operands.integer("indices"), *map(operands.set_integer, ("ids", "fault"))
+class Check(OverEntries):
+    """Copy indices as int64, with `PADDING` for the padding."""
 
-    def step(n: Sizes, at: Any, bag: int, column: int) -> None:
-        first = offset(at, bag)
-        if not (0 <= first < n.rows and (first >= offset(at, bag - 1) if bag else first == 0)):
-            set_fault(at, 0, 1)
-        set_id(at, bag, first)
+    indices: Numbers
+    out: Numbers
 
-    return step
-
-
-def count(operands: Any) -> Step:
-    segments, row_of, set_count = Segments(operands), operands.integer("ids"), operands.set_integer("counts")
-    span, found, padded = segments.span, segments.count, "ids" in operands
-
-    def step(n: Sizes, at: Any, segment: int, column: int) -> None:
-        if segment < found(n, at):
-            entry, end = span(n, at, segment)
-            live = end - entry
-            while padded and entry < end:
-                live -= row_of(at, entry) == PADDING
-                entry += 1
-            set_count(at, segment, live)
-
-    return step
+    def run(self) -> None:
+        signs = Variable(self.n.items.like(0))
+        for entry in self.thread.items():
+            row = self.indices.integer(entry)
+            signs.value |= row | (self.n.rows - 1 - row)  # negative for a bad index, with no branch
+            self.out.set_integer(entry, select(row.equals(self.n.padding), PADDING, row))
+        self.report(signs.value < 0)
 
 
-def share(operands: Any) -> Step:
-    row_of, owner = map(operands.integer, ("ids", "owners"))
-    weight, count_of = map(operands.number, ("weights", "counts"))
-    set_factor = operands.set_number("factors")
+class CheckOffsets(OverSegments):
+    """Copy offsets as int64."""
 
-    def step(n: Sizes, at: Any, entry: int, column: int) -> None:
-        if row_of(at, entry) != PADDING:
-            set_factor(at, entry, weight(at, entry) / count_of(at, owner(at, entry)))
+    out: Numbers
 
-    return step
+    def run(self) -> None:
+        for bag in self.thread.items():
+            self.out.set_integer(bag, self.span(bag)[0])
+
+
+class Sort(RowKernel):
+    """Sort the entries by row, stably and with padding first. Each device has its own algorithm."""
+
+    ids: Numbers
+    order: Numbers
+    starts: Numbers  # of the runs of entries that hit one row
+    targets: Numbers  # their rows
+    found: Numbers  # how many there are
+
+
+class Count(OverSegments):
+    """How many entries of each segment are not padding."""
+
+    ids: Numbers | None = None  # runs hold no padding
+    out: Numbers
+
+    def run(self) -> None:
+        for segment in self.thread.items(self.segment_count()):
+            first, end = self.span(segment)
+            self.out.set_integer(
+                segment, self.checked_count(self.ids, first, end) if self.ids else end - first
+            )
+
+
+class Own(OverSegments):
+    """The segment of each entry."""
+
+    out: Numbers
+
+    def run(self) -> None:
+        segment, end = Variable(self.n.items.like(-1)), Variable(self.n.items.like(0))
+        for entry in self.thread.items():
+            with when(~(entry < end.value)):
+                segment.value = self.holding(entry)
+                end.value = branch(segment.value < 0, lambda: end.value, lambda: self.span(segment.value)[1])
+            self.out.set_integer(self.position(entry), segment.value)
+
+
+class Share(OverEntries):
+    """`weights / counts[owners]` for each entry that is not padding."""
+
+    ids: Numbers
+    weights: Numbers | None = None
+    counts: Numbers
+    owners: Numbers
+    out: Numbers
+
+    def run(self) -> None:
+        for entry in self.thread.items():
+            with when(self.picks(self.ids.integer(entry))):
+                count = self.counts.number(self.owners.integer(entry)).pick([0])
+                self.out.set_number(
+                    entry, (self.weights.number(entry).pick([0]) if self.weights else 1) / count
+                )

@@ -1,40 +1,76 @@
-"""Which entries each segment has. Both back ends compile this."""
+"""What kernels on rows build on: which entries pick a row, and which entries each segment has."""
 
 from __future__ import annotations
 
-from typing import Any
+from .._ir.rows import PADDING, Numbers, RowKernel
+from .._lanes import Mask, select
+from .._lanes.statements import Variable, repeat_while, steps, when
+from .._lanes.values import Word, branch
 
-from .._ir.rows import Sizes
+
+class OverEntries(RowKernel):
+    """With `fault`, indices and offsets are the user's own, which another thread may change at any time.
+
+    Each is then tested after every read, before it goes into an address.
+    """
+
+    fault: Numbers | None = None
+
+    def outside(self, row: Word) -> Mask:
+        """One unsigned comparison, in which a negative index is huge."""
+        return Mask(row.builder, row.builder.icmp_unsigned(">=", row.llvm, self.n.rows.llvm))
+
+    def picks(self, row: Word) -> Mask:
+        """Whether an entry with this index has a row to read."""
+        return ~(self.outside(row) | row.equals(self.n.padding)) if self.fault else ~row.equals(PADDING)
+
+    def report(self, bad: Mask) -> None:
+        if self.fault:
+            with when(bad, likely=False):
+                self.fault.set_integer(self.n.items.like(0), self.n.items.like(1))
 
 
-class Segments:
-    """Pieces of a kernel, made by a back end's `Operands`."""
+class OverSegments(OverEntries):
+    starts: Numbers | None = None  # without them, each segment has `n.length` entries
+    found: Numbers | None = None  # how many segments there are, if only a kernel knows
+    order: Numbers | None = None  # where each entry stood before the sort
 
-    def __init__(self, operands: Any) -> None:
-        start_of, found = operands.integer("starts"), operands.integer("found")
-        ragged, counted = "starts" in operands, "found" in operands
+    def segment_count(self) -> Word:
+        return self.found.integer(self.n.items.like(0)) if self.found else self.n.segments
 
-        @operands.compiled
-        def count(n: Sizes, at: Any) -> int:
-            return found(at, 0) if counted else n.segments
+    def position(self, entry: Word) -> Word:
+        return self.order.integer(entry) if self.order else entry
 
-        @operands.compiled
-        def span(n: Sizes, at: Any, segment: int) -> tuple[int, int]:
-            if not ragged:
-                return segment * n.length, (segment + 1) * n.length
-            return start_of(at, segment), start_of(at, segment + 1) if segment + 1 < count(
-                n, at
-            ) else n.entries
+    def span(self, segment: Word) -> tuple[Word, Word]:
+        """A segment's first entry, and the one after its last."""
+        n, starts = self.n, self.starts
+        if not starts:
+            return segment * n.length, (segment + 1) * n.length
+        first, is_inner = starts.integer(segment), segment + 1 < self.segment_count()
+        end = branch(is_inner, lambda: starts.integer(segment + 1), lambda: n.entries)
+        if not self.fault:
+            return first, end
+        self.report(bad := (first < 0) | (end < first) | (end > n.entries) | segment.equals(0) & (first > 0))
+        return select(bad, n.entries, first), select(bad, n.entries, end)
 
-        @operands.compiled
-        def holding(n: Sizes, at: Any, entry: int) -> int:
-            """The last segment to start at or before `entry`, or -1."""
-            if not ragged:
-                return entry // n.length
-            low, high = -1, count(n, at)
-            while high - low > 1:
-                middle = (low + high) >> 1
-                low, high = (middle, high) if start_of(at, middle) <= entry else (low, middle)
-            return low
+    def holding(self, entry: Word) -> Word:
+        """The last segment to start at or before `entry`, or -1."""
+        if not self.starts:
+            return divmod(entry, entry.like(self.n.length))[0]
+        low, high = Variable(entry.like(-1)), Variable(self.segment_count())
+        for _ in repeat_while(entry.builder, lambda: high.value - low.value > 1):
+            middle = (low.value + high.value) >> 1
+            is_later = self.starts.integer(middle) > entry
+            low.value, high.value = select(is_later, low.value, middle), select(is_later, middle, high.value)
+        return low.value
 
-        self.count, self.span, self.holding = count, span, holding
+    def checked_count(self, ids: Numbers, first: Word, end: Word) -> Word:
+        """How many of these entries are not padding. A bad index among them is reported."""
+        padding = self.n.padding if self.fault else PADDING
+        count, signs = Variable(first.like(0)), Variable(first.like(0))
+        for entry in steps(first, end):
+            row = ids.integer(entry)
+            count.value += select(row.equals(padding), 0, row.like(1))
+            signs.value |= row | (self.n.rows - 1 - row)  # negative for a bad index, with no branch
+        self.report(signs.value < 0)
+        return count.value

@@ -4,15 +4,18 @@ from __future__ import annotations
 
 from typing import Any
 
-from .._dispatch import Arguments, Layouts, as_flag
-from .._dispatch.dtypes import precision_for
-from .._dispatch.rows import RowInput, RowResult, RowTask
-from .._ir.rows import PADDING, Sizes
-from . import indices as indexing
-from .indices import Lookups
+from numpy import ndarray
+
+from .._dispatch import Arguments, Layouts, as_flag, dispatch
+from .._dispatch.rows import FaultError, RowTask
+from .._formulas.embedding import Gather
+from .._ir.rows import PADDING
 from .linearize import rule_of, tangent
-from .pooling import Pool
-from .table_rule import TableRule, as_padding, lookups_of
+from .tables.entries import Entries
+from .tables.lookups import Lookups, answer, as_padding, lookups_of
+from .tables.rule import TableRule
+
+_REQUIRED = "weight", "indices"
 
 
 def embedding(
@@ -25,7 +28,7 @@ def embedding(
     sparse: bool = False,
     out: Any = None,
 ) -> Any:
-    """``weight[indices]``, with every index checked before anything is written.
+    """``weight[indices]``, with every index checked. A bad one leaves `out` as it was.
 
     Parameters
     ----------
@@ -51,15 +54,33 @@ def embedding(
     array([[3., 3.],
            [0., 0.]])
     """
-    options = {"zero_padding": zero_padding, "scale_grad_by_freq": scale_grad_by_freq, "sparse": sparse}
-    return _LookupRule(indices, weight, padding_idx, **options).value(out)
+    given, padding = {"weight": weight, "indices": indices}, as_padding(padding_idx)
+    zero_padding = as_flag("zero_padding", zero_padding)
+    as_flag("scale_grad_by_freq", scale_grad_by_freq)
+    as_flag("sparse", sparse)
+    # A new array on the CPU is dropped if an index is bad, so one launch can both check and gather.
+    if out is None and type(weight) is ndarray and weight.size:
+        try:
+            return dispatch(_describe_one_launch, (padding, zero_padding), given, _REQUIRED, None)
+        except FaultError:
+            pass  # the check below names the index
+    arguments = Arguments(given, _REQUIRED)
+    return _value(arguments, arguments.examine(_zeroed_lookups, padding, zero_padding), out)
 
 
-def _describe_gather(layouts: Layouts, lookups: Lookups, table: str) -> RowTask:
-    inputs = RowInput("table", table, lookups.table), RowInput("ids", "ids"), RowInput("factors", "factors")
-    result = RowResult("out", lookups.value_shape, lookups.dtype, has_columns=True)
-    sizes = Sizes(lookups.entries, lookups.table[1])
-    return RowTask("embedding.gather", precision_for(lookups.dtype), sizes, inputs, (result,))
+def _zeroed_lookups(layouts: Layouts, padding: int | None, zero_padding: bool) -> Lookups:
+    """With a padding row only if that comes back as zeros."""
+    lookups = lookups_of(layouts, padding)
+    return lookups if zero_padding else lookups._replace(padding=PADDING)
+
+
+def _describe_one_launch(layouts: Layouts, padding: int | None, zero_padding: bool) -> RowTask:
+    return _zeroed_lookups(layouts, padding, zero_padding).checking_task(Gather)
+
+
+def _value(arguments: Arguments, lookups: Lookups, out: Any) -> Any:
+    ids = Entries(arguments, lookups).ids
+    return answer(arguments, lookups.task(Gather), out, table=arguments.arrays["weight"], ids=ids)
 
 
 @rule_of(embedding)
@@ -76,28 +97,22 @@ class _LookupRule(TableRule):
         scale_grad_by_freq: bool = False,
         sparse: bool = False,
     ) -> None:
-        arguments = Arguments({"weight": weight, "indices": indices}, ("weight", "indices"))
+        arguments = Arguments({"weight": weight, "indices": indices}, _REQUIRED)
+        self._options = as_padding(padding_idx), as_flag("zero_padding", zero_padding)
         super().__init__(
-            arguments, arguments.examine(lookups_of, as_padding(padding_idx)), scale_grad_by_freq, sparse
+            arguments, arguments.examine(lookups_of, self._options[0]), scale_grad_by_freq, sparse
         )
-        self._zero_padding = as_flag("zero_padding", zero_padding)
 
-    def value(self, out: Any = None) -> Any:
-        operands = self._checked(self.arguments)
-        if not self._zero_padding and self._lookups.padding != PADDING:
-            operands = operands.with_arrays({"ids": indexing.checked_ids(operands, self._lookups, PADDING)})
-        return operands.call(_describe_gather, (self._lookups, "weight"), out)
+    def value(self) -> Any:
+        return _value(self.arguments, self.arguments.examine(_zeroed_lookups, *self._options), None)
 
     def vjp(self, arguments: Arguments, name: str, out: Any) -> Any:
-        self._check_out(name, out)
-        return self._table_gradient(self._checked(arguments), Pool("g", ""), out)
+        return self._table_gradient(arguments, self._checked(), out, table=arguments.arrays["g"])
 
     def jvp(self, arguments: Arguments, out: Any) -> Any:
-        operands = self._checked(arguments)
-        if self._scaled:
-            operands = self._with_frequency_factors(operands, "")
-        return operands.call(_describe_gather, (self._lookups, tangent("weight")), out)
+        entries, task, v = self._checked(), self._lookups.task(Gather), arguments.arrays[tangent("weight")]
+        factors = entries.runs().shares(None, task.precision) if self._scaled else None
+        return answer(arguments, task, out, table=v, ids=entries.ids, factors=factors)
 
     def hvp(self, arguments: Arguments, name: str, out: Any) -> Any:
-        self._check_out(name, out)
-        return self._table_gradient(self._checked(arguments), None, out)
+        return self._table_gradient(arguments, self._checked(), out)

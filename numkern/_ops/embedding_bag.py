@@ -4,17 +4,20 @@ from __future__ import annotations
 
 from typing import Any
 
-from .._dispatch import Arguments, Layouts, Operands
-from .._dispatch.dtypes import floating, precision_for
-from .._dispatch.rows import RowInput, RowResult, RowTask
-from .._ir.rows import Sizes
-from . import indices as indexing
-from .indices import Lookups
+from numpy import ndarray
+
+from .._dispatch import Arguments, Layouts, as_flag, dispatch
+from .._dispatch.rows import FaultError, RowResult, RowTask
+from .._formulas.embedding import Dots, Max, Pool
+from .._ir.rows import Constants
 from .linearize import rule_of, tangent
-from .pooling import Pool, pooled
-from .table_rule import SAMPLE, TableRule, as_padding, lookups_of
+from .tables.entries import Entries
+from .tables.lookups import SAMPLE, Lookups, answer, as_padding, check_integers, lookups_of, run
+from .tables.pooling import needs_chunks, pooled, zeros
+from .tables.rule import TableRule
 
 _MODES = "sum", "mean", "max"
+_REQUIRED = "weight", "indices"
 
 
 def embedding_bag(
@@ -59,16 +62,32 @@ def embedding_bag(
     array([[1.5],
            [2. ]])
     """
-    return _BagRule(
-        indices,
-        weight,
-        offsets,
-        mode=mode,
-        per_sample_weights=per_sample_weights,
-        padding_idx=padding_idx,
-        scale_grad_by_freq=scale_grad_by_freq,
-        sparse=sparse,
-    ).value(out)
+    given = {"weight": weight, "indices": indices, "offsets": offsets, SAMPLE: per_sample_weights}
+    padding = as_padding(padding_idx)
+    _check_mode(mode, per_sample_weights)
+    as_flag("scale_grad_by_freq", scale_grad_by_freq)
+    as_flag("sparse", sparse)
+    # A new array on the CPU is dropped if an index is bad, so one launch can both check and pool.
+    if (
+        out is None
+        and type(weight) is type(indices) is ndarray
+        and weight.size
+        and _fits_one_launch(indices, mode)
+    ):
+        try:
+            return dispatch(_describe_one_launch, (padding, mode), given, _REQUIRED, None)
+        except FaultError:
+            pass  # the check below names the index or offset
+    arguments = Arguments(given, _REQUIRED)
+    lookups = arguments.examine(_bags, padding)
+    return _value(arguments, lookups, Entries(arguments, lookups), mode, out)
+
+
+def _check_mode(mode: str, per_sample_weights: Any) -> None:
+    if not isinstance(mode, str) or mode not in _MODES:
+        raise ValueError(f"mode must be one of {_MODES}, not {mode!r}")
+    if mode == "max" and per_sample_weights is not None:
+        raise ValueError(f"{SAMPLE} is for the modes 'sum' and 'mean', not 'max'")
 
 
 def _bags(layouts: Layouts, padding: int | None) -> Lookups:
@@ -80,7 +99,7 @@ def _bags(layouts: Layouts, padding: int | None) -> Lookups:
         raise ValueError(f"indices must be 2-D, or 1-D with offsets, but it has shape {shape}")
     if "offsets" not in layouts:
         return lookups._replace(bags=shape[0])
-    indexing.check_integers("offsets", layouts)
+    check_integers("offsets", layouts)
     if len(offsets := layouts["offsets"].shape) != 1:
         raise ValueError(f"offsets must be 1-D, but it has shape {offsets}")
     if shape[0] and not offsets[0]:
@@ -88,30 +107,25 @@ def _bags(layouts: Layouts, padding: int | None) -> Lookups:
     return lookups._replace(bags=offsets[0])
 
 
-def _describe_peak(layouts: Layouts, lookups: Lookups, with_winners: bool) -> RowTask:
-    inputs = (
-        RowInput("table", "weight", lookups.table),
-        RowInput("ids", "ids"),
-        *indexing.segment_inputs(False),
-    )
-    out, precision = RowResult("out", lookups.value_shape, lookups.dtype, True), precision_for(lookups.dtype)
-    # A winner's position is kept in the bits of a float, so that it travels in the same lanes as its number.
-    results = (out, RowResult("winners", out.shape, precision, True))[: 1 + with_winners]
-    return RowTask(
-        "embedding.peak",
-        precision,
-        lookups.segments(False)._replace(columns=lookups.table[1]),
-        inputs,
-        results,
-    )
+def _fits_one_launch(indices: ndarray, mode: str) -> bool:
+    return mode == "max" or not needs_chunks(indices.size, indices.shape[1] if indices.ndim == 2 else 0)
 
 
-def _describe_dots(layouts: Layouts, lookups: Lookups, table: str, counts: str) -> RowTask:
-    inputs = RowInput("g", "g", lookups.value_shape), RowInput("table", table, lookups.table)
-    per_entry = RowInput("ids", "ids"), RowInput("owners", "bag owners"), RowInput("counts", counts)
-    sizes = Sizes(lookups.entries if table in layouts else 0, lookups.table[1])
-    result = RowResult("out", lookups.shape, floating(layouts[SAMPLE].dtype), zeroed=0 in sizes[:2])
-    return RowTask("embedding.dots", precision_for(lookups.dtype), sizes, inputs + per_entry, (result,))
+def _describe_one_launch(layouts: Layouts, padding: int | None, mode: str) -> RowTask:
+    task = _bags(layouts, padding).checking_task(Max if mode == "max" else Pool)
+    return task._replace(n=task.n._replace(mean=int(mode == "mean")))
+
+
+def _divisors(entries: Entries, mode: str) -> Any:
+    return entries.bags.counts() if mode == "mean" else None
+
+
+def _value(arguments: Arguments, lookups: Lookups, entries: Entries, mode: str, out: Any) -> Any:
+    rows = {"table": arguments.arrays["weight"], "ids": entries.ids, **entries.bags.bounds}
+    if mode == "max":
+        return answer(arguments, lookups.task(Max), out, **rows)
+    factors = arguments.arrays.get(SAMPLE)
+    return pooled(arguments, lookups.task(Pool), out, _divisors(entries, mode), factors=factors, **rows)
 
 
 @rule_of(embedding_bag)
@@ -130,57 +144,74 @@ class _BagRule(TableRule):
         scale_grad_by_freq: bool = False,
         sparse: bool = False,
     ) -> None:
-        if not isinstance(mode, str) or mode not in _MODES:
-            raise ValueError(f"mode must be one of {_MODES}, not {mode!r}")
-        if mode == "max" and per_sample_weights is not None:
-            raise ValueError(f"{SAMPLE} is for the modes 'sum' and 'mean', not 'max'")
+        _check_mode(mode, per_sample_weights)
         given = {"weight": weight, "indices": indices, "offsets": offsets, SAMPLE: per_sample_weights}
-        arguments = Arguments(given, ("weight", "indices"))
+        arguments = Arguments(given, _REQUIRED)
         super().__init__(
             arguments, arguments.examine(_bags, as_padding(padding_idx)), scale_grad_by_freq, sparse
         )
         self._mode = mode
+        self._kept_winners = None
 
-    def _prepared(self, arguments: Arguments) -> Operands:
-        """With the mean's "lengths", or the maximum's "winners"."""
-        operands = self._checked(arguments)
-        if self._mode == "mean":
-            return self._with(operands, "lengths", indexing.describe_counts, False)
-        return self._with(operands, "winners", _describe_peak, True) if self._mode == "max" else operands
+    def _winners(self, entries: Entries) -> Any:
+        """Which entry won each column of each bag, in the mode "max"."""
+        if self._mode == "max" and self._kept_winners is None:
+            task, weight = self._lookups.task(Max), self.arguments.arrays["weight"]
+            task = task._replace(
+                results=(*task.results, RowResult("winners", self.value_shape, task.precision))
+            )
+            _, self._kept_winners = run(
+                self.arguments, task, table=weight, ids=entries.ids, **entries.bags.bounds
+            )
+        return self._kept_winners
 
-    def value(self, out: Any = None) -> Any:
-        if self._mode == "max":
-            return self._checked(self.arguments).call(_describe_peak, (self._lookups, False), out)
-        return pooled(
-            self._prepared(self.arguments), self._lookups, Pool("weight", "ids", SAMPLE, "lengths"), out
-        )
+    def value(self) -> Any:
+        return _value(self.arguments, self._lookups, self._checked(), self._mode, None)
 
     def jvp(self, arguments: Arguments, out: Any) -> Any:
-        operands = self._prepared(arguments)
-        pool = Pool("weight", "ids", tangent(SAMPLE), "lengths", winners="winners")
-        if tangent("weight") in operands.arrays:
-            if pool.factors in operands.arrays:
-                pool = pool._replace(other=pool.table, other_factors=pool.factors)
-            if self._scaled:
-                operands = self._with_frequency_factors(operands, SAMPLE)
-            pool = pool._replace(table=tangent("weight"), factors="factors" if self._scaled else SAMPLE)
-        return pooled(operands, self._lookups, pool, out)
+        entries, task, arrays = self._checked(), self._lookups.task(Pool), arguments.arrays
+        v, v_sample = arrays.get(tangent("weight")), arrays.get(tangent(SAMPLE))
+        terms = {"table": arrays["weight"], "factors": v_sample}
+        if v is not None:
+            factors = (
+                entries.runs().shares(arrays.get(SAMPLE), task.precision)
+                if self._scaled
+                else arrays.get(SAMPLE)
+            )
+            other = None if v_sample is None else arrays["weight"]
+            terms = {"table": v, "factors": factors, "other": other, "other_factors": v_sample}
+        terms |= {"ids": entries.ids, "winners": self._winners(entries), **entries.bags.bounds}
+        task = task._replace(n=task.n._replace(derivative=1))
+        return pooled(arguments, task, out, _divisors(entries, self._mode), **terms)
 
-    def _backward(self, arguments: Arguments, name: str, table: str, factors: str, out: Any) -> Any:
-        """Each gradient is linear in the other argument, which is `table` or `factors`."""
-        operands = self._with(self._prepared(arguments), "bag owners", indexing.describe_owners, False)
-        if name == SAMPLE:
-            return operands.call(_describe_dots, (self._lookups, table, "lengths"), out)
+    def _weight_gradient(self, arguments: Arguments, factors: Any, out: Any) -> Any:
+        entries = self._checked()
         if self._mode == "mean":
-            operands, factors = self._with_factors(operands, factors, "lengths", "bag owners"), "factors"
-        return self._table_gradient(operands, Pool("g", "bag owners", factors, winners="winners"), out)
+            factors = entries.bags.shares(factors, self._precision("weight"))
+        g, bags, winners = arguments.arrays["g"], entries.bags.owners(), self._winners(entries)
+        return self._table_gradient(
+            arguments, entries, out, table=g, ids=bags, factors=factors, winners=winners
+        )
+
+    def _sample_gradient(self, arguments: Arguments, table: Any, out: Any) -> Any:
+        entries, lookups = self._checked(), self._lookups
+        result = RowResult("out", lookups.shape, self._gradient_dtype(SAMPLE))
+        if table is None or not lookups.table[1]:
+            return zeros(arguments, result.shape, result.dtype, out)
+        n = Constants(lookups.entries, lookups.table[1], derivative=1)
+        task = RowTask(Dots, self._precision(SAMPLE), n, (result,), (("g", self.value_shape),))
+        g, bags, counts = arguments.arrays["g"], entries.bags.owners(), _divisors(entries, self._mode)
+        return answer(arguments, task, out, g=g, table=table, ids=entries.ids, owners=bags, counts=counts)
 
     def vjp(self, arguments: Arguments, name: str, out: Any) -> Any:
-        self._check_out(name, out)
-        return self._backward(arguments, name, "weight", SAMPLE, out)
+        if name == SAMPLE:
+            return self._sample_gradient(arguments, arguments.arrays["weight"], out)
+        return self._weight_gradient(arguments, arguments.arrays.get(SAMPLE), out)
 
     def hvp(self, arguments: Arguments, name: str, out: Any) -> Any:
-        self._check_out(name, out)
-        if name == "weight" and tangent(SAMPLE) not in arguments.arrays:
-            return self._table_gradient(self._checked(arguments), None, out)
-        return self._backward(arguments, name, tangent("weight"), tangent(SAMPLE), out)
+        """Each gradient is linear in the other argument, whose tangent takes its place."""
+        if name == SAMPLE:
+            return self._sample_gradient(arguments, arguments.arrays.get(tangent("weight")), out)
+        if tangent(SAMPLE) not in arguments.arrays:
+            return self._table_gradient(arguments, self._checked(), out)
+        return self._weight_gradient(arguments, arguments.arrays[tangent(SAMPLE)], out)

@@ -6,12 +6,14 @@ import operator
 from dataclasses import dataclass
 from typing import Any
 
-from .._dispatch import Arguments, Layouts, Operands
-from .._dispatch.dtypes import check_real, floating
+from .._dispatch import Arguments, Layouts
+from .._dispatch.dtypes import check_real, floating, precision_for
+from .._dispatch.rows import RowResult, RowTask
 from .._dispatch.task import Shape
-from .._ir.rows import PADDING
-from .indices import Lookups, check_integers, checked_ids, runs
-from .pooling import Pool, pooled
+from .._formulas.embedding import Pool
+from .tables.entries import Entries
+from .tables.lookups import Lookups, check_integers
+from .tables.pooling import pooled
 
 
 def _as_shape(shape: Any) -> Shape:
@@ -58,6 +60,11 @@ class SparseRows:
         """The whole table, as the same kind of array as `values`. Repeated rows are summed."""
         arguments = Arguments({"values": self.values, "rows": self.rows}, ("values", "rows"))
         lookups = arguments.examine(_lookups, _as_shape(self.shape))
-        operands = Operands(arguments, {"ids": checked_ids(Operands(arguments), lookups, PADDING, "rows")})
-        operands = operands.with_arrays(runs(operands, lookups))
-        return pooled(operands, lookups, Pool("values", "", by_row=True), None)
+        runs, result = (
+            Entries(arguments, lookups, "rows").runs(),
+            RowResult("out", lookups.table, lookups.dtype, zeroed=True),
+        )
+        task = RowTask(Pool, precision_for(lookups.dtype), runs.n, (result,))
+        return pooled(
+            arguments, task, None, targets=runs.targets, table=arguments.arrays["values"], **runs.bounds
+        )

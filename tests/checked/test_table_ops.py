@@ -109,3 +109,35 @@ def test_any_call(op, draw_call, formula, data):
         assert_agrees(value, want, np.sqrt(options["indices"].size))
     draw.assert_faults_refused(op, point | options, want.shape, dtype, faults)
     check_derivatives(draw, op, point, options, value)
+
+
+@examples
+@given(data=st.data())
+def test_finite_where_the_exact_result_is(data):
+    """Huge tables and cotangents, and infinite weights in bags that the cotangent leaves out."""
+    draw = Drawer(data)
+    rng, dtype, shape = draw.rng, draw.choice(["f4", "f8"]), (9, draw.choice([3, 20, 140]))
+    huge, mode = np.finfo(dtype).max, draw.choice(["mean", "sum"])
+    table, g, v = ((huge * rng.uniform(-0.5, 1, (9, 5))).astype(dtype) for _ in range(3))
+    g /= draw.choice([1, huge])
+    factors, v_factors = rng.uniform(-0.5, 1, (2, *shape)).astype(dtype)
+    options = {"indices": rng.integers(9, size=shape), "mode": mode, "scale_grad_by_freq": draw.one_in(2)}
+    want, sizes = (Bags(weight=f(table), per_sample_weights=f(factors), **options) for f in (np.array, abs))
+    g[0] = 0
+
+    def check(got, exact, size):
+        assert np.isfinite(got[abs(exact) + 64 * np.finfo(dtype).eps * size < huge]).all()
+        settled = 64 * np.finfo(dtype).eps * size < huge  # or rounding alone may overflow
+        assert_agrees(got[settled], exact[settled], size[settled])
+
+    linear = nk.linearize(
+        nk.embedding_bag, weight=table, **{SAMPLE: factors}, **options, wrt=("weight", SAMPLE)
+    )
+    check(nk.embedding_bag(weight=table, per_sample_weights=factors, **options), want.value(), sizes.value())
+    check(linear.jvp((v, v_factors)), want.jvp(v, v_factors), sizes.jvp(abs(v), abs(v_factors)))
+    factors[0] = v_factors[0] = np.inf
+    finite = np.where(np.isinf(v_factors), 0, v_factors)
+    exact = *want.gradients(g), *want.gradients(g, v, finite)
+    bounds = *sizes.gradients(abs(g)), *sizes.gradients(abs(g), abs(v), abs(finite))
+    for each in zip((*linear.vjp(g), *linear.hvp(g, (v, v_factors))), exact, bounds, strict=True):
+        check(*each)

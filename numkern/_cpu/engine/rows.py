@@ -1,257 +1,207 @@
-"""What a kernel on rows is written with: readers and writers made for its operands' dtypes and layouts.
-
-Each takes `at`, the operands' addresses and strides. An operand that the work lacks reads as a default and
-ignores writes, so one kernel serves every set of options and the compiler drops the rest.
-"""
+"""Run a kernel on rows. A thread has a range of items, and takes their columns a vector at a time."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
-from typing import Any, NamedTuple
+import itertools
+from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 from llvmlite import ir
 
-from numkern._ir.rows import RowOperand, RowWork, Sizes
+from numkern._ir.rows import Constants, RowKernel, RowWork, item_offset
 from numkern._ir.slices import Launcher, ceil_div
-from numkern._lanes import Vector
+from numkern._lanes import Vector, any_lane, select
+from numkern._lanes.statements import steps
 from numkern._lanes.target import VECTOR_BYTES
 from numkern._lanes.values import INT64, Word, branch, call_llvm, zeros
-from numkern._runtime.numba_internals import for_range
 
-from ..runtime import parallel
-from ..runtime.compiler import inline, routine
-from ..runtime.memory import (
-    CACHE_LINE,
-    load_first,
-    on_stack,
-    prefetch_line,
-    read,
-    read_word,
-    store_first,
-    write,
-)
+from ..runtime import memory, parallel
+from ..runtime.compiler import routine
+from ..runtime.memory import read, write
 from ..runtime.native import WORD, Table, array_data
 from ..runtime.tracing import traced
 from .formats import read_as, write_as
 
-Body = Callable[[Sizes, Any, int, int], None]
-Reader = Callable[..., Any]
 _STEP_BYTES = 96  # finding a row costs as much as reading this much of it
-_SIZES = len(Sizes._fields)
+_STRIPES = 16  # items that are dealt out in turn reach up to this many threads
 
 
-class Form(NamedTuple):
-    """All of an operand that shapes the code."""
+class _Storage(NamedTuple):
+    """All of an operand's layout that shapes the code."""
 
+    name: str
     dtype: np.dtype
     rank: int
     adjacent: bool  # whether a row's numbers are
     constant: bool  # whether a row repeats one number
     packed: bool  # whether it is single numbers, side by side
 
-    @classmethod
-    def of(cls, operand: RowOperand) -> Form:
-        stride, size = operand.column_stride, operand.dtype.itemsize
-        packed = not operand.has_columns and operand.strides == (size,)
-        return cls(operand.dtype, len(operand.strides), stride == size, stride == 0, packed)
+
+def _storages(work: RowWork) -> Iterator[_Storage]:
+    for name, dtype, stride, strides, _ in work.operands:
+        packed = not work.kernel.operands()[name] and strides == (dtype.itemsize,)
+        yield _Storage(name, dtype, len(strides), stride == dtype.itemsize, stride == 0, packed)
 
 
-def _item_address(view: tuple[Word, ...], item: Word) -> Word:
-    address, rank, builder = view[0], (len(view) - 1) // 2, item.builder
-    strides, extents = view[2 : 2 + rank], view[2 + rank :]
-    for stride, extent in zip(strides, extents, strict=False):
-        rest = Word(builder, builder.udiv(item.llvm, extent.llvm))
-        address, item = address + (item - rest * extent) * stride, rest
-    return address + item * strides[-1]
+class _Array:
+    """An operand, as `Numbers` or as `Rows`."""
 
+    def __init__(
+        self, storage: _Storage, first: Word, fields: list[Word], columns: Word, zero: Vector
+    ) -> None:
+        self._storage, self._dtype, self._first, self._fields = storage, storage.dtype, first, fields
+        self._columns, self._zero, self._builder = columns, zero, first.builder
+        self._raw = ir.IntType(8 * storage.dtype.itemsize)
+        self._stride = storage.dtype.itemsize if storage.adjacent else fields[0]
 
-def _packed_address(first: Word, item: Word, dtype: np.dtype) -> Word:
-    """By indexing a pointer, because LLVM vectorises no loop over addresses that are sums of integers."""
-    builder = item.builder
-    numbers = builder.inttoptr(first.llvm, ir.IntType(8 * dtype.itemsize).as_pointer())
-    return Word(builder, builder.ptrtoint(builder.gep(numbers, [item.llvm], inbounds=True), INT64))
+    def _address(self, item: Word) -> Word:
+        if not self._storage.packed:
+            return self._first + item_offset(item, self._fields)
+        # By indexing a pointer, because LLVM vectorises no loop over addresses that are sums of integers.
+        builder = self._builder
+        numbers = builder.inttoptr(self._first.llvm, self._raw.as_pointer())
+        return Word(builder, builder.ptrtoint(builder.gep(numbers, [item.llvm], inbounds=True), INT64))
 
+    def _in_every_lane(self, address: Word) -> Vector:
+        return read_as(address, 1, self._dtype, self._zero.dtype).pick([0] * self._zero.lanes)
 
-def _stage(builder: ir.IRBuilder, dtype: np.dtype, count: int) -> Word:
-    """Zeroed room on the stack, for numbers that cannot move as one vector."""
-    room = ir.VectorType(ir.IntType(8 * dtype.itemsize), count)
-    address = on_stack(builder, room)
-    write(address, room(None))
-    return address
+    def _stage(self) -> Word:
+        """Zeroed room on the stack, for numbers that cannot move as one vector."""
+        room = ir.VectorType(self._raw, self._zero.lanes)
+        write(address := memory.on_stack(self._builder, room), room(None))
+        return address
 
+    def _places(self, address: Word, stage: Word, left: Word) -> Iterator[tuple[Word, Word]]:
+        """Where each of a vector's numbers is in the array, and on the stage."""
+        for lane in steps(0, left.minimum(self._zero.lanes)):
+            yield address + lane * self._stride, stage + lane * self._dtype.itemsize
 
-def _move(source: Word, source_stride: Any, target: Word, target_stride: Any, count: Word, size: int) -> None:
-    with for_range(count.builder, count.llvm) as loop:
-        lane = Word(count.builder, loop.index)
-        write(target + lane * target_stride, read(source + lane * source_stride, ir.IntType(8 * size)))
+    def integer(self, item: Word) -> Word:
+        builder, raw = self._builder, read(self._address(item), self._raw)
+        if not self._dtype.isnative:
+            raw = call_llvm(builder, f"llvm.bswap.{raw.type}", raw.type, raw)
+        return Word(builder, (builder.sext if self._dtype.kind == "i" else builder.zext)(raw, INT64))
 
+    def set_integer(self, item: Word, integer: Word) -> None:
+        write(self._address(item), integer.llvm)
 
-class Operands:
-    compiled = staticmethod(inline)
+    def number(self, item: Word) -> Vector:
+        return self._in_every_lane(self._address(item))
 
-    def __init__(self, precision: np.dtype, lanes: int, forms: tuple[tuple[str, Form], ...]) -> None:
-        self.precision, self.lanes, self._forms = precision, lanes, dict(forms)
+    def set_number(self, item: Word, x: Vector) -> None:
+        write_as(self._address(item), x.pick([0]), self._dtype)
 
-    def _zeros(self, anchor: Word) -> Vector:
-        return zeros(anchor.builder, self.precision).pick([0] * self.lanes)
+    def load(self, item: Word, column: Word) -> Vector:
+        address, left, zero = self._address(item) + column * self._stride, self._columns - column, self._zero
+        if self._storage.constant:
+            return select(memory.first_lanes(left.minimum(zero.lanes), zero), self._in_every_lane(address), 0)
+        if self._storage.adjacent and self._dtype == zero.dtype:
+            return memory.load_first(address, left, zero)
 
-    def __contains__(self, name: str) -> bool:
-        return name in self._forms
+        def decode(source: Word) -> Vector:
+            return read_as(source, zero.lanes, self._dtype, zero.dtype)
 
-    def _address(self, name: str, at: Any, item: Word, column: Word | None = None) -> Word:
-        form, view = self._forms[name], at[list(self._forms).index(name)]
-        address = _packed_address(view[0], item, form.dtype) if form.packed else _item_address(view, item)
+        def staged() -> Vector:
+            for stored, spare in self._places(address, stage := self._stage(), left):
+                write(spare, read(stored, self._raw))
+            return decode(stage)
+
         return (
-            address
-            if column is None
-            else address + column * (form.dtype.itemsize if form.adjacent else view[1])
+            branch(left < zero.lanes, staged, lambda: decode(address)) if self._storage.adjacent else staged()
         )
 
-    def opener(self) -> Reader:
-        """`(job, arrays)`: the sizes and `at`, read once so that loops keep them in registers."""
+    def store(self, item: Word, column: Word, x: Vector) -> None:
+        address, left = self._address(item) + column * self._stride, self._columns - column
 
-        def open_job(job: Word, arrays: Word) -> tuple[Sizes, Any]:
-            cells = (read_word(job + WORD * k) for k in range(2**16))
-            sizes = Sizes(*(next(cells) for _ in range(_SIZES)))  # type: ignore[arg-type]
-            return sizes, tuple(
-                (array_data(arrays, k), *(next(cells) for _ in range(2 * form.rank)))
-                for k, form in enumerate(self._forms.values())
+        def staged() -> None:
+            write_as(stage := self._stage(), x, self._dtype)
+            for stored, spare in self._places(address, stage, left):
+                write(stored, read(spare, self._raw))
+
+        if not self._storage.adjacent:
+            staged()
+        elif self._dtype == x.dtype:
+            memory.store_first(address, left, x)
+        else:
+            branch(left < x.lanes, staged, lambda: write_as(address, x, self._dtype))
+
+    def prefetch(self, item: Word, column: Word) -> None:
+        if self._storage.adjacent and self._storage.rank == 1:
+            address, nbytes = (
+                self._address(item) + column * self._stride,
+                self._zero.lanes * self._dtype.itemsize,
             )
-
-        return traced(open_job)
-
-    def integer(self, name: str) -> Reader:
-        """`(at, item)`. The default is `item` itself."""
-
-        def get(at: Any, item: Word) -> Word:
-            if name not in self:
-                return item
-            dtype, builder = self._forms[name].dtype, item.builder
-            raw = read(self._address(name, at, item), ir.IntType(8 * dtype.itemsize))
-            if not dtype.isnative:
-                raw = call_llvm(builder, f"llvm.bswap.{raw.type}", raw.type, raw)
-            return Word(builder, (builder.sext if dtype.kind == "i" else builder.zext)(raw, INT64))
-
-        return traced(get)
-
-    def set_integer(self, name: str) -> Reader:
-        """`(at, item, integer)`, as int64."""
-        return traced(lambda at, item, integer: write(self._address(name, at, item), integer.llvm))
-
-    def number(self, name: str) -> Reader:
-        """`(at, item)`, in every lane. The default is 1."""
-
-        def get(at: Any, item: Word) -> Vector:
-            if name not in self:
-                return self._zeros(item).like(1)
-            number = read_as(self._address(name, at, item), 1, self._forms[name].dtype, self.precision)
-            return number.pick([0] * self.lanes)
-
-        return traced(get)
-
-    def set_number(self, name: str) -> Reader:
-        """`(at, item, x)`, from the first lane."""
-        dtype = self._forms[name].dtype
-        return traced(lambda at, item, x: write_as(self._address(name, at, item), x.pick([0]), dtype))
-
-    def zero(self) -> Reader:
-        """`(any integer)`."""
-        return traced(lambda anchor: self._zeros(anchor))
-
-    def load(self, name: str) -> Reader:
-        """`(at, item, column, left)`: a vector of the `left` numbers from `column` on. The default is 0."""
-
-        def get(at: Any, item: Word, column: Word, left: Word) -> Any:
-            if name not in self:
-                return self._zeros(item)
-            (dtype, _, adjacent, constant, _), address = (
-                self._forms[name],
-                self._address(name, at, item, column),
-            )
-            if constant:
-                return read_as(address, 1, dtype, self.precision).pick([0] * self.lanes)
-            if adjacent and dtype == self.precision:
-                return load_first(address, left, self._zeros(item))
-
-            def decode(source: Word) -> Vector:
-                return read_as(source, self.lanes, dtype, self.precision)
-
-            def staged() -> Vector:
-                stage, stride = _stage(item.builder, dtype, self.lanes), at[list(self._forms).index(name)][1]
-                _move(address, stride, stage, dtype.itemsize, self._in_vector(left), dtype.itemsize)
-                return decode(stage)
-
-            return branch(left < self.lanes, staged, lambda: decode(address)) if adjacent else staged()
-
-        return traced(get)
-
-    def store(self, name: str) -> Reader:
-        """`(at, item, column, left, x)`."""
-
-        def put(at: Any, item: Word, column: Word, left: Word, x: Vector) -> None:
-            if name not in self:
-                return
-            (dtype, _, adjacent, *_), address = self._forms[name], self._address(name, at, item, column)
-
-            def staged() -> None:
-                stage, stride = _stage(item.builder, dtype, self.lanes), at[list(self._forms).index(name)][1]
-                write_as(stage, x, dtype)
-                _move(stage, dtype.itemsize, address, stride, self._in_vector(left), dtype.itemsize)
-
-            if not adjacent:
-                staged()
-            elif dtype == self.precision:
-                store_first(address, left, x)
-            else:
-                branch(left < self.lanes, staged, lambda: write_as(address, x, dtype))
-
-        return traced(put)
-
-    def prefetch(self, name: str) -> Reader:
-        """`(at, item, column)`: what `load` will read. Any item is harmless."""
-
-        def fetch(at: Any, item: Word, column: Word) -> None:
-            if (form := self._forms[name]).adjacent and form.rank == 1:
-                address = self._address(name, at, item, column)
-                nbytes = self.lanes * form.dtype.itemsize
-                for offset in (*range(0, nbytes, CACHE_LINE), nbytes - 1):  # rows seldom start on a line
-                    prefetch_line(address + offset)
-
-        return traced(fetch)
-
-    def _in_vector(self, left: Word) -> Word:
-        return Word(left.builder, left.builder.select((left < self.lanes).llvm, left.llvm, INT64(self.lanes)))
+            for offset in (*range(0, nbytes, memory.CACHE_LINE), nbytes - 1):  # rows seldom start on a line
+                memory.prefetch_line(address + offset)
 
 
-class RowKernel:
-    """`write(operands)` gives the function `(n, at, start, stop)` that does some of the `n.items` items.
+class _Thread:
+    tile_vectors = 16
+    plain_terms = 16  # which keeps them within a few eps
+    any_lane = staticmethod(any_lane)
 
-    Its vectors have whichever of `widths`, in bytes, covers a row with the least work.
-    """
+    def __init__(self, n: Constants, start: Word, stop: Word, zero: Vector) -> None:
+        self._n, self._range, self.zero = n, (start, stop), zero
 
-    def __init__(self, write: Callable[[Operands], Body], widths: tuple[int, ...] = (VECTOR_BYTES,)) -> None:
-        self._write, self._widths = write, widths
-        self._task = functools.cache(self._compile)
+    def items(self, count: Word | None = None) -> Iterator[Word]:
+        start, stop = self._range
+        if count is not None:
+            start, stop = (divmod(edge * count, self._n.items)[0] for edge in self._range)
+        return steps(start, stop)
 
-    def _compile(
-        self, kernel: str, precision: np.dtype, lanes: int, forms: tuple[tuple[str, Form], ...]
-    ) -> int:
-        operands = Operands(precision, lanes, forms)
-        body, open_job = inline(self._write(operands)), operands.opener()
+    def dealt_items(self) -> Iterator[Word]:
+        for stripe in self.items(self._n.items.like(_STRIPES)):
+            yield from steps(stripe, self._n.items, _STRIPES)
 
-        def rows(job: int, arrays: int, start: int, stop: int) -> int:
-            n, at = open_job(job, arrays)
-            body(n, at, start, stop)
-            return 0
+    def _overlapping(self, column: Word) -> Word:
+        """A row's last vector overlaps the one before, and so needs no mask."""
+        last = self._n.columns - self.zero.lanes
+        return column.minimum(select(last > 0, last, 0))
 
-        return routine(rows, kernel, precision, lanes, forms).address
+    def columns(self) -> Iterator[Word]:
+        return map(self._overlapping, steps(0, self._n.columns, self.zero.lanes))
 
-    def plan(self, work: RowWork) -> Launcher:
-        sizes, forms = work.sizes, tuple((operand.name, Form.of(operand)) for operand in work.operands)
-        job = Table([[*sizes, *(field for operand in work.operands for field in operand.fields)]])
-        row_bytes = sizes.columns * work.precision.itemsize
-        width = min(self._widths, key=lambda each: ceil_div(row_bytes, each) * (each + _STEP_BYTES))
-        task = self._task(work.kernel, work.precision, width // work.precision.itemsize, forms)
-        return parallel.launcher(task, job, sizes.items, max(sizes.items, sizes.entries) * row_bytes)
+    def tiles(self) -> Iterator[Word]:
+        return steps(0, self._n.columns, self.tile_vectors * self.zero.lanes)
+
+    def vectors(self, tile: Word) -> Iterator[tuple[Word, Word]]:
+        lanes = self.zero.lanes
+        for k in steps(0, divmod(self._n.columns - tile + (lanes - 1), lanes)[0].minimum(self.tile_vectors)):
+            yield k, self._overlapping(tile + k * lanes)
+
+    def sparingly(self, column: Word) -> Iterator[Word]:
+        yield column
+
+
+@functools.cache
+def _compiled(
+    kernel: type[RowKernel], precision: np.dtype, lanes: int, storages: tuple[_Storage, ...]
+) -> int:
+    @traced
+    def body(job: Word, arrays: Word, start: Word, stop: Word) -> None:
+        # The job is read once, so that loops keep it in registers.
+        cells = (memory.read_word(job + WORD * k) for k in itertools.count())
+        n = Constants(*itertools.islice(cells, len(Constants._fields)))
+        zero, operands = zeros(job.builder, precision).pick([0] * lanes), {}
+        for k, storage in enumerate(storages):
+            fields = list(itertools.islice(cells, 2 * storage.rank))
+            operands[storage.name] = _Array(storage, array_data(arrays, k), fields, n.columns, zero)
+        kernel(_Thread(n, start, stop, zero), n, operands).run()
+
+    def rows(job: int, arrays: int, start: int, stop: int) -> int:
+        body(job, arrays, start, stop)  # type: ignore[arg-type]
+        return 0
+
+    return routine(rows, kernel.label(), precision, lanes, storages).address
+
+
+def plan_rows(work: RowWork) -> Launcher:
+    n, row_bytes = work.n, work.n.columns * work.precision.itemsize
+    widths = (VECTOR_BYTES // 2, VECTOR_BYTES, 2 * VECTOR_BYTES) if work.kernel.tiled else (VECTOR_BYTES,)
+    width = min(widths, key=lambda each: ceil_div(row_bytes, each) * (each + _STEP_BYTES))  # the least work
+    lanes = width // work.precision.itemsize
+    task = _compiled(work.kernel, work.precision, lanes, tuple(_storages(work)))  # type: ignore[arg-type]
+    job = Table([[*n, *(field for operand in work.operands for field in operand.fields)]])
+    return parallel.launcher(task, job, n.items, max(n.items, n.entries) * row_bytes)

@@ -1,77 +1,17 @@
-"""Kernels on indices: check them, sort them into runs, and count and weigh the entries of segments."""
+"""Sort the entries of a lookup into runs that hit one row."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any
-
 import numpy as np
 
-from numkern._formulas import indices as _index_steps
-from numkern._formulas.segments import Segments
-from numkern._ir.rows import PADDING, RowWork, Sizes
+from numkern._ir.rows import PADDING, RowWork
 from numkern._ir.slices import Launcher, ceil_div
 
-from ..engine.rows import Body, Operands, RowKernel
 from ..runtime import parallel
 from ..runtime.compiler import routine
 from ..runtime.native import Table, array_data, words
 
 _DIGIT_BITS = 11  # at most, so that a pass's counters and the lines that it writes stay in cache
-
-
-def _item_by_item(write_step: Callable[[Operands], _index_steps.Step]) -> RowKernel:
-    def write(operands: Operands) -> Body:
-        step = operands.compiled(write_step(operands))
-
-        def body(n: Sizes, at: Any, start: int, stop: int) -> None:
-            for item in range(start, stop):
-                step(n, at, item, 0)
-
-        return body
-
-    return RowKernel(write)
-
-
-check_offsets = _item_by_item(_index_steps.check_offsets)
-count = _item_by_item(_index_steps.count)
-share = _item_by_item(_index_steps.share)
-
-
-@RowKernel
-def check(operands: Operands) -> Body:
-    index, set_id, set_fault = operands.integer("indices"), *map(operands.set_integer, ("ids", "fault"))
-
-    def body(n: Sizes, at: Any, start: int, stop: int) -> None:
-        signs = 0  # turns negative at any index out of range, with no branch
-        for entry in range(start, stop):
-            row = index(at, entry)
-            signs |= row | (n.rows - 1 - row)
-            set_id(at, entry, PADDING if row == n.padding else row)
-        if signs < 0:
-            set_fault(at, 0, 1)
-
-    return body
-
-
-@RowKernel
-def own(operands: Operands) -> Body:
-    segments, position, set_owner = (
-        Segments(operands),
-        operands.integer("order"),
-        operands.set_integer("owners"),
-    )
-    span, holding = segments.span, segments.holding
-
-    def body(n: Sizes, at: Any, start: int, stop: int) -> None:
-        segment, end = -1, start
-        for entry in range(start, stop):
-            if entry >= end:
-                segment = holding(n, at, entry)
-                end = span(n, at, segment)[1] if segment >= 0 else entry
-            set_owner(at, position(at, entry), segment)
-
-    return body
 
 
 def _sort(job: int, arrays: int, start: int, stop: int) -> int:
@@ -110,13 +50,9 @@ def _sort(job: int, arrays: int, start: int, stop: int) -> int:
     return 0
 
 
-class _Sort:
-    def plan(self, work: RowWork) -> Launcher:
-        entries, key_bits = work.sizes.entries, max(work.sizes.rows.bit_length(), 1)
-        passes = ceil_div(key_bits, _DIGIT_BITS)
-        bits = ceil_div(key_bits, passes)
-        run = parallel.launcher(routine(_sort).address, Table([[entries, passes, bits]]), 1, 0)
-        return lambda arrays: run((*arrays, np.empty(entries, np.int64), np.empty(1 << bits, np.int64)))
-
-
-sort = _Sort()
+def plan_sort(work: RowWork) -> Launcher:
+    entries, key_bits = work.n.entries, max(work.n.rows.bit_length(), 1)
+    passes = ceil_div(key_bits, _DIGIT_BITS)
+    bits = ceil_div(key_bits, passes)
+    run = parallel.launcher(routine(_sort).address, Table([[entries, passes, bits]]), 1, 0)
+    return lambda arrays: run((*arrays, np.empty(entries, np.int64), np.empty(1 << bits, np.int64)))

@@ -1,4 +1,4 @@
-"""Kernels on indices: check them, sort them into runs, and count and weigh the entries of segments."""
+"""Sort the entries of a lookup into runs that hit one row. The sort and a running sum are the library's."""
 
 from __future__ import annotations
 
@@ -6,99 +6,58 @@ from typing import Any
 
 import numpy as np
 
-from numkern._formulas import indices as _index_steps
-from numkern._formulas.segments import Segments
-from numkern._ir.rows import PADDING, RowOperand, RowWork, Sizes
+from numkern._formulas.indices import Sort
+from numkern._ir.rows import PADDING, Numbers, RowKernel, RowWork
 from numkern._ir.slices import Launcher
+from numkern._lanes import select
+from numkern._lanes.statements import Variable, when
 
-from ..engine.rows import Body, Operands, RowKernel
-
-check_offsets = RowKernel(_index_steps.check_offsets)
-count = RowKernel(_index_steps.count)
-share = RowKernel(_index_steps.share)
+from ..engine.rows import plan_rows
 
 
-@RowKernel
-def check(operands: Operands) -> Body:
-    index, set_id, set_fault = operands.integer("indices"), *map(operands.set_integer, ("ids", "fault"))
-
-    def body(n: Sizes, at: Any, entry: int, column: int) -> None:
-        row = index(at, entry)
-        if not 0 <= row < n.rows:
-            set_fault(at, 0, 1)
-        set_id(at, entry, PADDING if row == n.padding else row)
-
-    return body
-
-
-@RowKernel
-def own(operands: Operands) -> Body:
-    holding, position, set_owner = (
-        Segments(operands).holding,
-        operands.integer("order"),
-        operands.set_integer("owners"),
-    )
-
-    def body(n: Sizes, at: Any, entry: int, column: int) -> None:
-        set_owner(at, position(at, entry), holding(n, at, entry))
-
-    return body
-
-
-@RowKernel
-def flag_runs(operands: Operands) -> Body:
+class FlagRuns(RowKernel):
     """1 where a run starts in the sorted order."""
-    row_of, position = map(operands.integer, ("ids", "order"))
-    set_flag = operands.set_integer("flags")
 
-    def body(n: Sizes, at: Any, k: int, column: int) -> None:
-        before = row_of(at, position(at, k - 1)) if k else PADDING
-        set_flag(at, k, row_of(at, position(at, k)) != before)
+    ids: Numbers
+    order: Numbers
+    flags: Numbers
 
-    return body
-
-
-@RowKernel
-def list_runs(operands: Operands) -> Body:
-    """`begun` is the running sum of the flags."""
-    row_of, position, begun = map(operands.integer, ("ids", "sorted", "begun"))
-    set_order, set_start, set_target, set_found = map(
-        operands.set_integer, ("order", "starts", "targets", "found")
-    )
-
-    def body(n: Sizes, at: Any, k: int, column: int) -> None:
-        run = begun(at, k - 1) if k else 0
-        if begun(at, k) > run:
-            set_start(at, run, k)
-            set_target(at, run, row_of(at, position(at, k)))
-        if k == n.entries - 1:
-            set_found(at, 0, begun(at, k))
-        set_order(at, k, position(at, k))
-
-    return body
+    def run(self) -> None:
+        for k in self.thread.items():
+            before = Variable(k.like(PADDING))
+            with when(k > 0):
+                before.value = self.ids.integer(self.order.integer(k - 1))
+            row = self.ids.integer(self.order.integer(k))
+            self.flags.set_integer(k, select(row.equals(before.value), 0, k.like(1)))
 
 
-class _Sort:
-    """The sort itself, and the running sum, are the array library's."""
+class ListRuns(Sort):
+    sorted: Numbers
+    begun: Numbers  # the running sum of the flags
 
-    def plan(self, work: RowWork, gpu: Any) -> Launcher:
-        int64, (ids, *results) = np.dtype(np.int64), work.operands
-
-        def step(name: str, added: tuple[str, ...], *last: RowOperand) -> Launcher:
-            operands = ids, *(ids._replace(name=each) for each in added), *last
-            launch: Launcher = work._replace(kernel=f"indices.{name}", operands=operands).plan(
-                __package__, gpu
-            )
-            return launch
-
-        flag, finish = step("flag_runs", ("order", "flags")), step("list_runs", ("sorted", "begun"), *results)
-
-        def launch(arrays: tuple[Any, ...]) -> None:
-            order, flags = gpu.argsort(arrays[0]), gpu.scratch(work.sizes.entries, int64)
-            flag((arrays[0], order, flags))
-            finish((arrays[0], order, gpu.cumsum(flags), *arrays[1:]))
-
-        return launch
+    def run(self) -> None:
+        for k in self.thread.items():
+            run, position = Variable(k.like(0)), self.sorted.integer(k)
+            with when(k > 0):
+                run.value = self.begun.integer(k - 1)
+            with when(self.begun.integer(k) > run.value):
+                self.starts.set_integer(run.value, k)
+                self.targets.set_integer(run.value, self.ids.integer(position))
+            with when(k.equals(self.n.entries - 1)):
+                self.found.set_integer(k.like(0), self.begun.integer(k))
+            self.order.set_integer(k, position)
 
 
-sort = _Sort()
+def plan_sort(work: RowWork, gpu: Any) -> Launcher:
+    def step(kernel: type[RowKernel], *added: str, kept: int | None) -> Launcher:
+        operands = *(work.operands[0]._replace(name=name) for name in added), *work.operands[:kept]
+        return plan_rows(work._replace(kernel=kernel, operands=operands), gpu)
+
+    flag, finish = step(FlagRuns, "order", "flags", kept=1), step(ListRuns, "sorted", "begun", kept=None)
+
+    def launch(arrays: tuple[Any, ...]) -> None:
+        order, flags = gpu.argsort(arrays[0]), gpu.scratch(work.n.entries, np.dtype(np.int64))
+        flag((order, flags, arrays[0]))
+        finish((order, gpu.cumsum(flags), *arrays))
+
+    return launch

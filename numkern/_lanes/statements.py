@@ -1,0 +1,79 @@
+"""Variables, `if` and loops for traced code. Its Python runs once, while the code it leaves may repeat."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
+from typing import Any, Generic, TypeVar
+
+from llvmlite import ir
+
+from .._runtime.numba_internals import alloca_once
+from .values import INT32, Mask, Value, Word
+
+V = TypeVar("V", bound=Value)
+
+
+class Variable(Generic[V]):
+    """A value that a loop or a branch may replace. The compiler keeps it in registers."""
+
+    def __init__(self, initial: V) -> None:
+        self._like, self._cell = initial, alloca_once(initial.builder, initial.llvm.type)
+        self.value = initial
+
+    @property
+    def value(self) -> V:
+        return type(self._like)(self._like.builder, self._like.builder.load(self._cell))
+
+    @value.setter
+    def value(self, new: V) -> None:
+        new.builder.store(new.llvm, self._cell)
+
+
+class Variables(Generic[V]):
+    """Room on the stack for `count` values of the type of `like`."""
+
+    def __init__(self, like: V, count: int) -> None:
+        with like.builder.goto_entry_block():
+            self._like, self._cells = like, like.builder.alloca(ir.ArrayType(like.llvm.type, count))
+
+    def __getitem__(self, k: Word) -> V:
+        return type(self._like)(k.builder, k.builder.load(k.builder.gep(self._cells, [INT32(0), k.llvm])))
+
+    def __setitem__(self, k: Word, new: V) -> None:
+        k.builder.store(new.llvm, k.builder.gep(self._cells, [INT32(0), k.llvm]))
+
+
+def when(condition: Mask, likely: bool | None = None) -> AbstractContextManager[Any]:
+    """For a `with` statement whose body runs only if the condition, a single truth value, holds."""
+    body: AbstractContextManager[Any] = condition.builder.if_then(condition.llvm, likely)
+    return body
+
+
+def _keep_rolled(back_edge: ir.Instruction, module: ir.Module) -> None:
+    """Unrolling would cost a GPU registers, and so threads."""
+    loop = ir.MDValue(module, [], name=str(len(module.metadata)))
+    loop.operands = loop, module.add_metadata(["llvm.loop.unroll.disable"])  # a loop's node names itself
+    back_edge.set_metadata("llvm.loop", loop)
+
+
+def repeat_while(builder: ir.IRBuilder, condition: Callable[[], Mask]) -> Iterator[None]:
+    """For a `for` statement whose body repeats for as long as the condition holds."""
+    test, body, after = (builder.append_basic_block(name) for name in ("test", "body", "after"))
+    builder.branch(test)
+    builder.position_at_end(test)
+    builder.cbranch(condition().llvm, body, after)
+    builder.position_at_end(body)
+    yield
+    back = builder.branch(test)
+    if builder.module.triple.startswith("nvptx"):
+        _keep_rolled(back, builder.module)
+    builder.position_at_end(after)
+
+
+def steps(start: Word | int, stop: Word, step: int = 1) -> Iterator[Word]:
+    """Like `range`, with a positive step."""
+    index = Variable(stop.like(start))
+    for _ in repeat_while(stop.builder, lambda: index.value < stop):
+        yield index.value
+        index.value += step

@@ -1,0 +1,1 @@
+"""What embedding, embedding_bag and SparseRows share."""
