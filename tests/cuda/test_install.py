@@ -79,7 +79,7 @@ def test_the_suite_does_not_emulate_in_silence(monkeypatch):
 
 # The report's processes import the script that started them, and so each gets the emulator.
 EMULATED_REPORT = """
-    import os, sys
+    import os, sys, time
     from numkern.__main__ import main
     from numkern._commands import run
     from tests.kit.devices import cuda_adapter
@@ -101,11 +101,14 @@ EMULATED_REPORT = """
     [
         ("", 9, r"copies.*float32 +value +[\d.]+ ok +\d+%.*float64 +hvp +[\d.]+ ok +\d+%.*All results agree"),
         ("adapter.download = lambda a, get=adapter.download: get(a) * 1.001", 9, "WRONG.*2 of 2 did NOT"),
-        ("adapter.launch = lambda *_: 1 / 0", 9, "FAILED.*ZeroDivisionError.*2 of 2 did NOT"),
-        ("adapter.launch = lambda *_: os._exit(1)", 9, "its process died.*2 of 2 did NOT"),
-        ("adapter.launch = lambda *_: __import__('time').sleep(600)", 0.05, "time limit.*2 of 2 did NOT"),
+        (
+            "run.errors = lambda case, place, dtype: 1 / 0 if dtype == 'f4' else os._exit(1)",
+            9,
+            "FAILED.*ZeroDivisionError.*its process died.*2 of 2 did NOT",
+        ),
+        ("run.errors = lambda *_: time.sleep(600)", 0.05, "time limit.*2 of 2 did NOT"),
     ],
-    ids=["right", "wrong", "error", "crash", "hang"],
+    ids=["right", "wrong", "error and crash", "hang"],
 )
 def test_report(request, tmp_path, fault, minutes, wanted):
     devices.cuda_adapter()
