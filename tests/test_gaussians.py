@@ -15,6 +15,7 @@ from numpy import inf, nan
 import numkern as nk
 from numkern._dispatch.matrices import run
 from numkern._distributions import capacitance, triangle, triangular
+from numkern._distributions.stored import as_stored
 from numkern._formulas.matrices import dense, low_rank
 
 from .kit import gaussians as reference
@@ -205,12 +206,12 @@ def test_wider_points_get_a_wider_factor(form, rng):
     assert log_prob(x, **given).dtype == np.float64
 
 
-def test_a_matrix_that_passed_still_works_for_wider_points():
+def test_a_stored_matrix_still_works_for_wider_points():
     """Rounded to float32 these are indefinite as often as not, and float32's Cholesky cannot tell."""
     roots, indefinite = np.random.default_rng(0).standard_normal((200, 3, 2)), 0
     for matrix in (roots @ roots.mT).astype("f4"):
         try:
-            p = nk.MultivariateNormal(np.zeros(3, "f4"), matrix)
+            p = as_stored(nk.MultivariateNormal, np.zeros(3, "f4"), matrix)
         except ValueError:
             continue
         if np.linalg.eigvalsh(matrix.astype(float))[0] < 0:
@@ -425,12 +426,19 @@ class TestValidation:
 
     @both_ways
     @pytest.mark.parametrize("form", FORMS[:2])
-    def test_a_small_asymmetry_passes_and_the_lower_triangle_is_used(self, device, dtype, form):
-        d = 2
+    def test_a_small_asymmetry_passes_and_is_averaged(self, device, dtype, form):
+        d, gap = 2, 0.9 * max(np.sqrt(np.finfo(dtype).eps), 1e-5)
         matrix, loc = np.diag(np.geomspace(1e-6, 1e6, d)).astype(dtype), np.zeros(d, dtype)
-        clean = device.call(log_prob, loc + 1, loc=loc, **{form: matrix})
-        matrix[0, -1] = 0.9 * np.sqrt(np.finfo(dtype).eps)
-        assert device.call(log_prob, loc + 1, loc=loc, **{form: matrix}) == clean
+        matrix[0, -1] = gap
+        mean, x = (
+            (matrix + matrix.T) / 2,
+            dtype.type([1e-3, 1e3] if form == "covariance_matrix" else [1e3, 1e-3]),
+        )
+        assert device.call(log_prob, x, loc=loc, **{form: matrix}) == device.call(
+            log_prob, x, loc=loc, **{form: mean}
+        )
+        kept = device.call(lambda **given: getattr(build(**given), form), loc=loc, **{form: matrix})
+        np.testing.assert_array_equal(kept, mean)
         matrix[0, -1] *= 1.3
         with pytest.raises(ValueError, match=f"{form} is not symmetric"):
             device.call(build, loc=loc, **{form: matrix})
@@ -444,7 +452,8 @@ class TestValidation:
                 ValueError,
                 "covariance_matrix and precision_matrix",
             ),
-            (lambda p: nk.MultivariateNormal(0.0, [[1]]), ValueError, r"loc must have shape \(\.\.\., d\)"),
+            (lambda p: nk.MultivariateNormal(0.0, np.eye(2)), ValueError, "d = 1 as in loc"),
+            (lambda p: nk.MultivariateNormal([0.0, 0], 1.0), ValueError, r"d = 2 as in loc, not \(\)"),
             (lambda p: nk.MultivariateNormal([0.0], [1]), ValueError, "covariance_matrix must have shape"),
             (lambda p: nk.MultivariateNormal([0.0], np.eye(2)), ValueError, "d = 1 as in loc"),
             (

@@ -19,7 +19,8 @@ from .._dispatch.dtypes import precision_for
 from .._dispatch.task import Shape
 from .._distributions.frozen import Frozen, LowRankProperties
 from .._distributions.kl import paired_batch, refuse_side
-from .._distributions.parameters import CORES, common_dtype, examine_parameters, one_matrix
+from .._distributions.parameters import CORES, common_dtype, examine_parameters, one_matrix, with_core
+from .._distributions.stored import as_stored, opens_old_pickles
 from .._distributions.values import as_generator, as_shape, check_noise, examine_points, expanded_shape
 from .arguments import read, require_sizes, shape_of, stand_ins
 from .batches import Batch, over_batches
@@ -41,6 +42,10 @@ class Gaussian(Frozen):
         for name, array in parameters.items():
             require_sizes(name, shape_of(array))
         dtype, shape = _examined(examine_parameters, parameters)
+        for name, array in parameters.items():
+            if not np.shape(array):
+                number = np.asarray(array, dtype) if type(array) in (float, int, bool) else array
+                parameters[name] = number.reshape(with_core(name, ()))
         if not any(isinstance(array, da.Array) for array in parameters.values()):
             plain(**parameters)  # their values can be checked at once too
         vars(self).update(
@@ -49,6 +54,19 @@ class Gaussian(Frozen):
 
     def _arguments(self) -> tuple[Any, ...]:
         return tuple(map(self._batch.parameters.get, inspect.signature(type(self)).parameters))
+
+    def _as_stored(self: G) -> G:
+        """With blocks that take the matrices which an earlier release did."""
+        return self._replaced(_batch=self._batch._replace(plain=partial(as_stored, self._batch.plain)))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        make, arguments, state = super().__reduce__()
+        return make, arguments, state | {"refuses_singular": isinstance(self._batch.plain, type)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if not state.get("refuses_singular"):
+            vars(self).update(vars(self._as_stored()))
 
     def __repr__(self) -> str:
         return f"numkern.dask.{self._described(self._batch.dtype)}"
@@ -110,6 +128,7 @@ class MultivariateNormal(Gaussian):
 
     __module__ = "numkern.dask"
 
+    @opens_old_pickles
     def __init__(
         self, loc: Any, covariance_matrix: Any = None, precision_matrix: Any = None, scale_tril: Any = None
     ) -> None:
@@ -134,7 +153,8 @@ def _as_lazy(side: str, given: Any) -> Gaussian:
     if not isinstance(given, nk.MultivariateNormal | nk.LowRankMultivariateNormal):
         refuse_side(side, given)
     twin = MultivariateNormal if isinstance(given, nk.MultivariateNormal) else LowRankMultivariateNormal
-    return twin(*given._arguments()).expand(given.batch_shape)
+    lazy: Gaussian = as_stored(twin, *given._arguments())  # they have passed, perhaps from a pickle
+    return lazy._as_stored().expand(given.batch_shape)
 
 
 def kl_divergence(p: Any, q: Any) -> Any:

@@ -35,6 +35,11 @@ def symmetric(matrices: Array) -> Array:
     return 0.5 * matrices + 0.5 * transposed(matrices)
 
 
+def averaged(matrices: Array) -> Array:
+    """As `symmetric` for finite matrices, but it leaves equal entries exactly alone, subnormal ones too."""
+    return mirrored(matrices + 0.5 * (transposed(matrices) - matrices))
+
+
 def mirrored(matrices: Array) -> Array:
     """The symmetric matrices that have these lower triangles."""
     return np.tril(matrices) + transposed(np.tril(matrices, -1))
@@ -45,10 +50,16 @@ def row_sums(first: Array, second: Array) -> Array:
     return np.einsum("...i,...i->...", first, second)
 
 
-def sum_of_logs(x: Array) -> Array:
-    """Along the last axis. Exponents add up exactly, so mixed scales cancel without loss."""
+def split_sum_of_logs(x: Array) -> tuple[Array, Array]:
+    """Along the last axis: the sum of the mantissas' logs, and that of the exponents, which is exact."""
     mantissas, exponents = np.frexp(x)
-    return (np.log(mantissas).sum(-1, dtype=np.float64) + exponents.sum(-1) * math.log(2)).astype(x.dtype)
+    return np.log(mantissas).sum(-1, dtype=np.float64), exponents.sum(-1)
+
+
+def sum_of_logs(x: Array) -> Array:
+    """Along the last axis. Mixed scales cancel without loss."""
+    logs, power = split_sum_of_logs(x)
+    return (logs + power * math.log(2)).astype(x.dtype)
 
 
 def sum_to(array: Array, shape: Shape) -> Array:

@@ -12,9 +12,9 @@ from .._dispatch.dtypes import FLOAT64
 from .._dispatch.matrices import run
 from .._formulas.matrices import low_rank as kernels
 from . import crossovers, triangular
-from .batches import Array, apply, diagonal, row_sums, sum_of_logs, transposed, wide
+from .batches import Array, apply, diagonal, row_sums, split_sum_of_logs, sum_of_logs, transposed, wide
 from .caching import cached_property
-from .factor import all_finite, density_at
+from .factor import all_finite, density_at, half_gap
 
 # No density or solve loses more than a factor `trace(K)`, and float32 results have this much to spare.
 _MOST_SINGLE_TRACE = 2.0**26
@@ -57,6 +57,11 @@ class Capacitance:
         trusted = (diagonal(matrix).sum(-1) <= most_trace) & (loss <= most_loss)
         return root, np.where(trusted, half_logdet + 0.5 * sum_of_logs(self._wide_noise), np.nan)
 
+    def split_half_logdet(self) -> tuple[Array, Array]:
+        noise_logs, noise_power = split_sum_of_logs(wide(self._noise))
+        root_logs, root_power = split_sum_of_logs(diagonal(self._root))
+        return 0.5 * noise_logs - root_logs, 0.5 * noise_power - root_power
+
     def _loses_at_most(self, factor: float) -> bool:
         kept = self.precision_diagonal * self._wide_noise
         return bool(self._device.download((kept >= 1 / factor).all()))
@@ -91,7 +96,7 @@ class Capacitance:
         if self._kernel_applies:
             operands = self._factor, self._noise, self._root, x, loc, half_logdet
             return run(self._device, kernels.log_density, *operands, constants=(shift,))
-        gap = wide(x) - loc
+        gap = half_gap(wide(x), loc)
         residuals, latent = self._residuals(gap)
         distance = row_sums(residuals / self._wide_noise, residuals) + row_sums(latent, latent)
         return density_at(distance, gap, half_logdet + shift)

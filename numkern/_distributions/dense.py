@@ -10,14 +10,17 @@ import numpy as np
 from .._dispatch.axes import common_shape
 from .._dispatch.devices import Device
 from .._dispatch.task import Shape
-from . import triangular
+from . import singular, triangular
 from .batches import (
     Array,
     apply,
+    averaged,
     by_matrix,
     diagonal,
+    from_columns,
     mirrored,
     outer_sum,
+    split_sum_of_logs,
     sum_to,
     symmetric,
     transposed,
@@ -39,9 +42,12 @@ def _fault(device: Device, name: str, matrices: Array, tolerance: float, index: 
     matrix = device.download(matrices[index])
     if not np.isfinite(matrix).all():
         return "is not finite"
+    if name != TRIL and not triangular.is_symmetric(matrix, tolerance):
+        return "is not symmetric"
     if name != TRIL:
         return (
-            "is not positive definite" if triangular.is_symmetric(matrix, tolerance) else "is not symmetric"
+            "is not positive definite, or is so only by rounding. "
+            "A singular Gaussian needs a covariance_matrix and allow_singular=True"
         )
     if np.triu(matrix, 1).any():
         return "is not lower triangular: it has entries above its diagonal"
@@ -49,18 +55,25 @@ def _fault(device: Device, name: str, matrices: Array, tolerance: float, index: 
 
 
 class Dense(Factor):
-    def __init__(self, device: Device, name: str, matrices: Array, tolerance: float) -> None:
-        """`matrices` is the parameter `name`. `tolerance` is for its asymmetry, relative to its diagonal."""
+    def __init__(
+        self, device: Device, name: str, matrices: Array, tolerance: float = 0.0, least: float = 0.0
+    ) -> None:
+        """`matrices` is the parameter `name`.
+
+        `tolerance` is for its asymmetry, and `least` is the least eigenvalue its correlation matrix may have.
+        """
         self.device, self.batch, self._given = device, matrices.shape[:-2], {name: matrices}
+        factored = _turned(matrices) if name == PRECISION else matrices
         if name == TRIL:
             tril, half_logdet = matrices, triangular.half_logdet_of(device, matrices)
         else:
-            tril, half_logdet = triangular.cholesky(
-                device, matrices if name == COVARIANCE else _turned(matrices), tolerance
-            )
+            tril, half_logdet = triangular.cholesky(device, factored, tolerance, singular.MARGIN * least)
         if not all_finite(device, half_logdet):
-            fault = functools.partial(_fault, device, name, matrices, tolerance)
-            refuse_first(device, name, ~np.isfinite(half_logdet), fault)
+            bad = np.isnan(half_logdet) | singular.are_singular(
+                device, factored, tril, np.isinf(half_logdet), least
+            )
+            refuse_first(device, name, bad, functools.partial(_fault, device, name, matrices, tolerance))
+            half_logdet = triangular.half_logdet_of(device, tril)
         if name == PRECISION:  # `P = M.T @ M` for the lower triangle `M`, which is the inverse of `L`
             tril, half_logdet = _turned(triangular.inverse(device, tril)).copy(order="C"), -half_logdet
         self.root = self.tril = tril
@@ -69,11 +82,11 @@ class Dense(Factor):
     @cached_property
     def covariance(self) -> Array:
         given = self._given.get(COVARIANCE)
-        return mirrored(self.tril @ transposed(self.tril) if given is None else given)
+        return mirrored(self.tril @ transposed(self.tril)) if given is None else averaged(given)
 
     @cached_property
     def precision(self) -> Array:
-        return mirrored(self._given[PRECISION]) if PRECISION in self._given else super().precision
+        return averaged(self._given[PRECISION]) if PRECISION in self._given else super().precision
 
     @cached_property
     def variance(self) -> Array:
@@ -83,17 +96,20 @@ class Dense(Factor):
     def precision_diagonal(self) -> Array:
         return diagonal(self.precision)
 
-    def half_log_ratio(self, other: Factor) -> Array:
-        if not isinstance(other, Dense):
-            return super().half_log_ratio(other)
-        # A scale that the two share cancels before any log is rounded. The roots keep the ratio in range.
-        return 2 * np.log(np.sqrt(wide(diagonal(self.tril))) / np.sqrt(wide(diagonal(other.tril)))).sum(-1)
+    @cached_property
+    def split_half_logdet(self) -> tuple[Array, Array]:
+        return split_sum_of_logs(wide(diagonal(self.tril)))
+
+    def half_trace(self, other: Factor) -> Array:
+        if other.noise is None or self.is_moderate:
+            return super().half_trace(other)
+        return self._half_distances(other.tril)  # our precision may be out of range
 
     def density(self, x: Array, loc: Array, half_logdet: Array, shift: float) -> Array:
         return triangular.log_density(self.device, self.tril, x, loc, half_logdet, shift)
 
-    def solve(self, x: Array, loc: Array) -> Array:
-        return triangular.solve(self.device, self.tril, x, loc)
+    def solve(self, x: Array, loc: Array) -> tuple[Array, ...]:
+        return (triangular.solve(self.device, self.tril, x, loc),)
 
     def colour(self, draws: Array, loc: Array) -> Array:
         return triangular.colour(self.device, self.tril, draws, loc)
@@ -101,23 +117,54 @@ class Dense(Factor):
     def logdet_gradient(self, name: str, g: Array) -> Array:
         if name == TRIL:
             return np.where(self.identity() == 1, g[..., None, None] / self.tril, 0)
-        return g[..., None, None] * (0.5 * self.precision if name == COVARIANCE else -0.5 * self.covariance)
+        half, matrices = (0.5, self.precision) if name == COVARIANCE else (-0.5, self.covariance)
+        return self.weighted(half * g[..., None, None], matrices)
 
     def pullback(self, points: Points, g: Array) -> Pullback:
         gaussians = common_shape(self.batch, points.loc.shape[:-1])
         chunk = points_per_chunk(self.device, self.d, math.prod(points.batch) // max(math.prod(gaussians), 1))
-        return _ByMoments(self, points, g, gaussians, chunk) if chunk else _ByPoints(self, points, g)
+        if chunk and not points.careful:  # whitening spreads NaN and overflow among the coordinates
+            return _ByMoments(self, points, g, gaussians, chunk)
+        return _ByPoints(self, points, g)
 
     def _summed(self, g: Array, matrices: Array) -> Array:
         """Over all that are paired with each of ours, without a matrix for each pair."""
         flat = matrices.reshape(*matrices.shape[:-2], self.d**2)
         return outer_sum(g[..., None], flat, self.batch).reshape(self.tril.shape)
 
+    def _summed_by_pair(self, g: Array, matrices: Array) -> Array:
+        return sum_to(self.weighted(g[..., None, None], matrices), self.tril.shape)
+
+    def _trace_gradient_by_pair(self, name: str, g: Array, other: Factor) -> Array:
+        """From a solve for each pair, which needs neither covariance nor its inverse to be in range."""
+        if name == PRECISION:
+            return self._summed_by_pair(0.5 * g, other.covariance)
+        points = self.columns_of(other.tril)
+        solved = from_columns(points.solved)
+        if name == COVARIANCE:
+            return mirrored(self._summed_by_pair(-0.5 * g, solved @ transposed(solved)))
+        whitened = from_columns(triangular.whiten(self.device, self.tril, points.x, points.loc))
+        return np.tril(self._summed_by_pair(-g, solved @ transposed(whitened)))
+
+    def _traced_gradient_by_pair(self, name: str, g: Array, other: Factor) -> Array:
+        if name == COVARIANCE:
+            return self._summed_by_pair(0.5 * g, other.precision)
+        solved = self._summed_by_pair(g, from_columns(other.columns_of(self.tril).solved))
+        return (
+            np.tril(solved) if name == TRIL else self.unwhitened(name, 0.5 * transposed(self.tril) @ solved)
+        )
+
     def trace_gradient(self, name: str, g: Array, other: Factor) -> Array:
-        whitened = self.inverse @ self._summed(g, other.covariance) @ transposed(self.inverse)
-        return self.unwhitened(name, -0.5 * symmetric(whitened))
+        if not (self.is_moderate and other.is_moderate):
+            return self._trace_gradient_by_pair(name, g, other)
+        covariance = self._summed(g, other.covariance)
+        if name == PRECISION:
+            return 0.5 * mirrored(covariance)
+        return self.unwhitened(name, -0.5 * symmetric(self.inverse @ covariance @ transposed(self.inverse)))
 
     def traced_gradient(self, name: str, g: Array, other: Factor) -> Array:
+        if not (self.is_moderate and other.is_moderate):
+            return self._traced_gradient_by_pair(name, g, other)
         precision = self._summed(g, other.precision)
         if name == TRIL:
             return np.tril(precision @ self.tril)
@@ -176,8 +223,6 @@ class _ByMoments(Pullback):
         return -sum_to(apply(transposed(self._factor.inverse), self._moments[0]), self._points.loc.shape)
 
     def by_parameter(self, name: str) -> Array:
-        if not all_finite(self._factor.device, self._moments[1]):  # whitening spreads NaN among coordinates
-            return _ByPoints(self._factor, self._points, self._g).by_parameter(name)
         return self._factor.unwhitened(
             name, -0.5 * mirrored(sum_to(self._moments[1], self._factor.tril.shape))
         )

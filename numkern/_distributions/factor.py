@@ -12,14 +12,16 @@ import numpy as np
 from .._dispatch.axes import common_shape
 from .._dispatch.devices import Device
 from .._dispatch.task import Shape
-from .batches import Array, columns, from_columns, row_sums, symmetric, weighted_sum, wide
+from .batches import Array, columns, diagonal, from_columns, row_sums, symmetric, weighted_sum, wide
 from .caching import cached_property
 
 HALF_LOG_TAU = 0.5 * math.log(2 * math.pi)
+_MOST_RESCALINGS = 4  # each by the root of the largest number; a solve is under the cube of that number
+_LEAST_EXACT_VARIANCE = 2.0**-960  # squares that underflow do not matter to a larger one
 
 
 def all_finite(device: Device, numbers: Array) -> bool:
-    """For numbers too small for their sum to overflow."""
+    """A quick test, which also fails if their sum overflows."""
     return math.isfinite(device.download(numbers.sum()))
 
 
@@ -30,22 +32,58 @@ def refuse_first(device: Device, name: str, bad: Array, fault: Callable[[Shape],
         raise ValueError(f"{name}{where} {fault(tuple(index))}")
 
 
+def half_gap(x: Array, loc: Array) -> Array:
+    """`(x - loc) / 2`. Neither it nor its distance overflows unless the density does."""
+    return 0.5 * x - 0.5 * loc
+
+
 def density_at(distance: Array, gap: Array, offset: Array) -> Array:
-    """`-offset - distance / 2`. A distance that is NaN though no coordinate is, is one that overflowed."""
+    """From `half_gap` and its distance. One that is NaN though no coordinate is, is one that overflowed."""
     overflowed = np.isnan(distance) & ~np.isnan(gap).any(-1)
-    return -offset - 0.5 * np.where(overflowed, np.inf, distance)
+    return -offset - 2 * np.where(overflowed, np.inf, distance)
 
 
 class Points:
-    """`x - loc` under a factor, and what its derivatives share."""
+    """`x - loc` under a factor, and what its derivatives share.
 
-    def __init__(self, factor: Factor, x: Array, loc: Array) -> None:
-        self.factor, self.x, self.loc = factor, x, loc
+    A `careful` solve is slower, but no entry that overflows spoils the others.
+    """
+
+    def __init__(self, factor: Factor, x: Array, loc: Array, careful: bool = False) -> None:
+        self.factor, self.x, self.loc, self.careful = factor, x, loc, careful
         self.batch = common_shape(factor.batch, x.shape[:-1], loc.shape[:-1])
 
+    def without(self, unused: Array) -> Points:
+        """Careful ones, with those that are `unused` moved to the mean. NaN stays where it is."""
+        moved = unused[..., None] & ~np.isnan(self.x - self.loc)
+        return Points(self.factor, np.where(moved, 0, self.x), np.where(moved, 0, self.loc), careful=True)
+
     @cached_property
+    def solution(self) -> tuple[Array, ...]:
+        parts = self.factor.solve(self.x, self.loc)
+        return (
+            self._rescaled(parts) if self.careful and not all_finite(self.factor.device, parts[0]) else parts
+        )
+
+    @property
     def solved(self) -> Array:
-        return self.factor.solve(self.x, self.loc)
+        return self.solution[0]
+
+    def _rescaled(self, parts: tuple[Array, ...]) -> tuple[Array, ...]:
+        """Find the entries that are not finite again, from ever smaller multiples of the points."""
+        x, loc, step = self.x, self.loc, 2.0 ** (np.finfo(self.x.dtype).maxexp // 2)
+        hopeless = ~(np.isfinite(x) & np.isfinite(loc)).all(-1)
+        found = [np.isfinite(part) for part in parts]
+        for steps in range(1, _MOST_RESCALINGS + 1):
+            if self.factor.device.download((found[0].all(-1) | hopeless).all()):
+                break
+            x, loc = x / step, loc / step
+            smaller = restored = self.factor.solve(x, loc)
+            for _ in range(steps):
+                restored = tuple(part * step for part in restored)
+            parts = tuple(map(np.where, found, parts, restored))
+            found = [known | np.isfinite(part) for known, part in zip(found, smaller, strict=True)]
+        return parts
 
 
 class Pullback(abc.ABC):
@@ -89,11 +127,25 @@ class Factor(abc.ABC):
     def identity(self) -> Array:
         return np.diag(self.origin + 1)
 
-    def points(self, x: Array, loc: Array) -> Points:
-        return Points(self, x, loc)
-
     def columns_of(self, matrices: Array) -> Points:
-        return self.points(columns(matrices, max(len(self.batch), matrices.ndim - 2)), self.origin)
+        return Points(
+            self, columns(matrices, max(len(self.batch), matrices.ndim - 2)), self.origin, careful=True
+        )
+
+    def weighted(self, g: Array, terms: Array) -> Array:
+        """`g * terms`, where a weight of 0 cancels a term that has overflowed."""
+        return g * terms if self.device.download((g != 0).all()) else np.where(g == 0, 0, g * terms)
+
+    @cached_property
+    def is_moderate(self) -> bool:
+        """Whether products of a few covariances and precisions of this size stay within the dtype's range."""
+        most = 2.0 ** (np.finfo(self.root.dtype).maxexp // 5)
+        pivots = diagonal(self.root) if self.noise is None else np.sqrt(self.noise)
+        return bool(
+            self.device.download(
+                (abs(self.root) < most).all() & ((pivots > 1 / most) & (pivots < most)).all()
+            )
+        )
 
     def log_density(self, x: Array, loc: Array) -> Array:
         return self.density(x, loc, self.half_logdet, self.d * HALF_LOG_TAU)
@@ -102,10 +154,13 @@ class Factor(abc.ABC):
         """`(x - loc) @ P @ (x - loc) / 2`."""
         return -self.density(x, loc, np.zeros_like(self.half_logdet, shape=()), 0.0)
 
+    def _half_distances(self, matrices: Array) -> Array:
+        """Of their columns from the origin, added up in float64."""
+        return self.half_distance(self.columns_of(matrices).x, self.origin).sum(0, dtype=np.float64)
+
     def half_trace(self, other: Factor) -> Array:
-        """`trace(P @ other.S) / 2`, in float64."""
-        points = self.columns_of(other.root)
-        total = self.half_distance(points.x, points.loc).sum(0, dtype=np.float64)
+        """`trace(P @ other.S) / 2`."""
+        total = self._half_distances(other.root)
         return total if other.noise is None else total + 0.5 * row_sums(other.noise, self.precision_diagonal)
 
     @cached_property
@@ -120,23 +175,34 @@ class Factor(abc.ABC):
 
     @property
     def stddev(self) -> Array:
-        return np.sqrt(self.variance)
+        variance = self.variance
+        exact = (variance > _LEAST_EXACT_VARIANCE) & (variance < np.inf)
+        if self.device.download(exact.all()):
+            return np.sqrt(variance)
+        scale = np.where(exact, 1.0, np.where(variance > 1, 2.0**-600, 2.0**600))
+        root = self.root * scale[..., None]
+        return (
+            np.sqrt(row_sums(root, root) + (0 if self.noise is None else self.noise * scale * scale)) / scale
+        )
 
     def half_log_ratio(self, other: Factor) -> Array:
-        return self.half_logdet - other.half_logdet
+        """`half_logdet - other.half_logdet`. A scale that the two share cancels before any rounding."""
+        (logs, power), (other_logs, other_power) = self.split_half_logdet, other.split_half_logdet
+        return (logs - other_logs) + (power - other_power) * math.log(2)
 
     # Each kind has these too, as cached properties.
     covariance: Any
     tril: Any
     precision_diagonal: Any
+    split_half_logdet: Any  # a small number, and an exact multiple of `log(2)` to add to it
 
     @abc.abstractmethod
     def density(self, x: Array, loc: Array, half_logdet: Array, shift: float) -> Array:
         """`-half_distance - half_logdet - shift`."""
 
     @abc.abstractmethod
-    def solve(self, x: Array, loc: Array) -> Array:
-        """`P @ (x - loc)`."""
+    def solve(self, x: Array, loc: Array) -> tuple[Array, ...]:
+        """`P @ (x - loc)`, and then whatever else of the solve this kind's gradients use."""
 
     @abc.abstractmethod
     def colour(self, draws: Array, loc: Array) -> Array:
@@ -147,8 +213,8 @@ class Factor(abc.ABC):
         """Of `half_logdet`. `g` has the shape `batch`."""
 
     @abc.abstractmethod
-    def pullback(self, points: Any, g: Array) -> Pullback:
-        """For what this factor's `points` gave."""
+    def pullback(self, points: Points, g: Array) -> Pullback:
+        """For points under this factor. `g` broadcasts to their batch."""
 
     @abc.abstractmethod
     def trace_gradient(self, name: str, g: Array, other: Factor) -> Array:

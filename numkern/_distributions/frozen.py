@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import abc
-from typing import Any, NoReturn, TypeVar
+from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
 from .._dispatch.task import Shape
 
@@ -82,11 +82,21 @@ class Frozen(abc.ABC):
 
     __delattr__ = __setattr__
 
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any:
+            """A refusal that had to wait (see `stored.py`) is raised at the first use of a field."""
+            if "_refusal" in vars(self) and not name.startswith("__"):
+                raise ValueError(self._refusal.message)
+            return object.__getattribute__(self, name)
+
     def __reduce__(self) -> tuple[Any, ...]:
         """A stored format, which every later release must open."""
         return type(self), self._arguments(), {"batch_shape": self.batch_shape}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
+        if refusal := vars(self).pop("_refusal", None):
+            vars(self).update(refusal.fields)
         vars(self).update(vars(self.expand(state["batch_shape"])))
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any, NoReturn
 
 import numpy as np
@@ -16,7 +15,7 @@ from .factor import Points
 from .frozen import Frozen
 from .normal import Gaussian
 from .parameters import common_batch, common_dtype
-from .rules import GaussianRule
+from .rules import GaussianRule, Gradients
 from .values import Call
 
 
@@ -81,11 +80,12 @@ class Divergence(GaussianRule):
 
     @cached_property
     def _means(self) -> Points:
-        return self._q.factor.points(self._p.loc, self._q.loc)
+        return Points(self._q.factor, self._p.loc, self._q.loc)
 
-    def _gradients(self, g: Array) -> Callable[[str], Array]:
+    def _gradients(self, g: Array, careful: bool) -> Gradients:
         p, q = self._p.factor, self._q.factor
-        distance = q.pullback(self._means, sum_to(g, self._means.batch))
+        by_means = sum_to(g, self._means.batch)
+        distance = q.pullback(self._means.without(by_means == 0) if careful else self._means, by_means)
         by_pair = sum_to(g, common_shape(p.batch, q.batch))
 
         def gradient(full_name: str) -> Array:

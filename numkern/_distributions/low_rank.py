@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 
 from .._dispatch.axes import common_shape
@@ -65,11 +63,14 @@ class LowRank(Factor):
     def density(self, x: Array, loc: Array, half_logdet: Array, shift: float) -> Array:
         return self._for_densities.density(x, loc, half_logdet, shift)
 
-    def solve(self, x: Array, loc: Array) -> Array:
-        return self.solver.solve(x, loc)[0]
+    @cached_property
+    def split_half_logdet(self) -> tuple[Array, Array]:
+        if self.device.download((abs(self.half_logdet) <= 2 * self.d).all()):  # the trace is rounded as much
+            return self.half_logdet, 0
+        return self._for_densities.split_half_logdet()
 
-    def points(self, x: Array, loc: Array) -> Points:
-        return _Points(self, x, loc)
+    def solve(self, x: Array, loc: Array) -> tuple[Array, ...]:
+        return self.solver.solve(x, loc)
 
     def colour(self, draws: Array, loc: Array) -> Array:
         rank = self.root.shape[-1]
@@ -80,15 +81,17 @@ class LowRank(Factor):
 
     def logdet_gradient(self, name: str, g: Array) -> Array:
         if name == FACTOR:
-            return g[..., None, None] * self.solver.solved_factor()
-        return 0.5 * g[..., None] * self.precision_diagonal
+            return self.weighted(g[..., None, None], self.solver.solved_factor())
+        return self.weighted(0.5 * g[..., None], self.precision_diagonal)
 
-    def pullback(self, points: Any, g: Array) -> Pullback:
+    def pullback(self, points: Points, g: Array) -> Pullback:
         return _Pullback(points, g)
 
     def trace_gradient(self, name: str, g: Array, other: Factor) -> Array:
-        points = self.points(columns(other.root, g.ndim), self.origin)
-        gradient = self.pullback(points, sum_to(g, points.batch[1:])).by_parameter(name)
+        points = Points(self, columns(other.root, g.ndim), self.origin)
+        if not self.device.download((g != 0).all()):
+            points = points.without(g == 0)
+        gradient = self.pullback(points, g).by_parameter(name)
         if other.noise is None:
             return gradient
         weights = self._diagonal_sum(g[..., None] * wide(other.noise))
@@ -97,13 +100,13 @@ class LowRank(Factor):
                 self.columns_of(weights[..., None] * self.solver.solved_factor()).solved
             )
         solver = self._capacitance if self._capacitance.squares_accurately() else self._triangle
-        return gradient - 0.5 * solver.sandwich(weights)
+        return gradient - 0.5 * np.where((weights == 0).all(-1, keepdims=True), 0, solver.sandwich(weights))
 
     def traced_gradient(self, name: str, g: Array, other: Factor) -> Array:
         if name == FACTOR:
             solved = from_columns(other.columns_of(self.root).solved)
-            return sum_to(g[..., None, None] * solved, self.batch + self.root.shape[-2:])
-        return 0.5 * self._diagonal_sum(g[..., None] * other.precision_diagonal)
+            return sum_to(self.weighted(g[..., None, None], solved), self.batch + self.root.shape[-2:])
+        return 0.5 * self._diagonal_sum(self.weighted(g[..., None], other.precision_diagonal))
 
     def colour_gradient(self, name: str, g: Array, draws: Array) -> Array:
         rank = self.root.shape[-1]
@@ -112,21 +115,7 @@ class LowRank(Factor):
         return 0.5 * self._diagonal_sum(g * draws[..., rank:]) / np.sqrt(self.noise)
 
 
-class _Points(Points):
-    factor: LowRank
-
-    @cached_property
-    def solution(self) -> tuple[Array, Array]:
-        return self.factor.solver.solve(self.x, self.loc)
-
-    @property
-    def solved(self) -> Array:
-        return self.solution[0]
-
-
 class _Pullback(Pullback):
-    _points: _Points
-
     def by_parameter(self, name: str) -> Array:
         (solved, latent), factor = self._points.solution, self._points.factor
         if name == FACTOR:

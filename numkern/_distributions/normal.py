@@ -10,6 +10,7 @@ from .dense import COVARIANCE, PRECISION, TRIL
 from .frozen import Frozen, LowRankProperties
 from .low_rank import DIAGONAL, FACTOR
 from .parameters import CORES, Parameters, one_matrix
+from .stored import opens_old_pickles
 
 G = TypeVar("G", bound="Gaussian")
 
@@ -93,7 +94,8 @@ class MultivariateNormal(Gaussian):
     loc
         The means, of shape ``(..., d)``.
     covariance_matrix, precision_matrix
-        Symmetric and positive definite, of shape ``(..., d, d)``. The lower triangle is used.
+        Symmetric and positive definite, of shape ``(..., d, d)``. The two triangles are averaged. One that
+        is singular to within rounding is refused. A 0-d matrix, like a 0-d `loc`, stands for ``d = 1``.
     scale_tril
         The covariance's Cholesky factor: lower triangular, with a positive diagonal.
 
@@ -111,6 +113,7 @@ class MultivariateNormal(Gaussian):
     __module__ = "numkern"
     _PARAMETERS = "loc", COVARIANCE, PRECISION, TRIL
 
+    @opens_old_pickles
     def __init__(
         self, loc: Any, covariance_matrix: Any = None, precision_matrix: Any = None, scale_tril: Any = None
     ) -> None:

@@ -13,15 +13,22 @@ from .._dispatch.cuda import converted
 from .._dispatch.devices import Device, copy_by_kernel
 from .._dispatch.dtypes import check_real, epsilon, floating, precision_for, promote
 from .._dispatch.task import Shape
-from . import crossovers
-from .batches import Array
+from . import crossovers, singular, triangular
+from .batches import Array, mirrored
 from .dense import COVARIANCE, PRECISION, TRIL, Dense
 from .factor import Factor
 from .low_rank import DIAGONAL, FACTOR, LowRank
+from .stored import AS_STORED
 
 # The last axes of each parameter and property.
 CORES = {"loc": "d", COVARIANCE: "dd", PRECISION: "dd", TRIL: "dd", FACTOR: "dr", DIAGONAL: "d"}
 CORES |= {"variance": "d", "stddev": "d"}
+_LEAST_TOLERANCE = 1e-5  # for asymmetry. An inverse, or a matrix that was once float32, has about this much.
+
+
+def with_core(name: str, shape: Shape) -> Shape:
+    """A 0-d mean or matrix stands for `d = 1`."""
+    return shape if shape or name == DIAGONAL else (1,) * len(CORES[name])
 
 
 def one_matrix(*matrices: Any) -> dict[str, Any]:
@@ -48,16 +55,16 @@ def common_dtype(layouts: Layouts) -> np.dtype:
 
 
 def examine_parameters(layouts: Layouts) -> tuple[np.dtype, Shape]:
-    dtype, batches, loc_shape = common_dtype(layouts), {}, layouts["loc"].shape
-    for name, (shape, *_) in layouts.items():
-        core = CORES[name]
+    dtype, batches, loc_shape = common_dtype(layouts), {}, with_core("loc", layouts["loc"].shape)
+    for name, layout in layouts.items():
+        core, shape = CORES[name], with_core(name, layout.shape)
         if len(shape) < len(core) or any(
             axis == "d" and extent != loc_shape[-1]
             for axis, extent in zip(core, shape[-len(core) :], strict=True)
         ):
             wanted = ", ".join("rank" if axis == "r" else axis for axis in core)
             known = "" if name == "loc" else f" with d = {loc_shape[-1]} as in loc"
-            raise ValueError(f"{name} must have shape (..., {wanted}){known}, not {shape}")
+            raise ValueError(f"{name} must have shape (..., {wanted}){known}, not {layout.shape}")
         batches[name] = shape[: -len(core)]
     return dtype, common_batch(batches)
 
@@ -88,8 +95,11 @@ class Parameters:
         self.dtype, self.batch = arguments.examine(examine_parameters)
         with arguments.device.computing():
             copies = {name: _copy(arguments.device, array) for name, array in arguments.arrays.items()}
+            # A Python number takes the others' dtype for good, as it must in a pickle.
+            copies |= {name: copies[name].astype(self.dtype) for name in arguments.weak}
         self.arguments = arguments.replaced(copies)
-        self.d: int = arguments.arrays["loc"].shape[-1]
+        self.arguments.weak = ()
+        self.d: int = with_core("loc", copies["loc"].shape)[-1]
         self._factored: dict[tuple[Device, np.dtype], Factored] = {}
         self.own = self.factored(arguments.device, self.dtype)
 
@@ -106,19 +116,27 @@ class Parameters:
         if device != self.arguments.device:
             given = {name: device.upload(array) for name, array in given.items()}
         arrays = {name: converted(array, precision) for name, array in given.items()}
+        arrays |= {name: x.reshape(with_core(name, ())) for name, x in arrays.items() if not x.shape}
         loc = arrays.pop("loc")
         if FACTOR in arrays:
             return Factored(loc, LowRank(device, arrays[FACTOR], arrays[DIAGONAL]))
         ((name, matrices),) = arrays.items()
+        return Factored(loc, self._dense(device, name, matrices, floating(given[name].dtype)))
+
+    def _dense(self, device: Device, name: str, matrices: Array, stored: np.dtype) -> Dense:
+        tolerance, passed = max(math.sqrt(epsilon(stored)), _LEAST_TOLERANCE), bool(self._factored)
+        least = 0.0 if passed else singular.least_eigenvalue(stored, matrices.dtype)
         try:
-            return Factored(
-                loc, Dense(device, name, matrices, math.sqrt(epsilon(floating(given[name].dtype))))
-            )
+            return Dense(device, name, matrices, tolerance, least)
         except ValueError:
-            if not self._factored:
-                raise
-        # It passed in its own precision, so it is singular only to within that one's rounding.
-        tril = (
-            device.upload(self.own.factor.tril) if device != self.arguments.device else self.own.factor.tril
-        )
-        return Factored(loc, Dense(device, TRIL, converted(tril, precision), 0.0))
+            if passed:  # in its own precision, so it is singular only to within that one's rounding
+                tril = self.own.factor.tril
+                tril = tril if device == self.arguments.device else device.upload(tril)
+                return Dense(device, TRIL, converted(tril, matrices.dtype))
+            if (
+                AS_STORED.get()
+                and name != TRIL
+                and device.download(triangular.is_symmetric(matrices, tolerance).all())
+            ):
+                return Dense(device, name, mirrored(matrices))
+            raise

@@ -11,10 +11,20 @@ import numpy as np
 from .._dispatch.devices import Device
 from .._dispatch.matrices import run
 from .._formulas.matrices import low_rank as kernels
-from .batches import Array, apply, columns, from_columns, row_sums, sum_of_logs, transposed, wide
+from .batches import (
+    Array,
+    apply,
+    columns,
+    from_columns,
+    row_sums,
+    split_sum_of_logs,
+    sum_of_logs,
+    transposed,
+    wide,
+)
 from .caching import cached_property
 from .capacitance import sandwich_diagonal
-from .factor import density_at
+from .factor import density_at, half_gap
 
 
 class Triangle:
@@ -24,6 +34,9 @@ class Triangle:
         self._device, self._factor, self._noise = device, wide(factor), wide(noise)
         self._gains, self._pivots, self._root = run(device, kernels.triangularise, self._factor, self._noise)
         self.half_logdet = sum_of_logs(self._pivots)
+
+    def split_half_logdet(self) -> tuple[Array, Array]:
+        return split_sum_of_logs(self._pivots)
 
     def tril(self, identity: Array) -> Array:
         return np.tril(self._factor @ transposed(self._gains), -1) + identity * self._pivots[..., None]
@@ -38,7 +51,7 @@ class Triangle:
         return run(self._device, kernels.sweep, gains, factor, *backward)[..., ::-1]
 
     def density(self, x: Array, loc: Array, half_logdet: Array, shift: float) -> Array:
-        gap = wide(x) - loc
+        gap = half_gap(wide(x), loc)
         z = self._whiten(gap)
         return density_at(row_sums(z, z), gap, half_logdet + shift)
 

@@ -22,7 +22,7 @@ from .batches import (
     sum_of_logs,
     transposed,
 )
-from .factor import density_at
+from .factor import all_finite, density_at, half_gap
 
 
 def _is_small(device: Device, matrices: Array) -> bool:
@@ -30,7 +30,8 @@ def _is_small(device: Device, matrices: Array) -> bool:
 
 
 def _log_diagonal(tril: Array, valid: Array) -> Array:
-    return np.where(valid, sum_of_logs(diagonal(tril)), np.nan)
+    total = sum_of_logs(diagonal(tril))
+    return np.where(valid & np.isfinite(total), total, np.nan)
 
 
 def is_symmetric(matrices: Array, tolerance: float) -> Array:
@@ -39,20 +40,40 @@ def is_symmetric(matrices: Array, tolerance: float) -> Array:
     return (abs(matrices - transposed(matrices)) <= allowed).all((-2, -1))
 
 
-def cholesky(device: Device, matrices: Array, tolerance: float) -> tuple[Array, Array]:
-    """The factors and half the log-determinants. The latter is not finite where a matrix is not valid."""
+def _are_doubtful(device: Device, matrices: Array, tril: Array, half_logdet: Array, least: float) -> Array:
+    """The `cholesky` kernel's test, by the device's library."""
+    scales = np.sqrt(diagonal(matrices))
+    doubtful = half_logdet - np.log(scales).sum(-1) <= 0.5 * math.log(3 * least)
+    if not device.download(doubtful.any()):
+        return doubtful
+    scales = scales[..., None, :]
+    first = scales * device.solve_triangular(tril, np.ones_like(scales), transposed=True)
+    second = device.solve_triangular(tril, scales * first)
+    return doubtful & ~(least * row_sums(second, second) < row_sums(first, first))[..., 0]
+
+
+def cholesky(device: Device, matrices: Array, tolerance: float, least: float = 0.0) -> tuple[Array, Array]:
+    """The factors and half the log-determinants, from the mean of each matrix's two triangles.
+
+    The latter is NaN where a matrix is not valid, and infinite where its correlation matrix seems to have an
+    eigenvalue under `least`. `tolerance` is for its asymmetry, relative to its diagonal.
+    """
     if _is_small(device, matrices):
-        tril, half_logdet = run(device, kernels.cholesky, matrices, constants=(tolerance,))
+        tril, half_logdet = run(device, kernels.cholesky, matrices, constants=(tolerance, least))
         return tril, half_logdet
     valid = (matrices == transposed(matrices)).all((-2, -1))  # the usual case, and far quicker to tell
     if not device.download(valid.all()):
         valid = is_symmetric(matrices, tolerance)
+        matrices = matrices + 0.5 * (transposed(matrices) - matrices)
     tril = device.cholesky(matrices)
-    return tril, _log_diagonal(tril, valid)
+    half_logdet = _log_diagonal(tril, valid)
+    if least:
+        half_logdet = np.where(_are_doubtful(device, matrices, tril, half_logdet, least), np.inf, half_logdet)
+    return tril, half_logdet
 
 
 def half_logdet_of(device: Device, tril: Array) -> Array:
-    """Of `tril @ tril.T`. It is not finite where `tril` is no Cholesky factor."""
+    """Of `tril @ tril.T`. It is NaN where `tril` is no Cholesky factor."""
     if _is_small(device, tril):
         return run(device, kernels.half_logdet, tril)
     return _log_diagonal(tril, np.isfinite(tril).all((-2, -1)) & ~np.triu(tril, 1).any((-2, -1)))
@@ -81,8 +102,9 @@ def inverse(device: Device, tril: Array) -> Array:
 def log_density(device: Device, tril: Array, x: Array, loc: Array, half_logdet: Array, shift: float) -> Array:
     if crossovers.kernel_solves(device, tril.shape[-1]):
         return run(device, kernels.log_density, tril, x, loc, half_logdet, constants=(shift,))
-    z = whiten(device, tril, x, loc)
-    return density_at(row_sums(z, z), x - loc, half_logdet + shift)
+    gap = half_gap(x, loc)
+    z = per_matrix(device.solve_triangular, tril, gap)
+    return density_at(row_sums(z, z), gap, half_logdet + shift)
 
 
 def moments(device: Device, tril: Array, x: Array, loc: Array, g: Array, chunk: int) -> tuple[Array, Array]:
@@ -103,6 +125,7 @@ def moments(device: Device, tril: Array, x: Array, loc: Array, g: Array, chunk: 
 
 
 def colour(device: Device, tril: Array, draws: Array, loc: Array) -> Array:
-    if crossovers.kernel_solves(device, tril.shape[-1]):
+    # A library multiplies by the zeros above the diagonal too, which would spread NaN to every coordinate.
+    if crossovers.kernel_solves(device, tril.shape[-1]) or not all_finite(device, draws):
         return run(device, kernels.colour, tril, draws, loc)
     return loc + apply(tril, draws)

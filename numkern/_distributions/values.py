@@ -15,7 +15,7 @@ from .._dispatch.task import Shape
 from .batches import Array
 from .factor import HALF_LOG_TAU
 from .low_rank import FACTOR
-from .parameters import Parameters, common_batch, common_dtype
+from .parameters import Parameters, common_batch, common_dtype, with_core
 
 
 def as_shape(name: str, shape: Any) -> Shape:
@@ -56,7 +56,11 @@ class Call:
 
 
 def examine_points(layouts: Layouts, batch: Shape) -> tuple[np.dtype, Shape]:
-    dtype, shape, d = common_dtype(layouts), layouts["value"].shape, layouts["loc"].shape[-1]
+    dtype, shape, d = (
+        common_dtype(layouts),
+        layouts["value"].shape,
+        with_core("loc", layouts["loc"].shape)[-1],
+    )
     if shape[-1:] != (d,):
         raise ValueError(f"value must have shape (..., {d}), not {shape}")
     return dtype, common_batch({"value": shape[:-1], "the distribution": batch})

@@ -12,6 +12,7 @@ import numpy as np
 import numkern as nk
 
 from .._distributions.frozen import Frozen, LowRankProperties
+from .._distributions.stored import opens_old_pickles
 from ._tracing import call, traced_among, untraced
 
 G = TypeVar("G", bound="_Gaussian")
@@ -60,6 +61,11 @@ class _Gaussian(Frozen):
         plain = getattr(self._plain, name)
         return self._traced[name] + np.zeros_like(plain) if name in self._traced else plain
 
+    def _stddev(self, root: Any, noise: Any = 0) -> Any:
+        """For `root @ root.T + diag(noise)`, in units of the answer so that no square leaves the range."""
+        unit = self._plain.stddev
+        return unit * anp.sqrt(anp.sum((root / unit[..., None]) ** 2, axis=-1) + noise / unit / unit)
+
     @abc.abstractmethod
     def _traced_spread(self, name: str) -> Any:
         """The property `name` in autograd's ops, or None if that would take a factorisation."""
@@ -69,11 +75,11 @@ class _Gaussian(Frozen):
             return self._parameter(name)
         if not (traced := [each for each in self._traced if each != "loc"]):
             return getattr(self._plain, name)
-        if (result := self._traced_spread("variance" if name == "stddev" else name)) is None:
+        if (result := self._traced_spread(name)) is None:
             raise NotImplementedError(
                 f"{name} has no derivative for {', '.join(traced)}, which autograd is tracing"
             )
-        return anp.sqrt(result) if name == "stddev" else result
+        return result
 
 
 class MultivariateNormal(_Gaussian):
@@ -81,6 +87,7 @@ class MultivariateNormal(_Gaussian):
 
     __module__ = "numkern.autograd"
 
+    @opens_old_pickles
     def __init__(
         self, loc: Any, covariance_matrix: Any = None, precision_matrix: Any = None, scale_tril: Any = None
     ) -> None:
@@ -96,9 +103,13 @@ class MultivariateNormal(_Gaussian):
         (d,) = self.event_shape
         if name in self._traced:  # written so that its gradient is triangular or symmetric, like the methods'
             matrix = self._parameter(name)
-            return matrix * np.tri(d, dtype=bool) if name == "scale_tril" else (matrix + _turned(matrix)) / 2
+            return (
+                matrix * np.tri(d, dtype=bool) if name == "scale_tril" else matrix / 2 + _turned(matrix) / 2
+            )
         if name == "covariance_matrix" and "scale_tril" in self._traced:
             return self.scale_tril @ _turned(self.scale_tril)
+        if name == "stddev" and "precision_matrix" not in self._traced:
+            return self._stddev(self.scale_tril) if "scale_tril" in self._traced else anp.sqrt(self.variance)
         if name == "variance" and "precision_matrix" not in self._traced:
             return self.covariance_matrix[..., np.arange(d), np.arange(d)]
         return None
@@ -116,6 +127,8 @@ class LowRankMultivariateNormal(_Gaussian, LowRankProperties):
         factor, diagonal, (d,) = self.cov_factor, self.cov_diag, self.event_shape
         if name == "covariance_matrix":
             return anp.matmul(factor, _turned(factor)) + diagonal[..., None] * np.eye(d, dtype=bool)
+        if name == "stddev":
+            return self._stddev(factor, diagonal)
         return anp.sum(factor**2, axis=-1) + diagonal if name == "variance" else None
 
 

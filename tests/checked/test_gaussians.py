@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 import numkern as nk
 
 from ..kit import gaussians as reference
-from ..kit.gaussians import FORMS, build, pair, random_parameters
+from ..kit.gaussians import FORMS, build, pair, random_parameters, rescaled
 from .drawing import Drawer, Values, assert_agrees, examples, floating
 
 STEP = 1e-5
@@ -74,3 +74,39 @@ def test_any_use(form, data):
     name, last = list(p.items())[-1]
     if last.size:
         draw.assert_refused(ValueError, build, **p | {name: -last})
+
+
+@examples
+@given(data=st.data())
+def test_any_scale_with_masked_members(data):
+    """A change of units by a power of two is exact. So is a member that is far away and has a weight of 0."""
+    draw = Drawer(data)
+    dtype, d = np.dtype(draw.choice(["f8", "f4"])), draw.choice([3, 1, 7, 70])
+    forms, limits = (draw.choice(FORMS), draw.choice(FORMS)), np.finfo(dtype)
+    reach = 0.8 if set(forms) == {"scale_tril"} else 0.4  # every exact result stays finite
+    power = int(limits.maxexp * reach * draw.choice([1, -1, 0.5, -0.5]))
+    both = pair(*(random_parameters(draw.rng, form, d, (), (4,), dtype) for form in forms))
+    both["value"], g = (
+        draw.rng.standard_normal((4, d)).astype(dtype),
+        np.array([0, *draw.rng.uniform(-1, 1, 3)]),
+    )
+    masked = rescaled(both, power)
+    masked["value"][0] = masked["q.loc"][0] = draw.choice([limits.min, limits.max, -1e9, np.inf])
+    note(f"{forms=} {power=} {masked=}")
+
+    def results(at):
+        p, q = build("p.", **at), build("q.", **at)
+        names = [name for name in at if name != "value"]
+        own = ["value", *(name[2:] for name in names if name.startswith("p."))]
+        density = nk.linearize(p.log_prob, at["value"], wrt=tuple(own))
+        divergence = nk.linearize(nk.kl_divergence, p, q, wrt=tuple(names))
+        gradients = dict(zip(own + names, density.vjp(g) + divergence.vjp(g), strict=True))
+        return density.value[1:], divergence.value[1:], p.stddev, gradients
+
+    (density, divergence, stddev, gradients), wanted = results(masked), results(both)
+    assert_agrees(density, wanted[0].astype(float) - d * power * np.log(2), 1 + d)
+    assert_agrees(divergence, wanted[1], 1 + d)
+    assert_agrees(np.ldexp(stddev, -power), wanted[2])
+    for name, gradient in rescaled(gradients, power).items():
+        assert np.isfinite(gradient).all(), name
+        assert_agrees(gradient, wanted[3][name], d * (1 + np.abs(wanted[3][name]).max()))

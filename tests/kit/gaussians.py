@@ -24,6 +24,12 @@ def random_parameters(rng, form, d, batch=(), loc_batch=None, dtype=float, rank=
     return {name: array.astype(dtype) for name, array in given.items()}
 
 
+def rescaled(given, power):
+    """The same arguments, exactly, with every length multiplied by `2**power`."""
+    degrees = {"covariance_matrix": 2, "cov_diag": 2, "precision_matrix": -2}
+    return {name: np.ldexp(x, power * degrees.get(name.split(".")[-1], 1)) for name, x in given.items()}
+
+
 def build(prefix="", **given):
     own = {name.removeprefix(prefix): array for name, array in given.items() if name.startswith(prefix)}
     return (nk.LowRankMultivariateNormal if "cov_diag" in own else nk.MultivariateNormal)(**own)

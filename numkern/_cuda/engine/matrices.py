@@ -22,6 +22,7 @@ from ..runtime.toolkit import cuda, intrinsic, types
 _THREADS = 128
 _MOST_BLOCKS = 1024  # they fill any GPU, and bound the scratch memory
 _LEAST_RANK = 3  # batches are padded to this many axes, so that nearly all share their code
+_SHORT_LOOP = 20  # instructions, as in a dot product. Such a loop is unrolled once, and others not at all.
 _GLOBAL_MEMORY = 1  # its address space in NVVM
 
 _loaded: dict[tuple[Any, ...], Any] = {}
@@ -78,8 +79,8 @@ def _limit_unrolling(function: ir.Function) -> None:
         if isinstance(block.terminator, ir.Branch) and order[block.terminator.operands[0]] < k
     ]
     for first, last, jump_back in loops:
-        innermost = not any(first < other < last for other, _, _ in loops)
-        hint = ["llvm.loop.unroll.count", INT32(2)] if innermost else ["llvm.loop.unroll.disable"]
+        short = sum(len(block.instructions) for block in function.blocks[first : last + 1]) <= _SHORT_LOOP
+        hint = ["llvm.loop.unroll.count", INT32(2)] if short else ["llvm.loop.unroll.disable"]
         loop = ir.MDValue(module, [], name=str(len(module.metadata)))
         loop.operands = loop, module.add_metadata(hint)  # LLVM tells a loop by a node that holds itself
         jump_back.set_metadata("llvm.loop", loop)

@@ -1,4 +1,4 @@
-"""Gaussians whose covariance is `tril @ tril.T`. An invalid matrix has no finite `half_logdet`."""
+"""Gaussians whose covariance is `tril @ tril.T`. An invalid matrix has a `half_logdet` of NaN."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from math import inf, nan
 
-from numkern._lanes import Vector, any_lane, fma, select, sqrt
+from numkern._lanes import Mask, Vector, any_lane, fma, select, sqrt
 
 from . import (
     Local,
@@ -73,27 +73,53 @@ def density_at(half_gap_distance: Vector, x: View, loc: View, offset: Vector) ->
     return fma(distance.value, -2, -offset)
 
 
-@matrix_kernel("(d,d)->(d,d),()", scratch="(d)")
-def cholesky(matrix: View, tril: View, scales: View, tolerance: Vector) -> Vector:
-    verdict = Local(tril.zero)
+def _is_doubtful(tril: View, scales: View, probe: View, least: Vector) -> Mask:
+    """Whether the correlation matrix seems to have an eigenvalue under `least`.
+
+    Its determinant is less than 3 times any eigenvalue, which clears most small matrices. The others get a
+    step of inverse iteration, begun halfway so that it cannot miss the direction of a small pivot.
+    """
+    pivots, deviations = Local(least.like(1)), Local(least.like(1))
+    for j in each(tril.length):
+        pivots.value *= tril[j, j]
+        deviations.value *= scales[j]
+    doubtful = Local(~(pivots.value > sqrt(3 * least) * deviations.value) & (least > 0))
+    with when(any_lane(doubtful.value)):
+        probe.fill(1)
+        substitute_backward(tril, probe)
+        squares = Local(probe.zero)
+        for j in each(tril.length):
+            probe[j] = entry = probe[j] * scales[j]
+            squares.value = fma(entry, entry, squares.value)
+        doubtful.value &= ~(least * substitute(tril, lambda i: probe[i] * scales[i], probe) < squares.value)
+    return doubtful.value
+
+
+@matrix_kernel("(d,d)->(d,d),()", scratch="(d),(d)")
+def cholesky(matrix: View, tril: View, scales: View, probe: View, tolerance: Vector, least: Vector) -> Vector:
+    """Of the mean of the two triangles. Gives `half_logdet`, or infinity for a doubtful matrix."""
+    symmetric = Local(tril.zero == 0)
     for i in each(matrix.length):
-        scales[i] = sqrt(matrix[i, i])
+        tril[i, i] = variance = matrix[i, i]
+        scales[i] = sqrt(variance)
         allowed = tolerance * scales[i]
         for j in each(i):
-            verdict.value = select(
-                abs(matrix[i, j] - matrix[j, i]) <= allowed * scales[j], verdict.value, nan
-            )
-    factorise(matrix, tril)
-    return verdict.value + sum_of_logs(tril.diagonal())
+            gap = matrix[j, i] - matrix[i, j]
+            tril[i, j] = fma(gap, 0.5, matrix[i, j])
+            symmetric.value &= abs(gap) <= allowed * scales[j]
+    factorise(tril, tril)
+    doubtful = _is_doubtful(tril, scales, probe, least)
+    half_logdet = select(symmetric.value, sum_of_logs(tril.diagonal()), nan)
+    return select(doubtful, half_logdet + inf, half_logdet)
 
 
 @matrix_kernel("(d,d)->()")
 def half_logdet(tril: View) -> Vector:
-    verdict = Local(tril.zero)
+    valid = Local(tril.zero == 0)
     for i in each(tril.length):
         for j in each(i):
-            verdict.value = select((abs(tril[i, j]) < inf) & (tril[j, i] == 0), verdict.value, nan)
-    return verdict.value + sum_of_logs(tril.diagonal())
+            valid.value &= (abs(tril[i, j]) < inf) & (tril[j, i] == 0)
+    return select(valid.value, sum_of_logs(tril.diagonal()), nan)
 
 
 @matrix_kernel("(d,d),(d),(d),()->()", scratch="(d)")
