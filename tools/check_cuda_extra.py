@@ -28,7 +28,7 @@ ADAPTER = "numkern._cuda.runtime.adapter"
 
 def cpu_calls_leave_the_adapter_alone() -> None:
     importlib.import_module("cupy")
-    assert nk.softmax(memoryview(np.zeros(2))).tolist() == [0.5, 0.5]
+    assert nk.softmax(np.zeros(2).data).tolist() == [0.5, 0.5]
     assert ADAPTER not in sys.modules
 
 

@@ -20,7 +20,7 @@ from .places import CPU, Place, optional_module, survey
 # On a GPU these reach a thread, a warp, a block and several blocks for each slice, and a strided axis.
 COMPARED = (((70, 12), 1), ((9, 300), 1), ((3, 2000), 1), ((1, 41_001), 1), ((90, 40), 0))
 TIMED_BYTES_ON_CPU, TIMED_BYTES_ON_GPU = 2**26, 2**28  # well past the caches
-DTYPES = np.dtype(np.float32), np.dtype(np.float64)
+DTYPES: tuple[np.dtype, ...] = np.dtype(np.float32), np.dtype(np.float64)
 TOLERANCE = 100  # in eps of the largest result: this looks for faults, and the test suite for the last bits
 
 
