@@ -44,18 +44,19 @@ class Gather(OverEntries):
     factors: Numbers | None = None
     out: Rows
 
+    def _fill(self, entry: Word, row: Word | None) -> None:
+        coming = self.ids.integer(_coming(entry, self.n.items))
+        for column in self.thread.columns():
+            self.table.prefetch(coming, column)
+            x = self.thread.zero if row is None else self.table.load(row, column)
+            if row is not None and self.factors:
+                x *= self.factors.number(entry)
+            self.out.store(entry, column, x)
+
     def run(self) -> None:
         for entry in self.thread.items():
-            row, coming = self.ids.integer(entry), self.ids.integer(_coming(entry, self.n.items))
-            self.report(self.outside(row))
-            for column in self.thread.columns():
-                self.table.prefetch(coming, column)
-                x = Variable(self.thread.zero)
-                with when(self.picks(row)):
-                    x.value = self.table.load(row, column)
-                    if self.factors:
-                        x.value *= self.factors.number(entry)
-                self.out.store(entry, column, x.value)
+            row = self.ids.integer(entry)
+            branch(self.picks(row), partial(self._fill, entry, row), partial(self._fill, entry, None))
 
 
 class _Pooling(OverSegments):
@@ -104,11 +105,14 @@ class _Pooling(OverSegments):
         """
         thread, chunks, block = self.thread, self.chunks, max(self.thread.plain_terms, 1)
         totals, compensations = (Variables(thread.zero, thread.tile_vectors) for _ in range(2))
-        entry, is_long = Variable(first), end - first > thread.plain_terms
+        entry = Variable(first)
 
         def add(k: Word, term: Vector) -> None:
-            totals[k], error = two_sum(totals[k], term)
-            compensations[k] += error
+            def later() -> tuple[Vector, Vector]:
+                total, error = two_sum(totals[k], term)
+                return total, compensations[k] + error
+
+            totals[k], compensations[k] = branch(entry.value > first, later, lambda: (term, thread.zero))
 
         def add_block(tile: Word) -> Word:
             stop = (entry.value | block - 1) + 1 if chunks else entry.value + block  # so as to meet a chunk
@@ -123,9 +127,6 @@ class _Pooling(OverSegments):
 
         for tile in thread.tiles():
             entry.value = first
-            with when(is_long):
-                for k, _column in thread.vectors(tile):
-                    totals[k] = compensations[k] = thread.zero
             for _ in repeat_while(first.builder, lambda: end - entry.value > thread.plain_terms):
                 if chunks:
                     at_chunk = (entry.value & CHUNK - 1).equals(0) & (end - entry.value > CHUNK - 1)
@@ -135,7 +136,7 @@ class _Pooling(OverSegments):
                     entry.value = add_block(tile)
             for k, column in thread.vectors(tile):
                 x = Variable(self._plain_sum(segment, entry.value, end, column) if block > 1 else thread.zero)
-                with when(is_long):
+                with when(entry.value > first):
                     x.value = totals[k] + (compensations[k] + x.value)
                 yield column, x.value
 
@@ -161,6 +162,11 @@ class Pool(_Pooling):
     targets: Numbers | None = None  # each segment's row of `out`
     out: Rows
 
+    def _counted(self, first: Word, end: Word) -> Word:
+        """What to divide by, in a launch that has none before it to give `counts`."""
+        count: Word = branch(self.n.mean > 0, lambda: self.count(self.ids, first, end), lambda: first.like(1))
+        return count
+
     def _averaged(self, x: Vector, segment: Word, counted: Word | None) -> Vector:
         if self.counts:
             count = self.counts.number(segment)
@@ -175,9 +181,8 @@ class Pool(_Pooling):
 
     def run(self) -> None:
         for segment in self.thread.items(self.segment_count()):
-            (first, end), counted = self.span(segment), None
-            if self.fault and self.ids:
-                counted = self.checked_count(self.ids, first, end) * self.n.mean
+            first, end = self.span(segment)
+            counted = self._counted(first, end) if self.fault else None
             for column, total in self.sums(segment, first, end):
                 row = self.targets.integer(segment) if self.targets else segment
                 self.out.store(row, column, self._averaged(total, segment, counted))
@@ -212,8 +217,6 @@ class Max(OverSegments):
         zero = self.thread.zero
         for bag in self.thread.items():
             first, end = self.span(bag)
-            if self.fault:
-                self.checked_count(self.ids, first, end)
             first = self._after_padding(first, end)
             for column in self.thread.columns():
                 best, winners = Variable(select(first < end, -inf, zero)), Variable(_mark(first, zero))

@@ -52,10 +52,7 @@ class Count(OverSegments):
 
     def run(self) -> None:
         for segment in self.thread.items(self.segment_count()):
-            first, end = self.span(segment)
-            self.out.set_integer(
-                segment, self.checked_count(self.ids, first, end) if self.ids else end - first
-            )
+            self.out.set_integer(segment, self.count(self.ids, *self.span(segment)))
 
 
 class Own(OverSegments):

@@ -16,13 +16,13 @@ class OverEntries(RowKernel):
 
     fault: Numbers | None = None
 
-    def outside(self, row: Word) -> Mask:
-        """One unsigned comparison, in which a negative index is huge."""
-        return Mask(row.builder, row.builder.icmp_unsigned(">=", row.llvm, self.n.rows.llvm))
-
     def picks(self, row: Word) -> Mask:
-        """Whether an entry with this index has a row to read."""
-        return ~(self.outside(row) | row.equals(self.n.padding)) if self.fault else ~row.equals(PADDING)
+        """Whether an entry with this index has a row to read. A bad index has none, and is reported."""
+        if not self.fault:
+            return ~row.equals(PADDING)
+        # Unsigned, so that a negative index is huge.
+        self.report(bad := Mask(row.builder, row.builder.icmp_unsigned(">=", row.llvm, self.n.rows.llvm)))
+        return ~(bad | row.equals(self.n.padding))
 
     def report(self, bad: Mask) -> None:
         if self.fault:
@@ -64,13 +64,10 @@ class OverSegments(OverEntries):
             low.value, high.value = select(is_later, low.value, middle), select(is_later, middle, high.value)
         return low.value
 
-    def checked_count(self, ids: Numbers, first: Word, end: Word) -> Word:
-        """How many of these entries are not padding. A bad index among them is reported."""
-        padding = self.n.padding if self.fault else PADDING
-        count, signs = Variable(first.like(0)), Variable(first.like(0))
-        for entry in steps(first, end):
-            row = ids.integer(entry)
-            count.value += select(row.equals(padding), 0, row.like(1))
-            signs.value |= row | (self.n.rows - 1 - row)  # negative for a bad index, with no branch
-        self.report(signs.value < 0)
+    def count(self, ids: Numbers | None, first: Word, end: Word) -> Word:
+        """How many of these entries are not padding."""
+        count, padding = Variable(end - first), self.n.padding if self.fault else PADDING
+        if ids:
+            for entry in steps(first, end):
+                count.value -= select(ids.integer(entry).equals(padding), 1, entry.like(0))
         return count.value

@@ -94,7 +94,7 @@ class RowKernel:
     `run` is traced once for each device and set of operands, so `if self.operand` costs nothing later.
     """
 
-    whole_rows = False  # whether a thread needs all the columns of its items
+    whole_rows = False  # whether it steps through all of a row itself, rather than asking the thread
     tiled = False  # whether it walks the columns by tiles
 
     def __init__(self, thread: Thread, n: Constants, operands: dict[str, Any]) -> None:

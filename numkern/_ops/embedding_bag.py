@@ -14,7 +14,7 @@ from .linearize import rule_of, tangent
 from .tables.entries import Entries
 from .tables.lookups import SAMPLE, Lookups, answer, as_padding, check_integers, lookups_of, run
 from .tables.pooling import needs_chunks, pooled, zeros
-from .tables.rule import TableRule
+from .tables.rule import TableRule, gradient_precision
 
 _MODES = "sum", "mean", "max"
 _REQUIRED = "weight", "indices"
@@ -187,7 +187,9 @@ class _BagRule(TableRule):
     def _weight_gradient(self, arguments: Arguments, factors: Any, out: Any) -> Any:
         entries = self._checked()
         if self._mode == "mean":
-            factors = entries.bags.shares(factors, self._precision("weight"))
+            factors = entries.bags.shares(
+                factors, gradient_precision(self._lookups, self._gradient_dtype("weight"))
+            )
         g, bags, winners = arguments.arrays["g"], entries.bags.owners(), self._winners(entries)
         return self._table_gradient(
             arguments, entries, out, table=g, ids=bags, factors=factors, winners=winners
@@ -199,7 +201,9 @@ class _BagRule(TableRule):
         if table is None or not lookups.table[1]:
             return zeros(arguments, result.shape, result.dtype, out)
         n = Constants(lookups.entries, lookups.table[1], derivative=1)
-        task = RowTask(Dots, self._precision(SAMPLE), n, (result,), (("g", self.value_shape),))
+        task = RowTask(
+            Dots, gradient_precision(lookups, result.dtype), n, (result,), (("g", self.value_shape),)
+        )
         g, bags, counts = arguments.arrays["g"], entries.bags.owners(), _divisors(entries, self._mode)
         return answer(arguments, task, out, g=g, table=table, ids=entries.ids, owners=bags, counts=counts)
 

@@ -48,11 +48,9 @@ def _storages(work: RowWork) -> Iterator[_Storage]:
 class _Array:
     """An operand, as `Numbers` or as `Rows`."""
 
-    def __init__(
-        self, storage: _Storage, first: Word, fields: list[Word], columns: Word, zero: Vector
-    ) -> None:
+    def __init__(self, storage: _Storage, first: Word, fields: list[Word], thread: _Thread) -> None:
         self._storage, self._dtype, self._first, self._fields = storage, storage.dtype, first, fields
-        self._columns, self._zero, self._builder = columns, zero, first.builder
+        self._left, self._zero, self._builder = thread.left, thread.zero, first.builder
         self._raw = ir.IntType(8 * storage.dtype.itemsize)
         self._stride = storage.dtype.itemsize if storage.adjacent else fields[0]
 
@@ -94,7 +92,7 @@ class _Array:
         write_as(self._address(item), x.pick([0]), self._dtype)
 
     def load(self, item: Word, column: Word) -> Vector:
-        address, left, zero = self._address(item) + column * self._stride, self._columns - column, self._zero
+        address, left, zero = self._address(item) + column * self._stride, self._left(column), self._zero
         if self._storage.constant:
             return select(memory.first_lanes(left.minimum(zero.lanes), zero), self._in_every_lane(address), 0)
         if self._storage.adjacent and self._dtype == zero.dtype:
@@ -113,7 +111,7 @@ class _Array:
         )
 
     def store(self, item: Word, column: Word, x: Vector) -> None:
-        address, left = self._address(item) + column * self._stride, self._columns - column
+        address, left = self._address(item) + column * self._stride, self._left(column)
 
         def staged() -> None:
             write_as(stage := self._stage(), x, self._dtype)
@@ -142,8 +140,13 @@ class _Thread:
     plain_terms = 16  # which keeps them within a few eps
     any_lane = staticmethod(any_lane)
 
-    def __init__(self, n: Constants, start: Word, stop: Word, zero: Vector) -> None:
-        self._n, self._range, self.zero = n, (start, stop), zero
+    def __init__(self, n: Constants, start: Word, stop: Word, zero: Vector, overlaps: bool) -> None:
+        self._n, self._range, self.zero, self._overlaps = n, (start, stop), zero, overlaps
+
+    def left(self, column: Word) -> Word:
+        """How many lanes a vector at `column` fills, or more. If vectors overlap, no loop changes it."""
+        count: Word = self._n.columns if self._overlaps else self._n.columns - column
+        return count
 
     def items(self, count: Word | None = None) -> Iterator[Word]:
         start, stop = self._range
@@ -185,10 +188,11 @@ def _compiled(
         cells = (memory.read_word(job + WORD * k) for k in itertools.count())
         n = Constants(*itertools.islice(cells, len(Constants._fields)))
         zero, operands = zeros(job.builder, precision).pick([0] * lanes), {}
+        thread = _Thread(n, start, stop, zero, overlaps=not kernel.whole_rows)
         for k, storage in enumerate(storages):
             fields = list(itertools.islice(cells, 2 * storage.rank))
-            operands[storage.name] = _Array(storage, array_data(arrays, k), fields, n.columns, zero)
-        kernel(_Thread(n, start, stop, zero), n, operands).run()
+            operands[storage.name] = _Array(storage, array_data(arrays, k), fields, thread)
+        kernel(thread, n, operands).run()
 
     def rows(job: int, arrays: int, start: int, stop: int) -> int:
         body(job, arrays, start, stop)  # type: ignore[arg-type]

@@ -9,21 +9,38 @@ import numpy as np
 from ..._dispatch import Arguments
 from ..._dispatch.dtypes import FLOAT32
 from ..._dispatch.rows import FaultError, RowResult, RowTask
+from ..._dispatch.task import Shape
 from ..._formulas.indices import Check, CheckOffsets, Count, Own, Share, Sort
-from ..._ir.rows import Constants, RowKernel
-from .lookups import Lookups, run
+from ..._ir.rows import Constants
+from .lookups import Lookups, remembered, run
 
 _INT64 = np.dtype(np.int64)
 
 
-def _integer_task(kernel: type[RowKernel], n: Constants, checks: bool = False) -> RowTask:
+@remembered
+def _integer_task(kernel: Any, n: Constants, items: int, checks: bool = False) -> RowTask:
     """A kernel that gives an integer for each item."""
-    return RowTask(kernel, FLOAT32, n, (RowResult("out", (n.items,), _INT64),), checks=checks)
+    out = RowResult("out", (items,), _INT64)
+    return RowTask(kernel, FLOAT32, n._replace(items=items, columns=1), (out,), checks=checks)
+
+
+@remembered
+def _sort_task(n: Constants) -> tuple[RowTask, Constants]:
+    """With the constants of the runs that it finds."""
+    most = min(n.entries, n.rows)
+    results = (
+        RowResult("order", (n.entries,), _INT64),
+        RowResult("starts", (most,), _INT64),
+        RowResult("targets", (most,), _INT64),
+        RowResult("found", (1,), _INT64, zeroed=True),
+    )
+    task = RowTask(Sort, FLOAT32, n._replace(items=n.entries, columns=1), results)
+    return task, Constants(most, n.columns, n.entries, most)
 
 
 def first_integers(arguments: Arguments, array: Any, count: int) -> Any:
     """A copy of the first `count` integers of an array, as int64."""
-    return run(arguments, _integer_task(Check, Constants(count)), indices=array)[0]
+    return run(arguments, _integer_task(Check, Constants(count), count), indices=array)[0]
 
 
 def _on_host(arguments: Arguments, array: Any, count: int) -> np.ndarray:
@@ -47,24 +64,21 @@ def check_offsets(offsets: np.ndarray, entries: int, first_bag: int = 0) -> None
         )
 
 
-def _checked_ids(arguments: Arguments, lookups: Lookups, name: str) -> Any:
-    indices, rows, count = arguments.arrays[name], lookups.table[0], lookups.entries
+def _checked_ids(arguments: Arguments, n: Constants, shape: Shape, name: str) -> Any:
+    indices, rows, count = arguments.arrays[name], n.rows, n.entries
     try:
-        task = _integer_task(Check, Constants(count, rows=rows, padding=lookups.padding), checks=True)
-        return run(arguments, task, indices=indices)[0]
+        return run(arguments, _integer_task(Check, n, count, True), indices=indices)[0]
     except FaultError:
         found = _on_host(arguments, indices, count)
     first = int(np.argmax((found < 0) | (found >= rows)))
-    place = ", ".join(map(str, np.unravel_index(first, lookups.shape))) or "()"
+    place = ", ".join(map(str, np.unravel_index(first, shape))) or "()"
     raise IndexError(f"{name}[{place}] is {found[first]}, which is outside a table of {rows} rows")
 
 
 def _checked_starts(arguments: Arguments, n: Constants) -> Any:
     offsets = arguments.arrays["offsets"]
     try:
-        return run(
-            arguments, _integer_task(CheckOffsets, n._replace(columns=1), checks=True), starts=offsets
-        )[0]
+        return run(arguments, _integer_task(CheckOffsets, n, n.items, True), starts=offsets)[0]
     except FaultError:
         found = _on_host(arguments, offsets, n.items)
     check_offsets(found, n.entries)
@@ -85,7 +99,7 @@ class Segments:
         """How many entries of each segment are not padding."""
         if self._counts is None:
             task, ids = (
-                _integer_task(Count, self.n._replace(columns=1)),
+                _integer_task(Count, self.n, self.n.items),
                 self._ids if self.targets is None else None,
             )
             (self._counts,) = run(self._arguments, task, ids=ids, **self.bounds)
@@ -94,8 +108,7 @@ class Segments:
     def owners(self) -> Any:
         """The segment of each entry."""
         if self._owners is None:
-            task = _integer_task(Own, self.n._replace(items=self.n.entries, columns=1))
-            (self._owners,) = run(self._arguments, task, **self.bounds)
+            (self._owners,) = run(self._arguments, _integer_task(Own, self.n, self.n.entries), **self.bounds)
         return self._owners
 
     def shares(self, weights: Any, precision: np.dtype) -> Any:
@@ -111,7 +124,7 @@ class Entries:
 
     def __init__(self, arguments: Arguments, lookups: Lookups, name: str = "indices") -> None:
         self._arguments, n = arguments, lookups.constants()
-        self.ids = _checked_ids(arguments, lookups, name)
+        self.ids = _checked_ids(arguments, n, lookups.shape, name)
         starts = _checked_starts(arguments, n) if "offsets" in arguments.arrays else None
         self.bags = Segments(arguments, n, self.ids, starts=starts)
         self._runs: Segments | None = None
@@ -119,17 +132,8 @@ class Entries:
     def runs(self) -> Segments:
         """The entries in stable order of their rows, with a segment for each row that is hit."""
         if self._runs is None:
-            columns, entries, rows = self.bags.n.columns, self.bags.n.entries, self.bags.n.rows
-            most = min(entries, rows)
-            results = (
-                RowResult("order", (entries,), _INT64),
-                RowResult("starts", (most,), _INT64),
-                RowResult("targets", (most,), _INT64),
-                RowResult("found", (1,), _INT64, zeroed=True),
-            )
-            task = RowTask(Sort, FLOAT32, Constants(entries, entries=entries, rows=rows), results)
+            task, n = _sort_task(self.bags.n)
             order, starts, targets, found = run(self._arguments, task, ids=self.ids)
-            n = Constants(most, columns, entries, most)
             self._runs = Segments(
                 self._arguments, n, self.ids, targets, order=order, starts=starts, found=found
             )

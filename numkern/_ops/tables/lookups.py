@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import operator
 from typing import Any, NamedTuple
@@ -9,12 +10,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..._dispatch import Arguments, Layouts, Operands
+from ..._dispatch.arguments import PLANS_KEPT
 from ..._dispatch.dtypes import check_real, precision_for, promote
 from ..._dispatch.rows import RowResult, RowTask
 from ..._dispatch.task import Shape
 from ..._ir.rows import PADDING, Constants, RowKernel
 
 SAMPLE = "per_sample_weights"
+remembered = functools.lru_cache(PLANS_KEPT)  # building a task costs as much as a small launch
 _MOST_AXES = 64  # of a NumPy array
 _OPERAND_OF = ("weight", "table"), ("indices", "ids"), ("offsets", "starts"), (SAMPLE, "factors")
 
@@ -34,6 +37,7 @@ class Lookups(NamedTuple):
     def value_shape(self) -> Shape:
         return (*(self.shape if self.bags is None else (self.bags,)), self.table[1])
 
+    @remembered
     def constants(self) -> Constants:
         """With an item for each bag or, in a plain lookup, for each entry."""
         entries, length = self.entries, self.shape[1] if len(self.shape) == 2 else 0

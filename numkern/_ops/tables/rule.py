@@ -9,12 +9,28 @@ import numpy as np
 from ..._dispatch import Arguments, as_flag
 from ..._dispatch.dtypes import floating, precision_for
 from ..._dispatch.rows import RowResult, RowTask
+from ..._dispatch.task import Shape
 from ..._formulas.embedding import Pool
+from ..._ir.rows import Constants
 from ..linearize import Rule
 from ..sparse_rows import SparseRows
 from .entries import Entries, first_integers
-from .lookups import Lookups
+from .lookups import Lookups, remembered
 from .pooling import pooled, zeros
+
+
+def gradient_precision(lookups: Lookups, gradient: np.dtype) -> np.dtype:
+    """The gradient of integers is float64, even where the value is not."""
+    return precision_for(gradient if gradient.itemsize > lookups.dtype.itemsize else lookups.dtype)
+
+
+@remembered
+def _gradient_task(lookups: Lookups, runs: Constants, shape: Shape, dtype: np.dtype, sparse: bool) -> RowTask:
+    n, out = (
+        runs._replace(items=min(runs.items, shape[0]), derivative=1),
+        RowResult("out", shape, dtype, not sparse),
+    )
+    return RowTask(Pool, gradient_precision(lookups, dtype), n, (out,), (("table", lookups.value_shape),))
 
 
 class TableRule(Rule):
@@ -35,10 +51,6 @@ class TableRule(Rule):
     def _gradient_dtype(self, name: str) -> np.dtype:
         return floating(self.arguments.arrays[name].dtype)
 
-    def _precision(self, name: str) -> np.dtype:
-        """For the gradient of `name`, which is float64 for integers even where the value is not."""
-        return precision_for(max(self._lookups.dtype, self._gradient_dtype(name), key=lambda x: x.itemsize))
-
     def _table_gradient(self, arguments: Arguments, entries: Entries, out: Any, **terms: Any) -> Any:
         """The sums by row of `terms`, which are operands of `Pool`. With no terms, zeros."""
         shape, dtype = self._lookups.table, self._gradient_dtype("weight")
@@ -49,9 +61,8 @@ class TableRule(Rule):
                 )
             shape = int(arguments.device.download(entries.runs().bounds["found"])[0]), shape[1]
         if terms:
-            runs, result = entries.runs(), RowResult("out", shape, dtype, zeroed=not self._sparse)
-            n = runs.n._replace(items=min(runs.n.items, shape[0]), derivative=1)
-            task = RowTask(Pool, self._precision("weight"), n, (result,), (("table", self.value_shape),))
+            runs = entries.runs()
+            task = _gradient_task(self._lookups, runs.n, shape, dtype, self._sparse)
             hits, targets = runs.counts() if self._scaled else None, None if self._sparse else runs.targets
             values = pooled(arguments, task, out, hits, targets, **terms, **runs.bounds)
         else:
