@@ -46,12 +46,11 @@ class Gather(OverEntries):
 
     def _fill(self, entry: Word, row: Word | None) -> None:
         coming = self.ids.integer(_coming(entry, self.n.items))
+        factor = self.factors.number(entry) if row is not None and self.factors else None
         for column in self.thread.columns():
             self.table.prefetch(coming, column)
             x = self.thread.zero if row is None else self.table.load(row, column)
-            if row is not None and self.factors:
-                x *= self.factors.number(entry)
-            self.out.store(entry, column, x)
+            self.out.store(entry, column, x if factor is None else x * factor)
 
     def run(self) -> None:
         for entry in self.thread.items():
