@@ -5,15 +5,17 @@ The CPU's sizes are measured. A GPU has a thread for each item, and its sizes ar
 
 from __future__ import annotations
 
+from typing import Any
+
 from .._dispatch.devices import CPU, Device
 
 _FULL_LANES = 8  # matrices
 _GPU_SIDE, _GPU_FACTOR_ENTRIES = 32, 512
 
 
-def kernel_copies(device: Device, nbytes: int, d: int) -> bool:
+def kernel_copies(device: Device, array: Any) -> bool:
     """A large parameter is copied by our threads, unless LAPACK's are next and would find them in the way."""
-    return device is CPU and nbytes >= 2**20 and kernel_solves(device, d)
+    return device is CPU and array.nbytes >= 2**20 and kernel_solves(device, array.shape[-1])
 
 
 def kernel_factorises(device: Device, d: int, matrices: int) -> bool:

@@ -180,7 +180,7 @@ class Factor(abc.ABC):
         if self.device.download(exact.all()):
             return np.sqrt(variance)
         scale = np.where(exact, 1.0, np.where(variance > 1, 2.0**-600, 2.0**600))
-        root = self.root * scale[..., None]
+        root = wide(self.root) * scale[..., None]
         return (
             np.sqrt(row_sums(root, root) + (0 if self.noise is None else self.noise * scale * scale)) / scale
         )

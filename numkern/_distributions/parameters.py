@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from typing import Any, NamedTuple
 
@@ -23,7 +24,12 @@ from .stored import AS_STORED
 # The last axes of each parameter and property.
 CORES = {"loc": "d", COVARIANCE: "dd", PRECISION: "dd", TRIL: "dd", FACTOR: "dr", DIAGONAL: "d"}
 CORES |= {"variance": "d", "stddev": "d"}
-_LEAST_TOLERANCE = 1e-5  # for asymmetry. An inverse, or a matrix that was once float32, has about this much.
+
+
+@functools.cache
+def _allowed_asymmetry(stored: np.dtype) -> float:
+    """An inverse, or a matrix that was once float32, has more than its own rounding."""
+    return max(math.sqrt(epsilon(stored)), 1e-5)
 
 
 def with_core(name: str, shape: Shape) -> Shape:
@@ -70,10 +76,7 @@ def examine_parameters(layouts: Layouts) -> tuple[np.dtype, Shape]:
 
 
 def _copy(device: Device, array: Array) -> Array:
-    nbytes = math.prod(array.shape) * array.dtype.itemsize
-    if not (
-        array.shape and crossovers.kernel_copies(device, nbytes, array.shape[-1]) and array.dtype.char in "fd"
-    ):
+    if not (crossovers.kernel_copies(device, array) and array.dtype.char in "fd"):
         return device.snapshot(array)
     copy = np.empty(array.shape, array.dtype.type)
     copy_by_kernel(device, array, copy)
@@ -96,7 +99,8 @@ class Parameters:
         with arguments.device.computing():
             copies = {name: _copy(arguments.device, array) for name, array in arguments.arrays.items()}
             # A Python number takes the others' dtype for good, as it must in a pickle.
-            copies |= {name: copies[name].astype(self.dtype) for name in arguments.weak}
+            for name in arguments.weak:
+                copies[name] = copies[name].astype(self.dtype)
         self.arguments = arguments.replaced(copies)
         self.arguments.weak = ()
         self.d: int = with_core("loc", copies["loc"].shape)[-1]
@@ -124,7 +128,7 @@ class Parameters:
         return Factored(loc, self._dense(device, name, matrices, floating(given[name].dtype)))
 
     def _dense(self, device: Device, name: str, matrices: Array, stored: np.dtype) -> Dense:
-        tolerance, passed = max(math.sqrt(epsilon(stored)), _LEAST_TOLERANCE), bool(self._factored)
+        tolerance, passed = _allowed_asymmetry(stored), bool(self._factored)
         least = 0.0 if passed else singular.least_eigenvalue(stored, matrices.dtype)
         try:
             return Dense(device, name, matrices, tolerance, least)

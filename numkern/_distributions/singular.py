@@ -6,6 +6,8 @@ with a wide margin, and only doubtful matrices get a closer look.
 
 from __future__ import annotations
 
+import functools
+
 import numpy as np
 
 from .._dispatch.devices import CPU, Device
@@ -18,6 +20,7 @@ _LOST_EPS = 26  # rank-deficient sample covariances were measured at up to 22, a
 _ITERATIONS = 6
 
 
+@functools.cache
 def least_eigenvalue(stored: np.dtype, precision: np.dtype) -> float:
     """Half precision is rounded only once, from sums that were taken in more."""
     return max(_LOST_EPS * max(epsilon(precision_for(stored)), epsilon(precision)), epsilon(stored))

@@ -11,10 +11,11 @@ import numpy as np
 from llvmlite import ir
 
 from numkern._formulas.matrices import Storage, View
+from numkern._formulas.matrices.control import set_unrolling
 from numkern._ir.matrices import MatrixWork, packed_strides
 from numkern._ir.slices import Launcher, ceil_div
 from numkern._lanes import Vector
-from numkern._lanes.values import FLOAT_TYPES, INT32, Scalar, Word, branch
+from numkern._lanes.values import FLOAT_TYPES, Scalar, Word, branch
 
 from ..runtime import toolkit
 from ..runtime.toolkit import cuda, intrinsic, types
@@ -72,7 +73,7 @@ def _position(item: Word, extents: list[Word]) -> list[Word]:
 
 def _limit_unrolling(function: ir.Function) -> None:
     """Left alone, the compilers unroll until the multiples of each stride take half of the registers."""
-    module, order = function.module, {block: k for k, block in enumerate(function.blocks)}
+    order = {block: k for k, block in enumerate(function.blocks)}
     loops = [
         (order[block.terminator.operands[0]], k, block.terminator)
         for block, k in order.items()
@@ -80,10 +81,7 @@ def _limit_unrolling(function: ir.Function) -> None:
     ]
     for first, last, jump_back in loops:
         short = sum(len(block.instructions) for block in function.blocks[first : last + 1]) <= _SHORT_LOOP
-        hint = ["llvm.loop.unroll.count", INT32(2)] if short else ["llvm.loop.unroll.disable"]
-        loop = ir.MDValue(module, [], name=str(len(module.metadata)))
-        loop.operands = loop, module.add_metadata(hint)  # LLVM tells a loop by a node that holds itself
-        jump_back.set_metadata("llvm.loop", loop)
+        set_unrolling(jump_back, 2 if short else 1)
 
 
 def _write_kernel(work: MatrixWork, cores: tuple[_Core, ...]) -> Any:

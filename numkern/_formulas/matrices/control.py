@@ -5,7 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any, Generic, TypeVar
 
-from numkern._lanes.values import Mask, Value, Word, each
+from llvmlite import ir
+
+from numkern._lanes.values import INT32, Mask, Value, Word, each
 from numkern._runtime.numba_internals import alloca_once
 
 V = TypeVar("V", bound=Value)
@@ -32,6 +34,23 @@ def span(start: Word | int, stop: Word, step: int = 1) -> Iterator[Word]:
     """`range(start, stop, step)`, for a `start` that is not beyond `stop`."""
     for turn in each(divmod(stop - start + (step - 1), step)[0]):
         yield turn * step + start
+
+
+def set_unrolling(jump_back: ir.Branch, turns: int) -> None:
+    """Have the compiler put this many turns of a loop in its body."""
+    module = jump_back.module
+    hint = ["llvm.loop.unroll.count", INT32(turns)] if turns > 1 else ["llvm.loop.unroll.disable"]
+    loop = ir.MDValue(module, [], name=str(len(module.metadata)))
+    loop.operands = loop, module.add_metadata(hint)  # LLVM tells a loop by a node that holds itself
+    jump_back.set_metadata("llvm.loop", loop)
+
+
+def rolled(count: Word) -> Iterator[Word]:
+    """`each`, for a body that has no registers to spare for being unrolled."""
+    for index in each(count):
+        yield index
+        last_block = count.builder.block
+    set_unrolling(last_block.terminator, 1)
 
 
 def when(condition: Mask) -> Any:
