@@ -11,21 +11,9 @@ import numpy as np
 import numkern as nk
 from numkern._commands.cases import CASES
 
-from .common import PEERS, _Derivative, _Memory, _Value
+from .common import PEERS
 
 _CASES = ["kl_div", "kl_div log_target", "kl_div_logits"]
-
-
-class Value(_Value):
-    cases = _CASES
-
-
-class Derivative(_Derivative):
-    cases = _CASES
-
-
-class Memory(_Memory):
-    cases = _CASES
 
 
 class DirichletRows:

@@ -6,22 +6,6 @@ import numpy as np
 
 import numkern as nk
 
-from .common import _Derivative, _Memory, _Value
-
-_CASES = ["logcumsumexp"]
-
-
-class Value(_Value):
-    cases = _CASES
-
-
-class Derivative(_Derivative):
-    cases = _CASES
-
-
-class Memory(_Memory):
-    cases = _CASES
-
 
 class Spread:
     """Values that keep passing the running maximum take the slower of the two vector paths."""

@@ -2,6 +2,7 @@
 
 from ._distributions.kl import kl_divergence
 from ._distributions.normal import LowRankMultivariateNormal, MultivariateNormal
+from ._ops import table_examples as _table_examples  # noqa: F401
 from ._ops.embedding import embedding
 from ._ops.embedding_bag import embedding_bag
 from ._ops.kl_div import kl_div
@@ -10,7 +11,9 @@ from ._ops.linearize import Linearization, linearize
 from ._ops.logcumsumexp import logcumsumexp
 from ._ops.logsumexp import log_softmax, logsumexp, softmax
 from ._ops.sparse_rows import SparseRows
-from ._overloads import ops as _overloaded  # noqa: F401
+from ._overloads.ops import overload_all as _overload_all
+
+_overload_all()
 
 __version__ = "0.1.0.dev0"
 

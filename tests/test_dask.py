@@ -18,6 +18,7 @@ import numkern.dask as nkd
 
 from .kit import gaussians, reference
 from .kit.accuracy import assert_accurate, assert_close, eps
+from .kit.devices import Gpu
 from .kit.laziness import computed, nothing_computed, scattered
 from .kit.reference import exact, wide
 
@@ -223,7 +224,8 @@ class TestSpecialValues:
         rows, b, *want = zip(
             ([0, 0, -inf], [1, -3, nan], log(2), -1),
             ([0, nan, 0], [1, 0, -1], -inf, 0),
-            ([inf, 0, inf], [2, nan, -1], inf, 1),
+            ([inf, 0, inf], [2, 5, -1], inf, 1),
+            ([inf, 0, inf], [2, nan, -1], nan, nan),
             ([inf, 0, inf], [1, 1, -1], nan, nan),
             ([1, 2, 3], [0, 0, 0], -inf, 0),
             strict=True,
@@ -247,6 +249,16 @@ class TestSpecialValues:
             strict=True,
         )
         assert_allclose(computed(nkd.kl_div_logits(self.lazy(x, chunks), t)), want, 1e-14)
+
+
+def test_chunks_on_a_gpu(rng):
+    gpu, (x, t) = Gpu(), rng.standard_normal((2, 3, 40))
+    lazy = da.from_array(x, (3, 20)).map_blocks(gpu.put, meta=gpu.put(np.empty((0, 0))))
+    for op, others in {"softmax": [], "logcumsumexp": [], "kl_div_logits": [t]}.items():
+        result = getattr(nkd, op)(lazy, *others, axis=1)
+        assert gpu.adapter.is_array(da.utils.meta_from_array(result))
+        got = result.map_blocks(gpu.get, meta=np.empty((0,) * result.ndim)).compute(scheduler="sync")
+        assert_close(got, getattr(reference, op)(*map(wide, (x, *others)), 1))
 
 
 def test_complex_input(rng):

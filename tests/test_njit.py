@@ -168,6 +168,28 @@ def test_log_target_and_a_number_as_input(rng):
     assert_close(got, reference.kl_terms(-4, wide(log_p), log_target=True).mean())
 
 
+def test_kl_div_logits(rng):
+    divergence = Jitted(
+        lambda x, t, axis, T: nk.kl_div_logits(x, t, axis, temperature=T), GRID, GRID, AXIS, numba.float64
+    )
+    for shape, axis in itertools.product(SHAPES, (0, -1)):
+        x, t = 3 * rng.standard_normal((2, *shape))
+        for view in layouts(x):
+            assert_close(divergence(view, t, axis, 1.7), reference.kl_div_logits(wide(x), wide(t), axis, 1.7))
+    assert_like_python(divergence, np.array([[0, -1e308, 1], [0, -inf, 0]]), np.array([[0, -1e9, 0]]), 1, 0.5)
+    with pytest.raises(ValueError, match="temperature must be a positive"):
+        divergence(x, t, 0, 0.0)
+
+
+def test_where(rng):
+    masked = Jitted(lambda x, where, axis: nk.log_softmax(x, axis, where=where))
+    for shape, axis in itertools.product(SHAPES, (0, 1)):
+        where = rng.random(shape[1]) < 0.7
+        assert_like_python(masked, np.where(where, rng.standard_normal(shape), nan), where, axis)
+    with pytest.raises(ValueError, match="shapes of x and where"):
+        masked(np.zeros((2, 1)), np.ones(3, bool), 1)
+
+
 def test_bad_axes_and_shapes_raise_and_leave_out_alone():
     x, out = np.zeros((2, 3)), np.zeros((3, 2))
     with pytest.raises(AxisError, match="axis -3 is out of bounds for array of dimension 2"):
@@ -182,8 +204,8 @@ def test_bad_axes_and_shapes_raise_and_leave_out_alone():
 @pytest.mark.parametrize(
     ("use", "message"),
     [
-        (lambda x, flag: nk.logsumexp(x, where=flag), "where is not supported"),
-        (lambda x, flag: nk.log_softmax(x, where=flag), "where is not supported"),
+        (lambda x, flag: nk.logsumexp(x, where=x), "where must be boolean"),
+        (lambda x, flag: nk.kl_div_logits(x, x, temperature="1"), "temperature must be a number"),
         (lambda x, flag: nk.logsumexp(x, return_sign=True), "return_sign is not supported"),
         (lambda x, flag: nk.logsumexp(x, keepdims=flag), "keepdims must be a constant"),
         (lambda x, flag: nk.logsumexp(x, (0, 1)), "axis must be None or one integer"),
@@ -192,7 +214,7 @@ def test_bad_axes_and_shapes_raise_and_leave_out_alone():
         (lambda x, flag: nk.softmax(x, out=x[0]), "out must be a writable 2-D array of float64"),
         (lambda x, flag: nk.logcumsumexp(x), "axis must be given"),
         (lambda x, flag: nk.logcumsumexp(x, 0, reverse="yes"), "reverse must be True or False"),
-        (lambda x, flag: nk.kl_div(x, x, reduction="max"), "reduction must be a constant, one of 'none'"),
+        (lambda x, flag: nk.kl_div(x, x, reduction="max"), "reduction must be one of 'none'"),
         (lambda x, flag: nk.kl_div(x, x, reduction="none", axis=0), "axis is for the reductions"),
     ],
 )

@@ -1,6 +1,11 @@
 """The package offers the documented names, and no others."""
 
+import importlib
+import inspect
+import operator
 import types
+
+import pytest
 
 import numkern as nk
 
@@ -27,3 +32,53 @@ def test_nothing_else_looks_public():
     modules = {name for name in found if isinstance(getattr(nk, name), types.ModuleType)}
     assert found - modules == NAMES
     assert modules <= {"autograd", "dask"}  # each appears once it is imported
+
+
+RELEASED = {
+    "logsumexp": "a, axis=None, b=None, keepdims=False, return_sign=False, *, where=None, out=None",
+    "softmax": "x, axis=None, *, where=None, out=None",
+    "log_softmax": "x, axis=None, *, where=None, out=None",
+    "logcumsumexp": "x, axis=None, *, reverse=False, exclusive=False, out=None",
+    "kl_div": "input, target, *, reduction='mean', log_target=False, axis=None, out=None",
+    "kl_div_logits": "input, target, axis=-1, *, temperature=1.0, keepdims=False, out=None",
+    "embedding": "indices, weight, padding_idx=None, *, zero_padding=True, scale_grad_by_freq=False, "
+    "sparse=False, out=None",
+    "embedding_bag": "indices, weight, offsets=None, *, mode='mean', per_sample_weights=None, "
+    "padding_idx=None, scale_grad_by_freq=False, sparse=False, out=None",
+    "MultivariateNormal": "loc, covariance_matrix=None, precision_matrix=None, scale_tril=None",
+    "LowRankMultivariateNormal": "loc, cov_factor, cov_diag",
+    "kl_divergence": "p, q",
+    **{
+        f"{gaussian}.{method}": parameters
+        for gaussian in ("MultivariateNormal", "LowRankMultivariateNormal")
+        for method, parameters in {
+            "log_prob": "self, value",
+            "entropy": "self",
+            "expand": "self, batch_shape",
+            "rsample": "self, sample_shape=(), *, rng=None, noise=None",
+            "sample": "self, sample_shape=(), *, rng=None, noise=None",
+        }.items()
+    },
+}
+RELEASED_AT_THE_TOP = {
+    "linearize": "f, /, *args, wrt=None, **options",
+    "Linearization.vjp": "self, g=None, *, out=None",
+    "Linearization.jvp": "self, v, *, out=None",
+    "Linearization.hvp": "self, g, v, *, out=None",
+    "SparseRows": "rows, values, shape",
+    "SparseRows.toarray": "self",
+}
+
+
+@pytest.mark.parametrize("module", ["numkern", "numkern.autograd", "numkern.dask"])
+def test_released_signatures_gain_only_optional_keywords(module):
+    for name, text in (RELEASED | (RELEASED_AT_THE_TOP if module == "numkern" else {})).items():
+        released = inspect.signature(eval(f"lambda {text}: None")).parameters
+        now = inspect.signature(
+            operator.attrgetter(name)(importlib.import_module(module))
+        ).parameters.values()
+        kept = [each for each in now if each.name in released]
+        assert [(p.name, p.kind, p.default) for p in kept] == [
+            (p.name, p.kind, p.default) for p in released.values()
+        ]
+        assert all(p.kind is p.KEYWORD_ONLY and p.default is not p.empty for p in now if p not in kept), name

@@ -7,9 +7,10 @@ import numpy as np
 import pytest
 
 from numkern import _lanes as simd
-from numkern._cpu.engine.tiles import Kernel, entrywise
+from numkern._cpu.planning import plan
 from numkern._dispatch import Input, Layout, Result, Task
 from numkern._dispatch.lowering import lower
+from numkern._ir.stages import Kernel, elementwise
 from numkern._lanes.target import REGISTER_BYTES
 
 from .kit import reference
@@ -22,16 +23,21 @@ def kernel_for(name):
     function = getattr(simd, name, None)
     formula = (lambda x: function(x)) if function else (lambda x: x)
     formula.__qualname__ = name  # the name that it is cached under
-    return Kernel(entrywise("out")(formula))
+    return Kernel(name, elementwise("out")(formula), inputs=("x",))
 
 
 def apply(name, x, out=None, precision=None):
     out = np.empty_like(x) if out is None else out
     task = Task(
-        "", x.shape, (0,), precision or x.dtype, (Input("x", "x"),), (Result("out", x.shape, out.dtype),)
+        kernel_for(name),
+        x.shape,
+        (0,),
+        precision or x.dtype,
+        (Input("x", "x"),),
+        (Result("out", x.shape, out.dtype),),
     )
     layouts = {label: Layout(a.shape, a.strides, a.dtype) for label, a in (("x", x), ("out", out))}
-    kernel_for(name).plan(lower(task, layouts).work)((x, out))
+    plan(lower(task, layouts).work)((x, out))
     return out
 
 

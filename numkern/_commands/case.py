@@ -10,9 +10,12 @@ import numpy as np
 
 import numkern as nk
 
-Shape = tuple[int, ...]
-Build = Callable[[np.random.Generator, Shape], np.ndarray]
-Form = Callable[..., Any]  # takes a peer's module, the axis, and the arrays in order
+from .._dispatch.task import Shape
+from .._ops.registry import Build
+from .peers import Peer
+
+__all__ = ["Build", "Calls", "Case", "Shape"]
+
 Calls = dict[str, Callable[[], tuple[Any, ...]]]
 
 _TIMED_ROW = 4096
@@ -20,17 +23,13 @@ _TIMED_ROW = 4096
 
 @dataclass(frozen=True)
 class Case:
-    """`op(**arrays, axis=axis, **options)`, differentiated by all its arrays.
-
-    An op that has no axis names its own `shapes`, and may take `fixed` arrays, which have no derivative.
-    """
+    """An `Example` of an op, differentiated by all its arrays."""
 
     name: str
     op: Callable[..., Any]
     arrays: dict[str, Build]
     options: dict[str, Any] = field(default_factory=dict)
-    # "special" is scipy.special, or its twin in CuPy.
-    peers: dict[str, Form] = field(default_factory=dict)
+    peers: dict[str, Peer] = field(default_factory=dict)
     fixed: dict[str, Build] = field(default_factory=dict)
     shapes: tuple[Shape, ...] = ()
 

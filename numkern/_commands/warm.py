@@ -4,14 +4,12 @@ from __future__ import annotations
 
 import itertools
 import time
-from collections.abc import Iterator
-from dataclasses import replace
 
 import numpy as np
 
 from .._cpu.runtime.compiler import CACHE
-from .case import Build, Case, Shape
-from .cases import CASES, starting_with
+from .case import Case, Shape
+from .cases import WARMED, starting_with
 from .places import CPU
 
 # A shape and an axis for each way of tiling.
@@ -29,23 +27,6 @@ _LAYOUTS: tuple[tuple[Shape, int], ...] = (
 _THREADED_NUMBERS = 2**20
 # Few lookups and enough to be summed in chunks, at each width of vector.
 _TABLES = tuple(itertools.product((70, 4096), (7, 12, 30, 64)))
-
-
-def _long_bags(rng: np.random.Generator, shape: Shape) -> np.ndarray:
-    return rng.integers(shape[0], size=(4, shape[0] // 4))
-
-
-def _cases() -> Iterator[Case]:
-    """The registry's, and the common options that it lacks."""
-    yield from CASES.values()
-    yield replace(CASES["embedding"], name="embedding plain", options={})
-    ragged = CASES["embedding_bag max"]
-    equal: dict[str, Build] = {"indices": _long_bags}
-    for mode in ("sum", "mean", "max"):
-        yield replace(ragged, name=f"embedding_bag {mode} 1-D", options={"mode": mode})
-        yield replace(ragged, name=f"embedding_bag {mode} 2-D", options={"mode": mode}, fixed=equal)
-    yield replace(CASES["logcumsumexp"], name="logcumsumexp reverse", options={"reverse": True})
-    yield replace(CASES["kl_div"], name="kl_div none", options={"reduction": "none", "axis": None})
 
 
 def _layouts(case: Case) -> list[tuple[Shape, int]]:
@@ -70,7 +51,7 @@ def _exercise(case: Case, dtype: np.dtype) -> None:
 
 def warm(prefixes: tuple[str, ...] = ()) -> bool:
     """Whether the code could be kept."""
-    cases = sorted(starting_with(prefixes, _cases()), key=lambda case: case.name)
+    cases = sorted(starting_with(prefixes, WARMED), key=lambda case: case.name)
     if (folder := CACHE.writable_folder()) is None:
         tried = " or ".join(map(str, CACHE.folders))
         print(f"Nothing was compiled, because {tried} cannot be written. Set NUMBA_CACHE_DIR to a folder.")

@@ -8,18 +8,14 @@ from .._formulas.indices import Sort
 from .._ir.matrices import MatrixWork
 from .._ir.rows import RowWork
 from .._ir.slices import Launcher, Work
+from .engine import launches, matrices
 from .engine.rows import plan_rows
 from .kernels.indices import plan_sort
-from .runtime import toolkit  # noqa: F401
 
 
 def plan(work: Work | RowWork | MatrixWork, gpu: Any) -> Launcher:
     if isinstance(work, RowWork):
         return plan_sort(work, gpu) if work.kernel is Sort else plan_rows(work, gpu)
-
     if isinstance(work, MatrixWork):
-        from .engine import matrices
-
         return matrices.plan(work, gpu)
-
-    return work.plan("numkern._cuda.kernels", gpu)
+    return launches.plan(work, gpu)

@@ -28,7 +28,7 @@ def refuse_out(out: Any) -> None:
 def _in_memory(name: str, value: Any, has_where: bool) -> np.ndarray:
     found = identify(name, value, has_where)
     if found.device not in (None, CPU):
-        raise TypeError(f"{name} is on {found.device}, but numkern.dask takes only arrays on the CPU")
+        raise TypeError(f"{name} is on {found.device}, but here numkern.dask takes only arrays on the CPU")
     array: np.ndarray = found.array
     return array
 
@@ -37,7 +37,7 @@ def _is_lazy(value: Any) -> bool:
     return any(map(_is_lazy, value)) if isinstance(value, list | tuple) else is_dask_collection(value)
 
 
-def _read(name: str, value: Any, has_where: bool) -> Any:
+def _read(name: str, value: Any, has_where: bool, on_any_device: bool = False) -> Any:
     if type(value) in (float, int, bool, complex):  # as an array it would take part in promotion
         return value
     if not _is_lazy(value):
@@ -49,14 +49,14 @@ def _read(name: str, value: Any, has_where: bool) -> Any:
         raise TypeError(f"{name} must be an array, not {type(value).__name__}")
     array = da.asanyarray(value)
     check_numeric(name, array.dtype)
-    _in_memory(name, meta_from_array(array), has_where)
+    (identify if on_any_device else _in_memory)(name, meta_from_array(array), has_where)
     return array
 
 
-def read(given: dict[str, Any], required: tuple[str, ...]) -> dict[str, Any]:
+def read(given: dict[str, Any], required: tuple[str, ...], on_any_device: bool = False) -> dict[str, Any]:
     """Dask arrays, NumPy arrays and numbers. None is left out, unless it is `required`."""
     return {
-        name: _read(name, value, "where" in given)
+        name: _read(name, value, "where" in given, on_any_device)
         for name, value in given.items()
         if value is not None or name in required
     }

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial, reduce
 from typing import Any
 
 import dask.array as da
 import numpy as np
+from dask.array.utils import meta_from_array
 from dask.core import flatten
 from dask.highlevelgraph import HighLevelGraph
 from dask.utils import funcname
@@ -29,12 +30,19 @@ def trailing(arrays: dict[str, Any], ndim: int) -> Placed:
     return {name: (array, range(ndim - array.ndim, ndim)) for name, array in arrays.items()}
 
 
-def per_block(f: Callable[..., Any], placed: Placed, chunks: Chunks, dtype: np.dtype | None = None) -> Any:
+def per_block(
+    f: Callable[..., Any],
+    placed: Placed,
+    chunks: Chunks,
+    dtype: np.dtype | None = None,
+    like: Iterable[Any] = (),
+) -> Any:
     """`f(**blocks)` for each block of `chunks`, with no warnings. Without a `dtype` it may return any object.
 
-    An array's axis that the result lacks must be one chunk.
+    An array's axis that the result lacks must be one chunk. The blocks are on a GPU if those of `like` are.
     """
     axes = range(len(chunks))
+    metas = [meta for meta in map(meta_from_array, like) if not isinstance(meta, np.ndarray | np.generic)]
     reached = {axis for _, place in placed.values() for axis in place}
     return da.blockwise(
         partial(_run, f, tuple(placed), dtype),
@@ -45,7 +53,7 @@ def per_block(f: Callable[..., Any], placed: Placed, chunks: Chunks, dtype: np.d
         new_axes={axis: chunks[axis] for axis in axes if axis not in reached},
         align_arrays=False,
         concatenate=True,
-        meta=np.empty((0,) * len(chunks), dtype),
+        meta=meta_from_array(metas[0] if metas else np.empty(0), len(chunks), np.dtype(dtype)),
     )
 
 
@@ -73,6 +81,8 @@ def _merge_parts(merge: Callable[[Any], Any], parts: Any, computing_meta: bool =
         return parts
     states = list(flatten([parts]))
     with np.errstate(all="ignore"):
+        if isinstance(states[0], dict):
+            return reduce(merge, states)
         if isinstance(states[0], tuple):
             return merge(type(states[0])(*map(np.stack, zip(*states, strict=True))))
         return merge(np.stack(states))
@@ -82,6 +92,7 @@ def merged(states: Any, merge: Callable[[Any], Any], axes: Axes) -> Any:
     """The blocks along `axes` merged into one, a few at a time.
 
     A state is an array, or a named tuple of arrays. `merge` gets some, stacked along a new first axis.
+    Or it is a dict of arrays, and `merge` gets an earlier and a later one.
     """
     step = partial(_merge_parts, merge)
     return da.reduction(
@@ -97,7 +108,7 @@ def merged(states: Any, merge: Callable[[Any], Any], axes: Axes) -> Any:
 
 
 def _squeeze(block: Any, axes: Axes) -> Any:
-    return np.squeeze(block, axes)[()]
+    return block.reshape([extent for k, extent in enumerate(block.shape) if k not in axes])[()]
 
 
 def without(array: Any, axes: Axes) -> Any:
@@ -105,4 +116,4 @@ def without(array: Any, axes: Axes) -> Any:
     kept = [k for k in range(array.ndim) if k not in axes]
     place = [kept.index(k) if k in kept else array.ndim + k for k in range(array.ndim)]
     chunks = tuple(array.chunks[k] for k in kept)
-    return per_block(partial(_squeeze, axes=axes), {"block": (array, place)}, chunks, array.dtype)
+    return per_block(partial(_squeeze, axes=axes), {"block": (array, place)}, chunks, array.dtype, [array])

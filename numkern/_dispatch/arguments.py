@@ -31,7 +31,7 @@ def layouts_from(weak: tuple[str, ...], described: tuple[Any, ...]) -> Layouts:
 
 
 @functools.lru_cache(PLANS_KEPT)
-def _examined(check: Callable[..., Any], options: tuple[Any, ...], *described: tuple[Any, ...]) -> Any:
+def examined(check: Callable[..., Any], options: tuple[Any, ...], *described: tuple[Any, ...]) -> Any:
     return check(layouts_from(*described), *options)
 
 
@@ -128,7 +128,7 @@ class Arguments:
 
     def examine(self, check: Callable[..., Any], *options: Hashable) -> Any:
         """`check(layouts, *options)`, remembered."""
-        return _examined(check, options, self.weak, layouts_key(self.arrays))
+        return examined(check, options, self.weak, layouts_key(self.arrays))
 
     def give(self, result: Any) -> Any:
         """A device's array as the kind of array that the user passed."""

@@ -37,6 +37,12 @@ def as_flag(name: str, flag: Any) -> bool:
     raise ValueError(f"{name} must be True or False, not {flag!r}")
 
 
+def as_choice(name: str, choice: Any, allowed: tuple[str, ...]) -> str:
+    if isinstance(choice, str) and choice in allowed:
+        return choice
+    raise ValueError(f"{name} must be one of {', '.join(map(repr, allowed))}, not {choice!r}")
+
+
 def reduced_axes(axis: AxisLike, ndim: int) -> Shape:
     if axis is None:
         return tuple(range(ndim))

@@ -10,6 +10,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from .._cpu import planning
+from .._formulas.inputs import COPY
 from .._ir.matrices import MatrixWork
 from .._ir.rows import RowWork
 from .._ir.slices import Launcher, Work
@@ -64,8 +65,8 @@ class Device(Protocol):
 @functools.lru_cache
 def _copier(device: Device, source: Layout, target: Layout) -> Launcher:
     precision = np.dtype(np.float64 if max(source.dtype.itemsize, target.dtype.itemsize) == 8 else np.float32)
-    result = Result("out", target.shape, target.dtype)
-    task = Task("copy.copy", target.shape, None, precision, (Input("x", "x"),), (result,))
+    result = Result("value", target.shape, target.dtype)
+    task = Task(COPY, target.shape, None, precision, (Input("x", "x"),), (result,))
     return device.plan(lower(task, {"x": source, "out": target}).work)
 
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from numpy import ndarray
 
 from .._ir.slices import Launcher
-from .arguments import PLANS_KEPT, Arguments, layouts_from, layouts_key
+from .arguments import PLANS_KEPT, Arguments, examined, layouts_from, layouts_key
 from .devices import CPU, Device
 from .lowering import lower
 from .out import Out
@@ -75,6 +75,10 @@ class Operands:
         wider.arrays = self.arrays | made
         return wider
 
+    def examine(self, check: Callable[..., Any], *options: Hashable) -> Any:
+        """`check(layouts, *options)`, remembered."""
+        return examined(check, options, self.arguments.weak, layouts_key(self.arrays))
+
     def run(self, describe: Describe, options: tuple[Hashable, ...]) -> Arrays:
         """Run the task `describe(layouts, *options)`, and return its results as the device's arrays."""
         key = layouts_key(self.arrays)
@@ -95,7 +99,6 @@ class Operands:
         else:
             results = out.array, *plan.allocate()
             plan.launch(inputs + results)
-        out.written()  # also for an op that goes on to return `out` itself
         return results
 
     def call(self, describe: Describe, options: tuple[Hashable, ...], out: Any = None) -> Any:
@@ -106,6 +109,16 @@ class Operands:
         return target.written()
 
 
+def _gathered(describe: Describe, options: tuple[Hashable, ...], arguments: Arguments, out: Any) -> Any:
+    target = None if out is None else Out(arguments, out)
+    operands = Operands(arguments)
+    first, *others = (
+        operands.run_into(describe, options, target) if target else operands.run(describe, options)
+    )
+    answer = target.written() if target else arguments.give(first)
+    return (answer, *map(arguments.give, others)) if others else answer
+
+
 def dispatch(
     describe: Describe,
     options: tuple[Hashable, ...],
@@ -113,7 +126,7 @@ def dispatch(
     required: tuple[str, ...],
     out: Any,
 ) -> Any:
-    """`Operands(Arguments(given, required)).call(describe, options, out)`, for an op that is one task.
+    """The result of an op that is one task, or a tuple if the task has several.
 
     Plain NumPy arrays need no gathering, and for small ones that is a third of the call.
     """
@@ -122,8 +135,10 @@ def dispatch(
         if type(value) is ndarray and out is None and not (dtype := value.dtype).hasobject:
             described += name, value.shape, value.strides, dtype
         elif value is not None or name in required:
-            return Operands(Arguments(given, required)).call(describe, options, out)
+            return _gathered(describe, options, Arguments(given, required), out)
     launch, pick, allocate, _ = _plan(CPU, describe, options, (), described)
     results = allocate()
     launch(pick(given) + results)
+    if len(results) > 1:
+        return tuple(each[()] for each in results)
     return results[0] if results[0].ndim else results[0][()]

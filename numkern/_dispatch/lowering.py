@@ -82,7 +82,7 @@ def _spanned(axis: Axis, span: Span, starts: list[int]) -> tuple[Axis, Shape]:
 
 
 def lower(task: Task, layouts: Layouts) -> Lowered:
-    inputs = [each for each in task.inputs if each.argument in layouts]
+    inputs = task.inputs
     strides = [
         _aligned_strides(each.argument, layouts[each.argument], each.lacks, task.shape) for each in inputs
     ]

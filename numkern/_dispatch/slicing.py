@@ -1,15 +1,24 @@
-"""The shapes and dtypes of an op that works on slices of its broadcast arguments."""
+"""One call of an op on slices: its shapes and dtypes, and the tasks that it needs."""
 
 from __future__ import annotations
 
 import functools
+import math
 from typing import NamedTuple
 
 import numpy as np
 
-from .axes import AxisLike, broadcast_shape, broadcasts_to, reduced_axes
+from .._ir.stages import Kernel, Kind
+from .axes import AxisLike, broadcast_shape, broadcasts_to, padded, reduced_axes
 from .dtypes import check_numeric, check_real, floating, precision_for, promote
-from .task import Input, Layout, Layouts, Result, Shape, Task
+from .task import Input, Layout, Layouts, Result, Shape, Span, Task
+
+_LIKE_THE_VALUE = "value", "jvp", "g"
+
+
+def tangent(name: str) -> str:
+    """What the tangent of the argument `name` is called among a call's arrays, and in messages."""
+    return f"v for {name}"
 
 
 @functools.lru_cache
@@ -17,54 +26,136 @@ def _reduced_shape(shape: Shape, axes: Shape, keepdims: bool) -> Shape:
     return tuple(1 if k in axes else extent for k, extent in enumerate(shape) if keepdims or k not in axes)
 
 
+class Scan(NamedTuple):
+    """Kernels know only the inclusive scan, front to back.
+
+    `reverse` turns the arrays round. `exclusive` leaves out the last input and the first output, so that the
+    rest line up; that one entry is then filled in.
+    """
+
+    reverse: bool
+    exclusive: bool
+
+    def start(self, name: str) -> int:
+        """Where the entries that take part begin, in the operand of this name."""
+        return int(self.exclusive and (name in _LIKE_THE_VALUE) != self.reverse)
+
+
 class Slicing(NamedTuple):
+    kernel: Kernel
+    operands: tuple[tuple[str, str], ...]  # the kernel's name for each argument
     shape: Shape
     axes: Shape
-    keepdims: bool
     dtype: np.dtype
+    precision: np.dtype
+    reduces: bool = False  # whether the value has one entry for each slice
+    keepdims: bool = False
+    results: tuple[str, ...] = ("value",)  # what the user gets
     constants: tuple[tuple[str, float], ...] = ()
-
-    @property
-    def precision(self) -> np.dtype:
-        return precision_for(self.dtype)
+    averaged: Shape | None = None  # the axes of a mean. Their length gives the constant `share`.
+    scan: Scan | None = None
 
     @property
     def reduced_shape(self) -> Shape:
         return _reduced_shape(self.shape, self.axes, self.keepdims)
 
-    def per_slice(self, *names: str) -> tuple[Input, ...]:
-        """Inputs with one number for each slice."""
-        return tuple(Input(name, name, () if self.keepdims else self.axes, True) for name in names)
+    @property
+    def value_shape(self) -> Shape:
+        return self.reduced_shape if self.reduces else self.shape
 
-    def entry_result(self) -> Result:
-        return Result("out", self.shape, self.dtype)
+    @property
+    def length(self) -> int:
+        return math.prod(self.shape[k] for k in self.axes)
 
-    def slice_result(self, name: str = "out") -> Result:
-        return Result(name, self.reduced_shape, self.dtype, () if self.keepdims else self.axes, True)
+    def averaging(self, axes: Shape) -> Slicing:
+        count = math.prod(self.shape[k] for k in axes)
+        constants = (("share", 1 / count),) if count else (("share", 1), ("mean_of_nothing", math.nan))
+        return self._replace(averaged=axes, constants=self.constants + constants)
 
-    def state(self, *names: str) -> tuple[Result, ...]:
-        """Results for each slice that later kernels read back, so in full precision."""
-        return tuple(self.slice_result(name)._replace(dtype=self.precision) for name in names)
+    def _is_per_slice(self, name: str) -> bool:
+        return self.reduces if name in (*_LIKE_THE_VALUE, *self.results) else name in self.kernel.per_slice
 
-    def task(self, kernel: str, inputs: tuple[Input, ...], *results: Result) -> Task:
-        return Task(kernel, self.shape, self.axes, self.precision, inputs, results, self.constants)
+    def _lacks(self, name: str) -> Shape:
+        return self.axes if self._is_per_slice(name) and not self.keepdims else ()
 
-    def gradient_task(self, kernel: str, inputs: tuple[Input, ...], argument: Layout) -> Task:
-        """An entrywise kernel's result in an argument's shape, summed over the axes it was broadcast on."""
-        padded = (1,) * (len(self.shape) - len(argument.shape)) + argument.shape
-        summed = tuple(k for k, extent in enumerate(self.shape) if padded[k] != extent)
-        result = Result("out", argument.shape, floating(argument.dtype), per_slice=bool(summed))
-        if not summed and any(each.per_slice for each in inputs):
-            return self.task(kernel, inputs, result)
-        entries = tuple(each._replace(per_slice=False) for each in inputs)
-        return self.task(kernel, entries, result)._replace(axes=summed or None)
+    def _start(self, name: str) -> int:
+        return self.scan.start(name) if self.scan else 0
+
+    def _sources(self, layouts: Layouts) -> dict[str, str]:
+        """The array that each of the kernel's names stands for, of those that there are."""
+        sources = {name: name for name in layouts if name in self.kernel.names}
+        for argument, name in self.operands:
+            sources.pop(argument, None)
+            sources |= {
+                own: array
+                for own, array in ((name, argument), (f"v_{name}", tangent(argument)))
+                if array in layouts
+            }
+        return sources
+
+    def _inputs(self, layouts: Layouts, wanted: tuple[str, ...], sliced: bool) -> tuple[Input, ...]:
+        """The arguments, which settle the results' order in memory, and whatever else the stages read."""
+        sources, arguments = self._sources(layouts), [name for _, name in self.operands]
+        stages = self.kernel.resolve([*sources, *dict(self.constants)], wanted)
+        names = dict.fromkeys([*arguments, *(name for stage in stages for name in stage.takes)])
+        return tuple(
+            Input(
+                name, sources[name], self._lacks(name), sliced and self._is_per_slice(name), self._start(name)
+            )
+            for name in names
+            if name in sources
+        )
+
+    def result(self, name: str) -> Result:
+        """What later kernels read back is in full precision."""
+        dtype = self.dtype if name in ("value", "jvp", *self.results) else self.precision
+        if name == "log_size" and dtype.kind == "c":  # the sign takes the phase
+            dtype = np.finfo(dtype).dtype
+        per_slice = self._is_per_slice(name)
+        shape = self.reduced_shape if per_slice else self.shape
+        return Result(name, shape, dtype, self._lacks(name), per_slice, self._start(name))
+
+    def _task(self, layouts: Layouts, results: tuple[Result, ...], axes: Shape | None, sliced: bool) -> Task:
+        inputs, span = self._inputs(layouts, tuple(each.name for each in results), sliced), None
+        if self.scan:
+            backward = results[0].name.startswith(("vjp", "hvp"))
+            span = Span(max(self.length - self.scan.exclusive, 0), backward != self.scan.reverse)
+        return Task(self.kernel, self.shape, axes, self.precision, inputs, results, self.constants, span)
+
+    def task(self, layouts: Layouts, wanted: tuple[str, ...]) -> Task:
+        """For results that are like the value, or are state."""
+        if not (self.kernel.has_slices or self.axes):
+            return self.elementwise_task(layouts, wanted)
+        return self._task(layouts, tuple(map(self.result, wanted)), self.axes, self.kernel.has_slices)
+
+    def elementwise_task(self, layouts: Layouts, wanted: tuple[str, ...]) -> Task:
+        """The same where every slice is one entry, and no stage needs to know that."""
+        return self._task(
+            layouts, tuple(self.result(name)._replace(per_slice=False) for name in wanted), None, False
+        )
+
+    def broadcast_axes(self, argument: Layout) -> Shape:
+        own = padded(argument.shape, len(self.shape))
+        return tuple(k for k, extent in enumerate(self.shape) if own[k] != extent)
+
+    def gradient_task(self, layouts: Layouts, wanted: str, argument: str) -> Task:
+        """For a result in an argument's shape, summed over the axes that it was broadcast on."""
+        like, summed = layouts[argument], self.broadcast_axes(layouts[argument])
+        result = Result(wanted, like.shape, floating(like.dtype), (), bool(summed), self._start(wanted))
+        sliced = self.kernel.has_slices and not summed
+        return self._task(layouts, (result,), self.axes if sliced else summed or None, sliced)
+
+    def reductions_for(self, layouts: Layouts, wanted: str) -> tuple[str, ...]:
+        """What must be known of each slice before a gradient is summed over other axes than the slices'."""
+        stages = self.kernel.resolve([*self._sources(layouts), *dict(self.constants)], [wanted], [wanted])
+        return tuple(name for stage in stages if stage.kind is Kind.REDUCTION for name in stage.makes)
 
 
 def slicing_of(
-    layouts: Layouts, names: tuple[str, ...], axis: AxisLike, keepdims: bool = False, real: bool = False
+    kernel: Kernel, operands: dict[str, str], layouts: Layouts, axis: AxisLike, real: bool = True
 ) -> Slicing:
-    """Check and broadcast those of the arguments `names` that were given, and `where`."""
-    given = [name for name in names if name in layouts]
+    """Check and broadcast the arguments. `operands` has the kernel's name for each, given or not."""
+    given = [name for name in operands if name in layouts and name != "where"]
     for name in given:
         (check_real if real else check_numeric)(name, layouts[name].dtype)
     shape = broadcast_shape(layouts, given)
@@ -73,6 +164,6 @@ def slicing_of(
             raise TypeError(f"where must be boolean, not {where.dtype}")
         if not broadcasts_to(where.shape, shape):
             raise ValueError(f"where of shape {where.shape} does not broadcast to the input's shape {shape}")
-    return Slicing(
-        shape, reduced_axes(axis, len(shape)), keepdims, promote([layouts[name] for name in given])
-    )
+    dtype, axes = promote([layouts[name] for name in given]), reduced_axes(axis, len(shape))
+    names = tuple(pair for pair in operands.items() if pair[0] in layouts)
+    return Slicing(kernel, names, shape, axes, dtype, precision_for(dtype))

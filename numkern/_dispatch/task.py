@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from .._ir.stages import Kernel
+
 Shape = tuple[int, ...]
 
 
@@ -21,7 +23,7 @@ Layouts = dict[str, Layout]
 
 class Input(NamedTuple):
     name: str  # the kernel's name for it
-    argument: str  # the user's; if there is no such argument, the kernel goes without
+    argument: str  # the call's
     lacks: Shape = ()  # axes of the task that the array does not have
     per_slice: bool = False
     start: int = 0  # where the task's `span` begins in this array
@@ -44,7 +46,7 @@ class Span(NamedTuple):
 
 
 class Task(NamedTuple):
-    kernel: str  # "family.name", the same in each back end
+    kernel: Kernel
     shape: Shape  # that every operand broadcasts to
     axes: Shape | None  # that slices run along; None if the kernel has no use for slices
     precision: np.dtype

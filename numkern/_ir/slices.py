@@ -6,23 +6,19 @@ apart. Adjacent axes arrive merged, so contiguous input is at most `(outer, leng
 
 from __future__ import annotations
 
-import importlib
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from .stages import Kernel, Stage
+
 Launcher = Callable[[tuple[Any, ...]], None]  # takes one array for each operand
 
 
 def ceil_div(numerator: int, denominator: int) -> int:
     return -(-numerator // denominator)
-
-
-def find_kernel(back_end: str, kernel: str) -> Any:
-    family, name = kernel.split(".")
-    return getattr(importlib.import_module(f"{back_end}.{family}"), name)
 
 
 class Operand(NamedTuple):
@@ -41,7 +37,7 @@ class Axis(NamedTuple):
 class Work(NamedTuple):
     """One kernel on arrays of known layout. It holds no array, so a back end plans it once."""
 
-    kernel: str  # "family.name"
+    kernel: Kernel
     precision: np.dtype
     operands: tuple[Operand, ...]
     axes: tuple[Axis, ...]  # closest in memory first; at least one reduced and one not
@@ -56,7 +52,12 @@ class Work(NamedTuple):
     def slices(self) -> int:
         return math.prod(axis.extent for axis in self.axes if not axis.reduced)
 
-    def plan(self, back_end: str, *device: Any) -> Launcher:
-        """Have the kernel of this name in the package `back_end` prepare for this work."""
-        launcher: Launcher = find_kernel(back_end, self.kernel).plan(self, *device)
-        return launcher
+    def stages(self, whole: bool = False) -> list[Stage]:
+        """`whole` says that each slice fits a cache."""
+        given = [each.name for each in self.operands if not each.written] + [
+            name for name, _ in self.constants
+        ]
+        wanted = [each.name for each in self.operands if each.written]
+        return self.kernel.resolve(
+            given, wanted, [each.name for each in self.operands if not each.per_slice], whole
+        )

@@ -54,6 +54,14 @@ def fma(x: Vector, y: Vector | float, z: Vector | float) -> Vector:
     return x.call("fma", y, z) if x.fuses else x * y + z
 
 
+def product(x: Vector, y: Vector) -> Vector:
+    """`x * y`, where 0 cancels an infinity but not NaN."""
+    plain = x * y
+    return if_any(
+        plain != plain, lambda: select((plain != plain) & (x == x) & (y == y), 0, plain), lambda: plain
+    )
+
+
 def two_sum(x: Vector, y: Vector) -> tuple[Vector, Vector]:
     """The rounded sum and, exactly, what the rounding lost."""
     total = x + y

@@ -10,7 +10,7 @@ from math import inf, nan
 import numpy as np
 
 from . import coefficients
-from .arithmetic import fma, if_any, maximum, minimum, select
+from .arithmetic import fma, if_any, maximum, minimum, product, select
 from .values import FLOAT32, FLOAT64, Scalar, Vector
 
 LOG2_E = 1 / math.log(2)
@@ -90,11 +90,13 @@ def _split_exp(x: Vector, exact: bool = True) -> tuple[Vector, Vector]:
     return fma(fma(series, r, 1), r, 1) if x.fuses else 1 + (r + r * r * series), rounded
 
 
-def _split_power(n: Vector) -> tuple[Vector, Vector]:
-    """Two normal numbers whose product is `2**n`, which alone might overflow or underflow."""
-    n = minimum(maximum(n, 2 - 2 * _bias(n)), 2 * _bias(n))
-    half = fma(n, 0.5, _rounder(n))
-    return _to_power(half), power_of_two(n - (half - _rounder(n)))
+def _split_power(n: Vector) -> tuple[Vector, Vector, Vector]:
+    """Three normal numbers whose product is `2**n`, or is far enough out to take any factor with it."""
+    most = _bias(n) - 1
+    both = minimum(maximum(n, -2 * most), 2 * most)
+    half = fma(both, 0.5, _rounder(n))
+    beyond = minimum(maximum(n - both, -most), most)
+    return _to_power(half), power_of_two(both - (half - _rounder(n))), power_of_two(beyond)
 
 
 @_on_a_gpu("exp")
@@ -111,8 +113,16 @@ def exp_scaled(x: Vector, factor: Vector | float, power: Vector | float) -> Vect
     """`factor * exp(x) * 2**power` for a whole `power`, with no overflow or underflow on the way."""
     reach = 4 * _bias(x)  # beyond this, no factor or power brings the result back into range
     p, rounded = _split_exp(minimum(maximum(x, -reach), reach))
-    first, second = _split_power(rounded - _rounder(x) + power)
-    return (first * factor) * p * second
+    first, second, third = _split_power(rounded - _rounder(x) + power)
+    return (first * factor) * p * second * third
+
+
+def exp_times(x: Vector, *factors: Vector) -> Vector:
+    """The `product` of `exp(x)` and up to four factors, with no overflow or underflow on the way."""
+    most = _bias(x) - 1
+    powers = [minimum(maximum(exponent(factor), -most), most) for factor in factors]
+    mantissas = (factor * power_of_two(-n) for factor, n in zip(factors, powers, strict=True))
+    return exp_scaled(x, functools.reduce(product, mantissas), sum(powers[1:], powers[0]))
 
 
 @_on_a_gpu("exp")

@@ -10,12 +10,10 @@ from typing import Any, TypeVar
 from .._dispatch import Arguments, Out
 from .._dispatch.axes import broadcasts_to
 from .._dispatch.dtypes import ComplexInputError, check_numeric, floating
+from .._dispatch.slicing import tangent
 from .._dispatch.task import Shape
 
-
-def tangent(name: str) -> str:
-    """What the tangent of the argument `name` is called among a rule's arguments, and in messages."""
-    return f"v for {name}"
+__all__ = ["Linearization", "Rule", "linearize", "rule_of", "tangent"]
 
 
 class Rule(abc.ABC):
@@ -42,8 +40,8 @@ class Rule(abc.ABC):
     def hvp(self, arguments: Arguments, name: str, out: Any) -> Any: ...
 
 
-R = TypeVar("R", bound=type[Rule])
-_RULES: dict[Callable[..., Any], type[Rule]] = {}
+R = TypeVar("R", bound=Callable[..., Rule])
+_RULES: dict[Callable[..., Any], Callable[..., Rule]] = {}
 
 
 def rule_of(op: Callable[..., Any]) -> Callable[[R], R]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from typing import Any
 
 import numba
@@ -11,12 +12,13 @@ from numba import types
 from numba.core.errors import TypingError
 from numpy.exceptions import AxisError
 
-from .._cpu.engine.linked import ANY_AXIS, BOTH_AXES, Plan, extents, launcher
+from .._cpu.engine.linked import ANY_AXIS, BOTH_AXES, Plan, Sweep, extents, launcher
 from .._dispatch import Layout
-from .._dispatch.dtypes import promote
+from .._ops.slice_op import Number, SliceOp
 from .._runtime.numba_internals import as_dtype
 
 _REAL = types.Boolean | types.Integer | types.Float
+_FLAGS = "reverse", "exclusive"
 _jit = functools.partial(numba.njit, forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True)
 
 # A result's shape, by its own dimensions, the input's, and whether it is a reduction.
@@ -49,6 +51,7 @@ def _planner(
     shape_of = numba.njit(inline="always")(_SHAPES[form])
     several = len(names) > 1
     mismatch = f"the shapes of {' and '.join(names)} do not broadcast together"
+    masked = "where" in names  # it comes last, and must not widen the others
 
     def given(shape: tuple[int, ...], out: Any) -> Any:
         if out.shape != shape:
@@ -66,7 +69,7 @@ def _planner(
     def plan(inputs: tuple[Any, ...], axis: int | None, out: Any) -> Plan:
         rows, columns = extents(inputs)
         # Where nothing can raise, Numba drops the reference counts, which cost as much as a short row.
-        if several and (rows < 0 or columns < 0):
+        if several and (rows < 0 or columns < 0 or (masked and extents(inputs[:-1]) != (rows, columns))):
             raise ValueError(mismatch)
         chosen = no_axis
         if axis is not None:
@@ -78,22 +81,57 @@ def _planner(
     return _jit(plan)
 
 
+@functools.cache
+def _derived(number: Number, precision: np.dtype) -> Any:
+    derive, tiny, message = (
+        _jit(number.derive),
+        float(np.finfo(precision).tiny),
+        f"{number.option} must be {number.requirement}",
+    )
+
+    def checked(option: float) -> float:
+        constant: float = derive(float(option), tiny)
+        if math.isnan(constant):
+            raise ValueError(message)
+        return constant
+
+    return _jit(checked)
+
+
+@functools.cache
+def _mean_constants(over_slice: bool, first_axis: int | None) -> Any:
+    """From a `Plan`, the constants `share` and `mean_of_nothing`."""
+    by_rows, by_columns = first_axis == 0, first_axis == 1
+
+    def constants(plan: Plan) -> tuple[float, float]:
+        count = plan.rows if by_rows or (over_slice and plan.axis != 1) else 1
+        count *= plan.columns if by_columns or (over_slice and plan.axis != 0) else 1
+        return (1 / count, 0.0) if count else (1.0, math.nan)
+
+    return _jit(constants)
+
+
 class Call:
-    """The types that an op was called with. An optional input that is None is left out."""
+    """The types that an op was called with. It checks them as the op does, on stand-ins for the values."""
 
-    def __init__(self, op: str, inputs: dict[str, Any], axis: Any, out: Any) -> None:
-        self._op, self._out = op, _known(out)
-        self.inputs = {name: kind for name, kind in inputs.items() if name != "b" or _known(kind) is not None}
-        layouts = [self._layout(name, kind) for name, kind in self.inputs.items()]
-        self.ndim = max(len(layout.shape) for layout in layouts)
+    def __init__(self, op: SliceOp, given: dict[str, Any]) -> None:
+        self._op, self._out = op, given.pop("out")
+        present = (name for name in op.operands if name in op.required or _known(given[name]) is not None)
+        layouts = {name: self._layout(name, given[name]) for name in present}
+        self.ndim = max(len(layout.shape) for layout in layouts.values())
         if not self.ndim:
-            raise self.error(f"{' or '.join(self.inputs)} must be an array of 1 or 2 dimensions")
-        self._dtype, self.has_axis = promote(layouts), _known(axis) is not None
-        if self.has_axis and not isinstance(types.unliteral(axis), types.Integer):
-            raise self.error(f"axis must be None or one integer, not {axis}")
+            raise self._error(f"{' or '.join(layouts)} must be an array of 1 or 2 dimensions")
+        self._has_axis = _known(given.get("axis")) is not None
+        stand_ins = {name: self._stand_in(name, kind) for name, kind in given.items()}
+        try:
+            self.slicing = op.examine(layouts, *op.bind(**stand_ins)[1])
+        except (TypeError, ValueError) as error:
+            raise self._error(str(error)) from None
+        if len(self.slicing.results) > 1:
+            raise self._error("return_sign is not supported")
 
-    def error(self, message: str) -> Exception:
-        error: Exception = TypingError(f"numkern.{self._op} in @njit code: {message}")
+    def _error(self, message: str) -> Exception:
+        error: Exception = TypingError(f"numkern.{self._op.bind.__name__} in @njit code: {message}")
         return error
 
     def _layout(self, name: str, kind: Any) -> Layout:
@@ -101,49 +139,66 @@ class Call:
         if isinstance(kind, _REAL):
             return Layout((), (), as_dtype(types.unliteral(kind)), weak=True)
         if not (isinstance(kind, types.Array) and kind.ndim <= 2 and isinstance(kind.dtype, _REAL)):
-            raise self.error(f"{name} must be a real array of 1 or 2 dimensions, not {kind}")
+            raise self._error(f"{name} must be a real array of 1 or 2 dimensions, not {kind}")
         return Layout((1,) * kind.ndim, (0,) * kind.ndim, as_dtype(kind.dtype))
 
-    def refuse(self, name: str, option: Any, default: Any) -> None:
-        if _known(option) is not default:
-            raise self.error(f"{name} is not supported")
-
-    def choice(self, name: str, option: Any, allowed: tuple[Any, ...] = (False, True)) -> Any:
-        """The value of an option that selects the code."""
-        if (value := _known(option)) not in allowed:
-            raise self.error(
-                f"{name} must be a constant, one of {', '.join(map(repr, allowed))}, not {value!r}"
+    def _stand_in(self, name: str, kind: Any) -> Any:
+        """Options that may vary at run time are checked by their type. The others select the code."""
+        value = _known(kind)
+        if name in self._op.operands or value is None:
+            return value
+        if name == "axis":
+            allowed, wanted, stand_in = int | types.Integer, "None or one integer", -1
+        elif name in _FLAGS:
+            allowed, wanted, stand_in = int | types.Boolean | types.Integer, "True or False", False
+        elif any(name == number.option for number in self._op.numbers):
+            allowed, wanted, stand_in = (
+                int | float | _REAL,
+                "a number",
+                self._op.signature.parameters[name].default,
             )
-        return value
-
-    def check_flags(self, **flags: Any) -> None:
-        for name, flag in flags.items():
-            if not isinstance(_known(flag), int | types.Boolean | types.Integer):
-                raise self.error(f"{name} must be True or False, not {flag}")
+        elif isinstance(value, types.Type):
+            raise self._error(f"{name} must be a constant, not {kind}")
+        else:
+            return value
+        if not isinstance(value, allowed) or (name == "axis" and isinstance(value, bool)):
+            raise self._error(f"{name} must be {wanted}, not {kind}")
+        return stand_in
 
     def _check_out(self, ndim: int) -> None:
-        out = self._out
+        out, dtype = self._out, self.slicing.dtype
         if not (
             isinstance(out, types.Array)
             and out.mutable
-            and (out.ndim, out.dtype) == (ndim, numba.from_dtype(self._dtype))
+            and (out.ndim, out.dtype) == (ndim, numba.from_dtype(dtype))
         ):
-            raise self.error(f"out must be a writable {ndim}-D array of {self._dtype}, not {out}")
+            raise self._error(f"out must be a writable {ndim}-D array of {dtype}, not {out}")
 
-    def _functions(
-        self, body: str, ndim: int, reduces: bool, no_axis: int, scanning: bool
-    ) -> tuple[Any, Any]:
-        if has_out := self._out is not None:
-            self._check_out(ndim)
-        form, no_axis = (ndim, self.ndim, reduces), no_axis if self.ndim == 2 else 1
-        plan = _planner(tuple(self.inputs), self._dtype, form, no_axis, has_out)
-        return plan, launcher(body, self._dtype, self.ndim, self.ndim == 2 or has_out or scanning)
-
-    def reduction(self, body: str, keepdims: bool) -> tuple[Any, Any]:
-        """The functions that plan and launch a `body` with one result for each slice."""
-        ndim = self.ndim if keepdims else self.ndim - 1 if self.has_axis else 0
-        return self._functions(body, ndim, True, BOTH_AXES, False)
-
-    def entrywise(self, body: str, sliced: bool = True, scanning: bool = False) -> tuple[Any, Any]:
-        """The same, with one for each entry."""
-        return self._functions(body, self.ndim, False, BOTH_AXES if sliced else ANY_AXIS, scanning)
+    def body(self) -> tuple[list[str], dict[str, Any]]:
+        """Lines of `@njit` code in the op's own parameters, and the functions that they call."""
+        op, slicing, has_out = self._op, self.slicing, _known(self._out) is not None
+        arguments, operands = zip(*slicing.operands, strict=True)
+        if has_out:
+            self._check_out(len(slicing.value_shape))
+        no_axis = 1 if self.ndim == 1 else BOTH_AXES if slicing.axes else ANY_AXIS
+        form = len(slicing.value_shape), self.ndim, slicing.reduces
+        functions = {"plan": _planner(arguments, slicing.dtype, form, no_axis, has_out)}
+        names, values = [number.constant for number in op.numbers], []
+        for number in op.numbers:
+            functions[f"derive_{number.option}"] = _derived(number, slicing.precision)
+            values.append(f"derive_{number.option}({number.option})")
+        if (averaged := slicing.averaged) is not None:
+            over_slice = averaged == slicing.axes and slicing.reduces
+            functions["mean"] = _mean_constants(
+                over_slice, None if over_slice or not averaged else 2 - self.ndim
+            )
+            names += ["share", "mean_of_nothing"][: 1 + slicing.reduces]
+            values += ["mean(checked)[0]", "mean(checked)[1]"][: 1 + slicing.reduces]
+        driven = self.ndim == 2 or has_out or slicing.scan is not None
+        sweep = Sweep(slicing.kernel, operands, tuple(names), slicing.reduces)
+        functions["launch"] = launcher(sweep, slicing.dtype, self.ndim, driven)
+        flags = [f"bool({name})" if slicing.scan else "False" for name in _FLAGS]
+        return [
+            f"checked = plan(({', '.join(arguments)},), {'axis' if self._has_axis else None}, out)",
+            f"return launch(({', '.join([*arguments, *values])},), checked, {', '.join(flags)})",
+        ], functions

@@ -1,27 +1,16 @@
 """numkern's ops and Gaussians for code that the autograd package differentiates, under the same names."""
 
-from ._gaussians import LowRankMultivariateNormal, MultivariateNormal, kl_divergence
-from ._ops import (
-    embedding,
-    embedding_bag,
-    kl_div,
-    kl_div_logits,
-    log_softmax,
-    logcumsumexp,
-    logsumexp,
-    softmax,
-)
+import typing as _typing
 
-__all__ = [
-    "LowRankMultivariateNormal",
-    "MultivariateNormal",
-    "embedding",
-    "embedding_bag",
-    "kl_div",
-    "kl_div_logits",
-    "kl_divergence",
-    "log_softmax",
-    "logcumsumexp",
-    "logsumexp",
-    "softmax",
-]
+from .._ops.registry import OPS as _OPS
+from ._gaussians import LowRankMultivariateNormal, MultivariateNormal, kl_divergence
+from ._ops import differentiable as _differentiable
+
+globals().update({name: _differentiable(op.function) for name, op in _OPS.items()})
+
+__all__ = ["LowRankMultivariateNormal", "MultivariateNormal", "kl_divergence"]
+__all__ += _OPS
+
+if _typing.TYPE_CHECKING:
+
+    def __getattr__(name: str) -> _typing.Any: ...

@@ -9,24 +9,22 @@ from typing import Any, TypeVar, cast
 
 import autograd.numpy as anp
 
-import numkern as nk
-
 from ._tracing import call, is_traced, traced_among, untraced
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 
-def _differentiable(op: F, run: Callable[[Any, dict[str, Any]], Any] = call) -> F:
+def differentiable(op: F) -> F:
     signature = inspect.signature(op)
 
     @functools.wraps(op)
-    def differentiable(*args: Any, **options: Any) -> Any:
+    def traceable(*args: Any, **options: Any) -> Any:
         if not is_traced([*args, *options.values()]):
             return op(*args, **options)
-        return run(op, signature.bind(*args, **options).arguments)
+        return _call_with_sign(op, signature.bind(*args, **options).arguments)
 
-    differentiable.__module__ = "numkern.autograd"
-    return cast(F, differentiable)
+    traceable.__module__ = "numkern.autograd"
+    return cast(F, traceable)
 
 
 def _call_with_sign(op: Callable[..., Any], arguments: dict[str, Any]) -> Any:
@@ -40,13 +38,3 @@ def _call_with_sign(op: Callable[..., Any], arguments: dict[str, Any]) -> Any:
         arguments["b"] = anp.multiply(b, sign + (sign == 0))
     value = call(op, arguments | {"return_sign": False})
     return value, sign.reshape(value.shape)[()]
-
-
-logsumexp = _differentiable(nk.logsumexp, _call_with_sign)
-softmax = _differentiable(nk.softmax)
-log_softmax = _differentiable(nk.log_softmax)
-logcumsumexp = _differentiable(nk.logcumsumexp)
-kl_div = _differentiable(nk.kl_div)
-kl_div_logits = _differentiable(nk.kl_div_logits)
-embedding = _differentiable(nk.embedding)
-embedding_bag = _differentiable(nk.embedding_bag)

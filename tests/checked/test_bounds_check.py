@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import numkern as nk
-from numkern._cpu.engine.tiles import Kernel
+from numkern._cpu.engine.tiles import jobs
 from numkern._cpu.runtime import memory, parallel
 from numkern._cpu.runtime.bounds_check import OutOfBoundsError
 from numkern._cpu.runtime.compiler import routine
@@ -95,13 +95,13 @@ def test_the_jobs_table_may_be_read_and_no_more():
 
 
 def test_a_real_kernel_that_is_given_a_short_array(monkeypatch):
-    plan = Kernel.plan
+    plan = jobs.plan
 
-    def plan_for_a_short_input(kernel, work):
-        launch = plan(kernel, work)
+    def plan_for_a_short_input(work):
+        launch = plan(work)
         return lambda arrays: launch((arrays[0][:-1], *arrays[1:]))
 
-    monkeypatch.setattr(Kernel, "plan", plan_for_a_short_input)
+    monkeypatch.setattr(jobs, "plan", plan_for_a_short_input)
     with pytest.raises(
         OutOfBoundsError, match=r"read \d+ bytes at offset \d+ of its array 0, which spans 8016"
     ):

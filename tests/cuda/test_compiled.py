@@ -45,8 +45,9 @@ def kernel_of(binary):
 
 
 def test_every_kernel_is_reached(binaries):
-    from numkern._cuda import kernels
     from numkern._cuda.engine.kernel import Kernel
+
+    from numkern._cuda import kernels
     from numkern._cuda.engine.matrices import MatrixKernel
     from numkern._cuda.engine.rows import RowKernel
 

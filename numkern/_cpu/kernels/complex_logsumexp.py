@@ -14,6 +14,7 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
 from numkern._ir.slices import Launcher, Work
+from numkern._ir.stages import Kernel, Stage
 
 from ..runtime import parallel
 from ..runtime.compiler import inline, routine
@@ -42,18 +43,18 @@ def _log1p(z: complex) -> complex:
 @inline
 def _normalise(x: Any, b: Any, start: int, stop: int) -> tuple[complex, complex]:
     """The entry with the largest real part, and `log(sum(b * exp(x - that)))`."""
-    peak, weight, lead = complex(-math.inf), 0j, -1
+    x_max, weight, lead = complex(-math.inf), 0j, -1
     for k in range(start, stop):
-        if not _is_dropped(x[k], b[k]) and not x[k].real <= peak.real:
-            peak, weight, lead = x[k], b[k], k
+        if not _is_dropped(x[k], b[k]) and not x[k].real <= x_max.real:
+            x_max, weight, lead = x[k], b[k], k
     if lead < 0:
-        return peak, 0j
-    rest = lost = 0j
+        return x_max, 0j
+    rest = compensation = 0j
     for k in range(start, stop):
         if k != lead and not _is_dropped(x[k], b[k]):
-            term = b[k] / weight * (1 if x[k] == peak else _exp(x[k] - peak)) - lost
-            lost, rest = ((rest + term) - rest) - term, rest + term
-    return peak, complex(math.log(abs(weight)), cmath.phase(weight)) + _log1p(rest)
+            term = b[k] / weight * (1 if x[k] == x_max else _exp(x[k] - x_max)) - compensation
+            compensation, rest = ((rest + term) - rest) - term, rest + term
+    return x_max, complex(math.log(abs(weight)), cmath.phase(weight)) + _log1p(rest)
 
 
 @inline
@@ -65,8 +66,8 @@ def _logsumexp(job: int, arrays: int, start: int, stop: int) -> int:
     length, x, b = words(job)[0], _numbers(array_data(arrays, 0)), _numbers(array_data(arrays, 1))
     out = _numbers(array_data(arrays, 2))
     for row in range(start, stop):
-        peak, log_total = _normalise(x, b, row * length, (row + 1) * length)
-        value = peak + log_total
+        x_max, log_total = _normalise(x, b, row * length, (row + 1) * length)
+        value = x_max + log_total
         out[row] = complex(value.real, _wrapped(value.imag))
     return 0
 
@@ -75,9 +76,9 @@ def _log_softmax(job: int, arrays: int, start: int, stop: int) -> int:
     length, x, b = words(job)[0], _numbers(array_data(arrays, 0)), _numbers(array_data(arrays, 1))
     out = _numbers(array_data(arrays, 2))
     for row in range(start, stop):
-        peak, log_total = _normalise(x, b, row * length, (row + 1) * length)
+        x_max, log_total = _normalise(x, b, row * length, (row + 1) * length)
         for k in range(row * length, (row + 1) * length):
-            gap = 0j if x[k] == peak else x[k] - peak
+            gap = 0j if x[k] == x_max else x[k] - x_max
             out[k] = complex(-math.inf) if _is_dropped(x[k], b[k]) else gap - log_total
     return 0
 
@@ -91,16 +92,21 @@ def _redo_infinite(x: np.ndarray, b: np.ndarray, values: np.ndarray) -> None:
 
 
 def _with_sign(value: np.ndarray) -> dict[str, np.ndarray]:
-    return {"out": value.real, "sign": np.where(value.real == -np.inf, 0, np.exp(1j * value.imag))}
+    sign = np.where(value.real == -np.inf, 0, np.exp(1j * value.imag))
+    return {"value": value, "log_size": value.real, "sign": sign}
 
 
-class _RowKernel:
-    """`finish` names the results, given what `rows` made."""
+class ComplexKernel(Kernel):
+    """It has no stages, and plans itself. `finish` names the results, given what `rows` made."""
 
     def __init__(
         self, rows: Callable[..., int], finish: Callable[[np.ndarray], dict[str, np.ndarray]]
     ) -> None:
-        self._rows, self._finish = rows, finish
+        super().__init__("complex", inputs=("x", "b", "where"))
+        self._rows, self._finish, self.has_slices = rows, finish, True
+
+    def resolve(self, *operands: Any, **options: Any) -> list[Stage]:
+        return []
 
     def plan(self, work: Work) -> Launcher:
         axes = sorted(work.axes, key=lambda axis: axis.reduced)
@@ -125,12 +131,12 @@ class _RowKernel:
                     rows = work.slices, length
                     _redo_infinite(x.reshape(rows), b.reshape(rows), result.reshape(-1, 1))
                 for name, values in self._finish(result).items():
-                    views[name][...] = values
+                    if name in views:
+                        views[name][...] = values
 
         return launch
 
 
-logsumexp = _RowKernel(_logsumexp, lambda value: {"out": value})
-signed_logsumexp = _RowKernel(_logsumexp, _with_sign)
-softmax = _RowKernel(_log_softmax, lambda logs: {"out": np.exp(logs)})
-log_softmax = _RowKernel(_log_softmax, lambda logs: {"out": logs})
+LOGSUMEXP = ComplexKernel(_logsumexp, _with_sign)
+SOFTMAX = ComplexKernel(_log_softmax, lambda logs: {"value": np.exp(logs)})
+LOG_SOFTMAX = ComplexKernel(_log_softmax, lambda logs: {"value": logs})

@@ -12,7 +12,9 @@ from collections.abc import Callable, Iterator
 from typing import Any, TypeVar, cast
 
 import numba
+from numba.extending import intrinsic
 
+from numkern._lanes.values import INT64, Word
 from numkern._runtime import numba_internals
 from numkern._runtime.cache import Cache, digest
 from numkern._runtime.first_use import undisturbed
@@ -61,6 +63,25 @@ def routine(function: Callable[..., int], *variant: object, from_python: bool = 
         if name not in _loaded:
             _loaded[name] = numba_internals.code_of(_load_or_compile(function, name, from_python))
         return _loaded[name]
+
+
+_traced: dict[tuple[object, ...], Code] = {}
+
+
+def traced_routine(emit: Callable[..., None], label: str, *variant: object) -> Code:
+    """A `routine` of three or four words, whose whole body `emit` writes in the manner of `_lanes`."""
+    if (key := (emit.__qualname__, label, *variant)) in _traced:
+        return _traced[key]
+
+    def lower(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        emit(*(Word(builder, builder.extract_value(arguments[0], k)) for k in range(len(signature.args[0]))))
+        return INT64(0)
+
+    body = intrinsic(lambda typing, words: (numba.int64(words), lower))
+    shells = {3: lambda a, b, c: body((a, b, c)), 4: lambda a, b, c, d: body((a, b, c, d))}
+    shell: Any = shells[len(inspect.signature(emit).parameters)]
+    shell.__name__ = "_".join(part.strip("_") for part in label.split(".")[-2:] if part.isidentifier())
+    return _traced.setdefault(key, routine(shell, *key))
 
 
 def _load_or_compile(function: Callable[..., int], name: str, from_python: bool) -> Any:

@@ -1,6 +1,6 @@
 """Launch shapes, from the layout alone, so that a result has the same bits on every run.
 
-A *team* of threads takes a slice: one thread, part of a warp, or a whole block. What the team holds in
+A *thread group* takes a slice: one thread, part of a warp, or a whole block. What the group holds in
 registers at once is a *chunk*; a slice of one chunk is read once. When there are too few slices to fill
 the GPU, each is cut into *parts* for separate blocks, and every reduction becomes a launch of its own.
 """
@@ -17,8 +17,8 @@ BLOCK, LARGEST_BLOCK = 256, 512
 FRAGMENT_BYTES = 64  # of one or two operands in a thread, and half as many of more: 128-bit loads in flight
 LARGEST_FRAGMENTS_BYTES = 192  # of all operands together, where that saves reading a slice twice
 ENOUGH_BLOCKS = 1024  # a few for each multiprocessor of the largest GPUs
-TREE_LEVELS = 16  # a thread merges at most 2**TREE_LEVELS chunks
-PARTS_PER_THREAD = 32  # every block merges all its slice's parts again
+TREE_LEVELS = 16  # a thread combines at most 2**TREE_LEVELS chunks
+PARTS_PER_THREAD = 32  # every block combines all its slice's parts again
 LARGEST_GRID = 2**31 - 1
 _PACK_BYTES = 16
 
@@ -29,7 +29,7 @@ class Grid(NamedTuple):
     partials: int  # address of each part's results
     first_block: int
     phase: int  # the reduction that this launch works on; later ones are skipped
-    block_parts: int  # `parts`, or 1 in a launch that only merges them
+    block_parts: int  # `parts`, or 1 in a launch that only combines them
     slices: int
     length: int  # of the run, the reduced axis that fragments lie along
     run_chunks: int
@@ -37,7 +37,7 @@ class Grid(NamedTuple):
     parts: int
     part_chunks: int
     chunk_length: int
-    team: int
+    group_size: int
     columns: int  # neighbouring threads that take neighbouring slices, for a strided run
     member_step: int  # the entries between two members' first
     pack_step: int
@@ -96,25 +96,29 @@ def choose(work: Work, passes: int, scanning: bool) -> Geometry:
 
     columns = 1 if work.axes[0].reduced else min(WARP, _power_of_two(kept[0].extent))
     count, pack = _fragment_size(work, run.extent, columns, passes)
-    team = _power_of_two(ceil_div(run.extent, count))
-    if team * columns > LARGEST_BLOCK or (passes == 1 and team * columns > BLOCK):
-        team = BLOCK // columns
-    threads = max(BLOCK, team * columns)
-    slice_blocks = ceil_div(work.slices, threads // team)
+    group_size = _power_of_two(ceil_div(run.extent, count))
+    if group_size * columns > LARGEST_BLOCK or (passes == 1 and group_size * columns > BLOCK):
+        group_size = BLOCK // columns
+    threads = max(BLOCK, group_size * columns)
+    slice_blocks = ceil_div(work.slices, threads // group_size)
 
-    run_chunks = max(1, ceil_div(run.extent, team * count))
+    run_chunks = max(1, ceil_div(run.extent, group_size * count))
     chunks = run_chunks * math.prod(axis.extent for axis in outer)
     wanted = (
         1
         if 2 * slice_blocks >= ENOUGH_BLOCKS
-        else min(ENOUGH_BLOCKS // slice_blocks, PARTS_PER_THREAD * team)
+        else min(ENOUGH_BLOCKS // slice_blocks, PARTS_PER_THREAD * group_size)
     )
     part_chunks = min(ceil_div(chunks, wanted), 2**TREE_LEVELS)
 
     # Members take packs in turn if the main operand's packs can be aligned, and single entries if not.
     size = work.operands[0].dtype.itemsize
     aligned = all(axis.strides[0] % (pack * size) == 0 for axis in kept + outer)
-    steps = (pack, team * pack, 1) if run.strides[0] == size and aligned else (1, team * pack, team)
+    steps = (
+        (pack, group_size * pack, 1)
+        if run.strides[0] == size and aligned
+        else (1, group_size * pack, group_size)
+    )
     if scanning:  # each member then needs a stretch of its own
         steps = count, pack, 1
     grid = Grid(
@@ -130,7 +134,7 @@ def choose(work: Work, passes: int, scanning: bool) -> Geometry:
             ceil_div(chunks, part_chunks),
             part_chunks,
         ),
-        *(team * count, team, columns, *steps),
+        *(group_size * count, group_size, columns, *steps),
         tuple(axis.extent for axis in kept),
         tuple(axis.extent for axis in outer),
     )

@@ -18,7 +18,7 @@ from ..runtime import toolkit
 from ..runtime.toolkit import cuda, intrinsic, types
 from .fragments import Unroller
 from .memory import PACK_BYTES, Format, Run, Walk
-from .teams import divide
+from .thread_groups import divide
 
 _THREADS = 128
 _loaded: dict[tuple[Any, ...], Any] = {}

@@ -1,6 +1,7 @@
 """The `@cuda.jit` kernel that every list of stages becomes: its reductions in turn, then its stores.
 
-A step is a device function `(grid, place, accesses, board, stack, entries, values) -> entries, values`.
+A step is a device function
+`(grid, seat, accesses, shared_memory, stack, entries, values) -> entries, values`.
 """
 
 from __future__ import annotations
@@ -14,55 +15,55 @@ from numkern._ir.stages import Kind, Stage
 from ..runtime.toolkit import cuda, device
 from .geometry import LARGEST_BLOCK, TREE_LEVELS, Geometry, Grid
 from .memory import read_state, write_state
-from .teams import Place, divide, locate, merging, open_window
-from .wiring import Wiring
+from .thread_groups import Seat, combining, divide, locate, open_window
+from .wiring import Wiring, identity_of
 
 Held = tuple[Any, Any]
 
 
 def reductions(stages: list[Stage]) -> list[Stage]:
-    return [stage for stage in stages if stage.kind in (Kind.SUMMED, Kind.FOLD, Kind.SCAN)]
+    return [stage for stage in stages if stage.kind in (Kind.REDUCTION, Kind.SCAN)]
 
 
 def _reduction(wiring: Wiring, stage: Stage, number: int, earlier_fields: int) -> Any:
-    load, summarise, empty = wiring.load_entries(), wiring.summarise(stage), wiring.empty(stage)
-    push, across_team, _ = merging(wiring.merge(stage))
+    load, summarise, identity = wiring.load_entries(), wiring.summarise(stage), wiring.identity(stage)
+    push, across_group, _ = combining(wiring.combine(stage))
     keep, scanning = wiring.keep(stage), stage.kind is Kind.SCAN
 
     @device
     def step(
-        grid: Grid, place: Place, accesses: Any, board: Any, stack: Any, entries: Any, values: Any
+        grid: Grid, seat: Seat, accesses: Any, shared_memory: Any, stack: Any, entries: Any, values: Any
     ) -> Held:
         """Reduce this block's chunks or, if an earlier launch has done that for every part, their results."""
         if grid.phase < number:
             return entries, values
         if scanning and grid.parts == 1:
-            return entries, keep(values, empty())
-        wanted = place.part if scanning else grid.parts  # a scan goes on from the parts before its own
+            return entries, keep(values, identity())
+        wanted = seat.part if scanning else grid.parts  # a scan goes on from the parts before its own
         computing = grid.parts == 1 or grid.phase == number
-        items = place.chunks if computing else divide(grid.parts + grid.team - 1, grid.team)[0]
+        items = seat.chunks if computing else divide(grid.parts + grid.group_size - 1, grid.group_size)[0]
         field_stride = grid.slices * grid.parts
-        first_partial = earlier_fields * field_stride + place.slice * grid.parts
-        state, item = empty(), 0
+        first_partial = earlier_fields * field_stride + seat.slice * grid.parts
+        state, item = identity(), 0
         while item < items:
             if computing:
-                window = open_window(grid, place, item)
+                window = open_window(grid, seat, item)
                 if number == 0 or grid.chunks > 1:
-                    entries = load(accesses, place, window)
+                    entries = load(accesses, seat, window)
                 state = summarise(entries, values, window)
             else:
-                part = place.member * items + item
-                present = place.active and part < wanted
+                part = seat.member * items + item
+                present = seat.active and part < wanted
                 state = (
                     read_state(grid.partials, first_partial + part, field_stride, state)
                     if present
-                    else empty()
+                    else identity()
                 )
             state = push(stack, state, item, item == items - 1)
             item += 1
-        state = across_team(grid, board, state)
-        if computing and grid.parts > 1 and place.active and place.member == 0:
-            write_state(grid.partials, first_partial + place.part, field_stride, state)
+        state = across_group(grid, shared_memory, state)
+        if computing and grid.parts > 1 and seat.active and seat.member == 0:
+            write_state(grid.partials, first_partial + seat.part, field_stride, state)
         return entries, keep(values, state)
 
     return step
@@ -71,10 +72,10 @@ def _reduction(wiring: Wiring, stage: Stage, number: int, earlier_fields: int) -
 def _then(first: Any, second: Any) -> Any:
     @device
     def step(
-        grid: Grid, place: Place, accesses: Any, board: Any, stack: Any, entries: Any, values: Any
+        grid: Grid, seat: Seat, accesses: Any, shared_memory: Any, stack: Any, entries: Any, values: Any
     ) -> Held:
-        entries, values = first(grid, place, accesses, board, stack, entries, values)
-        held: Held = second(grid, place, accesses, board, stack, entries, values)
+        entries, values = first(grid, seat, accesses, shared_memory, stack, entries, values)
+        held: Held = second(grid, seat, accesses, shared_memory, stack, entries, values)
         return held
 
     return step
@@ -83,7 +84,7 @@ def _then(first: Any, second: Any) -> Any:
 def _slicewise(update: Any) -> Any:
     @device
     def step(
-        grid: Grid, place: Place, accesses: Any, board: Any, stack: Any, entries: Any, values: Any
+        grid: Grid, seat: Seat, accesses: Any, shared_memory: Any, stack: Any, entries: Any, values: Any
     ) -> Held:
         return entries, update(values)
 
@@ -96,18 +97,18 @@ def _stores(wiring: Wiring, last_phase: int) -> Any:
 
     @device
     def step(
-        grid: Grid, place: Place, accesses: Any, board: Any, stack: Any, entries: Any, values: Any
+        grid: Grid, seat: Seat, accesses: Any, shared_memory: Any, stack: Any, entries: Any, values: Any
     ) -> Held:
         if grid.phase < last_phase:
             return entries, values
-        if place.active and place.member == 0 and place.part == 0:
-            store_values(accesses, place, values)
+        if seat.active and seat.member == 0 and seat.part == 0:
+            store_values(accesses, seat, values)
         chunk = 0
-        while writes_entries and chunk < place.chunks:
-            window = open_window(grid, place, chunk)
+        while writes_entries and chunk < seat.chunks:
+            window = open_window(grid, seat, chunk)
             if last_phase == 0 or grid.chunks > 1:
-                entries = load(accesses, place, window)
-            store_entries(accesses, place, window, entries, values)
+                entries = load(accesses, seat, window)
+            store_entries(accesses, seat, window, entries, values)
             chunk += 1
         return entries, values
 
@@ -115,23 +116,25 @@ def _stores(wiring: Wiring, last_phase: int) -> Any:
 
 
 def _scan(wiring: Wiring, stage: Stage) -> Any:
-    load, summarise, empty = wiring.load_entries(), wiring.summarise(stage), wiring.empty(stage)
-    merge, kept, store = wiring.merge(stage), wiring.kept(stage), wiring.store_scan(stage)
-    push, _, before_and_total = merging(merge)
+    load, summarise, identity = wiring.load_entries(), wiring.summarise(stage), wiring.identity(stage)
+    combine, kept, store = wiring.combine(stage), wiring.kept(stage), wiring.store_scan(stage)
+    push, _, before_and_total = combining(combine)
 
     @device
     def step(
-        grid: Grid, place: Place, accesses: Any, board: Any, stack: Any, entries: Any, values: Any
+        grid: Grid, seat: Seat, accesses: Any, shared_memory: Any, stack: Any, entries: Any, values: Any
     ) -> Held:
         """Each thread goes on from the parts, the chunks and the members before it."""
         carried, chunk = kept(values), 0
-        while grid.phase > 0 and chunk < place.chunks:
-            window = open_window(grid, place, chunk)
-            entries = load(accesses, place, window)
-            before, total = before_and_total(grid, board, summarise(entries, values, window), empty())
-            store(accesses, place, window, entries, merge(carried, before))
-            if chunk + 1 < place.chunks:
-                carried = merge(kept(values), push(stack, total, chunk, True))
+        while grid.phase > 0 and chunk < seat.chunks:
+            window = open_window(grid, seat, chunk)
+            entries = load(accesses, seat, window)
+            before, total = before_and_total(
+                grid, shared_memory, summarise(entries, values, window), identity()
+            )
+            store(accesses, seat, window, entries, combine(carried, before))
+            if chunk + 1 < seat.chunks:
+                carried = combine(kept(values), push(stack, total, chunk, True))
                 push(stack, total, chunk, False)
             chunk += 1
         return entries, values
@@ -144,22 +147,26 @@ def write_kernel(work: Work, stages: list[Stage], shape: Geometry) -> Any:
     steps = []
     sizes: list[int] = []  # of each reduction's state
     for stage in stages:
-        if stage.kind is Kind.ENTRYWISE:
+        if stage.kind is Kind.ELEMENTWISE:
             wiring.define(stage)
         elif stage.kind is Kind.SLICEWISE:
             steps.append(_slicewise(wiring.slicewise(stage)))
         else:
             steps.append(_reduction(wiring, stage, len(sizes), sum(sizes)))
-            sizes.append(len(stage.makes))
-    last = _scan(wiring, stages[-1]) if stages[-1].kind is Kind.SCAN else _stores(wiring, len(sizes))
+            sizes.append(len(identity_of(stage)))
+    scans = [stage for stage in stages if stage.kind is Kind.SCAN]
+    last = _scan(wiring, *scans) if scans else _stores(wiring, len(sizes))
     run = functools.reduce(_then, [*steps, last])
     no_entries, load_values, real = wiring.no_entries(), wiring.load_values(), wiring.real
-    board_size, stack_size = LARGEST_BLOCK * max(sizes, default=1), TREE_LEVELS * max(sizes, default=1)
+    shared_memory_size, stack_size = (
+        LARGEST_BLOCK * max(sizes, default=1),
+        TREE_LEVELS * max(sizes, default=1),
+    )
 
     @cuda.jit
     def kernel(grid: Grid, accesses: Any, constants: Any) -> None:
-        board, stack = cuda.shared.array(board_size, real), cuda.local.array(stack_size, real)
-        place = locate(grid)
-        run(grid, place, accesses, board, stack, no_entries(), load_values(accesses, place, constants))
+        shared_memory, stack = cuda.shared.array(shared_memory_size, real), cuda.local.array(stack_size, real)
+        seat = locate(grid)
+        run(grid, seat, accesses, shared_memory, stack, no_entries(), load_values(accesses, seat, constants))
 
     return kernel

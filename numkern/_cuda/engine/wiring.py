@@ -1,7 +1,7 @@
 """Join a kernel's stages by name, as device functions over a thread's registers.
 
 A thread holds `entries`, a fragment for each entry input, and `values`, a number for each thing that a
-slice has one of. An entrywise stage is never stored: it is computed wherever its result is read.
+slice has one of. An elementwise stage is never stored: it is computed wherever its result is read.
 """
 
 from __future__ import annotations
@@ -10,16 +10,20 @@ import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 from llvmlite import ir
 
 from numkern._ir.slices import Work
-from numkern._ir.stages import Kind, Stage
+from numkern._ir.stages import LOWEST, Kind, Stage, State, several
+from numkern._lanes.values import Scalar, Vector
 
+from ..kernels.scans import running_of
 from ..runtime.toolkit import intrinsic, types
-from .fragments import FragmentType, Operand, Unroller
+from .fragments import FragmentType, Unroller
 from .geometry import Access, Geometry
 from .memory import Format, Run, Walk
-from .teams import Place, Window
+from .parts import Part, mapped
+from .thread_groups import Seat, Window
 
 
 class _Held(NamedTuple):
@@ -28,9 +32,24 @@ class _Held(NamedTuple):
 
 
 class _Computed(NamedTuple):
-    function: Any
+    stage: Stage
     operands: tuple[Any, ...]
-    number: int  # among the function's results
+    number: int  # among the stage's results
+
+
+def identity_of(stage: Stage) -> tuple[float, ...]:
+    """What each slice has one of after a stage, on no entries. For a scan that is its carry."""
+    if stage.kind is Kind.SCAN:
+        return running_of(stage).identity(stage.sums)
+    return stage.identity or (0.0,) * len(stage.makes)
+
+
+def _raw(numbers: Iterable[Vector]) -> list[ir.Value]:
+    return [number.llvm for number in numbers]
+
+
+def _numbers(code: Unroller, aggregate: ir.Value) -> State:
+    return tuple(Scalar(code.builder, number) for number in code.unpack(aggregate))
 
 
 class Wiring:
@@ -47,7 +66,7 @@ class Wiring:
             self._names |= {work.operands[k].name: _Held(per_slice, index) for index, k in enumerate(numbers)}
         self._used = len(self._slice_inputs)
         self._keep_constants = self._new_values(tuple(name for name, _ in work.constants))
-        made = sum(len(stage.makes) for stage in stages if stage.kind is not Kind.ENTRYWISE)
+        made = sum(len(identity_of(stage)) for stage in stages if stage.kind is not Kind.ELEMENTWISE)
         self._values = types.UniTuple(self.real, max(self._used + made, 1))
         self._entries = types.UniTuple(FragmentType(self.real, self.count), len(self._entry_inputs))
 
@@ -64,16 +83,14 @@ class Wiring:
         return intrinsic(typed)
 
     def state_type(self, stage: Stage) -> types.Type:
-        return types.UniTuple(self.real, len(stage.makes))
+        return types.UniTuple(self.real, len(identity_of(stage)))
 
-    def _address(
-        self, code: Unroller, accesses: ir.Value, k: int, place: ir.Value, window: Any = None
-    ) -> Any:
+    def _address(self, code: Unroller, accesses: ir.Value, k: int, seat: ir.Value, window: Any = None) -> Any:
         """The address of a slice's number or of a thread's first entry, and the stride of the run."""
         builder, access = code.builder, Access(*code.unpack(code.unpack(accesses)[k]))
         steps = list(
             zip(
-                code.unpack(Place(*code.unpack(place)).position),
+                code.unpack(Seat(*code.unpack(seat)).position),
                 code.unpack(access.kept_strides),
                 strict=True,
             )
@@ -91,29 +108,36 @@ class Wiring:
     def _walk(self, code: Unroller, window: ir.Value) -> Walk:
         return Walk(code, Window(*code.unpack(window)).cursor, self.count, self._shape.pack)
 
-    def _run(self, code: Unroller, accesses: ir.Value, k: int, place: ir.Value, window: ir.Value) -> Run:
+    def _run(self, code: Unroller, accesses: ir.Value, k: int, seat: ir.Value, window: ir.Value) -> Run:
         stored = Format(code, self.work.operands[k].dtype)
-        address, stride = self._address(code, accesses, k, place, window)
+        address, stride = self._address(code, accesses, k, seat, window)
         return Run(stored, self._walk(code, window), address, stride, self._shape.mirrored)
 
-    def _evaluate(self, code: Unroller, wanted: Iterable[Any], entries: Any, values: Any) -> list[Any]:
-        @functools.cache
-        def results(function: Any, operands: tuple[Any, ...]) -> list[list[ir.Value]]:
-            return code.map(function, list(map(find, operands)), self.count)
+    def _evaluate(
+        self,
+        code: Unroller,
+        wanted: Iterable[Any],
+        entries: Any,
+        values: Any,
+        scanned: dict[Any, Any] | None = None,
+    ) -> list[Any]:
+        """A list of numbers for entries, one for a slice's value, and None for what is absent."""
+        known = dict(scanned or {})
 
-        def find(item: Any) -> Operand:
+        def find(item: Any) -> Any:
             if isinstance(item, _Computed):
-                return results(item.function, item.operands)[item.number]
+                if item.stage not in known:
+                    known[item.stage] = mapped(item.stage.formula, list(map(find, item.operands)), self.count)
+                return known[item.stage][item.number]
             if item is None:
                 return None
             held = code.builder.extract_value(values if item.per_slice else entries, item.number)
-            return held if item.per_slice else code.unpack(held)
+            return Scalar(code.builder, held) if item.per_slice else list(_numbers(code, held))
 
         return list(map(find, wanted))
 
     def _operands(self, stage: Stage) -> tuple[Any, ...]:
-        takes = stage.takes[len(stage.makes) :] if stage.kind is Kind.SCAN else stage.takes
-        return tuple(self._names[name] for name in takes)
+        return tuple(self._names[name] for name in stage.takes)
 
     def _new_values(
         self, names: tuple[str, ...]
@@ -136,7 +160,7 @@ class Wiring:
         )
 
     def load_entries(self) -> Any:
-        """`(accesses, place, window) -> entries`"""
+        """`(accesses, seat, window) -> entries`"""
 
         def write(code: Unroller, accesses: ir.Value, *where: ir.Value) -> ir.Value:
             return code.pack(
@@ -146,13 +170,13 @@ class Wiring:
         return self._function(self._entries, write)
 
     def load_values(self) -> Any:
-        """`(accesses, place, constants) -> values`"""
+        """`(accesses, seat, constants) -> values`"""
 
-        def write(code: Unroller, accesses: ir.Value, place: ir.Value, constants: ir.Value) -> ir.Value:
+        def write(code: Unroller, accesses: ir.Value, seat: ir.Value, constants: ir.Value) -> ir.Value:
             values = code.context.get_value_type(self._values)(None)
             for index, k in enumerate(self._slice_inputs):
                 stored = Format(code, self.work.operands[k].dtype)
-                number = stored.decode(stored.read(self._address(code, accesses, k, place)[0]))
+                number = stored.decode(stored.read(self._address(code, accesses, k, seat)[0]))
                 values = code.builder.insert_value(values, number, index)
             real = code.context.get_value_type(self.real)
             numbers = [code.builder.fptrunc(number, real) for number in code.unpack(constants)]
@@ -161,9 +185,9 @@ class Wiring:
         return self._function(self._values, write)
 
     def define(self, stage: Stage) -> None:
-        """Note an entrywise stage."""
+        """Note a stage that makes entries."""
         operands = self._operands(stage)
-        self._names |= {name: _Computed(stage.function, operands, k) for k, name in enumerate(stage.makes)}
+        self._names |= {name: _Computed(stage, operands, k) for k, name in enumerate(stage.makes)}
 
     def slicewise(self, stage: Stage) -> Any:
         """`(values) -> values`"""
@@ -171,43 +195,36 @@ class Wiring:
 
         def write(code: Unroller, values: ir.Value) -> ir.Value:
             return assign(
-                code, values, code.call(stage.function, self._evaluate(code, operands, None, values))
+                code, values, _raw(several(stage.formula(*self._evaluate(code, operands, None, values))))
             )
 
         return self._function(self._values, write)
 
-    def _no_state(self, code: Unroller, stage: Stage) -> list[ir.Value]:
-        return list(map(code.context.get_value_type(self.real), stage.empty or (0.0,) * len(stage.makes)))
+    def _identity(self, code: Unroller, stage: Stage) -> State:
+        zero, lowest = (
+            Scalar(code.builder, code.context.get_value_type(self.real)(0)),
+            np.finfo(self.work.precision).min,
+        )
+        return tuple(zero.like(lowest if number == LOWEST else number) for number in identity_of(stage))
 
-    def _sweep(
-        self, code: Unroller, stage: Stage, state: list[ir.Value], given: list[Any]
-    ) -> tuple[Any, Any]:
-        """A scan's state after a thread's entries, and a fragment for each thing that it writes."""
-        rows = []
-        for k in range(self.count):
-            results = code.call(stage.function, state + [fragment[k] for fragment in given])
-            state = results[: len(state)]
-            rows.append(results[len(state) :])
-        return state, dict(zip(stage.writes, map(list, zip(*rows, strict=True)), strict=True))
+    def _sweep(self, stage: Stage, state: State, given: list[Any]) -> tuple[State, list[list[Vector]]]:
+        """A scan's state after a thread's entries, and the entries that it makes."""
+        running = running_of(stage)(state)
+        made = mapped(functools.partial(stage.formula, running), given, self.count)
+        return running.state, made
 
     def store_scan(self, stage: Stage) -> Any:
-        """`(accesses, place, window, entries, state) -> None`, given the state before the thread's entries"""
-        operands = self._operands(stage)
+        """`(accesses, seat, window, entries, state) -> None`, given the state before the thread's entries"""
+        operands, outputs = self._operands(stage), self._outputs(per_slice=False)
 
         def write(
-            code: Unroller,
-            accesses: ir.Value,
-            place: ir.Value,
-            window: ir.Value,
-            entries: ir.Value,
-            state: ir.Value,
+            code: Unroller, accesses: ir.Value, seat: ir.Value, window: ir.Value, *held: ir.Value
         ) -> None:
-            _, made = self._sweep(
-                code, stage, code.unpack(state), self._evaluate(code, operands, entries, None)
-            )
-            for k, operand in enumerate(self.work.operands):
-                if operand.written:
-                    self._run(code, accesses, k, place, window).store(made[operand.name])
+            entries, state = held
+            _, made = self._sweep(stage, _numbers(code, state), self._evaluate(code, operands, entries, None))
+            results = self._evaluate(code, outputs.values(), entries, None, {stage: made})
+            for k, numbers in zip(outputs, results, strict=True):
+                self._run(code, accesses, k, seat, window).store(_raw(numbers))
 
         return self._function(types.none, write)
 
@@ -216,48 +233,52 @@ class Wiring:
         operands = self._operands(stage)
 
         def write(code: Unroller, entries: ir.Value, values: ir.Value, window: ir.Value) -> ir.Value:
-            given = self._evaluate(code, operands, entries, values)
+            given, identity = self._evaluate(code, operands, entries, values), self._identity(code, stage)
             if stage.kind is Kind.SCAN:
-                return code.pack(self._sweep(code, stage, self._no_state(code, stage), given)[0])
-            if stage.kind is Kind.FOLD:
-                return code.pack(code.call(stage.function, given))
-            walk, sums = self._walk(code, window), []
-            for terms in code.map(stage.function, given, self.count):
-                sums.append(
-                    code.add_up(
-                        [code.builder.select(walk.has(k), term, term.type(0)) for k, term in enumerate(terms)]
-                    )
-                )
-            return code.pack(sums)
+                return code.pack(_raw(self._sweep(stage, identity, given)[0]))
+            return code.pack(
+                _raw(several(stage.formula(Part(self._walk(code, window), identity[0].like(0)), *given)))
+            )
 
         return self._function(self.state_type(stage), write)
 
-    def merge(self, stage: Stage) -> Any:
+    def combine(self, stage: Stage) -> Any:
         """`(earlier state, later state) -> state`"""
+        combine = running_of(stage).combine if stage.kind is Kind.SCAN else stage.combine
 
         def write(code: Unroller, earlier: ir.Value, later: ir.Value) -> ir.Value:
-            if stage.merge is None:
-                return code.pack(list(map(code.builder.fadd, code.unpack(earlier), code.unpack(later))))
-            return code.pack(code.call(stage.merge, code.unpack(earlier) + code.unpack(later)))
+            return code.pack(_raw(combine(_numbers(code, earlier), _numbers(code, later))))
 
         return self._function(self.state_type(stage), write)
 
-    def empty(self, stage: Stage) -> Any:
+    def identity(self, stage: Stage) -> Any:
         """`() -> state`, of no entries"""
-        return self._function(self.state_type(stage), lambda code: code.pack(self._no_state(code, stage)))
+        return self._function(
+            self.state_type(stage), lambda code: code.pack(_raw(self._identity(code, stage)))
+        )
+
+    def _state_names(self, stage: Stage) -> tuple[str, ...]:
+        return (
+            tuple(f"carry {k}" for k in range(len(identity_of(stage))))
+            if stage.kind is Kind.SCAN
+            else stage.makes
+        )
 
     def keep(self, stage: Stage) -> Any:
         """`(values, state) -> values`"""
-        assign = self._new_values(stage.makes)
+        if stage.kind is Kind.SCAN:
+            self.define(stage)
+        assign = self._new_values(self._state_names(stage))
         return self._function(
             self._values, lambda code, values, state: assign(code, values, code.unpack(state))
         )
 
     def kept(self, stage: Stage) -> Any:
         """`(values) -> state`, the reverse of `keep`"""
-        fields = [self._names[name] for name in stage.makes]
+        fields = [self._names[name] for name in self._state_names(stage)]
         return self._function(
-            self.state_type(stage), lambda code, values: code.pack(self._evaluate(code, fields, None, values))
+            self.state_type(stage),
+            lambda code, values: code.pack(_raw(self._evaluate(code, fields, None, values))),
         )
 
     def _outputs(self, per_slice: bool) -> dict[int, Any]:
@@ -267,24 +288,24 @@ class Wiring:
         }
 
     def store_entries(self) -> Any:
-        """`(accesses, place, window, entries, values) -> None`"""
+        """`(accesses, seat, window, entries, values) -> None`"""
         outputs = self._outputs(per_slice=False)
 
         def write(
-            code: Unroller, accesses: ir.Value, place: ir.Value, window: ir.Value, *held: ir.Value
+            code: Unroller, accesses: ir.Value, seat: ir.Value, window: ir.Value, *held: ir.Value
         ) -> None:
             for k, numbers in zip(outputs, self._evaluate(code, outputs.values(), *held), strict=True):
-                self._run(code, accesses, k, place, window).store(numbers)
+                self._run(code, accesses, k, seat, window).store(_raw(numbers))
 
         return self._function(types.none, write)
 
     def store_values(self) -> Any:
-        """`(accesses, place, values) -> None`"""
+        """`(accesses, seat, values) -> None`"""
         outputs = self._outputs(per_slice=True)
 
-        def write(code: Unroller, accesses: ir.Value, place: ir.Value, values: ir.Value) -> None:
+        def write(code: Unroller, accesses: ir.Value, seat: ir.Value, values: ir.Value) -> None:
             for k, number in zip(outputs, self._evaluate(code, outputs.values(), None, values), strict=True):
                 stored = Format(code, self.work.operands[k].dtype)
-                stored.write(self._address(code, accesses, k, place)[0], stored.encode(number))
+                stored.write(self._address(code, accesses, k, seat)[0], stored.encode(number.llvm))
 
         return self._function(types.none, write)

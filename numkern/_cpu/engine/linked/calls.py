@@ -18,7 +18,7 @@ from numkern._lanes.values import FLOAT_TYPES, INT64, Word
 from numkern._runtime.numba_internals import Code, as_dtype, borrowed, declared_function, unpack_tuple
 
 from .driver import OPERAND, drive
-from .sweeps import row_routine, sweep_routine
+from .sweeps import Sweep, row_routine, sweep_routine
 
 
 class Plan(NamedTuple):
@@ -58,28 +58,26 @@ def _symbol(context: Any, builder: ir.IRBuilder, wanted: Code) -> Word:
     return Word(builder, builder.ptrtoint(declared_function(builder.module, signature, wanted.symbol), INT64))
 
 
-class _Operand(NamedTuple):
+class _Array(NamedTuple):
     address: Word
     strides: list[Word]  # from row to row and from column to column; 0 where it is broadcast
     dtype: np.dtype
 
 
-def _operand(
-    context: Any, builder: ir.IRBuilder, kind: Any, value: ir.Value, precision: np.dtype
-) -> _Operand:
+def _array(context: Any, builder: ir.IRBuilder, kind: Any, value: ir.Value, precision: np.dtype) -> _Array:
     zero = Word(builder, INT64(0))
     if not isinstance(kind, types.Array):
         address = on_stack(builder, FLOAT_TYPES[precision])
         if kind != types.none:
             write(address, context.cast(builder, value, kind, from_dtype(precision)))
-        return _Operand(address, [zero, zero], precision)
+        return _Array(address, [zero, zero], precision)
     array = context.make_array(kind)(context, builder, value)
     axes = zip(_words(builder, array.shape), _words(builder, array.strides), strict=True)
     strides = [zero] * (2 - kind.ndim) + [select(extent.equals(1), zero, stride) for extent, stride in axes]
-    return _Operand(Word(builder, builder.ptrtoint(array.data, INT64)), strides, as_dtype(kind.dtype))
+    return _Array(Word(builder, builder.ptrtoint(array.data, INT64)), strides, as_dtype(kind.dtype))
 
 
-def _table(builder: ir.IRBuilder, operands: list[_Operand]) -> Word:
+def _table(builder: ir.IRBuilder, operands: list[_Array]) -> Word:
     table = on_stack(builder, ir.ArrayType(INT64, len(operands) * OPERAND.itemsize // WORD))
     for k, (address, strides, dtype) in enumerate(operands):
         for field, value in enumerate((address, *strides, dtype.itemsize, 0)):
@@ -88,10 +86,10 @@ def _table(builder: ir.IRBuilder, operands: list[_Operand]) -> Word:
 
 
 @functools.cache
-def launcher(body: str, precision: np.dtype, ndim: int, driven: bool) -> Any:
-    """A function `(inputs, plan, reverse, exclusive)` for `@njit` code, which gives `body`'s result.
+def launcher(sweep: Sweep, precision: np.dtype, ndim: int, driven: bool) -> Any:
+    """A function `(inputs, plan, reverse, exclusive)` for `@njit` code, which gives the sweep's result.
 
-    An input that is None is left out. A call that is not `driven` goes straight to the sweep: it is
+    A call that is not `driven` goes straight to the sweep: it is
     one slice, in order, into a new result.
     """
 
@@ -100,8 +98,8 @@ def launcher(body: str, precision: np.dtype, ndim: int, driven: bool) -> Any:
         rows, columns, axis = (Word(builder, number) for number in numbers)
         result_kind = signature.args[1][0]
         given = zip(signature.args[0], unpack_tuple(builder, arguments[0]), strict=True)
-        inputs = [_operand(context, builder, kind, x, precision) for kind, x in given if kind != types.none]
-        out = _operand(context, builder, result_kind, result, precision)
+        inputs = [_array(context, builder, kind, x, precision) for kind, x in given]
+        out = _array(context, builder, result_kind, result, precision)
         if ndim == 2 and getattr(result_kind, "ndim", 0) == 1:  # it lies along the axis that was kept
             stride = out.strides[1]
             out = out._replace(strides=[select(axis.equals(k), stride, 0) for k in (1, 0)])
@@ -109,16 +107,16 @@ def launcher(body: str, precision: np.dtype, ndim: int, driven: bool) -> Any:
         table, dtypes = _table(builder, operands), tuple(operand.dtype for operand in operands)
         link = functools.partial(_symbol, context, builder)
         if driven:
-            along = link(sweep_routine(body, dtypes, True))
-            across = link(sweep_routine(body, dtypes, False)) if ndim == 2 else along
+            horizontal = link(sweep_routine(sweep, dtypes, True))
+            vertical = link(sweep_routine(sweep, dtypes, False)) if ndim == 2 else horizontal
             flags = (Word(builder, builder.zext(flag, INT64)) for flag in arguments[2:])
-            job = along, across, table, table.like(len(operands)), rows, columns, axis, *flags
+            job = horizontal, vertical, table, table.like(len(operands)), rows, columns, axis, *flags
             with builder.if_then((invoke(link(routine(drive)), job) > 0).llvm, likely=False):
                 context.call_conv.return_user_exc(builder, MemoryError, ("no memory for a copy",))
         else:
             is_row = dtypes == (precision, precision) and signature.args[0][0].layout == "C"
-            sweep = row_routine(body, precision) if is_row else sweep_routine(body, dtypes, True)
-            invoke(link(sweep), (table, rows, columns))
+            direct = row_routine(sweep, precision) if is_row else sweep_routine(sweep, dtypes, True)
+            invoke(link(direct), (table, rows, columns))
         if result_kind == types.none:
             return read(out.address, FLOAT_TYPES[precision])
         return borrowed(context, builder, result_kind, result)

@@ -20,16 +20,16 @@ _operand_at, _singles, _doubles = reader(OPERAND), pointer_reader(FLOAT32), poin
 # Besides the axes 0 and 1: one slice of all the entries, and slices that make no difference.
 BOTH_AXES, ANY_AXIS = 2, 3
 
-Place = tuple[int, int, int]
+Strides = tuple[int, int, int]
 
 
 @inline
-def _place(operand: Any) -> Place:
+def _strides(operand: Any) -> Strides:
     return operand.address, operand.slice_stride, operand.entry_stride
 
 
 @inline
-def _copy(target: Place, source: Place, size: int, slices: int, length: int) -> None:
+def _copy(target: Strides, source: Strides, size: int, slices: int, length: int) -> None:
     for k in range(slices):
         to, start = target[0] + k * target[1], source[0] + k * source[1]
         if target[2] == size and source[2] == size:
@@ -41,8 +41,8 @@ def _copy(target: Place, source: Place, size: int, slices: int, length: int) -> 
 
 @inline
 def _bounds(operand: Any, slices: int, length: int) -> tuple[int, int]:
-    down, along = (slices - 1) * operand.slice_stride, (length - 1) * operand.entry_stride
-    low, high = min(down, 0) + min(along, 0), max(down, 0) + max(along, 0) + operand.itemsize
+    down, sideways = (slices - 1) * operand.slice_stride, (length - 1) * operand.entry_stride
+    low, high = min(down, 0) + min(sideways, 0), max(down, 0) + max(sideways, 0) + operand.itemsize
     return operand.address + low, operand.address + high
 
 
@@ -50,7 +50,7 @@ def _bounds(operand: Any, slices: int, length: int) -> tuple[int, int]:
 def _is_overwritten(operand: Any, out: Any, slices: int, length: int) -> bool:
     """A result may replace an input entry for entry, but must not overlap it otherwise."""
     (low, high), (out_low, out_high) = _bounds(operand, slices, length), _bounds(out, slices, length)
-    same = _place(operand) == _place(out) and operand.itemsize == out.itemsize
+    same = _strides(operand) == _strides(out) and operand.itemsize == out.itemsize
     return low < out_high and out_low < high and not same
 
 
@@ -61,7 +61,7 @@ def _is_flat(operand: Any, slices: int, length: int) -> bool:
 
 
 @inline
-def _goes_across(first: Any, size: int, slices: int, length: int) -> bool:
+def _goes_vertically(first: Any, size: int, slices: int, length: int) -> bool:
     """Slices go in the lanes if there are enough of them, and they are short or lie side by side."""
     lanes = VECTOR_BYTES // size
     suited = length < lanes or abs(first.slice_stride) < abs(first.entry_stride)
@@ -69,7 +69,9 @@ def _goes_across(first: Any, size: int, slices: int, length: int) -> bool:
 
 
 @inline
-def _sweep(along: int, across: int, operands: int, count: int, slices: int, length: int, axis: int) -> int:
+def _sweep(
+    horizontal: int, vertical: int, operands: int, count: int, slices: int, length: int, axis: int
+) -> int:
     """Run a sweep, on a contiguous copy of each operand that cannot be used where it is."""
     out, nbytes, flat = _operand_at(operands, count - 1), 0, axis >= BOTH_AXES
     for k in range(count if slices and length else 0):
@@ -82,30 +84,30 @@ def _sweep(along: int, across: int, operands: int, count: int, slices: int, leng
     memory = allocate(nbytes) if nbytes else 0
     if nbytes and not memory:
         return 1
-    destination, unused = _place(out), memory
+    destination, unused = _strides(out), memory
     for k in range(count):
         operand = _operand_at(operands, k)
         if operand.copied:
             place = unused, length * operand.itemsize, operand.itemsize
             if k < count - 1:
-                _copy(place, _place(operand), operand.itemsize, slices, length)
+                _copy(place, _strides(operand), operand.itemsize, slices, length)
             operand.address, operand.slice_stride, operand.entry_stride = place
             unused += operand.copied
     if flat:
-        invoke(along, (operands, 1, slices * length))
+        invoke(horizontal, (operands, 1, slices * length))
     else:
-        sideways = _goes_across(_operand_at(operands, 0), out.itemsize, slices, length)
-        invoke(across if sideways else along, (operands, slices, length))
+        sideways = _goes_vertically(_operand_at(operands, 0), out.itemsize, slices, length)
+        invoke(vertical if sideways else horizontal, (operands, slices, length))
     if out.copied:
-        _copy(destination, _place(out), out.itemsize, slices, length)
+        _copy(destination, _strides(out), out.itemsize, slices, length)
     if memory:
         release(memory)
     return 0
 
 
 def drive(
-    along: int,
-    across: int,
+    horizontal: int,
+    vertical: int,
     operands: int,
     count: int,
     rows: int,
@@ -129,7 +131,7 @@ def drive(
     # An exclusive scan leaves out the last input and the first output, which is filled in afterwards.
     edge, skipped = out.address, min(exclusive, length)
     out.address += skipped * out.entry_stride
-    if _sweep(along, across, operands, count, slices, length - skipped, axis):
+    if _sweep(horizontal, vertical, operands, count, slices, length - skipped, axis):
         return 1
     for k in range(slices * skipped):
         if out.itemsize == 4:

@@ -1,92 +1,79 @@
-"""Turn a body into a routine `(operands, slices, length)` that runs it on every slice."""
+"""Turn a kernel into a routine `(operands, slices, length)` that finds the value of every slice."""
 
 from __future__ import annotations
 
-import functools
-from math import inf
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from numkern._cpu.runtime.compiler import routine
-from numkern._cpu.runtime.memory import read_word
+from numkern._cpu.runtime.compiler import traced_routine
+from numkern._cpu.runtime.memory import load_splat, read_word
 from numkern._cpu.runtime.native import WORD
-from numkern._cpu.runtime.tracing import traced
-from numkern._lanes.target import REGISTER_BYTES, lanes
-from numkern._lanes.values import zeros
+from numkern._ir.stages import Kernel, Stage
+from numkern._lanes.target import REGISTER_BYTES
+from numkern._lanes.values import Word, branch, each, zeros
 from numkern._runtime.numba_internals import Code
 
-from ..tiles import Along, Entries, Group
-from ..tiles.groups import Short
-from ..tiles.strided import Strided, strided
-from .bodies import BODIES
+from ..parts import Adjacent, Part, vectors_in
 from .driver import OPERAND
+from .strided import Strided
+from .whole import run_stages
 
 _SHORT_REGISTERS = 3  # up to this length, whole vectors spend more on their empty lanes than they save
 
 
-def _vectors(count: Any, width: int) -> Any:
-    return (count + (width - 1)) >> (width.bit_length() - 1)
+class Sweep(NamedTuple):
+    """What to compute. Its operands are the arrays, then the constants, and last the result."""
+
+    kernel: Kernel
+    arrays: tuple[str, ...]
+    constants: tuple[str, ...]
+    reduces: bool
+
+    def stages(self) -> list[Stage]:
+        entries = self.arrays + ("value",) * (not self.reduces)
+        return self.kernel.resolve(self.arrays + self.constants, ["value"], entries, whole=True)
 
 
-@functools.cache
-def sweep_routine(name: str, dtypes: tuple[np.dtype, ...], along: bool) -> Code:
+def sweep_routine(sweep: Sweep, dtypes: tuple[np.dtype, ...], horizontal: bool) -> Code:
     """`dtypes` are the operands'. The last is the result's, and the precision."""
-    body, precision = BODIES[name], dtypes[-1]
-    width = lanes(precision)
 
-    def entries(record: Any, index: Any, stored: np.dtype) -> Strided:
+    def entries(record: Word, index: Word, stored: np.dtype, lanes: int) -> Strided:
         address, slice_stride, entry_stride = (read_word(record + k * WORD) for k in range(3))
-        if along:
-            between, within, lane_stride = slice_stride, entry_stride * width, entry_stride
-        else:
-            between, within, lane_stride = slice_stride * width, entry_stride, slice_stride
-        missing = zeros(index.builder, precision).like(-inf)
-        return strided(stored, precision)(address + index * between, within, between, missing, lane_stride)
+        if horizontal:
+            return Strided(address + index * slice_stride, entry_stride * lanes, entry_stride, stored)
+        return Strided(address + index * slice_stride * lanes, entry_stride, slice_stride, stored)
 
-    @traced
-    def groups_in(slices: Any) -> Any:
-        return slices if along else _vectors(slices, width)
-
-    @traced
-    def arguments_at(operands: Any, slices: Any, length: Any, index: Any) -> tuple[Any, ...]:
-        group = Along(_vectors(length, width), length) if along else Group(length, slices - index * width)
-        return group, *(
-            entries(operands + k * OPERAND.itemsize, index, each) for k, each in enumerate(dtypes)
-        )
-
-    def sweep(operands: int, slices: int, length: int) -> int:
-        for index in range(groups_in(slices)):
-            body(*arguments_at(operands, slices, length, index))
-        return 0
-
-    return routine(sweep, name, dtypes, along)
-
-
-@functools.cache
-def row_routine(name: str, precision: np.dtype) -> Code:
-    """The sweep of one contiguous input that is one slice. An inner loop's call has no time for more."""
-    body, narrow = BODIES[name], REGISTER_BYTES // precision.itemsize
-
-    def arguments_in(group: type[Group], width: int) -> Any:
-        @traced
-        def arguments(operands: Any, length: Any) -> tuple[Any, ...]:
-            missing = zeros(length.builder, precision).pick(range(width)).like(-inf)
-            x, out = (
-                Entries(read_word(record), length.like(width * precision.itemsize), length.like(0), missing)
-                for record in (operands, operands + OPERAND.itemsize)
+    def on_slices(operands: Word, slices: Word, length: Word) -> None:
+        zero = zeros(length.builder, dtypes[-1])
+        for index in each(slices if horizontal else vectors_in(slices, zero.lanes)):
+            part = (
+                Part.along(zero, length)
+                if horizontal
+                else Part(zero, length, slices - index * zero.lanes, False)
             )
-            return group(_vectors(length, width), length), x, out
+            found = [
+                entries(operands + k * OPERAND.itemsize, index, own, zero.lanes)
+                for k, own in enumerate(dtypes)
+            ]
+            given: dict[str, Any] = dict(zip(sweep.arrays + sweep.constants, found[:-1], strict=True))
+            given |= {name: load_splat(given[name].address, zero) for name in sweep.constants}
+            run_stages(part, sweep.stages(), given, found[-1])
 
-        return arguments
+    return traced_routine(on_slices, sweep.kernel.name, sweep, dtypes, horizontal)
 
-    short, long = arguments_in(Short, narrow), arguments_in(Along, lanes(precision))
 
-    def row(operands: int, slices: int, length: int) -> int:
-        if length <= _SHORT_REGISTERS * narrow:
-            body(*short(operands, length))
-        else:
-            body(*long(operands, length))
-        return 0
+def row_routine(sweep: Sweep, precision: np.dtype) -> Code:
+    """The sweep of one contiguous input that is one slice. An inner loop's call has no time for more."""
+    narrow = REGISTER_BYTES // precision.itemsize
 
-    return routine(row, name, precision)
+    def on_row(operands: Word, slices: Word, length: Word) -> None:
+        def run(zero: Any) -> None:
+            records = operands, operands + OPERAND.itemsize
+            x, out = (Adjacent(read_word(record), zero.lanes * precision.itemsize) for record in records)
+            run_stages(Part.along(zero, length), sweep.stages(), {sweep.arrays[0]: x}, out)
+
+        whole = zeros(length.builder, precision)
+        branch(length > _SHORT_REGISTERS * narrow, lambda: run(whole), lambda: run(whole.pick(range(narrow))))
+
+    return traced_routine(on_row, sweep.kernel.name, sweep, precision)

@@ -1,7 +1,7 @@
 """Walk a job's tiles and call its steps. These routines are compiled once and serve every kernel.
 
-The results of a long slice's blocks are merged as a balanced tree, like the carries of a binary counter.
-That keeps rounding errors logarithmic, and the tree is the same when threads share the blocks.
+The results of a long slice's column tiles are combined as a balanced tree, like the carries of a binary
+counter. That keeps rounding errors logarithmic, and the tree is the same when threads share them.
 """
 
 from __future__ import annotations
@@ -36,18 +36,18 @@ from .records import (
     step_at,
 )
 
-# One phase of one bundle, for threads to share.
-_SHARE = record("job", "bundle", "phase", "state", "results", "prefixes")
+# One phase of one row tile, for threads to share.
+_SHARE = record("job", "row_tile", "phase", "state", "results", "prefixes")
 _share_at = reader(_SHARE)
 
 
 class Frame(NamedTuple):
     """A thread's work space."""
 
-    bundle: int  # the origins of its bundle
-    block: int  # and of its block
+    row_tile: int  # the origins of its row tile
+    column_tile: int  # and of its column tile
     scratch: int
-    stack: int  # results waiting for their merge
+    stack: int  # results waiting to be combined
 
 
 @inline
@@ -77,12 +77,12 @@ def _move(job: Any, origins: int, axes: int, rank: int, index: int) -> int:
 
 
 @inline
-def _enter_bundle(job: Any, frame: Frame, arrays: int, bundle: int) -> int:
-    """Returns how many slices the bundle has."""
-    words(frame.bundle)[SCRATCH] = frame.scratch
+def _enter_row_tile(job: Any, frame: Frame, arrays: int, row_tile: int) -> int:
+    """Returns how many slices the row tile has."""
+    words(frame.row_tile)[SCRATCH] = frame.scratch
     for origin in range(FIRST_ARRAY, job.origins):
-        words(frame.bundle)[origin] = array_data(arrays, origin - FIRST_ARRAY)
-    return _move(job, frame.bundle, job.bundle_axes, job.bundle_rank, bundle)
+        words(frame.row_tile)[origin] = array_data(arrays, origin - FIRST_ARRAY)
+    return _move(job, frame.row_tile, job.row_tile_axes, job.row_tile_rank, row_tile)
 
 
 @inline
@@ -100,8 +100,11 @@ def _push(phase: Any, frame: Frame, slices: int, earlier: int, last: bool) -> No
     slot = frame.stack
     while earlier & 1 or (last and earlier):
         if earlier & 1:
-            words(frame.bundle)[EARLIER] = slot
-            invoke(step_at(phase.merge, 0).routine, (frame.bundle, step_at(phase.merge, 0).views, 1, slices))
+            words(frame.row_tile)[EARLIER] = slot
+            invoke(
+                step_at(phase.combine, 0).routine,
+                (frame.row_tile, step_at(phase.combine, 0).views, 1, slices),
+            )
         earlier >>= 1
         slot += phase.result_bytes
     if not last:
@@ -109,13 +112,13 @@ def _push(phase: Any, frame: Frame, slices: int, earlier: int, last: bool) -> No
 
 
 @inline
-def _run_blocks(job: Any, phase: Any, frame: Frame, slices: int, start: int, stop: int) -> None:
-    for block in range(start, stop):
-        copy_bytes(frame.block, frame.bundle, job.origins * WORD)
-        length = _move(job, frame.block, job.block_axes, job.block_rank, block)
-        _run_steps(phase.steps, phase.step_count, frame.block, slices, length)
-        if phase.merge:
-            _push(phase, frame, slices, block - start, block == stop - 1)
+def _run_column_tiles(job: Any, phase: Any, frame: Frame, slices: int, start: int, stop: int) -> None:
+    for column_tile in range(start, stop):
+        copy_bytes(frame.column_tile, frame.row_tile, job.origins * WORD)
+        length = _move(job, frame.column_tile, job.column_tile_axes, job.column_tile_rank, column_tile)
+        _run_steps(phase.steps, phase.step_count, frame.column_tile, slices, length)
+        if phase.combine:
+            _push(phase, frame, slices, column_tile - start, column_tile == stop - 1)
 
 
 @inline
@@ -128,27 +131,27 @@ def _put(phase: Any, frame: Frame, table: int, piece: int) -> None:
     copy_bytes(table + piece * phase.result_bytes, frame.scratch + phase.result_offset, phase.result_bytes)
 
 
-def run_bundles(job_address: int, arrays: int, start: int, stop: int) -> int:
-    """The task of a thread that has bundles to itself."""
+def run_row_tiles(job_address: int, arrays: int, start: int, stop: int) -> int:
+    """The task of a thread that has row tiles to itself."""
     job = job_at(job_address, 0)
     memory = allocate(_frame_bytes(job))
     if not memory:
         return 1
     frame = _frame_in(job, memory)
-    for bundle in range(start, stop):
-        slices = _enter_bundle(job, frame, arrays, bundle)
+    for row_tile in range(start, stop):
+        slices = _enter_row_tile(job, frame, arrays, row_tile)
         for number in range(job.phase_count):
             phase = phase_at(job.phases, number)
             if phase.kind == ONCE:
-                _run_steps(phase.steps, phase.step_count, frame.bundle, slices, job.length)
+                _run_steps(phase.steps, phase.step_count, frame.row_tile, slices, job.length)
             else:
-                _run_blocks(job, phase, frame, slices, 0, job.blocks)
+                _run_column_tiles(job, phase, frame, slices, 0, job.column_tiles)
     release(memory)
     return 0
 
 
 def run_pieces(share_address: int, arrays: int, start: int, stop: int) -> int:
-    """The task of a thread that shares a bundle."""
+    """The task of a thread that shares a row tile."""
     share = _share_at(share_address, 0)
     job = job_at(share.job, 0)
     phase = phase_at(job.phases, share.phase)
@@ -156,14 +159,16 @@ def run_pieces(share_address: int, arrays: int, start: int, stop: int) -> int:
     if not memory:
         return 1
     frame = _frame_in(job, memory)
-    slices = _enter_bundle(job, frame, arrays, share.bundle)
+    slices = _enter_row_tile(job, frame, arrays, share.row_tile)
     copy_bytes(frame.scratch, share.state, job.state_bytes)
     for index in range(start, stop):
         pieces = job.stretch_pieces if phase.kind == RESUMED else 1
-        first = index * pieces * job.piece_blocks
+        first = index * pieces * job.piece_column_tiles
         if phase.kind == RESUMED:
             _take(phase, frame, share.prefixes, index * pieces)
-        _run_blocks(job, phase, frame, slices, first, min(first + pieces * job.piece_blocks, job.blocks))
+        _run_column_tiles(
+            job, phase, frame, slices, first, min(first + pieces * job.piece_column_tiles, job.column_tiles)
+        )
         _put(phase, frame, share.results, index)
     release(memory)
     return 0
@@ -172,8 +177,10 @@ def run_pieces(share_address: int, arrays: int, start: int, stop: int) -> int:
 _SHARE_BYTES = _SHARE.itemsize
 
 
-def share_bundles(crew: int, threads: int, spread: int, job_address: int, arrays: int, bundles: int) -> int:
-    """Take the bundles in turn, and spread each one's blocks over the threads."""
+def share_row_tiles(
+    crew: int, threads: int, spread: int, job_address: int, arrays: int, row_tiles: int
+) -> int:
+    """Take the row tiles in turn, and spread each one's column tiles over the threads."""
     job = job_at(job_address, 0)
     table_bytes = (job.pieces + 1) * job.state_bytes
     memory = allocate(_SHARE_BYTES + 2 * table_bytes + _frame_bytes(job))
@@ -184,18 +191,18 @@ def share_bundles(crew: int, threads: int, spread: int, job_address: int, arrays
     frame = _frame_in(job, share.prefixes + table_bytes)
     share.job, share.state = job_address, frame.scratch
     failures = 0
-    for bundle in range(bundles):
-        slices = _enter_bundle(job, frame, arrays, bundle)
+    for row_tile in range(row_tiles):
+        slices = _enter_row_tile(job, frame, arrays, row_tile)
         for number in range(job.phase_count):
             phase = phase_at(job.phases, number)
             if phase.kind == ONCE:
-                _run_steps(phase.steps, phase.step_count, frame.bundle, slices, job.length)
+                _run_steps(phase.steps, phase.step_count, frame.row_tile, slices, job.length)
                 continue
-            share.bundle, share.phase = bundle, number
+            share.row_tile, share.phase = row_tile, number
             tasks = job.pieces // job.stretch_pieces + 1 if phase.kind == RESUMED else job.pieces
             failures += invoke(spread, (crew, threads, job.piece_task, memory, arrays, tasks))
             _put(phase, frame, share.prefixes, 0)
-            for piece in range(job.pieces if phase.merge else 0):
+            for piece in range(job.pieces if phase.combine else 0):
                 for last in (False, True):  # into the tree, and then the total so far
                     _take(phase, frame, share.results, piece)
                     _push(phase, frame, slices, piece, last)

@@ -13,30 +13,30 @@ SCRATCH, EARLIER, FIRST_ARRAY = range(3)
 # What a step's lines and width count.
 ONE, SLICES, LENGTH = range(3)
 
-# How a phase goes over a bundle: its steps once, on each block, or on each block with results merged.
-# Where threads share a scan, each piece is resumed from the merged results of those before it.
-ONCE, EACH_BLOCK, MERGED, RESUMED = range(4)
+# How a phase goes over a row tile: its steps once, on each column tile, or on each with results combined.
+# Where threads share a scan, each piece is resumed from the combined results of those before it.
+ONCE, EACH_COLUMN_TILE, COMBINED, RESUMED = range(4)
 
 JOB = record(
     "origins",
-    "bundle_axes",
-    "bundle_rank",
-    "block_axes",
-    "block_rank",
-    "blocks",
-    "length",  # of the first block
+    "row_tile_axes",
+    "row_tile_rank",
+    "column_tile_axes",
+    "column_tile_rank",
+    "column_tiles",
+    "length",  # of the first column tile
     "phases",
     "phase_count",
     "state_bytes",  # scratch starts with the values that each slice has one of
     "scratch_bytes",
     "stack_bytes",
-    "piece_blocks",  # threads that share a bundle take this many blocks at a time
+    "piece_column_tiles",  # threads that share a row tile take this many column tiles at a time
     "pieces",  # how many of those; a scan needs no summary of its last stretch
     "stretch_pieces",  # a scan is resumed at every so many pieces
     "piece_task",
 )
 AXIS = record("tiles", "chunk", "extent", "jumps")  # jumps: each origin's bytes from tile to tile
-PHASE = record("kind", "steps", "step_count", "merge", "result_offset", "result_bytes")
+PHASE = record("kind", "steps", "step_count", "combine", "result_offset", "result_bytes")
 STEP = record("routine", "views", "lines", "width")
 
 job_at, axis_at, phase_at, step_at = map(reader, (JOB, AXIS, PHASE, STEP))

@@ -2,27 +2,26 @@
 
 from __future__ import annotations
 
+import functools
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from numkern._cpu.runtime.compiler import inline
+from numkern._cpu.kernels.scans import running_of
 from numkern._cpu.runtime.memory import CACHE_LINE
-from numkern._cpu.runtime.tracing import traced
 from numkern._ir.slices import ceil_div
-from numkern._ir.stages import Kind, Stage
-from numkern._lanes import Vector
+from numkern._ir.stages import Kind, Stage, Summary, combining
 from numkern._lanes.target import VECTOR_BYTES
 
 from .copies import Pattern, copy_routine
 from .loops import Role, stage_routine
 from .records import (
-    EACH_BLOCK,
+    COMBINED,
+    EACH_COLUMN_TILE,
     EARLIER,
     FIRST_ARRAY,
     LENGTH,
-    MERGED,
     ONCE,
     ONE,
     RESUMED,
@@ -46,7 +45,7 @@ class Step(NamedTuple):
 class Phase:
     kind: int
     steps: list[Step] = field(default_factory=list)
-    merge: Step | None = None
+    combine: Step | None = None
     result_offset: int = 0
     result_bytes: int = 0
 
@@ -62,20 +61,17 @@ class _Value:
 _ABSENT = _Value(View(SCRATCH, 0, 0, 0), Role.ABSENT)
 
 
-@traced
-def _add_halves(sums: tuple[Vector, ...]) -> tuple[Vector, ...]:
-    half = len(sums) // 2
-    return tuple(earlier + later for earlier, later in zip(sums[:half], sums[half:], strict=True))
+@functools.cache
+def _setting(count: int) -> Stage:
+    """The stage that copies `count` constants to every slice."""
+    return Stage(Kind.SLICEWISE, "start", lambda *numbers: numbers, (None,) * count, frozenset(), ())
 
 
-@inline
-def _merge_sums(*sums: Vector) -> tuple[Vector, ...]:
-    return _add_halves(sums)
-
-
-@inline
-def _unchanged(*numbers: Vector) -> tuple[Vector, ...]:
-    return numbers
+def _carry_size(stage: Stage) -> int:
+    """How many values each slice gets from a stage."""
+    if stage.kind is Kind.SCAN:
+        return len(running_of(stage).identity(stage.sums))
+    return 0 if stage.kind is Kind.ELEMENTWISE else len(stage.makes)
 
 
 def _constant(number: float) -> _Value:
@@ -92,14 +88,14 @@ def _padded(nbytes: int) -> int:
 
 class Schedule:
     def __init__(self, tiling: Tiling, stages: list[Stage], shared: bool) -> None:
-        """`shared` says whether several threads will take the blocks of one bundle."""
+        """`shared` says whether several threads will take the column tiles of one row tile."""
         self._tiling, self._work, self._shared = tiling, tiling.work, shared
         self._size = self._work.precision.itemsize
         self._whole = tiling.count(reduced=True) == 1
-        self._shape = (SLICES, LENGTH) if tiling.along else (LENGTH, SLICES)
+        self._shape = (SLICES, LENGTH) if tiling.horizontal else (LENGTH, SLICES)
         self._slot_bytes = _padded(tiling.slices * self._size)
         slots = sum(operand.per_slice for operand in self._work.operands)
-        slots += sum(len(stage.makes) for stage in stages if stage.kind is not Kind.ENTRYWISE)
+        slots += sum(map(_carry_size, stages))
         self._used_state = 0
         self.state_bytes = self.scratch_bytes = slots * self._slot_bytes
         self.phases = [Phase(ONCE)]
@@ -117,8 +113,8 @@ class Schedule:
     def _append(self, kind: int, steps: tuple[Step, ...]) -> Phase:
         """Add steps to the last phase if they can share it, without repeating one that it has."""
         kind = ONCE if self._whole else kind
-        last = EACH_BLOCK if self.phases[-1].kind == RESUMED else self.phases[-1].kind
-        if kind == MERGED or last != kind:
+        last = EACH_COLUMN_TILE if self.phases[-1].kind == RESUMED else self.phases[-1].kind
+        if kind == COMBINED or last != kind:
             self.phases.append(Phase(kind))
         phase = self.phases[-1]
         phase.steps += [step for step in dict.fromkeys(steps) if step not in phase.steps]
@@ -141,7 +137,7 @@ class Schedule:
     def _entry_array(self, operand: int) -> View:
         tiling = self._tiling
         line_stride, lane_stride = tiling.strides(operand)
-        if not tiling.along:
+        if not tiling.horizontal:
             ahead = tiling.slices * lane_stride if self._whole else tiling.length * line_stride
         elif not self._whole:
             ahead = tiling.length * lane_stride
@@ -201,70 +197,70 @@ class Schedule:
             return self._slice_array(self._outputs[name])
         return self._slot()
 
-    def _steps(self, kind: Kind, function: Any, taken: list[_Value], made: list[_Value]) -> tuple[Step, ...]:
-        """The step that runs a stage's function, after those that fill its operands' buffers."""
+    def _steps(self, stage: Stage, taken: list[_Value], made: list[_Value]) -> tuple[Step, ...]:
+        """The step that runs a stage, after those that fill its operands' buffers."""
         roles, views = zip(*((value.role, value.view) for value in taken + made), strict=True)
-        along = self._tiling.along and kind is not Kind.SLICEWISE
+        horizontal = self._tiling.horizontal and stage.kind is not Kind.SLICEWISE
         address = stage_routine(
-            kind, function, roles[: len(taken)], roles[len(taken) :], self._work.precision, along
+            stage, roles[: len(taken)], roles[len(taken) :], self._work.precision, horizontal
         )
-        if kind is Kind.SLICEWISE:
+        if stage.kind is Kind.SLICEWISE:
             return (Step(address, views, ONE, SLICES),)
         recipes = (step for value in taken for step in value.recipe)
         return *recipes, Step(address, views, *self._shape)
 
-    def _operands(self, stage: Stage, writing: bool = True) -> list[_Value]:
-        """What a stage takes. The entries that it writes are its last, optional, parameters."""
-        taken = [self._values[name] if name else _ABSENT for name in stage.takes]
-        for k, name in enumerate(stage.writes, len(taken) - len(stage.writes)):
-            taken[k] = _ABSENT
-            if writing:
-                taken[k] = self._values[name] = _entries(self._entry_target(name))
-        return taken
+    def _operands(self, names: tuple[str | None, ...]) -> list[_Value]:
+        return [self._values[name] if name else _ABSENT for name in names]
+
+    def _targets(self, names: tuple[str, ...]) -> list[_Value]:
+        targets = [_entries(self._entry_target(name)) for name in names]
+        self._values.update(zip(names, targets, strict=True))
+        return targets
 
     def _add_stage(self, stage: Stage) -> None:
-        taken = self._operands(stage)
-        if stage.kind is Kind.ENTRYWISE:
-            made = [_entries(self._entry_target(name)) for name in stage.makes]
-        else:
-            made = [_Value(self._slice_target(name, stage), Role.PER_SLICE) for name in stage.makes]
-        self._values.update(zip(stage.makes, made, strict=True))
-        steps = self._steps(stage.kind, stage.function, taken, made)
-        if stage.kind is Kind.ENTRYWISE:
+        taken = self._operands(stage.takes[: len(stage.takes) - len(stage.writes)]) + self._targets(
+            stage.writes
+        )
+        if stage.kind is Kind.ELEMENTWISE:
+            made = self._targets(stage.makes)
+            steps = self._steps(stage, taken, made)
             for value in made:
                 value.recipe = steps
-        elif stage.kind is Kind.SLICEWISE or self._whole:
-            self._append(ONCE, steps)
+            return
+        made = [_Value(self._slice_target(name, stage), Role.PER_SLICE) for name in stage.makes]
+        self._values.update(zip(stage.makes, made, strict=True))
+        if stage.kind is Kind.SLICEWISE or self._whole:
+            self._append(ONCE, self._steps(stage, taken, made))
         else:
-            self._add_merged(steps, stage, made)
+            self._add_combined(self._steps(stage, taken, made), stage.combine, made)
 
-    def _add_merged(self, steps: tuple[Step, ...], stage: Stage, made: list[_Value]) -> Phase:
-        phase, start = self._append(MERGED, steps), made[0].view.offset
+    def _add_combined(self, steps: tuple[Step, ...], combine: Any, made: list[_Value]) -> Phase:
+        phase, start = self._append(COMBINED, steps), made[0].view.offset
         phase.result_offset, phase.result_bytes = start, len(made) * self._slot_bytes
         views = (value.view._replace(origin=EARLIER, offset=value.view.offset - start) for value in made)
         earlier = [_Value(view, Role.PER_SLICE) for view in views]
-        (phase.merge,) = self._steps(Kind.SLICEWISE, stage.merge or _merge_sums, earlier + made, made)
+        (phase.combine,) = self._steps(combining(Summary(("",) * len(made), combine)), earlier + made, made)
         return phase
 
     def _add_scan(self, stage: Stage) -> None:
-        start = list(map(_constant, stage.empty))
-        carry = [_Value(self._slot(), Role.PER_SLICE) for _ in stage.makes]
-        self._values.update(zip(stage.makes, start, strict=True))
+        running, taken = running_of(stage), self._operands(stage.takes)
+        start = list(map(_constant, running.identity(stage.sums)))
+        carry = [_Value(self._slot(), Role.PER_SLICE) for _ in start]
         if not self._whole:
-            self._append(ONCE, self._steps(Kind.SLICEWISE, _unchanged, start, carry))
+            self._append(ONCE, self._steps(_setting(len(start)), start, carry))
             if self._shared:  # first each piece from a fresh start, writing nothing
-                steps = self._steps(Kind.FOLD, stage.function, self._operands(stage, writing=False), carry)
-                summary = self._add_merged(steps, stage, carry)
+                steps = self._steps(stage, start + taken + [_ABSENT] * len(stage.makes), carry)
+                summary = self._add_combined(steps, running.combine, carry)
                 self.phases.append(Phase(RESUMED, [], None, summary.result_offset, summary.result_bytes))
-            self._values.update(zip(stage.makes, carry, strict=True))
-        self._append(EACH_BLOCK, self._steps(Kind.FOLD, stage.function, self._operands(stage), carry))
+        taken = (start if self._whole else carry) + taken + self._targets(stage.makes)
+        self._append(EACH_COLUMN_TILE, self._steps(stage, taken, carry))
 
     def _finish(self) -> None:
         """Compute the entries that were asked for, and copy out whatever was made in a buffer."""
         for name, operand in self._outputs.items():
             value = self._values[name]
             if value.role is not Role.PER_SLICE:
-                kind, array, shape = EACH_BLOCK, self._entry_array(operand), self._shape
+                kind, array, shape = EACH_COLUMN_TILE, self._entry_array(operand), self._shape
             else:
                 kind, array, shape = ONCE, self._slice_array(operand), (ONE, SLICES)
             copies = (self._copy(operand, array, value.view, shape),) if value.view.origin == SCRATCH else ()

@@ -10,12 +10,12 @@ from numkern._ir.slices import Axis, Work, ceil_div
 from numkern._lanes.target import VECTOR_BYTES, lanes
 
 KIB = 1024
-SHORT_SLICE_BYTES = 3 * VECTOR_BYTES  # under this, transposing costs less than folding the lanes
+SHORT_SLICE_BYTES = 3 * VECTOR_BYTES  # under this, transposing costs less than reducing the lanes
 BUFFERED_TILE_BYTES = 8 * KIB  # a few buffers fit the first-level cache together
 TILE_BYTES = 16 * KIB
 WHOLE_SLICE_BYTES = 256 * KIB  # a slice that the second-level cache holds between two passes
 CROWDED_STRIDE, CACHE_WAYS = 2 * KIB, 8
-STRIDED_LINES = 32  # enough to pay for a merge
+STRIDED_LINES = 32  # enough to pay for combining
 STRIDED_LINE_BYTES = 2 * KIB
 BUFFERED_LINE_BYTES = KIB // 2
 
@@ -23,7 +23,7 @@ BUFFERED_LINE_BYTES = KIB // 2
 @dataclass(frozen=True)
 class Tiling:
     work: Work
-    along: bool
+    horizontal: bool
     slice_axis: int  # the two axes that a tile spans, as positions in `work.axes`
     run_axis: int
     slices: int  # and its size on them
@@ -32,21 +32,21 @@ class Tiling:
     def strides(self, operand: int) -> tuple[int, int]:
         """An operand's bytes from line to line and from lane to lane."""
         between, within = (self.work.axes[k].strides[operand] for k in (self.slice_axis, self.run_axis))
-        return (between, within) if self.along else (within, between)
+        return (between, within) if self.horizontal else (within, between)
 
     @property
     def lines(self) -> int:
-        return self.slices if self.along else self.length
+        return self.slices if self.horizontal else self.length
 
     @property
     def width(self) -> int:
-        return self.length if self.along else self.slices
+        return self.length if self.horizontal else self.slices
 
     def _crowded(self, operand: int) -> bool:
         """Whether an input's column would fall into too few cache sets to stay for a second pass."""
         stride = self.strides(operand)[0]
         aliased = stride != 0 and stride % CROWDED_STRIDE == 0 and not self.work.operands[operand].written
-        return aliased and not self.along and self.lines > CACHE_WAYS
+        return aliased and not self.horizontal and self.lines > CACHE_WAYS
 
     def is_direct(self, operand: int) -> bool:
         """Whether stages can use an operand's entries where they are."""
@@ -55,7 +55,7 @@ class Tiling:
         return adjacent and self.work.operands[operand].dtype == precision and not self._crowded(operand)
 
     def grid(self, reduced: bool) -> list[tuple[Axis, int]]:
-        """The axes that blocks (`reduced`) or bundles step over, each with a tile's size on it."""
+        """The axes that column tiles (`reduced`) or row tiles step over, each with a tile's size on it."""
         chunks = {self.slice_axis: self.slices, self.run_axis: self.length}
         return [(axis, chunks.get(k, 1)) for k, axis in enumerate(self.work.axes) if axis.reduced == reduced]
 
@@ -92,22 +92,22 @@ def _directions(work: Work) -> tuple[bool, int, int]:
 
 
 def choose(work: Work, scanning: bool) -> Tiling:
-    along, slice_axis, run_axis = _directions(work)
+    horizontal, slice_axis, run_axis = _directions(work)
     slices, length = work.axes[slice_axis].extent, work.axes[run_axis].extent
     size, per_vector = work.precision.itemsize, lanes(work.precision)
-    uncut = Tiling(work, along, slice_axis, run_axis, slices, length)
+    uncut = Tiling(work, horizontal, slice_axis, run_axis, slices, length)
     direct = all(uncut.is_direct(k) for k, operand in enumerate(work.operands) if not operand.per_slice)
     direct = direct and not scanning  # a scan has buffers of its own
     entries = (TILE_BYTES if direct else BUFFERED_TILE_BYTES) // size
     interleaved = slice_axis < run_axis
-    if along and interleaved:
+    if horizontal and interleaved:
         length = _even(length, entries // slices, per_vector)
-    elif along:
+    elif horizontal:
         if length * size > (WHOLE_SLICE_BYTES if direct else BUFFERED_TILE_BYTES if scanning else TILE_BYTES):
             length = _even(length, entries, per_vector)
         slices = _even(slices, entries // max(length, 1), 1)
     elif interleaved and scanning:
-        # A scan has nothing to merge, so few lines will do, but it wants a bundle for each core.
+        # A scan has nothing to combine, so few lines will do, but it wants a row tile for each core.
         widest = min(STRIDED_LINE_BYTES // size, max(ceil_div(slices, CORES), 2 * per_vector))
         slices = _even(slices, widest, per_vector)
         length = _even(length, max(CACHE_WAYS, BUFFERED_TILE_BYTES // size // slices), 1)
@@ -117,4 +117,4 @@ def choose(work: Work, scanning: bool) -> Tiling:
         slices = _even(slices, max(line, entries // max(length, 1)), per_vector)
     else:
         slices = _even(slices, entries // max(length, 1), per_vector)
-    return Tiling(work, along, slice_axis, run_axis, slices, length)
+    return Tiling(work, horizontal, slice_axis, run_axis, slices, length)

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import functools
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from math import inf
+from typing import Any
 
 import numpy as np
 from llvmlite import ir
@@ -21,6 +23,7 @@ from numkern._lanes import Vector, select
 from numkern._lanes.values import INT32, INT64, Word, branch, call_llvm, llvm_suffix, splat
 
 from ..formats import read_as
+from ..parts import Entries, Part
 
 
 def _pointers(address: Word, stride: Word, vector: ir.VectorType) -> ir.Value:
@@ -50,43 +53,35 @@ def _scatter(address: Word, stride: Word, count: Word, x: Vector) -> None:
     )
 
 
-class Strided(NamedTuple):
-    """As `Entries`, with a stride between the lanes that is known only at run time."""
+@dataclass
+class Strided(Entries):
+    """With a stride between the lanes that is known only at run time."""
 
-    address: Any
-    stride: Any
-    ahead: Any
-    missing: Vector
-    lane_stride: Any
-
-    @property
-    def stored(self) -> np.dtype:
-        return self.missing.dtype
+    address: Word
+    stride: Word  # from step to step
+    lane_stride: Word
+    stored: np.dtype
 
     def _by_stride(self, forward: Any, backward: Any, otherwise: Any) -> Any:
         size, stride = self.stored.itemsize, self.lane_stride
         return branch(stride.equals(size), forward, lambda: branch(stride.equals(-size), backward, otherwise))
 
-    def read(self, address: Word, count: Word) -> Vector:
-        gather = functools.partial(_gather, address, self.lane_stride, count, self.missing, self.stored)
-        if self.stored != self.missing.dtype:
+    def read(self, part: Part, step: Word) -> Vector:
+        address, count, missing = self.address + step * self.stride, part.left(step), part.zero.like(-inf)
+        gather = functools.partial(_gather, address, self.lane_stride, count, missing, self.stored)
+        if self.stored != missing.dtype:
             return gather()
         loaded: Vector = self._by_stride(
-            lambda: load_first(address, count, self.missing),
-            lambda: load_last(address, count, self.missing).reversed(),
+            lambda: load_first(address, count, missing),
+            lambda: load_last(address, count, missing).reversed(),
             gather,
         )
         return loaded
 
-    def write(self, address: Word, count: Word, x: Vector) -> None:
+    def write(self, part: Part, step: Word, x: Vector) -> None:
+        address, count = self.address + step * self.stride, part.left(step)
         self._by_stride(
             lambda: store_first(address, count, x),
             lambda: store_last(address, count, x.reversed()),
             lambda: _scatter(address, self.lane_stride, count, x),
         )
-
-
-@functools.cache
-def strided(stored: np.dtype, precision: np.dtype) -> type[Strided]:
-    """The class for numbers of dtype `stored`. Only a class takes a dtype through Numba's typing."""
-    return Strided if stored == precision else type(f"Strided_{stored}", (Strided,), {"stored": stored})

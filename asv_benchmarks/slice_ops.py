@@ -1,10 +1,12 @@
-"""logsumexp, softmax and log_softmax."""
+"""Every declared example of an op on slices."""
 
 from __future__ import annotations
 
+from numkern._commands.cases import CASES
+
 from .common import _Derivative, _Memory, _Value
 
-_CASES = ["logsumexp", "logsumexp b", "softmax", "log_softmax"]
+_CASES = [name for name, case in CASES.items() if not case.shapes]
 
 
 class Value(_Value):

@@ -13,35 +13,30 @@ from dask.core import flatten
 
 import numkern as nk
 
-from .arguments import refuse_out
+from .._formulas.inputs import COPY
 from .graphs import from_tasks
-from .slices import Slices, widened
+from .slices import Slices
+from .worker import Blocks, Worker
 
 
-def logcumsumexp(
-    x: Any, axis: int | None = None, *, reverse: bool = False, exclusive: bool = False, out: Any = None
-) -> Any:
-    """`numkern.logcumsumexp` as a lazy Dask array.
-
-    Examples
-    --------
-    >>> import dask.array as da, numkern.dask as nkd
-    >>> nkd.logcumsumexp(da.from_array([-2000.0, 0.0, -40.0, 1000.0], chunks=2)).compute()
-    array([-2.00000000e+03,  0.00000000e+00,  4.24835426e-18,  1.00000000e+03])
-    """
-    refuse_out(out)
-    slices = Slices({"x": x}, axis, real=True)
-    options: dict[str, Any] = {"axis": axis, "reverse": reverse, "exclusive": exclusive}
-    nk.linearize(nk.logcumsumexp, **slices.stand_ins, **options)  # checks the options, and computes nothing
+def scanned(slices: Slices) -> Any:
     if not slices.cross_chunks:
-        return slices.per_entry(partial(nk.logcumsumexp, **options))
-    (options["axis"],) = slices.axes
-    carries = _carries(slices.parts(_block_total), slices.axes[0], reverse)
-    return slices.per_entry(partial(_scan_from, **options), carry=carries)
+        return slices.per_entry(partial(_scan_from, slices.worker))
+    (axis,), scan = slices.slicing.axes, slices.slicing.scan
+    assert scan
+    carries = _carries(slices.per_part(partial(_block_total, slices.worker)), axis, scan.reverse)
+    return slices.per_entry(partial(_scan_from, slices.worker), carry=carries)
 
 
-def _block_total(x: np.ndarray, axis: tuple[int]) -> Any:
-    return widened(nk.logsumexp(x, axis, keepdims=True))
+def _entries(worker: Worker, blocks: Blocks) -> Any:
+    """What is summed, in full precision."""
+    return worker.run(("value",), blocks, kernel=COPY, scan=None, axes=(), dtype=worker.slicing.precision)[
+        "value"
+    ]
+
+
+def _block_total(worker: Worker, **blocks: Any) -> Any:
+    return nk.logsumexp(_entries(worker, blocks), worker.slicing.axes, keepdims=True).astype(np.float64)
 
 
 def _add(*totals: np.ndarray) -> Any:
@@ -80,7 +75,11 @@ def _carries(totals: Any, axis: int, reverse: bool) -> Any:
     return from_tasks(graph, carry, like=totals)
 
 
-def _scan_from(x: np.ndarray, carry: np.ndarray, axis: int, reverse: bool, exclusive: bool) -> Any:
-    joined = np.concatenate((x, carry) if reverse else (carry, x), axis, dtype=x.dtype)
-    nk.logcumsumexp(joined, axis, reverse=reverse, exclusive=exclusive, out=joined)
-    return joined[(slice(None),) * axis + (slice(-1) if reverse else slice(1, None),)]
+def _scan_from(worker: Worker, carry: Any = None, **blocks: Any) -> Blocks:
+    (axis, *_), scan, x = worker.slicing.axes or (0,), worker.slicing.scan, _entries(worker, blocks)
+    assert scan
+    if carry is not None:
+        x = np.concatenate((x, carry) if scan.reverse else (carry, x), axis, dtype=x.dtype)
+    nk.logcumsumexp(x, axis, reverse=scan.reverse, exclusive=scan.exclusive, out=x)
+    own = (slice(None),) * axis + (slice(-1) if scan.reverse else slice(1, None),)
+    return {"value": x if carry is None else x[own]}

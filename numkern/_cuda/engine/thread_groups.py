@@ -1,4 +1,4 @@
-"""Which entries a thread has, and how the threads of a team combine their results."""
+"""Which entries a thread has, and how the threads of a group combine their results."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ _ALL_LANES = 0xFFFFFFFF
 _FAR = 2**30  # a cursor counts in 32 bits
 
 
-class Place(NamedTuple):
+class Seat(NamedTuple):
     """A thread's share of the work. Threads beyond the last slice hold nothing, but keep every barrier."""
 
     slice: int
@@ -75,25 +75,27 @@ def _log2(power_of_two: int) -> int:
 
 
 @device
-def locate(grid: Grid) -> Place:
-    thread, team_shift, column_shift = cuda.threadIdx.x, _log2(grid.team), _log2(grid.columns)
+def locate(grid: Grid) -> Seat:
+    thread, group_size_shift, column_shift = cuda.threadIdx.x, _log2(grid.group_size), _log2(grid.columns)
     slice_block, part = divide(grid.first_block + cuda.blockIdx.x, grid.block_parts)
-    row = thread >> (column_shift + team_shift)
+    row = thread >> (column_shift + group_size_shift)
     index = (
-        slice_block * (cuda.blockDim.x >> team_shift) + (row << column_shift) + (thread & (grid.columns - 1))
+        slice_block * (cuda.blockDim.x >> group_size_shift)
+        + (row << column_shift)
+        + (thread & (grid.columns - 1))
     )
-    member = (thread >> column_shift) & (grid.team - 1)
+    member = (thread >> column_shift) & (grid.group_size - 1)
     chunks = min(grid.part_chunks, grid.chunks - part * grid.part_chunks)
     position = _unravel(min(index, grid.slices - 1), grid.kept_extents)
-    return Place(index, index < grid.slices, member, part, chunks, position)
+    return Seat(index, index < grid.slices, member, part, chunks, position)
 
 
 @device
-def open_window(grid: Grid, place: Place, chunk: int) -> Window:
+def open_window(grid: Grid, seat: Seat, chunk: int) -> Window:
     """`chunk` counts from the start of the thread's part."""
-    outer, along = divide(place.part * grid.part_chunks + chunk, grid.run_chunks)
-    first = along * grid.chunk_length + place.member * grid.member_step
-    left = min(grid.length - first, _FAR) if place.active else 0
+    outer, along = divide(seat.part * grid.part_chunks + chunk, grid.run_chunks)
+    first = along * grid.chunk_length + seat.member * grid.member_step
+    left = min(grid.length - first, _FAR) if seat.active else 0
     return Window(first, _unravel(outer, grid.outer_extents), Cursor(left, grid.pack_step, grid.entry_step))
 
 
@@ -117,27 +119,27 @@ def _shuffle_state(typing_context: Any, state: Any, distance: Any) -> Any:
 
 
 @device
-def exchange(board: Any, state: Any, distance: int) -> Any:
+def exchange(shared_memory: Any, state: Any, distance: int) -> Any:
     """The state of the thread whose number differs in the bit `distance`. All the block must call it."""
     if distance < WARP:
         return _shuffle_state(state, distance)
-    write_state(board, cuda.threadIdx.x, LARGEST_BLOCK, state)
+    write_state(shared_memory, cuda.threadIdx.x, LARGEST_BLOCK, state)
     cuda.syncthreads()
-    other = read_state(board, cuda.threadIdx.x ^ distance, LARGEST_BLOCK, state)
+    other = read_state(shared_memory, cuda.threadIdx.x ^ distance, LARGEST_BLOCK, state)
     cuda.syncthreads()
     return other
 
 
-class Merging(NamedTuple):
-    """Device functions that combine states with one merge. Each keeps the order of earlier and later."""
+class Combining(NamedTuple):
+    """Device functions that combine states in one way. Each keeps the order of earlier and later."""
 
     push: Any
-    across_team: Any
+    across_group: Any
     before_and_total: Any
 
 
-def merging(merge: Any) -> Merging:
-    """`merge(earlier, later)` takes and gives tuples."""
+def combining(combine: Any) -> Combining:
+    """`combine(earlier, later)` takes and gives tuples."""
 
     @device
     def push(stack: Any, state: Any, earlier: int, last: bool) -> Any:
@@ -145,7 +147,7 @@ def merging(merge: Any) -> Merging:
         slot = 0
         while earlier & 1 or (last and earlier):
             if earlier & 1:
-                state = merge(read_state(stack, slot, 1, state), state)
+                state = combine(read_state(stack, slot, 1, state), state)
             earlier >>= 1
             slot += len(state)
         if not last:
@@ -153,26 +155,26 @@ def merging(merge: Any) -> Merging:
         return state
 
     @device
-    def across_team(grid: Grid, board: Any, state: Any) -> Any:
+    def across_group(grid: Grid, shared_memory: Any, state: Any) -> Any:
         distance = grid.columns
-        while distance < grid.columns * grid.team:
-            other = exchange(board, state, distance)
+        while distance < grid.columns * grid.group_size:
+            other = exchange(shared_memory, state, distance)
             earlier, later = (other, state) if cuda.threadIdx.x & distance else (state, other)
-            state = merge(earlier, later)
+            state = combine(earlier, later)
             distance *= 2
         return state
 
     @device
-    def before_and_total(grid: Grid, board: Any, state: Any, before: Any) -> tuple[Any, Any]:
-        """The states of the members before this one, merged into the empty `before`, and those of all."""
+    def before_and_total(grid: Grid, shared_memory: Any, state: Any, before: Any) -> tuple[Any, Any]:
+        """The states of the members before this one, added to the identity `before`, and those of all."""
         distance = grid.columns
-        while distance < grid.columns * grid.team:
-            other = exchange(board, state, distance)
+        while distance < grid.columns * grid.group_size:
+            other = exchange(shared_memory, state, distance)
             if cuda.threadIdx.x & distance:
-                before, state = merge(other, before), merge(other, state)
+                before, state = combine(other, before), combine(other, state)
             else:
-                state = merge(state, other)
+                state = combine(state, other)
             distance *= 2
         return before, state
 
-    return Merging(push, across_team, before_and_total)
+    return Combining(push, across_group, before_and_total)

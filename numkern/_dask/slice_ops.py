@@ -1,0 +1,46 @@
+"""Any op on slices, from its declaration: a tree over the chunks for each reduction, then the result."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from .._ops.registry import Op
+from .arguments import refuse_out
+from .complex import complex_results
+from .graphs import merged, per_block, trailing
+from .scans import scanned
+from .slices import Slices
+
+
+def _results(slices: Slices) -> Any:
+    worker, slicing = slices.worker, slices.slicing
+    if slicing.scan:
+        return scanned(slices)
+    if not slices.cross_chunks:
+        return (slices.per_part if slicing.reduces else slices.per_entry)(worker.finish)
+    if slicing.dtype.kind == "c":
+        return complex_results(slices)
+    states: dict[str, Any] = {}
+    for number in range(len(worker.summaries())):
+        parts = slices.per_part(partial(worker.summarise, number), **states)
+        states[f"state {number}"] = whole = merged(parts, partial(worker.combine, number), slicing.axes)
+    if slicing.reduces:
+        return per_block(worker.finish, trailing(states, whole.ndim), whole.chunks)
+    return slices.per_entry(worker.finish, **states)
+
+
+def lazy(declared: Op) -> Callable[..., Any]:
+    name = declared.function.__name__
+
+    @functools.wraps(declared.function)
+    def op(*args: Any, **keywords: Any) -> Any:
+        given, options, out = declared.on_slices.bind(*args, **keywords)
+        refuse_out(out)
+        slices = Slices(name, given, options)
+        return slices.answer(_results(slices))
+
+    op.__module__, op.__doc__ = "numkern.dask", f"`numkern.{name}` as a lazy Dask array."
+    return op

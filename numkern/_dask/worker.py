@@ -1,0 +1,117 @@
+"""What a task does for an op on slices: it runs stages of the op's own kernel on its blocks."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .._dispatch import Arguments, Layouts, Operands, Slicing, Task
+from .._dispatch.arguments import examined
+from .._dispatch.axes import common_shape
+from .._dispatch.dtypes import FLOAT64
+from .._dispatch.kinds import identify
+from .._ir.stages import Kernel, Kind, Summary, combining
+from .._ops.registry import OPS
+from .._ops.slice_rule import describe_results
+
+Blocks = dict[str, Any]
+
+
+def _together(blocks: Blocks) -> Operands:
+    """Arrays from memory join the chunks on their device."""
+    devices = [
+        identify(name, block).device
+        for name, block in blocks.items()
+        if not isinstance(block, np.ndarray | np.generic)
+    ]
+    moved = {
+        name: devices[0].upload(x)
+        for name, x in blocks.items()
+        if devices and devices[0] and isinstance(x, np.ndarray)
+    }
+    return Operands(Arguments(blocks | moved, tuple(blocks)))
+
+
+def _describe_elementwise(layouts: Layouts, slicing: Slicing, wanted: tuple[str, ...]) -> Task:
+    return slicing.elementwise_task(layouts, wanted)
+
+
+@functools.cache
+def _combiner(name: str, summary: Summary) -> Kernel:
+    stage = combining(summary)
+    return Kernel(f"{name}_combined", stage, inputs=tuple(filter(None, stage.takes)))
+
+
+class Worker(NamedTuple):
+    """What tasks do. It holds the call as plain values, so that it can be sent to another process.
+
+    States are combined in float64, so that a deep tree adds no error.
+    """
+
+    op: str
+    options: tuple[Any, ...]
+    weak: tuple[str, ...]
+    layouts: tuple[Any, ...]
+
+    @property
+    def slicing(self) -> Slicing:
+        """Of the whole arrays."""
+        whole: Slicing = examined(OPS[self.op].on_slices.examine, self.options, self.weak, self.layouts)
+        return whole
+
+    def summaries(self) -> list[Summary]:
+        """What each pass over the chunks finds."""
+        slicing = self.slicing
+        given = [name for _, name in slicing.operands]
+        entries = given + ["value"] * (not slicing.reduces)
+        stages = slicing.kernel.resolve(given + list(dict(slicing.constants)), slicing.results, entries)
+        each = [Summary(stage.makes, stage.combine) for stage in stages if stage.kind is Kind.REDUCTION]
+        return [slicing.kernel.summary] if slicing.kernel.summary else each
+
+    def run(
+        self, wanted: tuple[str, ...], blocks: Blocks, describe: Any = describe_results, **changes: Any
+    ) -> Blocks:
+        shape = common_shape(*(block.shape for block in blocks.values()))
+        slicing = self.slicing._replace(shape=shape, keepdims=True, **changes)
+        return dict(zip(wanted, _together(blocks).run(describe, (slicing, wanted)), strict=True))
+
+    def _on_states(self, kernel: Kernel, wanted: tuple[str, ...], states: Blocks, dtype: np.dtype) -> Blocks:
+        rounded = self.slicing.precision.type  # as the chunks saw them
+        constants = tuple(
+            (name, float(rounded(x))) for name, x in self.slicing.constants if name in kernel.names
+        )
+        changes = {"kernel": kernel, "axes": (), "dtype": dtype, "precision": FLOAT64, "constants": constants}
+        return self.run(wanted, states, _describe_elementwise, **changes)
+
+    def summarise(self, number: int, **blocks: Any) -> Blocks:
+        return self.run(self.summaries()[number].names, _with_states(blocks), dtype=self.slicing.precision)
+
+    def combine(self, number: int, earlier: Blocks, later: Blocks) -> Blocks:
+        summary = self.summaries()[number]
+        both = {
+            f"{side}_{name}": x
+            for side, own in (("earlier", earlier), ("later", later))
+            for name, x in own.items()
+        }
+        return self._on_states(_combiner(self.slicing.kernel.name, summary), summary.names, both, FLOAT64)
+
+    def finish(self, **blocks: Any) -> Blocks:
+        """The op's results, from the arguments' blocks or the whole slices' states or both."""
+        slicing, known = self.slicing, _with_states(blocks)
+        if not slicing.reduces or not blocks.keys().isdisjoint(dict(slicing.operands)):
+            return self.run(slicing.results, known)
+        return (
+            known
+            if "value" in known
+            else self._on_states(slicing.kernel, slicing.results, known, slicing.dtype)
+        )
+
+
+def _with_states(blocks: Blocks) -> Blocks:
+    return {
+        name: x
+        for key, block in blocks.items()
+        for name, x in (block if isinstance(block, dict) else {key: block}).items()
+    }

@@ -1,0 +1,57 @@
+"""The array ops, as autograd, Dask, `@njit`, the commands and the benchmarks learn of them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .._dispatch.task import Shape
+
+Build = Callable[[np.random.Generator, Shape], np.ndarray]
+
+
+@dataclass(frozen=True)
+class Example:
+    """A typical call: `op(**arrays, axis=axis, **options)`, with arrays of any size.
+
+    An op that has no axis names its own `shapes`. `fixed` arrays have no derivative.
+    """
+
+    arrays: dict[str, Build]
+    options: dict[str, Any] = field(default_factory=dict)
+    label: str = ""  # tells an op's examples apart
+    fixed: dict[str, Build] = field(default_factory=dict)
+    shapes: tuple[Shape, ...] = ()
+    warm_only: bool = False  # common options, which compile differently but reach no further stage
+
+
+class Op(NamedTuple):
+    function: Callable[..., Any]
+    examples: tuple[Example, ...]  # together they must reach all its stages
+    on_slices: Any = None  # its `SliceOp`, if it is one
+
+
+OPS: dict[str, Op] = {}
+
+
+def declare(function: Callable[..., Any], *examples: Example, on_slices: Any = None) -> None:
+    OPS[function.__name__] = Op(function, examples, on_slices)
+
+
+def logits(rng: np.random.Generator, shape: Shape) -> np.ndarray:
+    return 3 * rng.standard_normal(shape)
+
+
+def row_weights(rng: np.random.Generator, shape: Shape) -> np.ndarray:
+    return rng.uniform(0.5, 2, shape[-1])
+
+
+def probabilities(rng: np.random.Generator, shape: Shape) -> np.ndarray:
+    return rng.dirichlet(np.ones(shape[-1]), shape[:-1])
+
+
+def log_probabilities(rng: np.random.Generator, shape: Shape) -> np.ndarray:
+    return np.asarray(np.log(probabilities(rng, shape)))

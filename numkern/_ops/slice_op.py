@@ -1,0 +1,94 @@
+"""The declaration of an op on slices, from which its value, its derivatives and its integrations follow."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import math
+import numbers
+from collections.abc import Callable
+from typing import Any, NamedTuple, ParamSpec
+
+import numpy as np
+
+from .._dispatch import Arguments, Layouts, Slicing, Task, dispatch
+from .linearize import rule_of
+from .registry import Example, declare
+from .slice_rule import SliceRule
+
+P = ParamSpec("P")
+# A call's arrays by name, its options as plain hashable values, and its `out`.
+Call = tuple[dict[str, Any], tuple[Any, ...], Any]
+
+
+class Number(NamedTuple):
+    """A numeric option that a kernel takes as a constant. Inside `@njit` it may vary at run time."""
+
+    option: str
+    constant: str
+    # From the option and the precision's smallest normal number; NaN for a bad option. Numba compiles it.
+    derive: Callable[[float, float], float]
+    requirement: str
+
+    def checked(self, given: Any) -> float:
+        number = given[()] if isinstance(given, np.ndarray) else given
+        if type(number) is not float and not isinstance(number, numbers.Real):
+            raise ValueError(f"{self.option} must be {self.requirement}, not {given!r}")
+        return float(number)
+
+    def constant_for(self, number: float, precision: np.dtype) -> tuple[str, float]:
+        if math.isnan(derived := self.derive(number, float(np.finfo(precision).tiny))):
+            raise ValueError(f"{self.option} must be {self.requirement}, not {number}")
+        return self.constant, derived
+
+
+class SliceOp:
+    """A decorator for an op's public signature and docstring, whose body returns the `Call`.
+
+    `examine(layouts, *options)` checks the call's shapes and gives its `Slicing`. `operands` has the kernel's
+    name for each array.
+    """
+
+    rule = SliceRule
+
+    def __init__(
+        self,
+        examine: Callable[..., Slicing],
+        operands: dict[str, str],
+        *examples: Example,
+        numbers: tuple[Number, ...] = (),
+    ) -> None:
+        self.examine, self.operands, self.numbers, self._examples = examine, operands, numbers, examples
+        self.differentiable = tuple(name for name in operands if name != "where")
+
+        def describe(layouts: Layouts, *options: Any) -> Task:
+            slicing = examine(layouts, *options)
+            return slicing.task(layouts, slicing.results)
+
+        self._describe = describe
+
+    def __call__(self, bind: Callable[P, Call]) -> Callable[P, Any]:
+        self.bind, self.signature = bind, inspect.signature(bind)
+        parameters = self.signature.parameters
+        self.required = tuple(name for name in self.operands if parameters[name].default is not None)
+        evaluate, describe, required = self.evaluator(), self._describe, self.required
+
+        @functools.wraps(bind)
+        def op(*args: P.args, **keywords: P.kwargs) -> Any:
+            given, options, out = bind(*args, **keywords)
+            return evaluate(describe, options, given, required, out)
+
+        op.__annotations__ = bind.__annotations__ | {"return": "Any"}
+        op.__signature__ = self.signature.replace(return_annotation="Any")  # type: ignore[attr-defined]
+        rule_of(op)(self._linearize)
+        declare(op, *self._examples, on_slices=self)
+        return op
+
+    def evaluator(self) -> Callable[..., Any]:
+        """What gives the value, from the arguments of `dispatch`."""
+        return dispatch
+
+    def _linearize(self, *args: Any, **keywords: Any) -> SliceRule:
+        given, options, _ = self.bind(*args, **keywords)
+        arguments = Arguments(given, self.required)
+        return self.rule(arguments, arguments.examine(self.examine, *options), self.differentiable)
