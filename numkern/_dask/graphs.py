@@ -13,14 +13,23 @@ from dask.core import flatten
 from dask.highlevelgraph import HighLevelGraph
 from dask.utils import funcname
 
+from .._dispatch.devices import CPU, Device
+from .._dispatch.kinds import identify
 from .arguments import Chunks
 
 Axes = tuple[int, ...]
 Placed = dict[str, tuple[Any, Sequence[int]]]  # Dask arrays, each with the result's axes that it lies along
 
 
+def device_of(*blocks: Any) -> Device:
+    """Of the first array among them that is not in the host's memory, or else the CPU."""
+    arrays = (x for block in blocks for x in (block.values() if isinstance(block, dict) else [block]))
+    others = (x for x in arrays if hasattr(x, "strides") and not isinstance(x, np.ndarray | np.generic))
+    return next((identify("a chunk", x).device for x in others), None) or CPU
+
+
 def _run(f: Callable[..., Any], names: tuple[str, ...], dtype: np.dtype | None, *blocks: Any) -> Any:
-    with np.errstate(all="ignore"):
+    with device_of(*blocks).computing():
         result = f(**dict(zip(names, blocks, strict=True)))
         return result if dtype is None else result.astype(dtype, copy=False)
 

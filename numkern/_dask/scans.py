@@ -14,7 +14,7 @@ from dask.core import flatten
 import numkern as nk
 
 from .._formulas.inputs import COPY
-from .graphs import from_tasks
+from .graphs import device_of, from_tasks
 from .slices import Slices
 from .worker import Blocks, Worker
 
@@ -39,12 +39,14 @@ def _block_total(worker: Worker, **blocks: Any) -> Any:
     return nk.logsumexp(_entries(worker, blocks), worker.slicing.axes, keepdims=True).astype(np.float64)
 
 
-def _add(*totals: np.ndarray) -> Any:
-    return nk.logsumexp(np.stack(totals), 0)
+def _add(*totals: Any) -> Any:
+    with device_of(*totals).computing():
+        return nk.logsumexp(np.stack(totals), 0)
 
 
-def _empty_sum(total: np.ndarray) -> np.ndarray:
-    return np.full_like(total, -inf)
+def _empty_sum(total: Any) -> Any:
+    with device_of(total).computing():
+        return np.full_like(total, -inf)
 
 
 def _runs_before(end: int, start: int = 0) -> Iterator[int]:

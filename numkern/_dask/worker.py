@@ -11,26 +11,18 @@ from .._dispatch import Arguments, Layouts, Operands, Slicing, Task
 from .._dispatch.arguments import examined
 from .._dispatch.axes import common_shape
 from .._dispatch.dtypes import FLOAT64
-from .._dispatch.kinds import identify
 from .._ir.stages import Kernel, Kind, Summary, combining
 from .._ops.registry import OPS
 from .._ops.slice_rule import describe_results
+from .graphs import device_of
 
 Blocks = dict[str, Any]
 
 
 def _together(blocks: Blocks) -> Operands:
     """Arrays from memory join the chunks on their device."""
-    devices = [
-        identify(name, block).device
-        for name, block in blocks.items()
-        if not isinstance(block, np.ndarray | np.generic)
-    ]
-    moved = {
-        name: devices[0].upload(x)
-        for name, x in blocks.items()
-        if devices and devices[0] and isinstance(x, np.ndarray)
-    }
+    device = device_of(blocks)
+    moved = {name: device.upload(x) for name, x in blocks.items() if isinstance(x, np.ndarray)}
     return Operands(Arguments(blocks | moved, tuple(blocks)))
 
 

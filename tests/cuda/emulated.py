@@ -21,7 +21,7 @@ _selected = []
 # What the Gaussians may use of CuPy's arithmetic. CuPy has each of these, with NumPy's arguments.
 METHODS = {"__getitem__", "all", "any", "astype", "copy", "reshape", "sum", "transpose"}
 FUNCTIONS = {"argsort", "broadcast_to", "diag", "diagonal", "einsum", "moveaxis", "ones_like", "swapaxes"}
-FUNCTIONS |= {"tril", "triu", "where", "zeros_like"}
+FUNCTIONS |= {"tril", "triu", "where", "full_like", "zeros_like"}
 
 
 # These only move bits, or go to cuBLAS. CuPy compiles the rest with float32 subnormals flushed to zero.
@@ -74,6 +74,8 @@ class Array(NDArrayOperatorsMixin):
         return _on_host(ufunc, *args, **options) if method == "__call__" else NotImplemented
 
     def __array_function__(self, function, types, args, options):
+        if function in (np.concatenate, np.stack):
+            return _on_host(lambda *arrays: function(arrays, *args[1:], **options), *args[0])
         return _on_host(function, *args, **options) if function.__name__ in FUNCTIONS else NotImplemented
 
 

@@ -11,6 +11,9 @@ import numkern as nk
 from numkern.__main__ import main
 from numkern._commands import run
 from numkern._commands.cases import CASES
+from numkern._ir.matrices import MatrixKernel
+from numkern._ir.rows import RowKernel
+from numkern._ir.stages import Kernel
 
 from ..kit.devices import cuda_adapter
 
@@ -35,34 +38,25 @@ def binaries():
     return list(adapter.loaded.values())
 
 
-def kernel_of(binary):
-    from numkern._cuda import kernels
-
-    families = [module.name for module in pkgutil.iter_modules(kernels.__path__)]
-    family = max((name for name in families if binary.name.startswith(f"{name}_")), key=len)
-    name = re.fullmatch(rf"{family}_(\w+)_float\d\d_\w+", binary.name)[1]
-    return getattr(importlib.import_module(f"numkern._cuda.kernels.{family}"), name)
+def labels_of(kernel):
+    if isinstance(kernel, Kernel):
+        return [
+            f"{kernel.name}_{name}" for name in kernel.names if re.fullmatch(r"value|jvp|(vjp|hvp)_\w+", name)
+        ]
+    if isinstance(kernel, MatrixKernel):
+        return [kernel.name]
+    is_rows = isinstance(kernel, type) and issubclass(kernel, RowKernel) and "run" in vars(kernel)
+    return [kernel.label()] if is_rows and kernel is not RowKernel else []
 
 
 def test_every_kernel_is_reached(binaries):
-    from numkern._cuda.engine.kernel import Kernel
-
-    from numkern._cuda import kernels
-    from numkern._cuda.engine.matrices import MatrixKernel
-    from numkern._cuda.engine.rows import RowKernel
-
-    names = [module.name for module in pkgutil.iter_modules(kernels.__path__)]
-    members = [
-        item
-        for name in names
-        for item in vars(importlib.import_module(f"numkern._cuda.kernels.{name}")).items()
+    packages = [importlib.import_module(f"numkern.{name}") for name in ("_formulas", "_cuda.kernels")]
+    modules = [
+        each.name for top in packages for each in pkgutil.walk_packages(top.__path__, f"{top.__name__}.")
     ]
-    reached = set(map(kernel_of, binaries))
-    assert [
-        name
-        for name, value in members
-        if isinstance(value, Kernel | RowKernel | MatrixKernel) and value not in reached
-    ] == []
+    members = [value for name in modules for value in vars(importlib.import_module(name)).values()]
+    reached = {re.sub(r"_float\d\d_\w+", "", binary.name) for binary in binaries}
+    assert {label for value in members for label in labels_of(value)} - reached == set()
 
 
 def test_float32_kernels_do_no_float64_arithmetic(binaries):
