@@ -47,7 +47,8 @@ def test_extreme_values_on_cpu_and_gpu(name, dtype, rng):
         arrays = {key: extreme(rng, x) for key, x in case.build(shape, dtype).items()}
         settings = case.settings(shape, 1, np.asarray)
         value = case.op(**arrays, **settings)
-        g, *v = (rng.choice([0, 1, -2, 0.3], x.shape).astype(dtype) for x in (value, *arrays.values()))
+        # Small directions, so that no order of summing a slice overflows.
+        g, *v = (rng.choice([0, 0.06, -0.07, 0.01], x.shape).astype(dtype) for x in (value, *arrays.values()))
         both = (results(device, case, arrays, settings, g, tuple(v)) for device in (gpu, Cpu()))
         for number, pair in enumerate(zip(*both, strict=True)):
             assert_agree(*pair, f"result {number} of shape {shape}")

@@ -88,7 +88,7 @@ def best_seconds(calls: dict[str, Callable[[], object]]) -> dict[str, float]:
 def rows(dtype: str) -> list[list[str]]:
     x, out = np.random.default_rng(0).uniform(0.5, 2, SHAPE).astype(dtype), np.empty(SHAPE, dtype)
     calls: dict[str, Callable[[], object]] = {
-        "read": summing(simd.magnitude, x, x.nbytes),
+        "read": summing(abs, x, x.nbytes),
         "copy": functools.partial(copy, x.ravel(), out.ravel()),
         "exp": summing(simd.exp_nonpositive, x, CACHED_BYTES),
         "log": summing(simd.log1p_moderate, x, CACHED_BYTES),

@@ -85,7 +85,7 @@ def _unchanged(state: Any, **_: Any) -> Any:
     return state
 
 
-def _merge_parts(merge: Callable[[Any], Any], parts: Any, computing_meta: bool = False, **_: Any) -> Any:
+def _merge_parts(merge: Callable[..., Any], parts: Any, computing_meta: bool = False, **_: Any) -> Any:
     if computing_meta:
         return parts
     states = list(flatten([parts]))
@@ -97,7 +97,7 @@ def _merge_parts(merge: Callable[[Any], Any], parts: Any, computing_meta: bool =
         return merge(np.stack(states))
 
 
-def merged(states: Any, merge: Callable[[Any], Any], axes: Axes) -> Any:
+def merged(states: Any, merge: Callable[..., Any], axes: Axes) -> Any:
     """The blocks along `axes` merged into one, a few at a time.
 
     A state is an array, or a named tuple of arrays. `merge` gets some, stacked along a new first axis.

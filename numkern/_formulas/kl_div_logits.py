@@ -13,6 +13,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from math import inf
+from typing import NamedTuple
 
 from .._ir.stages import (
     LOWEST,
@@ -193,28 +194,40 @@ def _value(kl: Vector) -> Vector:
     return kl
 
 
+class _Chunk(NamedTuple):
+    x_max: Vector
+    t_max: Vector
+    x_total: Vector
+    t_total: Vector
+    shift: Vector
+    kl: Vector
+
+    @property
+    def finite_shift(self) -> Vector:
+        return select(abs(self.shift) < inf, self.shift, 0)
+
+    def as_entry(self, x_max: Vector, t_max: Vector, beta: Vector, scales: State) -> _Distributions:
+        """The chunk as one entry, whose probabilities are its shares of the whole."""
+        x, t = select(self.x_total == 0, -inf, self.x_max), select(self.t_total == 0, -inf, self.t_max)
+        return _Distributions(x, t, x_max, t_max, beta, self.x_total * scales[0], self.t_total * scales[1])
+
+
 def _chain_rule(earlier: State, later: State, beta: Vector) -> State:
     """The KL of two chunks is the mean of their own, plus the KL between the chunks' shares of p and q."""
-    x_max, t_max = _larger(earlier[:2], later[:2])
-
-    def as_entry(x: Vector, t: Vector, x_total: Vector, t_total: Vector, *_: Vector) -> _Logits:
-        return _Logits(select(x_total == 0, -inf, x), select(t_total == 0, -inf, t), x_max, t_max, beta)
-
-    chunks = [
-        (as_entry(*own), *own[2:4], select(abs(own[4]) < inf, own[4], 0), own[5]) for own in (earlier, later)
-    ]
+    chunks, (x_max, t_max) = (_Chunk(*earlier), _Chunk(*later)), _larger(earlier[:2], later[:2])
     x_total = t_total = growth = kl = beta.like(0)
-    for entry, own_x_total, own_t_total, own_shift, _ in chunks:
-        q, p = exp_nonpositive(entry.log_q) * own_x_total, exp_nonpositive(entry.log_p) * own_t_total
-        d = entry.d + own_shift
+    for chunk in chunks:
+        at = chunk.as_entry(x_max, t_max, beta, (beta.like(1),) * 2)
+        q, p = exp_nonpositive(at.log_q) * at.x_scale, exp_nonpositive(at.log_p) * at.t_scale
+        d = at.d + chunk.finite_shift
         x_total, t_total = x_total + q, t_total + p
         growth += select(abs(d) < 1, p * (d + exp_excess(d)), q - p)
     x_scale, t_scale = _scales(x_total, t_total)
     shift = select(abs(growth * t_scale) < 0.5, log1p(growth * t_scale), log(x_total * t_scale))
-    for entry, own_x_total, own_t_total, own_shift, own_kl in chunks:
-        at = _Distributions(*vars(entry).values(), own_x_total * x_scale, own_t_total * t_scale)
-        kl += at.p_in_full_range(own_kl) + _excess_term(at, shift - own_shift)
-    return x_max, t_max, x_total, t_total, shift, select(t_total == 0, 0, kl)
+    for chunk in chunks:
+        at = chunk.as_entry(x_max, t_max, beta, (x_scale, t_scale))
+        kl += at.p_in_full_range(chunk.kl) + _excess_term(at, shift - chunk.finite_shift)
+    return _Chunk(x_max, t_max, x_total, t_total, shift, select(t_total == 0, 0, kl))
 
 
 @dataclass
@@ -308,5 +321,5 @@ KL_DIV_LOGITS = Kernel(
     *(_vjp_x, _vjp_t, _jvp, _means_for_x, _hvp_x, _means_for_t, _hvp_t),
     inputs=("x", "t", "beta"),
     state=("x_max", "t_max", "x_scale", "t_scale", "shift", "kl", "mean"),
-    summary=Summary(("x_max", "t_max", "x_total", "t_total", "shift", "kl"), _chain_rule),
+    summary=Summary(_Chunk._fields, _chain_rule),
 )

@@ -113,9 +113,9 @@ def _stage(kind: Kind, makes: tuple[str, ...], **details: Any) -> Callable[[Form
 
     def declare(function: Formula) -> Stage:
         parameters = list(inspect.signature(function).parameters.values())
-        classes = [function.__globals__.get(parameter.annotation) for parameter in parameters]
+        classes: list[Any] = [function.__globals__.get(parameter.annotation) for parameter in parameters]
         fields = [
-            list(inspect.signature(each).parameters.values()) if dataclasses.is_dataclass(each) else []
+            list(inspect.signature(each).parameters.values()) if hasattr(each, "__dataclass_fields__") else []
             for each in classes
         ]
 
@@ -124,7 +124,7 @@ def _stage(kind: Kind, makes: tuple[str, ...], **details: Any) -> Callable[[Form
             pairs = zip(classes, fields, strict=True)
             return function(
                 *(make(*itertools.islice(left, len(own))) if own else next(left) for make, own in pairs)
-            )  # type: ignore[misc]
+            )
 
         flat = [each for one, own in zip(parameters, fields, strict=True) for each in own or [one]][supplied:]
         optional = frozenset(each.name for each in flat if each.default is None)
@@ -243,7 +243,8 @@ class Kernel:
                 known.update(stage.makes, stage.writes)
         if missing := set(wanted) - known:
             raise NameError(f"{self.name} cannot make {', '.join(missing)} from {', '.join(given)}")
-        needed, read = [], set(wanted)
+        needed: list[Stage] = []
+        read = set(wanted)
         for stage in reversed(possible):
             # What is given need not be made, but a stage may still refine it.
             if any(

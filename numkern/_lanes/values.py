@@ -218,7 +218,7 @@ class Scalar(Vector):
     def lanes(self) -> int:
         return 1
 
-    def like(self, other: Any) -> Vector:
+    def like(self, other: Any) -> Any:
         if isinstance(other, Word):
             return Scalar(self.builder, self.builder.sitofp(other.llvm, self.llvm.type))
         return super().like(other)

@@ -68,7 +68,8 @@ class SliceOp:
         self._describe = describe
 
     def __call__(self, bind: Callable[P, Call]) -> Callable[P, Any]:
-        self.bind, self.signature = bind, inspect.signature(bind)
+        self.bind: Callable[..., Call] = bind
+        self.signature = inspect.signature(bind)
         parameters = self.signature.parameters
         self.required = tuple(name for name in self.operands if parameters[name].default is not None)
         evaluate, describe, required = self.evaluator(), self._describe, self.required

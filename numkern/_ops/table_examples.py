@@ -32,6 +32,7 @@ def _long_bags(rng: np.random.Generator, shape: Shape) -> np.ndarray:
 _TABLE: dict[str, Build] = {"weight": logits}
 _LOOKUPS: dict[str, Build] = {"indices": _indices}
 _RUNS: dict[str, Build] = {"indices": _indices, "offsets": _offsets}
+_ROWS: dict[str, Build] = {"indices": _long_bags}
 _SHAPES = (70, 12), (40, 301)
 
 declare(
@@ -53,6 +54,6 @@ declare(
     *(
         Example(_TABLE, {"mode": mode}, f"{mode} {label}", bags, _SHAPES, warm_only=True)
         for mode in ("sum", "mean", "max")
-        for label, bags in {"1-D": _RUNS, "2-D": {"indices": _long_bags}}.items()
+        for label, bags in {"1-D": _RUNS, "2-D": _ROWS}.items()
     ),
 )

@@ -70,8 +70,9 @@ def vectors_in(count: Word, lanes: int) -> Word:
     return (count + (lanes - 1)) >> (lanes.bit_length() - 1)
 
 
-def _accumulate(settled: Vector, recent: Vector, step: Word, term: Vector) -> State:
+def _accumulate(running: Sequence[Vector], step: Word, term: Vector) -> State:
     """Add `term` by Kahan's method, applied every few steps so that it costs next to nothing."""
+    settled, recent = running
     recent += reduce_registers(term, operator.add) if recent.lanes < term.lanes else term
 
     def settle() -> State:
@@ -182,7 +183,7 @@ class Part:
     def sum(self, formula: Formula, *operands: Any, needed: Mask | None = None) -> Any:
         def advance(values: list[Any], sums: State) -> State:
             pairs = zip(sums[::2], sums[1::2], self._terms(formula, values, 0), strict=True)
-            return tuple(half for *running, term in pairs for half in _accumulate(*running, self.step, term))  # type: ignore[call-arg]
+            return tuple(half for *running, term in pairs for half in _accumulate(running, self.step, term))
 
         steps = None if needed is None else select(self._any_slice(needed), self.steps, 0)
         sums = self.loop(operands, self._no_sum() * self._count(formula, operands), advance, steps)
@@ -193,14 +194,14 @@ class Part:
         def advance(values: list[Any], state: State) -> State:
             """Each lane holds back its largest term so far, and adds up the others."""
             (held, settled, recent), (term,) = state, self._terms(formula, values, 0)
-            return maximum(held, term), *_accumulate(settled, recent, self.step, minimum(term, held))
+            return maximum(held, term), *_accumulate((settled, recent), self.step, minimum(term, held))
 
         held, settled, recent = self.loop(operands, (self.zero, *self._no_sum()), advance)
         top = self._reduced(held, maximum) if largest is None else largest
         if not self.horizontal:  # the lane has held back just that term, or nothing
             return top, self._total(settled, recent) + (held - top)
         ties = self._reduced(select(held == top, top.like(1), 0), operator.add)
-        others = _accumulate(settled, recent, self.steps.like(0), select(held == top, 0, held))
+        others = _accumulate((settled, recent), self.steps.like(0), select(held == top, 0, held))
         return top, self._total(*others) + (ties - 1) * top
 
     def _any_slice(self, condition: Mask) -> Mask:

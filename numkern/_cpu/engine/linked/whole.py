@@ -71,7 +71,7 @@ def _scan(part: Part, stage: Stage, later: list[Stage], values: dict[str | None,
 
 def run_stages(part: Part, stages: list[Stage], given: dict[Any, Any], out: Any) -> None:
     """Store the stages' `value` in `out`."""
-    values = {None: None, **given}
+    values: dict[str | None, Any] = {None: None, **given}
     for k, stage in enumerate(stages):
         operands = [values[name] for name in stage.takes]
         if stage.kind is Kind.SCAN:
