@@ -62,14 +62,16 @@ def value_call(
     case = CASES[name]
     arrays = {key: _place(library).put(array) for key, array in case.build(shape, dtype).items()}
     if library in OURS:
-        return ready(library, functools.partial(case.op, **arrays, axis=axis, **case.options))
+        return ready(
+            library, functools.partial(case.op, **arrays, **case.settings(shape, axis, _place(library).put))
+        )
     return ready(library, _peer_call(case, library, axis, list(arrays.values())))
 
 
 def derivative_call(name: str, derivative: str, library: str) -> Callable[[], object]:
     case, (shape, axis), put = CASES[name], LAYOUTS["long rows"], _place(library).put
     arrays = {key: put(array) for key, array in case.build(shape, "float32").items()}
-    linear = nk.linearize(case.op, **arrays, axis=axis, **case.options, wrt=tuple(arrays))
+    linear = nk.linearize(case.op, **arrays, **case.settings(shape, axis, put), wrt=tuple(arrays))
     g, v = put(np.ones(linear.value.shape, "float32")), tuple(arrays.values())
     directions = {"vjp": (g,), "jvp": (v,), "hvp": (g, v)}[derivative]
     return ready(library, functools.partial(getattr(linear, derivative), *directions))

@@ -5,11 +5,14 @@ from ._distributions.normal import LowRankMultivariateNormal, MultivariateNormal
 from ._ops import table_examples as _table_examples  # noqa: F401
 from ._ops.embedding import embedding
 from ._ops.embedding_bag import embedding_bag
+from ._ops.entropy_logits import entropy_logits
+from ._ops.groups import Groups
 from ._ops.kl_div import kl_div
 from ._ops.kl_div_logits import kl_div_logits
 from ._ops.linearize import Linearization, linearize
 from ._ops.logcumsumexp import logcumsumexp
-from ._ops.logsumexp import log_softmax, logsumexp, softmax
+from ._ops.logdiffexp import log1mexp, logdiffexp
+from ._ops.logsumexp import log_softmax, logmeanexp, logsumexp, softmax
 from ._ops.sparse_rows import SparseRows
 from ._overloads.ops import overload_all as _overload_all
 
@@ -18,18 +21,23 @@ _overload_all()
 __version__ = "0.1.0.dev0"
 
 __all__ = [
+    "Groups",
     "Linearization",
     "LowRankMultivariateNormal",
     "MultivariateNormal",
     "SparseRows",
     "embedding",
     "embedding_bag",
+    "entropy_logits",
     "kl_div",
     "kl_div_logits",
     "kl_divergence",
     "linearize",
+    "log1mexp",
     "log_softmax",
     "logcumsumexp",
+    "logdiffexp",
+    "logmeanexp",
     "logsumexp",
     "softmax",
 ]

@@ -14,13 +14,17 @@ OPS = {
     "softmax",
     "log_softmax",
     "logcumsumexp",
+    "logmeanexp",
+    "logdiffexp",
+    "log1mexp",
+    "entropy_logits",
     "kl_div",
     "kl_div_logits",
     "embedding",
     "embedding_bag",
 }
 GAUSSIANS = {"MultivariateNormal", "LowRankMultivariateNormal", "kl_divergence"}
-NAMES = OPS | GAUSSIANS | {"linearize", "Linearization", "SparseRows"}
+NAMES = OPS | GAUSSIANS | {"linearize", "Linearization", "SparseRows", "Groups"}
 
 
 def test_all_lists_exactly_the_public_names():

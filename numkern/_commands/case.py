@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -37,7 +38,9 @@ class Case:
         """The arguments that have no derivative."""
         rng = np.random.default_rng(2)
         fixed = {name: put(build(rng, shape)) for name, build in self.fixed.items()}
-        return (fixed if self.shapes else {"axis": axis}) | self.options
+        return (
+            fixed | ({"axis": axis} if "axis" in inspect.signature(self.op).parameters else {}) | self.options
+        )
 
     def build(self, shape: Shape, dtype: Any) -> dict[str, np.ndarray]:
         rng = np.random.default_rng(0)

@@ -26,6 +26,10 @@ def _plain_kl(module: Any, axis: int, x: Any, t: Any) -> Any:
     return (module.softmax(t, axis) * (module.log_softmax(t, axis) - module.log_softmax(x, axis))).sum(axis)
 
 
+def _plain_entropy(module: Any, axis: int, x: Any) -> Any:
+    return -(module.softmax(x, axis) * module.log_softmax(x, axis)).sum(axis)
+
+
 PEERS: dict[str, dict[str, Peer]] = {
     "embedding": {
         "torch": lambda torch, axis, table, indices: torch.nn.functional.embedding(indices, table, 0)
@@ -45,6 +49,18 @@ PEERS: dict[str, dict[str, Peer]] = {
         "special": lambda special, axis, a, b: special.logsumexp(a, axis=axis, b=b),
         "torch": lambda torch, axis, a, b: torch.logsumexp(a + b.log(), axis),
         "jax": lambda jax, axis, a, b: jax.nn.logsumexp(a, axis, b=b),
+    },
+    "logsumexp bias": {
+        "special": lambda special, axis, a, bias: special.logsumexp(a + bias, axis=axis),
+        "torch": lambda torch, axis, a, bias: torch.logsumexp(a + bias, axis),
+        "jax": lambda jax, axis, a, bias: jax.nn.logsumexp(a + bias, axis),
+    },
+    "logmeanexp": {"jax": lambda jax, axis, a: jax.nn.logmeanexp(a, axis)},
+    "log1mexp": {"jax": lambda jax, axis, x: jax.nn.log1mexp(-x)},
+    "entropy_logits": {
+        "special": _plain_entropy,
+        "torch": _plain_entropy,
+        "jax": lambda jax, *rest: _plain_entropy(jax.nn, *rest),
     },
     "logcumsumexp": {
         "torch": lambda torch, axis, x: torch.logcumsumexp(x, axis),

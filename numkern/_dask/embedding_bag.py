@@ -17,6 +17,7 @@ import numkern as nk
 
 from .._dispatch.dtypes import FLOAT64, precision_for
 from .._formulas.sums import safe_scale
+from .._ops.embedding_bag import as_offsets
 from .._ops.tables.entries import check_offsets
 from .arguments import Chunks, chunked_as, common_chunks, read, refuse_out, require_sizes, shape_of
 from .graphs import Placed, collapsed, merged, per_block, trailing, without
@@ -44,6 +45,7 @@ def embedding_bag(
     Keep `offsets` in memory if they fit. As a Dask array, each of their chunks must meet each of `indices`.
     """
     refuse_out(out)
+    offsets = as_offsets(offsets, indices)
     given = {"indices": indices, "weight": weight, "offsets": offsets}
     arrays = read(given | {"per_sample_weights": per_sample_weights}, ("indices", "weight"))
     if offsets is not None:

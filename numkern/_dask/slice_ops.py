@@ -11,6 +11,7 @@ from .._ops.registry import Op
 from .arguments import refuse_out
 from .complex import complex_results
 from .graphs import merged, per_block, trailing
+from .grouped import grouped
 from .scans import scanned
 from .slices import Slices
 
@@ -39,7 +40,9 @@ def lazy(declared: Op) -> Callable[..., Any]:
     def op(*args: Any, **keywords: Any) -> Any:
         given, options, out = declared.on_slices.bind(*args, **keywords)
         refuse_out(out)
-        slices = Slices(name, given, options)
+        groups, slices = given.pop("groups", None), Slices(name, given, options)
+        if groups is not None:
+            return grouped(op, slices, dict(declared.on_slices.signature.bind(*args, **keywords).arguments))
         return slices.answer(_results(slices))
 
     op.__module__, op.__doc__ = "numkern.dask", f"`numkern.{name}` as a lazy Dask array."

@@ -11,7 +11,7 @@ import numpy as np
 
 from .._cpu import planning
 from .._formulas.inputs import COPY
-from .._ir.matrices import MatrixWork
+from .._ir.matrices import MatrixWork, packed_strides
 from .._ir.rows import RowWork
 from .._ir.slices import Launcher, Work
 from . import lapack
@@ -68,6 +68,12 @@ def _copier(device: Device, source: Layout, target: Layout) -> Launcher:
     result = Result("value", target.shape, target.dtype)
     task = Task(COPY, target.shape, None, precision, (Input("x", "x"),), (result,))
     return device.plan(lower(task, {"x": source, "out": target}).work)
+
+
+def empty(device: Device, shape: Shape, dtype: np.dtype) -> Any:
+    """In C order."""
+    strides = packed_strides(tuple(max(extent, 1) for extent in shape), dtype.itemsize)
+    return device.allocator(Layout(shape, strides, dtype))()
 
 
 def copy_by_kernel(device: Device, source: Any, target: Any) -> None:

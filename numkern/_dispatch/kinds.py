@@ -130,10 +130,18 @@ def _from_jax(name: str, array: Any) -> Found:
     return found._replace(restore=lambda result: peers.uncommitted(restore(result)))
 
 
+class Portable(NamedTuple):
+    """An array of our own that goes to whichever device the others are on, as a list does."""
+
+    array: np.ndarray
+
+
 def identify(name: str, value: Any, has_where: bool = False) -> Found:
     """`has_where` says whether the op has that argument, for a message to point to."""
     if type(value) in (*_NUMBERS, range) or isinstance(value, np.generic):
         return Found(_numpy_array(name, value), None)
+    if type(value) is Portable:
+        return Found(value.array, None)
     _refuse_special(name, value, has_where)
     if type(value) in (list, tuple):
         return Found(_numpy_array(name, value), None)

@@ -101,6 +101,12 @@ class Operands:
             plan.launch(inputs + results)
         return results
 
+    def fill(self, describe: Describe, options: tuple[Hashable, ...], target: Any) -> None:
+        """Run a task whose one result goes to an array of the device's, which no input overlaps."""
+        key = layouts_key(self.arrays | {"out": target})
+        plan = _plan(self.device, describe, options, self.arguments.weak, key)
+        plan.launch((*plan.pick(self.arrays), target))
+
     def call(self, describe: Describe, options: tuple[Hashable, ...], out: Any = None) -> Any:
         """Run a task and return its first result, to the user."""
         if out is None:

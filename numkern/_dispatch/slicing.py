@@ -54,6 +54,7 @@ class Slicing(NamedTuple):
     constants: tuple[tuple[str, float], ...] = ()
     averaged: Shape | None = None  # the axes of a mean. Their length gives the constant `share`.
     scan: Scan | None = None
+    stacked: tuple[str, ...] = ()  # the directions that have the first axis, which then is the stack's
 
     @property
     def reduced_shape(self) -> Shape:
@@ -71,6 +72,17 @@ class Slicing(NamedTuple):
         count = math.prod(self.shape[k] for k in axes)
         constants = (("share", 1 / count),) if count else (("share", 1), ("mean_of_nothing", math.nan))
         return self._replace(averaged=axes, constants=self.constants + constants)
+
+    def with_stack(self, count: int, directions: tuple[str, ...]) -> Slicing:
+        """For `count` of each of the arrays `directions` at once. All else is broadcast along them."""
+        return self._replace(
+            shape=(count, *self.shape), axes=tuple(k + 1 for k in self.axes), stacked=directions
+        )
+
+    def _after_stack(self, ndim: int, lacks: Shape = ()) -> Shape:
+        """The axes that a stacked array of `ndim` dimensions lacks: it broadcasts behind its first."""
+        present = [k for k in range(1, len(self.shape)) if k not in lacks]
+        return (*lacks, *present[: len(present) + 1 - ndim])
 
     def _is_per_slice(self, name: str) -> bool:
         return self.reduces if name in (*_LIKE_THE_VALUE, *self.results) else name in self.kernel.per_slice
@@ -97,14 +109,14 @@ class Slicing(NamedTuple):
         """The arguments, which settle the results' order in memory, and whatever else the stages read."""
         sources, arguments = self._sources(layouts), [name for _, name in self.operands]
         stages = self.kernel.resolve([*sources, *dict(self.constants)], wanted)
-        names = dict.fromkeys([*arguments, *(name for stage in stages for name in stage.takes)])
-        return tuple(
-            Input(
-                name, sources[name], self._lacks(name), sliced and self._is_per_slice(name), self._start(name)
-            )
-            for name in names
-            if name in sources
-        )
+        names = dict.fromkeys([*arguments, *(name for stage in stages for name in stage.takes if name)])
+        inputs = []
+        for name in filter(sources.__contains__, names):
+            array, lacks = sources[name], self._lacks(name)
+            if array in self.stacked:
+                lacks = self._after_stack(len(layouts[array].shape), lacks)
+            inputs.append(Input(name, array, lacks, sliced and self._is_per_slice(name), self._start(name)))
+        return tuple(inputs)
 
     def result(self, name: str) -> Result:
         """What later kernels read back is in full precision."""
@@ -134,14 +146,15 @@ class Slicing(NamedTuple):
             layouts, tuple(self.result(name)._replace(per_slice=False) for name in wanted), None, False
         )
 
-    def broadcast_axes(self, argument: Layout) -> Shape:
-        own = padded(argument.shape, len(self.shape))
-        return tuple(k for k, extent in enumerate(self.shape) if own[k] != extent)
-
-    def gradient_task(self, layouts: Layouts, wanted: str, argument: str) -> Task:
-        """For a result in an argument's shape, summed over the axes that it was broadcast on."""
-        like, summed = layouts[argument], self.broadcast_axes(layouts[argument])
-        result = Result(wanted, like.shape, floating(like.dtype), (), bool(summed), self._start(wanted))
+    def gradient_task(self, layouts: Layouts, wanted: str, like: Layout) -> Task:
+        """For a result like an argument, summed over the axes that the argument was broadcast on."""
+        stack = self.shape[: bool(self.stacked)]
+        own = stack + padded(like.shape, len(self.shape) - len(stack))
+        summed = tuple(k for k, extent in enumerate(self.shape) if own[k] != extent)
+        lacks = self._after_stack(1 + len(like.shape)) if stack else ()
+        result = Result(
+            wanted, stack + like.shape, floating(like.dtype), lacks, bool(summed), self._start(wanted)
+        )
         sliced = self.kernel.has_slices and not summed
         return self._task(layouts, (result,), self.axes if sliced else summed or None, sliced)
 

@@ -11,7 +11,7 @@ from math import inf, nan
 
 from .._ir.stages import Kernel, RunningLogSum, RunningSums, State, elementwise, scan
 from .._lanes import Vector, exp_nonpositive, log1p_moderate, select
-from .inputs import masked
+from .inputs import INPUTS, PREPARED
 from .normaliser import gap, is_dropped
 
 
@@ -70,7 +70,7 @@ def _hvp(running: RunningSums, at: _Prefix, g: Vector, v_x: Vector, means: Vecto
 
 LOGCUMSUMEXP = Kernel(
     "logcumsumexp",
-    *(masked, _prefixes, _value, _jvp, _vjp, _jvp.renamed(jvp="means"), _hvp),
-    inputs=("x", "where"),
+    *(*PREPARED, _prefixes, _value, _jvp, _vjp, _jvp.renamed(jvp="means"), _hvp),
+    inputs=INPUTS,
     state=("levels", "rests"),
 )

@@ -1,4 +1,4 @@
-"""logsumexp, softmax and log_softmax, and their derivatives."""
+"""logsumexp, logmeanexp, softmax and log_softmax, and their derivatives."""
 
 from __future__ import annotations
 
@@ -6,8 +6,8 @@ from dataclasses import replace
 from math import inf
 
 from .._ir.stages import LOWEST, Entries, Kernel, Part, State, elementwise, reduction, slicewise, summed
-from .._lanes import Vector, exp_nonpositive, if_any, log1p_moderate, select
-from .inputs import masked
+from .._lanes import Vector, exp_nonpositive, expm1, if_any, log, log1p, log1p_moderate, select
+from .inputs import BY_BIAS, INPUTS, PREPARED
 from .normaliser import (
     Tangent,
     Weights,
@@ -21,8 +21,8 @@ from .normaliser import (
     reciprocal_total,
 )
 
-_INPUTS, _STATE = ("x", "where"), ("x_max", "rest")
-_WEIGHTS = masked, normalise, reciprocal_total
+_STATE = "x_max", "rest"
+_WEIGHTS = *PREPARED, normalise, reciprocal_total
 
 
 @slicewise("value", "log_size", "sign")
@@ -32,7 +32,7 @@ def _logsumexp(x_max: Vector, rest: Vector) -> State:
 
 
 @elementwise("vjp_x")
-def logsumexp_vjp(g: Vector, weights: Weights) -> Vector:
+def _logsumexp_vjp(g: Vector, weights: Weights) -> Vector:
     factor = g * weights.scale
     return if_any(
         ~(abs(factor * weights.x_max) < inf),
@@ -42,19 +42,55 @@ def logsumexp_vjp(g: Vector, weights: Weights) -> Vector:
 
 
 @summed("jvp")
-def logsumexp_jvp(v_x: Vector, weights: Weights) -> Vector:
+def _logsumexp_jvp(v_x: Vector, weights: Weights) -> Vector:
     return weights.times(v_x)
 
 
 @elementwise("hvp_x")
-def logsumexp_hvp(g: Vector, v: Tangent, weights: Weights) -> Vector:
+def _logsumexp_hvp(g: Vector, v: Tangent, weights: Weights) -> Vector:
     return weights.times(v.centred * g)
 
 
-LOGSUMEXP = Kernel(
-    "logsumexp",
-    *(*_WEIGHTS, _logsumexp, logsumexp_vjp, logsumexp_jvp, anchor, offset, logsumexp_hvp),
-    inputs=_INPUTS,
+_DERIVATIVES = _logsumexp_vjp, _logsumexp_jvp, anchor, offset, _logsumexp_hvp, *BY_BIAS
+
+LOGSUMEXP = Kernel("logsumexp", *_WEIGHTS, _logsumexp, *_DERIVATIVES, inputs=INPUTS, state=_STATE)
+
+
+def _if_kept(term: Vector, where: Vector | None) -> Vector:
+    return term if where is None else select(where != 0, term, 0)
+
+
+@summed("count")
+def _count(x: Vector, where: Vector | None = None) -> Vector:
+    return _if_kept(x.like(1), where)
+
+
+@slicewise("estimate", "near_zero")
+def _estimate(x_max: Vector, rest: Vector, count: Vector) -> State:
+    estimate = x_max + log((1 + rest) / count)
+    return estimate, select((estimate > -0.7) & (estimate < 2), estimate.like(1), 0)
+
+
+@summed("excess", only_if="near_zero")
+def _excess(x: Vector, where: Vector | None = None) -> Vector:
+    """Near 0 the maximum and the log cancel, so there a second pass adds up `exp(x) - 1` as it is."""
+    return _if_kept(expm1(x), where)
+
+
+@slicewise("value")
+def _logmeanexp(estimate: Vector, near_zero: Vector, excess: Vector, count: Vector) -> Vector:
+    return select(near_zero != 0, log1p(excess / count), estimate)
+
+
+LOGMEANEXP = Kernel(
+    "logmeanexp",
+    *_WEIGHTS,
+    _count,
+    _estimate,
+    _excess,
+    _logmeanexp,
+    *_DERIVATIVES,
+    inputs=INPUTS,
     state=_STATE,
 )
 
@@ -116,9 +152,10 @@ SOFTMAX = Kernel(
     *(*_WEIGHTS, _softmax, anchor, offset, _softmax_jvp),
     *(stage.renamed(**_ALONG_G) for stage in (anchor, offset, _softmax_jvp)),
     *(_moments, _softmax_hvp),
-    inputs=_INPUTS,
+    *BY_BIAS,
+    inputs=INPUTS,
     state=_STATE,
-    whole=(masked, replace(_normalise_keeping_terms, writes=("value",)), reciprocal_total, _rescale),
+    whole=(*PREPARED, replace(_normalise_keeping_terms, writes=("value",)), reciprocal_total, _rescale),
 )
 
 
@@ -155,6 +192,7 @@ LOG_SOFTMAX = Kernel(
     "log_softmax",
     *(*_WEIGHTS, log_of_total, _log_softmax, anchor, offset, _log_softmax_jvp),
     *(_cotangent_sums, _log_softmax_vjp, _log_softmax_hvp),
-    inputs=_INPUTS,
+    *BY_BIAS,
+    inputs=INPUTS,
     state=_STATE,
 )

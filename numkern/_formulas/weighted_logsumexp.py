@@ -28,7 +28,7 @@ from .._lanes import (
     select,
     two_sum,
 )
-from .inputs import masked
+from .inputs import BY_BIAS, INPUTS, PREPARED
 from .normaliser import gap, is_dropped
 
 _NO_POWER = -10_000.0  # under that of any weight
@@ -192,7 +192,8 @@ def _hvp_b(g: Vector, shares: _Shares, v: _Tangents, anchor: Vector, offset: Vec
 
 WEIGHTED_LOGSUMEXP = Kernel(
     "weighted_logsumexp",
-    *(masked, _normalise, _value, _vjp_x, _vjp_b, _jvp, _anchor, _offset, _hvp_x, _hvp_b),
-    inputs=("x", "b", "where"),
+    *(*PREPARED, _normalise, _value, _vjp_x, _vjp_b, _jvp, _anchor, _offset, _hvp_x, _hvp_b),
+    *BY_BIAS,
+    inputs=(*INPUTS, "b"),
     state=("x_max", "power", "scale"),
 )

@@ -7,6 +7,7 @@ fast-math flag, so a caller's `fastmath=True` cannot change a result.
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
@@ -42,7 +43,8 @@ def splat(builder: ir.IRBuilder, scalar: ir.Value, count: int) -> ir.Value:
 
 
 @functools.cache  # a constant keeps its text, and printing one lane by lane is slow
-def _constant(llvm_type: ir.Type, number: float) -> ir.Constant:
+def _constant(llvm_type: ir.Type, number: float, sign: float) -> ir.Constant:
+    """`sign` keeps the two zeros apart in the cache."""
     if isinstance(llvm_type, ir.VectorType):
         return llvm_type([llvm_type.element(number)] * llvm_type.count)
     return llvm_type(number)
@@ -59,7 +61,7 @@ class Value:
         """`other`, which may be a plain number, as a value of this type."""
         if isinstance(other, type(self)):
             return other
-        return type(self)(self.builder, _constant(self.llvm.type, other))
+        return type(self)(self.builder, _constant(self.llvm.type, other, math.copysign(1, other)))
 
     def __bool__(self) -> bool:
         raise TypeError("a traced value has no truth value; use select()")

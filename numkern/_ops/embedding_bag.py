@@ -4,12 +4,15 @@ from __future__ import annotations
 
 from typing import Any
 
+import numpy as np
 from numpy import ndarray
 
 from .._dispatch import Arguments, Layouts, as_flag, dispatch
+from .._dispatch.kinds import Portable
 from .._dispatch.rows import FaultError, RowResult, RowTask
 from .._formulas.embedding import Dots, Max, Pool
 from .._ir.rows import Constants
+from .groups import Groups, run_starts
 from .linearize import rule_of, tangent
 from .tables.entries import Entries
 from .tables.lookups import SAMPLE, Lookups, answer, as_padding, check_integers, lookups_of, run
@@ -41,7 +44,8 @@ def embedding_bag(
     weight
         The table, of shape ``(rows, columns)``.
     offsets
-        For 1-D `indices`, where each bag starts. They start at 0 and never fall.
+        For 1-D `indices`, where each bag starts. They start at 0 and never fall. Or a `Groups` of
+        consecutive runs.
     mode
         "sum", "mean" or "max". A tie in "max" goes to the first entry, and NaN beats every number.
     per_sample_weights
@@ -62,7 +66,12 @@ def embedding_bag(
     array([[1.5],
            [2. ]])
     """
-    given = {"weight": weight, "indices": indices, "offsets": offsets, SAMPLE: per_sample_weights}
+    given = {
+        "weight": weight,
+        "indices": indices,
+        "offsets": as_offsets(offsets, indices),
+        SAMPLE: per_sample_weights,
+    }
     padding = as_padding(padding_idx)
     _check_mode(mode, per_sample_weights)
     as_flag("scale_grad_by_freq", scale_grad_by_freq)
@@ -81,6 +90,13 @@ def embedding_bag(
     arguments = Arguments(given, _REQUIRED)
     lookups = arguments.examine(_bags, padding)
     return _value(arguments, lookups, Entries(arguments, lookups), mode, out)
+
+
+def as_offsets(offsets: Any, indices: Any) -> Any:
+    if not isinstance(offsets, Groups):
+        return offsets
+    shape = indices.shape if hasattr(indices, "shape") else np.shape(indices)
+    return Portable(run_starts("offsets", offsets, shape[0] if len(shape) == 1 else offsets.size))
 
 
 def _check_mode(mode: str, per_sample_weights: Any) -> None:
@@ -145,7 +161,12 @@ class _BagRule(TableRule):
         sparse: bool = False,
     ) -> None:
         _check_mode(mode, per_sample_weights)
-        given = {"weight": weight, "indices": indices, "offsets": offsets, SAMPLE: per_sample_weights}
+        given = {
+            "weight": weight,
+            "indices": indices,
+            "offsets": as_offsets(offsets, indices),
+            SAMPLE: per_sample_weights,
+        }
         arguments = Arguments(given, _REQUIRED)
         super().__init__(
             arguments, arguments.examine(_bags, as_padding(padding_idx)), scale_grad_by_freq, sparse

@@ -2,42 +2,18 @@
 
 from __future__ import annotations
 
-import abc
 import inspect
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from .._dispatch import Arguments, Out
+from .._dispatch import Arguments, Out, as_flag
 from .._dispatch.axes import broadcasts_to
 from .._dispatch.dtypes import ComplexInputError, check_numeric, floating
 from .._dispatch.slicing import tangent
 from .._dispatch.task import Shape
+from .rule import Rule
 
 __all__ = ["Linearization", "Rule", "linearize", "rule_of", "tangent"]
-
-
-class Rule(abc.ABC):
-    """An op at one point. It is built from the op's own arguments, apart from `out`.
-
-    Its derivatives get `arguments` with the checked cotangent `g` and each `tangent(name)` added.
-    """
-
-    differentiable: tuple[str, ...]
-    has_default = True  # whether the first of those is the default `wrt`
-    arguments: Arguments
-    value_shape: Shape
-
-    @abc.abstractmethod
-    def value(self) -> Any: ...
-
-    @abc.abstractmethod
-    def vjp(self, arguments: Arguments, name: str, out: Any) -> Any: ...
-
-    @abc.abstractmethod
-    def jvp(self, arguments: Arguments, out: Any) -> Any: ...
-
-    @abc.abstractmethod
-    def hvp(self, arguments: Arguments, name: str, out: Any) -> Any: ...
 
 
 R = TypeVar("R", bound=Callable[..., Rule])
@@ -59,6 +35,18 @@ def _check_real(name: str, array: Any) -> None:
             raise NotImplementedError(
                 f"derivatives are not implemented for complex input, and {name} is {array.dtype}"
             )
+
+
+def _split_stack(shapes: dict[str, Shape]) -> Shape:
+    """Take the first axis off the tangents' shapes, or off `g`'s if it is alone."""
+    names = [name for name in shapes if name != "g"] or ["g"]
+    stack = shapes[names[0]][:1]
+    for name in names:
+        if not stack or shapes[name][:1] != stack:
+            found = " and ".join(f"{each} has shape {shapes[each]}" for each in names)
+            raise ValueError(f"stacked=True needs one first axis that runs over the directions, but {found}")
+        shapes[name] = shapes[name][1:]
+    return stack
 
 
 class Linearization:
@@ -91,22 +79,30 @@ class Linearization:
             self._value = self._rule.value()
         return self._value
 
-    def vjp(self, g: Any = None, *, out: Any = None) -> Any:
+    def vjp(self, g: Any = None, *, stacked: bool = False, out: Any = None) -> Any:
         """The backward pass: the gradient of ``sum(g * value)``.
 
-        `g` is anything that broadcasts to the value, and ones by default.
+        `g` is anything that broadcasts to the value, and ones by default. With `stacked`, its first axis
+        runs over several of those, and so does the result's.
         """
-        return self._gradients(self._rule.vjp, self._with({"g": 1.0 if g is None else g}), out)
+        rule, arguments, stack = self._with({"g": 1.0 if g is None else g}, stacked)
+        return self._gradients(rule.vjp, arguments, stack, out)
 
-    def jvp(self, v: Any, *, out: Any = None) -> Any:
-        """The derivative of the value along `v`, which has the shape of the argument `wrt`."""
-        return self._rule.jvp(self._with(self._tangents(v)), out)
+    def jvp(self, v: Any, *, stacked: bool = False, out: Any = None) -> Any:
+        """The derivative of the value along `v`, which has the shape of the argument `wrt`.
 
-    def hvp(self, g: Any, v: Any, *, out: Any = None) -> Any:
-        """The derivative of ``vjp(g)`` along `v`. As in `vjp`, None for `g` means ones."""
-        return self._gradients(
-            self._rule.hvp, self._with({"g": 1.0 if g is None else g} | self._tangents(v)), out
-        )
+        With `stacked`, `v` and the result have one more leading axis, which runs over several directions.
+        """
+        rule, arguments, _ = self._with(self._tangents(v), stacked)
+        return rule.jvp(arguments, out)
+
+    def hvp(self, g: Any, v: Any, *, stacked: bool = False, out: Any = None) -> Any:
+        """The derivative of ``vjp(g)`` along `v`. As in `vjp`, None for `g` means ones.
+
+        `stacked` is as in `jvp`: the directions share one `g`.
+        """
+        rule, arguments, stack = self._with({"g": 1.0 if g is None else g} | self._tangents(v), stacked)
+        return self._gradients(rule.hvp, arguments, stack, out)
 
     def _each(self, label: str, given: Any) -> tuple[Any, ...]:
         if not self._several:
@@ -120,24 +116,29 @@ class Linearization:
     def _tangents(self, v: Any) -> dict[str, Any]:
         return dict(zip(map(tangent, self._names), self._each("v", v), strict=True))
 
-    def _with(self, directions: dict[str, Any]) -> Arguments:
+    def _with(self, directions: dict[str, Any], stacked: bool) -> tuple[Rule, Arguments, Shape]:
+        """The rule to ask, its arguments with the checked directions, and the stack's shape."""
         self._check_unchanged()
-        arguments, value_shape = self._rule.arguments.including(directions), self._rule.value_shape
-        arrays = arguments.arrays
+        rule, arguments = self._rule, self._rule.arguments.including(directions)
+        arrays, shapes = arguments.arrays, {}
         for name in directions:
             _check_real(name, arrays[name])
-        if (
-            "g" in directions
-            and (shape := arrays["g"].shape) != value_shape
-            and not broadcasts_to(shape, value_shape)
-        ):
-            raise ValueError(f"g of shape {shape} does not broadcast to the value's shape {value_shape}")
-        for name in self._names:
-            if (v := arrays.get(tangent(name))) is not None and v.shape != arrays[name].shape:
-                raise ValueError(f"v has shape {v.shape}, but {name} has shape {arrays[name].shape}")
-        return arguments
+            shapes[name] = arrays[name].shape
+        stack = _split_stack(shapes) if stacked is not False and as_flag("stacked", stacked) else ()
+        behind = " behind its first axis" if stack else ""
+        if (shape := shapes.get("g", ())) != rule.value_shape and not broadcasts_to(shape, rule.value_shape):
+            whose = behind if len(shapes) == 1 else ""
+            raise ValueError(
+                f"g of shape {shape}{whose} does not broadcast to the value's shape {rule.value_shape}"
+            )
+        for name in self._names if len(shapes) > ("g" in shapes) else ():
+            if (shape := shapes[tangent(name)]) != arrays[name].shape:
+                raise ValueError(f"v has shape {shape}{behind}, but {name} has shape {arrays[name].shape}")
+        return rule.stacked(*stack) if stack else rule, arguments, stack
 
-    def _gradients(self, derive: Callable[[Arguments, str, Any], Any], arguments: Arguments, out: Any) -> Any:
+    def _gradients(
+        self, derive: Callable[[Arguments, str, Any], Any], arguments: Arguments, stack: Shape, out: Any
+    ) -> Any:
         if not self._several:
             return derive(arguments, self._names[0], out)
         if out is None:
@@ -145,7 +146,7 @@ class Linearization:
         outs, arrays = self._each("out", out), arguments.arrays
         targets = [Out(arguments, each) for each in outs]
         for name, target in zip(self._names, targets, strict=True):  # all of them, before any is written
-            target.check(arrays[name].shape, floating(arrays[name].dtype))
+            target.check(stack + arrays[name].shape, floating(arrays[name].dtype))
         if not any(target.overlaps(array) for target in targets for array in arrays.values()):
             return tuple(derive(arguments, name, each) for name, each in zip(self._names, outs, strict=True))
         # One gradient would overwrite what the next one reads.

@@ -12,7 +12,7 @@ from .registry import Example, logits
 from .scan_op import ScanOp
 from .slice_op import Call
 
-_OPERANDS = {"x": "x"}
+_OPERANDS = {"x": "x", "bias": "bias", "where": "where"}
 
 
 def _examine(layouts: Layouts, axis: AxisLike, reverse: bool, exclusive: bool) -> Slicing:
@@ -31,7 +31,15 @@ def _examine(layouts: Layouts, axis: AxisLike, reverse: bool, exclusive: bool) -
     Example({"x": logits}, {"reverse": True}, "reverse", warm_only=True),
 )
 def logcumsumexp(
-    x: Any, axis: int | None = None, *, reverse: bool = False, exclusive: bool = False, out: Any = None
+    x: Any,
+    axis: int | None = None,
+    *,
+    reverse: bool = False,
+    exclusive: bool = False,
+    bias: Any = None,
+    groups: Any = None,
+    where: Any = None,
+    out: Any = None,
 ) -> Call:
     """The running logsumexp: ``log(cumsum(exp(x)))``, with every prefix accurate.
 
@@ -45,6 +53,10 @@ def logcumsumexp(
         Scan from the end.
     exclusive
         Leave each entry out of its own sum, so that the scan starts at ``-inf``.
+    bias, where
+        As in `logsumexp`. A dropped entry adds nothing, and its result is the running value there.
+    groups
+        A `Groups`, or its labels. Each group is scanned on its own, in order of position.
     out
         An array of the result's shape and dtype to store it in. It may be `x` itself.
 
@@ -54,4 +66,5 @@ def logcumsumexp(
     >>> nk.logcumsumexp([-2000.0, 0.0, -40.0, 1000.0])
     array([-2.00000000e+03,  0.00000000e+00,  4.24835426e-18,  1.00000000e+03])
     """
-    return {"x": x}, (as_axis(axis), as_flag("reverse", reverse), as_flag("exclusive", exclusive)), out
+    options = as_axis(axis), as_flag("reverse", reverse), as_flag("exclusive", exclusive)
+    return {"x": x, "bias": bias, "groups": groups, "where": where}, options, out

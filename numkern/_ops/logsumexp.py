@@ -1,4 +1,4 @@
-"""logsumexp, softmax and log_softmax."""
+"""logsumexp, logmeanexp, softmax and log_softmax."""
 
 from __future__ import annotations
 
@@ -8,26 +8,32 @@ from typing import Any
 from .._cpu.kernels import complex_logsumexp as complex_kernels
 from .._dispatch import Layouts, Slicing, as_axis, as_flag, slicing_of
 from .._dispatch.axes import AxisLike
-from .._formulas.logsumexp import LOG_SOFTMAX, LOGSUMEXP, SOFTMAX
+from .._formulas.logsumexp import LOG_SOFTMAX, LOGMEANEXP, LOGSUMEXP, SOFTMAX
 from .._formulas.weighted_logsumexp import WEIGHTED_LOGSUMEXP
 from .._ir.stages import Kernel
 from .registry import Example, logits, row_weights
 from .slice_op import Call, SliceOp
 
-_SUMMED = {"a": "x", "b": "b", "where": "where"}
-_NORMALISED = {"x": "x", "where": "where"}
+_SUMMED = {"a": "x", "b": "b", "bias": "bias", "where": "where"}
+_NORMALISED = {"x": "x", "bias": "bias", "where": "where"}
 
 
 def _examine_sum(layouts: Layouts, axis: AxisLike, keepdims: bool, signed: bool) -> Slicing:
     slicing = slicing_of(
-        WEIGHTED_LOGSUMEXP if "b" in layouts else LOGSUMEXP, _SUMMED, layouts, axis, real=False
+        WEIGHTED_LOGSUMEXP if "b" in layouts else LOGSUMEXP, _SUMMED, layouts, axis, real="bias" in layouts
     )
     kernel = complex_kernels.LOGSUMEXP if slicing.dtype.kind == "c" else slicing.kernel
     results = ("log_size", "sign") if signed else ("value",)
     return slicing._replace(kernel=kernel, reduces=True, keepdims=keepdims, results=results)
 
 
-@SliceOp(_examine_sum, _SUMMED, Example({"a": logits}), Example({"a": logits, "b": row_weights}, label="b"))
+@SliceOp(
+    _examine_sum,
+    _SUMMED,
+    Example({"a": logits}),
+    Example({"a": logits, "b": row_weights}, label="b"),
+    Example({"a": logits, "bias": row_weights}, label="bias"),
+)
 def logsumexp(
     a: Any,
     axis: AxisLike = None,
@@ -35,6 +41,8 @@ def logsumexp(
     keepdims: bool = False,
     return_sign: bool = False,
     *,
+    bias: Any = None,
+    groups: Any = None,
     where: Any = None,
     out: Any = None,
 ) -> Call:
@@ -53,6 +61,12 @@ def logsumexp(
         Keep the summed axes, with length 1.
     return_sign
         Return the logarithm of the sum's magnitude and the sum's sign, as a pair.
+    bias
+        Added to the input inside the kernel, with no temporary. The two broadcast together, and ``-inf`` in
+        either drops the entry.
+    groups
+        A `Groups`, or its labels, that splits the one `axis` into groups of any sizes. The result has an
+        entry for each group.
     where
         Booleans that broadcast to the input. False drops an entry, even a NaN.
     out
@@ -69,11 +83,44 @@ def logsumexp(
     array([1.00069315e+03, 4.24835426e-18])
     """
     options = as_axis(axis), as_flag("keepdims", keepdims), as_flag("return_sign", return_sign)
-    return {"a": a, "b": b, "where": where}, options, out
+    return {"a": a, "b": b, "bias": bias, "groups": groups, "where": where}, options, out
+
+
+_AVERAGED = {"a": "x", "bias": "bias", "where": "where"}
+
+
+def _examine_mean(layouts: Layouts, axis: AxisLike, keepdims: bool) -> Slicing:
+    return slicing_of(LOGMEANEXP, _AVERAGED, layouts, axis)._replace(reduces=True, keepdims=keepdims)
+
+
+@SliceOp(_examine_mean, _AVERAGED, Example({"a": logits}))
+def logmeanexp(
+    a: Any,
+    axis: AxisLike = None,
+    *,
+    keepdims: bool = False,
+    bias: Any = None,
+    groups: Any = None,
+    where: Any = None,
+    out: Any = None,
+) -> Call:
+    """``log(mean(exp(a)))``, accurate also near zero.
+
+    The parameters are those of `logsumexp`. The mean is over the entries that `where` keeps, those at
+    ``-inf`` included, and is NaN if there are none.
+
+    Examples
+    --------
+    >>> import numpy as np, numkern as nk
+    >>> print(f"{nk.logmeanexp(np.float32([1e-8, 3e-8])):.4e}")
+    2.0000e-08
+    """
+    options = as_axis(axis), as_flag("keepdims", keepdims)
+    return {"a": a, "bias": bias, "groups": groups, "where": where}, options, out
 
 
 def _examine_shares(real: Kernel, if_complex: Kernel, layouts: Layouts, axis: AxisLike) -> Slicing:
-    slicing = slicing_of(real, _NORMALISED, layouts, axis, real=False)
+    slicing = slicing_of(real, _NORMALISED, layouts, axis, real="bias" in layouts)
     return slicing._replace(kernel=if_complex) if slicing.dtype.kind == "c" else slicing
 
 
@@ -82,7 +129,9 @@ def _normalising(real: Kernel, if_complex: Kernel) -> SliceOp:
 
 
 @_normalising(SOFTMAX, complex_kernels.SOFTMAX)
-def softmax(x: Any, axis: AxisLike = None, *, where: Any = None, out: Any = None) -> Call:
+def softmax(
+    x: Any, axis: AxisLike = None, *, bias: Any = None, groups: Any = None, where: Any = None, out: Any = None
+) -> Call:
     """``exp(x) / sum(exp(x))``, without overflow.
 
     Parameters
@@ -91,6 +140,11 @@ def softmax(x: Any, axis: AxisLike = None, *, where: Any = None, out: Any = None
         The logits.
     axis
         The axis or axes to normalise over. The default is all of them.
+    bias
+        Added to the input inside the kernel, with no temporary. The two broadcast together, and ``-inf`` in
+        either drops the entry.
+    groups
+        A `Groups`, or its labels, that splits the one `axis` into groups of any sizes.
     where
         Booleans that broadcast to `x`. False drops an entry, even a NaN.
     out
@@ -107,11 +161,13 @@ def softmax(x: Any, axis: AxisLike = None, *, where: Any = None, out: Any = None
     >>> nk.softmax([3.0, 3.0, 9.0], where=[True, True, False])
     array([0.5, 0.5, 0. ])
     """
-    return {"x": x, "where": where}, (as_axis(axis),), out
+    return {"x": x, "bias": bias, "groups": groups, "where": where}, (as_axis(axis),), out
 
 
 @_normalising(LOG_SOFTMAX, complex_kernels.LOG_SOFTMAX)
-def log_softmax(x: Any, axis: AxisLike = None, *, where: Any = None, out: Any = None) -> Call:
+def log_softmax(
+    x: Any, axis: AxisLike = None, *, bias: Any = None, groups: Any = None, where: Any = None, out: Any = None
+) -> Call:
     """``x - logsumexp(x)``, accurate also where it is nearly zero.
 
     The parameters are those of `softmax`. Entries that are dropped or ``-inf`` give ``-inf``.
@@ -122,4 +178,4 @@ def log_softmax(x: Any, axis: AxisLike = None, *, where: Any = None, out: Any = 
     >>> nk.log_softmax([0.0, -40.0])
     array([-4.24835426e-18, -4.00000000e+01])
     """
-    return {"x": x, "where": where}, (as_axis(axis),), out
+    return {"x": x, "bias": bias, "groups": groups, "where": where}, (as_axis(axis),), out

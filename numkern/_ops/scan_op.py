@@ -7,9 +7,10 @@ from math import inf
 from typing import Any
 
 from .._dispatch import Arguments, Input, Layouts, Operands, Out, Result, Slicing, Span, Task
+from .._dispatch.dtypes import floating
 from .._formulas.inputs import COPY
 from .slice_op import SliceOp
-from .slice_rule import SliceRule, describe_gradient, describe_results
+from .slice_rule import SliceRule, describe_gradient, describe_results, summed_to
 
 
 def _describe_edge(layouts: Layouts, slicing: Slicing, name: str) -> Task:
@@ -25,12 +26,11 @@ def _describe_edge(layouts: Layouts, slicing: Slicing, name: str) -> Task:
     )
 
 
-def _finished(arguments: Arguments, slicing: Slicing, name: str, result: Any, out: Out | None) -> Any:
-    """Fill the entry that an exclusive scan leaves out, and give the result to the user."""
+def _fill_edge(arguments: Arguments, slicing: Slicing, name: str, result: Any) -> None:
+    """Fill the entry that an exclusive scan leaves out."""
     if slicing.scan and slicing.scan.exclusive and slicing.length:
         edge = Operands(arguments.including({"edge": -inf if name == "value" else 0.0}))
-        edge.run_into(_describe_edge, (slicing, name), out or Out(arguments, result))
-    return out.written() if out else arguments.give(result)
+        edge.fill(_describe_edge, (slicing, name), result)
 
 
 def _first(operands: Operands, describe: Any, options: tuple[Any, ...], out: Out | None) -> Any:
@@ -40,31 +40,41 @@ def _first(operands: Operands, describe: Any, options: tuple[Any, ...], out: Out
 def _scanned(operands: Operands, slicing: Slicing, name: str, out: Any) -> Any:
     target = None if out is None else Out(operands.arguments, out)
     result = _first(operands, describe_results, (slicing, (name,)), target)
-    return _finished(operands.arguments, slicing, name, result, target)
+    _fill_edge(operands.arguments, slicing, name, result)
+    return target.written() if target else operands.arguments.give(result)
 
 
 class _ScanRule(SliceRule):
     """Keeps two arrays of the input's size."""
 
-    def value(self) -> Any:
-        return _finished(self.arguments, self.slicing, "value", self._value_array(), None)
+    def _results(self, out: Out | None, keep_state: bool = True) -> tuple[Any, ...]:
+        (value,) = super()._results(out, keep_state)
+        _fill_edge(self.arguments, self.slicing, "value", value)
+        return (value,)
 
     def jvp(self, arguments: Arguments, out: Any) -> Any:
-        return _scanned(self._with_state(arguments, self.slicing), self.slicing, "jvp", out)
+        return _scanned(
+            self._with_state(arguments, self.slicing), self._along(self.slicing, "jvp"), "jvp", out
+        )
 
     def gradient(self, derivative: str, arguments: Arguments, name: str, out: Any) -> Any:
-        slicing, wanted = self._slicing_for(name), f"{derivative}_x"
-        operands = self._with_state(arguments, slicing)
-        target = into = None if out is None else Out(arguments, out)
+        slicing, wanted, like = self._slicing_for(name), f"{derivative}_x", arguments.arrays[name]
+        operands, slicing = self._with_state(arguments, slicing), self._along(slicing, derivative)
+        whole = like.shape == self.slicing.shape
+        target = into = Out(arguments, out) if whole and out is not None else None
+        precise = not whole or floating(like.dtype) == slicing.precision
         if derivative == "hvp":
             # The forward scan leaves its means where the result will be, if that is precise enough and free.
-            precise = slicing.dtype == slicing.precision
             free = target and precise and not any(map(target.overlaps, operands.arrays.values()))
             means = _first(operands, describe_results, (slicing, ("means",)), target if free else None)
             operands = operands.with_arrays({"means": means})
             into = target or (Out(arguments, means) if precise else None)
-        result = _first(operands, describe_gradient, (slicing, wanted, name), into)
-        return _finished(arguments, slicing, wanted, result, target)
+        describe, options = (describe_gradient, (wanted, name)) if whole else (describe_results, ((wanted,),))
+        result = _first(operands, describe, (slicing, *options), into)
+        _fill_edge(arguments, slicing, wanted, result)
+        if not whole:
+            return summed_to(arguments, result, like, self._stack is not None, out)
+        return target.written() if target else arguments.give(result)
 
 
 class ScanOp(SliceOp):

@@ -12,7 +12,9 @@ from typing import Any, NamedTuple, ParamSpec
 import numpy as np
 
 from .._dispatch import Arguments, Layouts, Slicing, Task, dispatch
-from .linearize import rule_of
+from .grouped import GroupedRule, grouped_axis
+from .groups import as_groups
+from .linearize import Rule, rule_of
 from .registry import Example, declare
 from .slice_rule import SliceRule
 
@@ -46,7 +48,7 @@ class SliceOp:
     """A decorator for an op's public signature and docstring, whose body returns the `Call`.
 
     `examine(layouts, *options)` checks the call's shapes and gives its `Slicing`. `operands` has the kernel's
-    name for each array.
+    name for each array. An op with `groups` lists them among its arrays, and `axis` first among its options.
     """
 
     rule = SliceRule
@@ -77,6 +79,8 @@ class SliceOp:
         @functools.wraps(bind)
         def op(*args: P.args, **keywords: P.kwargs) -> Any:
             given, options, out = bind(*args, **keywords)
+            if (groups := given.pop("groups", None)) is not None:
+                return self._grouped(given, options, groups).results(out)
             return evaluate(describe, options, given, required, out)
 
         op.__annotations__ = bind.__annotations__ | {"return": "Any"}
@@ -89,7 +93,18 @@ class SliceOp:
         """What gives the value, from the arguments of `dispatch`."""
         return dispatch
 
-    def _linearize(self, *args: Any, **keywords: Any) -> SliceRule:
+    def _grouped(self, given: dict[str, Any], options: tuple[Any, ...], groups: Any) -> GroupedRule:
+        arguments, groups = Arguments(given, self.required), as_groups(groups)
+        slicing = arguments.examine(self.examine, *options)
+        axis = grouped_axis(slicing, groups, options[0])
+        return GroupedRule(arguments, slicing, self.differentiable, self.rule, groups, axis)
+
+    def _linearize(self, *args: Any, **keywords: Any) -> Rule:
         given, options, _ = self.bind(*args, **keywords)
-        arguments = Arguments(given, self.required)
-        return self.rule(arguments, arguments.examine(self.examine, *options), self.differentiable)
+        groups, arguments = given.pop("groups", None), Arguments(given, self.required)
+        slicing = arguments.examine(self.examine, *options)
+        if len(slicing.results) > 1:
+            raise ValueError("linearize does not take return_sign=True: a sign has no derivative")
+        if groups is not None:
+            return self._grouped(given, options, groups)
+        return self.rule(arguments, slicing, self.differentiable)

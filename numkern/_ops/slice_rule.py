@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import copy
 from typing import Any
 
-from .._dispatch import Arguments, Layouts, Operands, Slicing, Task
+from .._dispatch import Arguments, Layouts, Operands, Out, Slicing, Task
 from .._dispatch.dtypes import FLOAT64, floating
-from .linearize import Rule
+from .._formulas.inputs import COPY
+from .linearize import Rule, tangent
 
 
 def describe_results(layouts: Layouts, slicing: Slicing, wanted: tuple[str, ...]) -> Task:
@@ -14,7 +16,7 @@ def describe_results(layouts: Layouts, slicing: Slicing, wanted: tuple[str, ...]
 
 
 def describe_gradient(layouts: Layouts, slicing: Slicing, wanted: str, argument: str) -> Task:
-    return slicing.gradient_task(layouts, wanted, argument)
+    return slicing.gradient_task(layouts, wanted, layouts[argument])
 
 
 def _reductions_for(layouts: Layouts, slicing: Slicing, wanted: str) -> tuple[str, ...]:
@@ -25,25 +27,62 @@ def _made(operands: Operands, slicing: Slicing, names: tuple[str, ...]) -> dict[
     return dict(zip(names, operands.run(describe_results, (slicing, names)), strict=True)) if names else {}
 
 
+def _describe_sum(layouts: Layouts, stacked: int) -> Task:
+    shape, dtype = layouts["x"].shape, layouts["x"].dtype
+    slicing = Slicing(COPY, (("x", "x"),), shape, (), dtype, dtype, stacked=("x",) * stacked)
+    return slicing.gradient_task(layouts, "value", layouts["like"])
+
+
+def summed_to(arguments: Arguments, gradient: Any, like: Any, stacked: int, out: Any) -> Any:
+    """From a gradient of the broadcast shape in full precision, to that of the argument `like`."""
+    operands = Operands(arguments)
+    operands.arrays = {"x": gradient, "like": like}
+    return operands.call(_describe_sum, (stacked,), out)
+
+
 class SliceRule(Rule):
     """Keeps the kernel's state, from whichever launch ran first."""
 
     def __init__(self, arguments: Arguments, slicing: Slicing, differentiable: tuple[str, ...]) -> None:
-        if len(slicing.results) > 1:
-            raise ValueError("linearize does not take return_sign=True: a sign has no derivative")
         self.arguments, self.slicing, self.differentiable = arguments, slicing, differentiable
         self.value_shape = slicing.value_shape
         self._states: dict[Any, dict[str, Any]] = {}  # for each precision
+        self._stack: int | None = None
 
-    def _value_array(self) -> Any:
-        slicing = self.slicing
-        kept = () if slicing.precision in self._states else slicing.kernel.state
-        value, *state = Operands(self.arguments).run(describe_results, (slicing, ("value", *kept)))
-        self._states.setdefault(slicing.precision, dict(zip(kept, state, strict=True)))
-        return value
+    def _results(self, out: Out | None, keep_state: bool = True) -> tuple[Any, ...]:
+        slicing, operands = self.slicing, Operands(self.arguments)
+        kept = slicing.kernel.state if keep_state and slicing.precision not in self._states else ()
+        options, count = (slicing, slicing.results + kept), len(slicing.results)
+        made = (
+            operands.run_into(describe_results, options, out)
+            if out
+            else operands.run(describe_results, options)
+        )
+        if kept:
+            self._states[slicing.precision] = dict(zip(kept, made[count:], strict=True))
+        return made[:count]
 
     def value(self) -> Any:
-        return self.arguments.give(self._value_array())
+        return self.arguments.give(self._results(None)[0])
+
+    def store(self, targets: list[Any], keep_state: bool) -> None:
+        """The op's results, into arrays of the device's."""
+        _, *others = self._results(Out(self.arguments, targets[0]), keep_state)
+        for result, target in zip(others, targets[1:], strict=True):
+            self.arguments.device.copy(result, target)
+
+    def stacked(self, count: int) -> Rule:
+        twin = copy.copy(self)
+        twin._stack = count
+        return twin
+
+    def _along(self, slicing: Slicing, derivative: str) -> Slicing:
+        """With the stack of directions, if there is one."""
+        if self._stack is None:
+            return slicing
+        return slicing.with_stack(
+            self._stack, ("g",) if derivative == "vjp" else tuple(map(tangent, self.differentiable))
+        )
 
     def _with_state(self, arguments: Arguments, slicing: Slicing) -> Operands:
         if slicing.precision not in self._states:
@@ -66,7 +105,8 @@ class SliceRule(Rule):
             self._with_state(arguments, slicing),
             f"{derivative}_{dict(slicing.operands)[name]}",
         )
-        if arguments.arrays[name].shape != slicing.shape:
+        slicing = self._along(slicing, derivative)
+        if arguments.arrays[name].shape != self.slicing.shape:
             first = operands.examine(_reductions_for, slicing, wanted)
             operands = operands.with_arrays(_made(operands, slicing, first))
         return operands.call(describe_gradient, (slicing, wanted, name), out)
@@ -78,4 +118,6 @@ class SliceRule(Rule):
         return self.gradient("hvp", arguments, name, out)
 
     def jvp(self, arguments: Arguments, out: Any) -> Any:
-        return self._with_state(arguments, self.slicing).call(describe_results, (self.slicing, ("jvp",)), out)
+        return self._with_state(arguments, self.slicing).call(
+            describe_results, (self._along(self.slicing, "jvp"), ("jvp",)), out
+        )

@@ -23,6 +23,7 @@ _jit = functools.partial(numba.njit, forceinline=True, no_cpython_wrapper=True, 
 
 # A result's shape, by its own dimensions, the input's, and whether it is a reduction.
 _SHAPES = {
+    (0, 0, False): lambda rows, columns, axis: (),
     (0, 1, True): lambda rows, columns, axis: (),
     (0, 2, True): lambda rows, columns, axis: (),
     (1, 1, True): lambda rows, columns, axis: (1,),
@@ -119,7 +120,9 @@ class Call:
         present = (name for name in op.operands if name in op.required or _known(given[name]) is not None)
         layouts = {name: self._layout(name, given[name]) for name in present}
         self.ndim = max(len(layout.shape) for layout in layouts.values())
-        if not self.ndim:
+        if _known(given.get("groups")) is not None:
+            raise self._error("groups is not supported: loop over the groups, and call the op on each")
+        if not self.ndim and "axis" in given:
             raise self._error(f"{' or '.join(layouts)} must be an array of 1 or 2 dimensions")
         self._has_axis = _known(given.get("axis")) is not None
         stand_ins = {name: self._stand_in(name, kind) for name, kind in given.items()}
@@ -180,7 +183,7 @@ class Call:
         arguments, operands = zip(*slicing.operands, strict=True)
         if has_out:
             self._check_out(len(slicing.value_shape))
-        no_axis = 1 if self.ndim == 1 else BOTH_AXES if slicing.axes else ANY_AXIS
+        no_axis = 1 if self.ndim < 2 else BOTH_AXES if slicing.axes else ANY_AXIS
         form = len(slicing.value_shape), self.ndim, slicing.reduces
         functions = {"plan": _planner(arguments, slicing.dtype, form, no_axis, has_out)}
         names, values = [number.constant for number in op.numbers], []

@@ -42,6 +42,11 @@ class TableRule(Rule):
         self._sparse = as_flag("sparse", sparse)
         self._entries: Entries | None = None
 
+    def stacked(self, count: int) -> Rule:
+        if self._sparse:
+            raise ValueError("stacked=True cannot be used with sparse=True")
+        return super().stacked(count)
+
     def _checked(self) -> Entries:
         """Every use checks the indices, but goes on with the first copy, which the rest was made from."""
         latest = Entries(self.arguments, self._lookups)

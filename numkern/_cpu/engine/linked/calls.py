@@ -114,7 +114,7 @@ def launcher(sweep: Sweep, precision: np.dtype, ndim: int, driven: bool) -> Any:
             with builder.if_then((invoke(link(routine(drive)), job) > 0).llvm, likely=False):
                 context.call_conv.return_user_exc(builder, MemoryError, ("no memory for a copy",))
         else:
-            is_row = dtypes == (precision, precision) and signature.args[0][0].layout == "C"
+            is_row = dtypes == (precision, precision) and getattr(signature.args[0][0], "layout", "") == "C"
             direct = row_routine(sweep, precision) if is_row else sweep_routine(sweep, dtypes, True)
             invoke(link(direct), (table, rows, columns))
         if result_kind == types.none:

@@ -1,0 +1,45 @@
+"""entropy_logits."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from .._dispatch import Layouts, Slicing, as_axis, as_flag, slicing_of
+from .._dispatch.axes import AxisLike
+from .._formulas.entropy_logits import ENTROPY_LOGITS
+from .registry import Example, logits
+from .slice_op import Call, SliceOp
+
+_OPERANDS = {"x": "x", "where": "where"}
+
+
+def _examine(layouts: Layouts, axis: AxisLike, keepdims: bool) -> Slicing:
+    return slicing_of(ENTROPY_LOGITS, _OPERANDS, layouts, axis)._replace(reduces=True, keepdims=keepdims)
+
+
+@SliceOp(_examine, _OPERANDS, Example({"x": logits}))
+def entropy_logits(
+    x: Any, axis: AxisLike = -1, *, keepdims: bool = False, where: Any = None, out: Any = None
+) -> Call:
+    """The entropy of ``softmax(x)`` in nats, accurate also when one class has nearly all the mass.
+
+    Parameters
+    ----------
+    x
+        The logits. An entry at ``-inf`` has no mass.
+    axis
+        The axis or axes that each distribution lies along.
+    keepdims, where, out
+        As in `logsumexp`.
+
+    Returns
+    -------
+    One value for each distribution. It is never negative, and is 0 where there is no entry.
+
+    Examples
+    --------
+    >>> import numpy as np, numkern as nk
+    >>> print(f"{nk.entropy_logits(np.float32([0, -20, -20])):.4e}")
+    8.6568e-08
+    """
+    return {"x": x, "where": where}, (as_axis(axis), as_flag("keepdims", keepdims)), out

@@ -1,0 +1,200 @@
+"""An op on slices, run on groups: pack the arguments into buckets, run it on each, and unpack the result."""
+
+from __future__ import annotations
+
+import copy
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from .._dispatch import Arguments, Layouts, Operands, Slicing
+from .._dispatch.devices import empty
+from .._dispatch.dtypes import FLOAT64, floating
+from .._dispatch.out import deliver
+from .._dispatch.rows import RowResult, RowTask
+from .._dispatch.task import Shape
+from .._formulas.packing import TakeNumbers, TakeRows
+from .._ir.rows import Constants
+from .buckets import Bucket
+from .groups import Groups
+from .linearize import Rule, tangent
+from .slice_rule import SliceRule, summed_to
+
+
+def grouped_axis(slicing: Slicing, groups: Groups, axis: Any) -> int:
+    if slicing.dtype.kind == "c":
+        raise TypeError(f"groups is for real input, not {slicing.dtype}")
+    if isinstance(axis, tuple):
+        raise TypeError(f"axis must be one integer with groups, not {axis}")
+    if len(slicing.axes) != 1:
+        raise ValueError(
+            f"groups splits one axis, which axis must name, but the input has shape {slicing.shape}"
+        )
+    if groups.size != slicing.length:
+        raise ValueError(
+            f"groups is for {groups.size} entries, but axis {slicing.axes[0]} has {slicing.length}"
+        )
+    return slicing.axes[0]
+
+
+def _describe_take(layouts: Layouts, dtype: np.dtype, precision: np.dtype, logs: bool) -> RowTask:
+    (*before, length, after), (places,) = layouts["source"].shape, layouts["picks"].shape
+    n = Constants(math.prod(before) * places, after, places, length=length, logs=int(logs))
+    return RowTask(
+        TakeRows if after > 1 else TakeNumbers,
+        precision,
+        n,
+        (RowResult("out", (*before, places, after), dtype),),
+    )
+
+
+class GroupedRule(Rule):
+    """Packed arrays have the shape `(before, places, after)`, behind the stack's axis if they have one."""
+
+    def __init__(
+        self,
+        arguments: Arguments,
+        slicing: Slicing,
+        differentiable: tuple[str, ...],
+        dense: Callable[..., SliceRule],
+        groups: Groups,
+        axis: int,
+    ) -> None:
+        self.arguments, self.differentiable, self._slicing = arguments, differentiable, slicing
+        self._device, self._buckets = arguments.device, groups._buckets
+        self._picks = self._buckets.picks_on(self._device)
+        self._stack: Shape = ()
+        before, after = slicing.shape[:axis], slicing.shape[axis + 1 :]
+        self._sides = math.prod(before), math.prod(after)
+        self.value_shape = (*before, groups.count, *after) if slicing.reduces else slicing.shape
+        # An integer argument's gradient is float64, and as accurate.
+        strong = [
+            floating(x.dtype)
+            for name, x in arguments.arrays.items()
+            if name not in (*arguments.weak, "where")
+        ]
+        self._precision = FLOAT64 if FLOAT64 in strong else slicing.precision
+        self._dense = dense
+        self._rules: list[SliceRule] | None = None
+
+    def _take(self, source: Any, picks: Any, dtype: np.dtype, logs: bool = False) -> Any:
+        operands = Operands(self.arguments)
+        operands.arrays = {"source": source, "picks": picks}
+        return operands.run(_describe_take, (dtype, self._precision, logs))[0]
+
+    def _pack(self, array: Any, per_group: bool = False, stack: Shape = (), logs: bool = False) -> Any:
+        """Padding is -inf for `logs`, and otherwise 0."""
+        shape, (before, after) = self.value_shape if per_group else self._slicing.shape, self._sides
+        array = self._device.convert(array, array.dtype)
+        if array.shape != stack + shape:
+            own = array.shape[len(stack) :]
+            array = np.broadcast_to(
+                array.reshape(stack + (1,) * (len(shape) - len(own)) + own), stack + shape
+            )
+        picks = self._picks.packed_groups if per_group else self._picks.packed_entries
+        places = (self._picks.groups if per_group else self._picks.entries).shape[0]
+        return self._take(array.reshape(*stack, before, places, after), picks, self._precision, logs)
+
+    def _unpack(self, packed: Any, per_group: bool, dtype: np.dtype) -> Any:
+        array = self._take(packed, self._picks.groups if per_group else self._picks.entries, dtype)
+        return array.reshape(packed.shape[:-3] + (self.value_shape if per_group else self._slicing.shape))
+
+    def _new(self, per_group: bool, stack: Shape = ()) -> Any:
+        picks, (before, after) = (
+            self._picks.packed_groups if per_group else self._picks.packed_entries,
+            self._sides,
+        )
+        return empty(self._device, (*stack, before, picks.shape[0], after), self._precision)
+
+    @staticmethod
+    def _of(bucket: Bucket, packed: Any, per_group: bool = False) -> Any:
+        """A view, with the bucket's groups along one axis and their entries along the next."""
+        if per_group:
+            return packed[..., bucket.groups, :]
+        return packed[..., bucket.entries, :].reshape(
+            *packed.shape[:-2], bucket.count, bucket.length, packed.shape[-1]
+        )
+
+    def _each_bucket(self) -> list[tuple[Bucket, SliceRule]]:
+        if self._rules is None:
+            slicing, arrays, (before, after) = self._slicing, self.arguments.arrays, self._sides
+            packed = {name: self._pack(x, logs=name == self.differentiable[0]) for name, x in arrays.items()}
+            if "count" in slicing.kernel.names and "where" not in packed:  # a mean must not count the padding
+                packed["where"] = self._pack(self._device.upload(np.ones(())))
+                slicing = slicing._replace(operands=(*slicing.operands, ("where", "where")))
+            slicing = slicing._replace(
+                axes=(2,), keepdims=False, dtype=self._precision, precision=self._precision
+            )
+            self._rules = [
+                self._dense(
+                    Arguments({name: self._of(bucket, x) for name, x in packed.items()}, ()),
+                    slicing._replace(shape=(before, bucket.count, bucket.length, after)),
+                    self.differentiable,
+                )
+                for bucket in self._buckets.each
+            ]
+        return list(zip(self._buckets.each, self._rules, strict=True))
+
+    def results(self, out: Any = None, keep_state: bool = False) -> Any:
+        """What the op itself returns."""
+        slicing, per_group = self._slicing, self._slicing.reduces
+        with self._device.computing():
+            packed = [self._new(per_group) for _ in slicing.results]
+            for bucket, rule in self._each_bucket():
+                rule.store([self._of(bucket, each, per_group) for each in packed], keep_state)
+            first, *others = (self._unpack(each, per_group, slicing.dtype) for each in packed)
+        answer = deliver(self.arguments, first, out)
+        return (answer, *map(self.arguments.give, others)) if others else answer
+
+    def value(self) -> Any:
+        return self.results(keep_state=True)
+
+    def stacked(self, count: int) -> Rule:
+        with self._device.computing():
+            self._each_bucket()  # so that the twin shares them
+        twin = copy.copy(self)
+        twin._stack = (count,)
+        return twin
+
+    def _derive(self, derivative: str, arguments: Arguments, *name: str) -> Any:
+        """Of the value's shape or, for a `name`, of the broadcast arguments'."""
+        arrays, reduces, stack = arguments.arrays, self._slicing.reduces, self._stack
+        per_group = reduces and not name
+        with self._device.computing():
+            directions = {
+                v: (self._pack(arrays[v], stack=stack), False)
+                for v in map(tangent, self.differentiable)
+                if v in arrays
+            }
+            if name:
+                directions["g"] = (
+                    self._pack(arrays["g"], reduces, stack if derivative == "vjp" else ()),
+                    reduces,
+                )
+            packed = self._new(per_group, stack)
+            for bucket, rule in self._each_bucket():
+                given = rule.arguments.replaced(
+                    {key: self._of(bucket, *each) for key, each in directions.items()}
+                )
+                derive = getattr(rule.stacked(*stack) if stack else rule, derivative)
+                derive(given, *name, self._of(bucket, packed, per_group))
+            whole = not name or arrays[name[0]].shape == self._slicing.shape
+            dtype = floating(arrays[name[0]].dtype) if name else self._slicing.dtype
+            return self._unpack(packed, per_group, dtype if whole else self._precision)
+
+    def _gradient(self, derivative: str, arguments: Arguments, name: str, out: Any) -> Any:
+        gradient, like = self._derive(derivative, arguments, name), arguments.arrays[name]
+        if like.shape == self._slicing.shape:
+            return deliver(arguments, gradient, out)
+        return summed_to(arguments, gradient, like, len(self._stack), out)
+
+    def vjp(self, arguments: Arguments, name: str, out: Any) -> Any:
+        return self._gradient("vjp", arguments, name, out)
+
+    def hvp(self, arguments: Arguments, name: str, out: Any) -> Any:
+        return self._gradient("hvp", arguments, name, out)
+
+    def jvp(self, arguments: Arguments, out: Any) -> Any:
+        return deliver(arguments, self._derive("jvp", arguments), out)

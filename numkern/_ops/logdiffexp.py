@@ -1,0 +1,58 @@
+"""logdiffexp and log1mexp."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from .._dispatch import slicing_of
+from .._dispatch.task import Shape
+from .._formulas.logdiffexp import LOGDIFFEXP
+from .registry import Example
+from .slice_op import Call, SliceOp
+
+
+def _positive(rng: np.random.Generator, shape: Shape) -> np.ndarray:
+    return 0.1 + rng.exponential(1, shape)
+
+
+def _negative(rng: np.random.Generator, shape: Shape) -> np.ndarray:
+    return -_positive(rng, shape)
+
+
+def _elementwise(operands: dict[str, str], example: Example) -> SliceOp:
+    return SliceOp(partial(slicing_of, LOGDIFFEXP, operands, axis=()), operands, example)
+
+
+@_elementwise({"a": "a", "b": "b"}, Example({"a": _positive, "b": _negative}))
+def logdiffexp(a: Any, b: Any, *, out: Any = None) -> Call:
+    """``log(exp(a) - exp(b))``, entry by entry.
+
+    It is ``-inf`` at a finite ``a == b``, `a` where `b` is ``-inf``, and NaN where ``a < b`` or both
+    are ``+inf``.
+
+    Examples
+    --------
+    >>> import numkern as nk
+    >>> nk.logdiffexp([1000.0, 0.0], [999.0, -1e-20]).round(4)
+    array([999.5413, -46.0517])
+    """
+    return {"a": a, "b": b}, (), out
+
+
+@_elementwise({"x": "b"}, Example({"x": _negative}))
+def log1mexp(x: Any, *, out: Any = None) -> Call:
+    """``log(1 - exp(x))`` for ``x <= 0``, and NaN above: the logarithm of a probability's complement.
+
+    .. warning::
+        ``jax.nn.log1mexp`` takes the opposite sign.
+
+    Examples
+    --------
+    >>> import numkern as nk
+    >>> nk.log1mexp([-1e-20, -50.0])
+    array([-4.60517019e+01, -1.92874985e-22])
+    """
+    return {"x": x}, (), out
