@@ -9,7 +9,7 @@ from typing import Any, Generic, TypeVar
 from llvmlite import ir
 
 from .._runtime.numba_internals import alloca_once
-from .values import INT32, Mask, Value, Word
+from .values import INT32, Mask, Value, Word, each
 
 V = TypeVar("V", bound=Value)
 
@@ -50,11 +50,13 @@ def when(condition: Mask, likely: bool | None = None) -> AbstractContextManager[
     return body
 
 
-def _keep_rolled(back_edge: ir.Instruction, module: ir.Module) -> None:
-    """Unrolling would cost a GPU registers, and so threads."""
+def set_unrolling(jump_back: ir.Branch, turns: int) -> None:
+    """Have the compiler put this many turns of a loop in its body."""
+    module = jump_back.module
+    hint = ["llvm.loop.unroll.count", INT32(turns)] if turns > 1 else ["llvm.loop.unroll.disable"]
     loop = ir.MDValue(module, [], name=str(len(module.metadata)))
-    loop.operands = loop, module.add_metadata(["llvm.loop.unroll.disable"])  # a loop's node names itself
-    back_edge.set_metadata("llvm.loop", loop)
+    loop.operands = loop, module.add_metadata(hint)  # LLVM tells a loop by a node that holds itself
+    jump_back.set_metadata("llvm.loop", loop)
 
 
 def repeat_while(builder: ir.IRBuilder, condition: Callable[[], Mask]) -> Iterator[None]:
@@ -67,7 +69,7 @@ def repeat_while(builder: ir.IRBuilder, condition: Callable[[], Mask]) -> Iterat
     yield
     back = builder.branch(test)
     if builder.module.triple.startswith("nvptx"):
-        _keep_rolled(back, builder.module)
+        set_unrolling(back, 1)  # more would cost a GPU registers, and so threads
     builder.position_at_end(after)
 
 
@@ -77,3 +79,17 @@ def steps(start: Word | int, stop: Word, step: int = 1) -> Iterator[Word]:
     for _ in repeat_while(stop.builder, lambda: index.value < stop):
         yield index.value
         index.value += step
+
+
+def span(start: Word | int, stop: Word, step: int = 1) -> Iterator[Word]:
+    """`steps`, for a `start` that is not beyond `stop`. It counts its turns, so it may be unrolled."""
+    for turn in each(divmod(stop - start + (step - 1), step)[0]):
+        yield turn * step + start
+
+
+def rolled(count: Word) -> Iterator[Word]:
+    """`each`, for a body that has no registers to spare for being unrolled."""
+    for index in each(count):
+        yield index
+        last_block = count.builder.block
+    set_unrolling(last_block.terminator, 1)

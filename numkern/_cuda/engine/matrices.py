@@ -11,10 +11,10 @@ import numpy as np
 from llvmlite import ir
 
 from numkern._formulas.matrices import Storage, View
-from numkern._formulas.matrices.control import set_unrolling
 from numkern._ir.matrices import MatrixWork, packed_strides
 from numkern._ir.slices import Launcher, ceil_div
 from numkern._lanes import Vector
+from numkern._lanes.statements import set_unrolling
 from numkern._lanes.values import FLOAT_TYPES, Scalar, Word, branch
 
 from ..runtime import toolkit

@@ -9,7 +9,7 @@ from math import inf, nan
 from numkern._lanes import Mask, Vector, any_lane, fma, select, sqrt
 
 from . import (
-    Local,
+    Variable,
     View,
     Word,
     dividing_by,
@@ -35,7 +35,7 @@ def factorise(matrix: View, tril: View) -> None:
 
 def substitute(tril: View, right_side: Callable[[Word], Vector], z: View) -> Vector:
     """Solve `(tril @ z)[i] = right_side(i)`, and return `z @ z`. `right_side(i)` may read `z[i]`."""
-    squares = Local(z.zero)
+    squares = Variable(z.zero)
     for first in span(0, tril.length, z.storage.rows):
         found: list[Vector] = []  # these go on to the rows below them in registers
         with ExitStack() as conditions:
@@ -64,7 +64,7 @@ def half_gap(x: View, loc: View, i: Word) -> Vector:
 
 def density_at(half_gap_distance: Vector, x: View, loc: View, offset: Vector) -> Vector:
     """`-offset - distance / 2`. A distance that is NaN though no coordinate is, is one that overflowed."""
-    distance, undefined = Local(half_gap_distance), half_gap_distance != half_gap_distance
+    distance, undefined = Variable(half_gap_distance), half_gap_distance != half_gap_distance
     with when(any_lane(undefined)):
         distance.value = select(undefined, inf, distance.value)
         for i in each(x.length):
@@ -79,15 +79,15 @@ def _is_doubtful(tril: View, scales: View, probe: View, least: Vector) -> Mask:
     Its determinant is less than 3 times any eigenvalue, which clears most small matrices. The others get a
     step of inverse iteration, begun halfway so that it cannot miss the direction of a small pivot.
     """
-    pivots, deviations = Local(least.like(1)), Local(least.like(1))
+    pivots, deviations = Variable(least.like(1)), Variable(least.like(1))
     for j in each(tril.length):
         pivots.value *= tril[j, j]
         deviations.value *= scales[j]
-    doubtful = Local(~(pivots.value > sqrt(3 * least) * deviations.value) & (least > 0))
+    doubtful = Variable(~(pivots.value > sqrt(3 * least) * deviations.value) & (least > 0))
     with when(any_lane(doubtful.value)):
         probe.fill(1)
         substitute_backward(tril, probe)
-        squares = Local(probe.zero)
+        squares = Variable(probe.zero)
         for j in each(tril.length):
             probe[j] = entry = probe[j] * scales[j]
             squares.value = fma(entry, entry, squares.value)
@@ -98,7 +98,7 @@ def _is_doubtful(tril: View, scales: View, probe: View, least: Vector) -> Mask:
 @matrix_kernel("(d,d)->(d,d),()", scratch="(d),(d)")
 def cholesky(matrix: View, tril: View, scales: View, probe: View, tolerance: Vector, least: Vector) -> Vector:
     """Of the mean of the two triangles. Gives `half_logdet`, or infinity for a doubtful matrix."""
-    symmetric = Local(tril.zero == 0)
+    symmetric = Variable(tril.zero == 0)
     for i in each(matrix.length):
         tril[i, i] = variance = matrix[i, i]
         scales[i] = sqrt(variance)
@@ -115,7 +115,7 @@ def cholesky(matrix: View, tril: View, scales: View, probe: View, tolerance: Vec
 
 @matrix_kernel("(d,d)->()")
 def half_logdet(tril: View) -> Vector:
-    valid = Local(tril.zero == 0)
+    valid = Variable(tril.zero == 0)
     for i in each(tril.length):
         for j in each(i):
             valid.value &= (abs(tril[i, j]) < inf) & (tril[j, i] == 0)

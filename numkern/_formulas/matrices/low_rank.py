@@ -12,7 +12,7 @@ from numkern._lanes import Vector, fma, maximum, select, sqrt
 from numkern._lanes.values import FLOAT64
 
 from . import (
-    Local,
+    Variable,
     View,
     Word,
     dividing_by,
@@ -58,7 +58,7 @@ def capacitance(
         matrix.add_outer_products(factor.rows_from(start), weights, count)
     factorise(matrix, tril)
     _invert(tril, root)
-    trace, loss = Local(root.zero), Local(root.zero)
+    trace, loss = Variable(root.zero), Variable(root.zero)
     for j in each(root.length):
         trace.value += matrix[j, j]
         loss.value += matrix[j, j] * dot(root.T[j], root.T[j], root.length)
@@ -68,7 +68,7 @@ def capacitance(
 
 def _project(factor: View, noise: View, root: View, gap: Gap, y: View, a: View, b: View) -> Vector:
     """Set `b = root @ factor.T @ y` for `y = gap / noise`, and return `gap @ y`."""
-    total = Local(y.zero)
+    total = Variable(y.zero)
     for i in each(y.length):
         entry = gap(i)
         y[i] = weighted = dividing_by(noise[i])(entry)
@@ -82,7 +82,7 @@ def _residuals(factor: View, noise: View, root: View, gap: Gap, b: View, u: View
     """Set the likeliest latent factors `a` and `u = (gap - factor @ a) / noise`. Return the distance."""
     multiply(root.T, b, a)
     multiply(factor, a, u)
-    distance = Local(dot(a, a, a.length))
+    distance = Variable(dot(a, a, a.length))
     for i in each(u.length):
         residual = gap(i) - u[i]
         u[i] = weighted = dividing_by(noise[i])(residual)
@@ -123,7 +123,7 @@ def solve(factor: View, noise: View, root: View, x: View, loc: View, u: View, a:
 @matrix_kernel("(d,r),(d),(r,r)->(d)", precision=FLOAT64)
 def precision_diagonal(factor: View, noise: View, root: View, out: View) -> None:
     for first in span(0, factor.length, out.storage.rows):
-        explained = [Local(out.zero) for _ in range(out.storage.rows)]
+        explained = [Variable(out.zero) for _ in range(out.storage.rows)]
         for j in each(root.length):
             for total, loading in zip(explained, row_dots(factor, first, root[j], j + 1), strict=True):
                 total.value = fma(loading, loading, total.value)
@@ -135,11 +135,11 @@ def precision_diagonal(factor: View, noise: View, root: View, out: View) -> None
 
 def _hypotenuse(sides: View, last_side: Vector) -> Vector:
     """In units of the longest side, so that no square overflows. `last_side` is positive."""
-    longest = Local(last_side)
+    longest = Variable(last_side)
     for k in each(sides.length):
         longest.value = maximum(longest.value, abs(sides[k]))
     unit = 1 / longest.value
-    squares = Local((last_side * unit) * (last_side * unit))
+    squares = Variable((last_side * unit) * (last_side * unit))
     for k in each(sides.length):
         side = sides[k] * unit
         squares.value = fma(side, side, squares.value)

@@ -9,9 +9,9 @@ import numpy as np
 
 from numkern._lanes import Vector, fma, log, select
 from numkern._lanes.elementary import split_log
+from numkern._lanes.statements import Variable, span, when
 from numkern._lanes.values import Scalar, Word, each
 
-from .control import Local, span, when
 from .views import View
 
 _MANTISSAS = 128  # whose product is a normal number
@@ -27,7 +27,7 @@ def dividing_by(divisor: Vector) -> Callable[[Vector], Vector]:
 
 def dot(x: View, y: View, count: Word) -> Vector:
     """Over the first `count` entries."""
-    total = Local(x.zero)
+    total = Variable(x.zero)
     for k in each(count):
         total.value = fma(x[k], y[k], total.value)
     return total.value
@@ -36,7 +36,7 @@ def dot(x: View, y: View, count: Word) -> Vector:
 def row_dots(matrix: View, first: Word, x: View, count: Word) -> list[Vector]:
     """`dot` of `x` with `Storage.rows` rows from `first` on. The last row stands in for any beyond it."""
     rows = [matrix[(first + k).minimum(matrix.length - 1) if k else first] for k in range(x.storage.rows)]
-    totals = [Local(x.zero) for _ in rows]
+    totals = [Variable(x.zero) for _ in rows]
     for column in each(count):
         entry = x[column]
         for row, total in zip(rows, totals, strict=True):
@@ -64,9 +64,9 @@ def sum_of_logs(x: View) -> Vector:
     Exponents add up exactly, so mixed scales cancel without loss, and many mantissas share one log.
     """
     zero, limits = x.zero, np.finfo(x.zero.dtype)
-    logs, power, valid = Local(zero), Local(zero), Local(zero == 0)
+    logs, power, valid = Variable(zero), Variable(zero), Variable(zero == 0)
     for first in span(0, x.length, _MANTISSAS):
-        product = Local(zero.like(1))
+        product = Variable(zero.like(1))
         for k in each((x.length - first).minimum(_MANTISSAS)):
             entry = x[first + k]
             subnormal = entry < limits.tiny

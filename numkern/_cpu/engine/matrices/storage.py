@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 from llvmlite import ir
 
-from numkern._formulas.matrices import Local, Storage, View, Word, each, span, when
-from numkern._formulas.matrices.control import rolled
+from numkern._formulas.matrices import Storage, Variable, View, Word, each, span, when
 from numkern._lanes import Vector, fma
+from numkern._lanes.statements import rolled
 from numkern._lanes.target import REGISTER_BYTES
 from numkern._lanes.values import FLOAT_TYPES
 
@@ -80,7 +80,7 @@ def _add_tile(
     """Add to the entries `(corner + j, first + k)` that lie in the matrix."""
     left = {j: rows.T[(corner + j).minimum(matrix.length - 1)] for j, _ in tile}
     right = {k: rows.T[(first + k).minimum(matrix.length - 1)] for _, k in tile}
-    totals = {entry: Local(matrix.zero) for entry in tile}
+    totals = {entry: Variable(matrix.zero) for entry in tile}
     for i in rolled(count):
         weighted = {k: column[i] * weights[i] for k, column in right.items()}
         for (j, k), total in totals.items():
