@@ -102,6 +102,7 @@ CALLS = {
     "softmax": (nk.softmax, {"x": X}, {"axis": 1, "where": T > -1}),
     "log_softmax": (nk.log_softmax, {"x": X}, {"axis": 1}),
     "logcumsumexp": (nk.logcumsumexp, {"x": X}, {"axis": 1, "exclusive": True}),
+    "cross_entropy": (nk.cross_entropy, {"input": X}, {"target": INDICES, "axis": 0, "ignore_index": 2}),
     "kl_div": (nk.kl_div, {"input": X, "target": np.exp(T)}, {}),
     "kl_div_logits": (nk.kl_div_logits, {"input": X, "target": T}, {}),
     "embedding": (nk.embedding, {"weight": X}, {"indices": INDICES, "padding_idx": 0}),

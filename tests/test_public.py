@@ -18,6 +18,7 @@ OPS = {
     "logdiffexp",
     "log1mexp",
     "entropy_logits",
+    "cross_entropy",
     "kl_div",
     "kl_div_logits",
     "embedding",

@@ -37,7 +37,10 @@ class Case:
     def settings(self, shape: Shape, axis: int, put: Callable[[np.ndarray], Any]) -> dict[str, Any]:
         """The arguments that have no derivative."""
         rng = np.random.default_rng(2)
-        fixed = {name: put(build(rng, shape)) for name, build in self.fixed.items()}
+        slices_last = (*shape[:axis], *shape[axis + 1 :], *shape[axis : axis + 1])
+        fixed = {
+            name: put(build(rng, shape if self.shapes else slices_last)) for name, build in self.fixed.items()
+        }
         return (
             fixed | ({"axis": axis} if "axis" in inspect.signature(self.op).parameters else {}) | self.options
         )

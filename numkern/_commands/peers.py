@@ -62,6 +62,11 @@ PEERS: dict[str, dict[str, Peer]] = {
         "torch": _plain_entropy,
         "jax": lambda jax, *rest: _plain_entropy(jax.nn, *rest),
     },
+    "cross_entropy": {
+        "torch": lambda torch, axis, x, labels: torch.nn.functional.cross_entropy(
+            x.movedim(axis, 1), labels, ignore_index=0
+        )
+    },
     "logcumsumexp": {
         "torch": lambda torch, axis, x: torch.logcumsumexp(x, axis),
         "jax": lambda jax, axis, x: jax.lax.cumlogsumexp(x, axis),

@@ -29,7 +29,8 @@ def _results(slices: Slices) -> Any:
         parts = slices.per_part(partial(worker.summarise, number), **states)
         states[f"state {number}"] = whole = merged(parts, partial(worker.combine, number), slicing.axes)
     if slicing.reduces:
-        return per_block(worker.finish, trailing(states, whole.ndim), whole.chunks)
+        per_slice = {name: x for name, x in slices.arrays.items() if name not in worker.entries}
+        return per_block(worker.finish, trailing(per_slice | states, whole.ndim), whole.chunks)
     return slices.per_entry(worker.finish, **states)
 
 

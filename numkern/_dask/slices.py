@@ -8,9 +8,12 @@ from typing import Any
 
 from .._dispatch import Arguments
 from .._dispatch.arguments import layouts_key
+from .._dispatch.dtypes import FLOAT64
+from .._ops.loss_op import LossOp
 from .._ops.registry import OPS
 from .arguments import chunked_as, common_chunks, read, require_sizes, stand_ins
 from .graphs import collapsed, per_block, trailing, without
+from .losses import loss_operands
 from .worker import Blocks, Worker
 
 
@@ -26,7 +29,10 @@ class Slices:
         arrays = read(given, required, on_any_device=True)
         gathered = Arguments(stand_ins(arrays), required)
         self.worker = Worker(op, options, gathered.weak, layouts_key(gathered.arrays))
-        self.slicing, self.chunks = self.worker.slicing, common_chunks(arrays)
+        self.slicing = self.worker.slicing
+        if isinstance(OPS[op].on_slices, LossOp):
+            arrays = loss_operands(arrays, self.slicing, options)
+        self.chunks = common_chunks(arrays)
         require_sizes(" and ".join(required), (sum(self.chunks[k]) for k in self.slicing.averaged or ()))
         self.arrays = {name: chunked_as(array, self.chunks) for name, array in arrays.items()}
 
@@ -56,4 +62,6 @@ class Slices:
                 self.arrays.values(),
             )
             arrays.append(array if slicing.keepdims or not slicing.reduces else without(array, slicing.axes))
+        if slicing.total is not None:
+            return arrays[0].sum(dtype=FLOAT64).astype(slicing.total)
         return tuple(arrays) if len(arrays) > 1 else arrays[0]

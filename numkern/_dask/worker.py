@@ -53,11 +53,17 @@ class Worker(NamedTuple):
         whole: Slicing = examined(OPS[self.op].on_slices.examine, self.options, self.weak, self.layouts)
         return whole
 
+    @property
+    def entries(self) -> dict[str, str]:
+        """The kernel's name for each array, but for those that a slice has one of."""
+        slicing = self.slicing
+        return {array: name for array, name in slicing.operands if name not in slicing.kernel.per_slice}
+
     def summaries(self) -> list[Summary]:
         """What each pass over the chunks finds."""
         slicing = self.slicing
         given = [name for _, name in slicing.operands]
-        entries = given + ["value"] * (not slicing.reduces)
+        entries = [*self.entries.values()] + ["value"] * (not slicing.reduces)
         stages = slicing.kernel.resolve(given + list(dict(slicing.constants)), slicing.results, entries)
         each = [Summary(stage.makes, stage.combine) for stage in stages if stage.kind is Kind.REDUCTION]
         return [slicing.kernel.summary] if slicing.kernel.summary else each
@@ -92,7 +98,7 @@ class Worker(NamedTuple):
     def finish(self, **blocks: Any) -> Blocks:
         """The op's results, from the arguments' blocks or the whole slices' states or both."""
         slicing, known = self.slicing, _with_states(blocks)
-        if not slicing.reduces or not blocks.keys().isdisjoint(dict(slicing.operands)):
+        if not slicing.reduces or not blocks.keys().isdisjoint(self.entries):
             return self.run(slicing.results, known)
         return (
             known

@@ -55,6 +55,7 @@ class Slicing(NamedTuple):
     averaged: Shape | None = None  # the axes of a mean. Their length gives the constant `share`.
     scan: Scan | None = None
     stacked: tuple[str, ...] = ()  # the directions that have the first axis, which then is the stack's
+    total: np.dtype | None = None  # if the user gets the sum of the slices' values, that sum's dtype
 
     @property
     def reduced_shape(self) -> Shape:
@@ -62,7 +63,11 @@ class Slicing(NamedTuple):
 
     @property
     def value_shape(self) -> Shape:
-        return self.reduced_shape if self.reduces else self.shape
+        return () if self.total is not None else self.reduced_shape if self.reduces else self.shape
+
+    @property
+    def value_dtype(self) -> np.dtype:
+        return self.dtype if self.total is None else self.total
 
     @property
     def length(self) -> int:
@@ -146,8 +151,11 @@ class Slicing(NamedTuple):
             layouts, tuple(self.result(name)._replace(per_slice=False) for name in wanted), None, False
         )
 
-    def gradient_task(self, layouts: Layouts, wanted: str, like: Layout) -> Task:
-        """For a result like an argument, summed over the axes that the argument was broadcast on."""
+    def gradient_task(self, layouts: Layouts, wanted: str, like: Layout, state: tuple[str, ...] = ()) -> Task:
+        """For a result like an argument, summed over the axes that the argument was broadcast on.
+
+        If there are none, the same launch can make `state`.
+        """
         stack = self.shape[: bool(self.stacked)]
         own = stack + padded(like.shape, len(self.shape) - len(stack))
         summed = tuple(k for k, extent in enumerate(self.shape) if own[k] != extent)
@@ -156,7 +164,9 @@ class Slicing(NamedTuple):
             wanted, stack + like.shape, floating(like.dtype), lacks, bool(summed), self._start(wanted)
         )
         sliced = self.kernel.has_slices and not summed
-        return self._task(layouts, (result,), self.axes if sliced else summed or None, sliced)
+        return self._task(
+            layouts, (result, *map(self.result, state)), self.axes if sliced else summed or None, sliced
+        )
 
     def reductions_for(self, layouts: Layouts, wanted: str) -> tuple[str, ...]:
         """What must be known of each slice before a gradient is summed over other axes than the slices'."""

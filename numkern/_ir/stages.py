@@ -196,7 +196,7 @@ class Kernel:
     """All the stages of an op. A launch runs those that its results need and its operands allow.
 
     An op's results are named `value`, `jvp`, `vjp_<input>` and `hvp_<input>`. Beside the `inputs`, stages
-    may read the cotangent `g` and each tangent `v_<input>`.
+    may read the cotangent `g` and each tangent `v_<input>`. `per_slice` are inputs such as labels.
 
     `state` is what the derivatives keep of the value's work. `whole` are stages for slices that fit the
     CPU's cache, which replace the others' way to the value. With a `summary`, chunks need only one pass.
@@ -207,6 +207,7 @@ class Kernel:
         name: str,
         *stages: Stage,
         inputs: tuple[str, ...],
+        per_slice: tuple[str, ...] = (),
         state: tuple[str, ...] = (),
         whole: tuple[Stage, ...] = (),
         summary: Summary | None = None,
@@ -219,6 +220,7 @@ class Kernel:
             self.names.update(stage.makes)
         slicing = (Kind.SLICEWISE, Kind.REDUCTION)
         self.per_slice = {name for stage in stages if stage.kind in slicing for name in stage.makes}
+        self.per_slice.update(per_slice)
         self.has_slices = any(stage.kind in (Kind.REDUCTION, Kind.SCAN) for stage in stages)
 
     def __repr__(self) -> str:

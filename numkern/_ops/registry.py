@@ -17,7 +17,8 @@ Build = Callable[[np.random.Generator, Shape], np.ndarray]
 class Example:
     """A typical call: `op(**arrays, axis=axis, **options)`, with arrays of any size.
 
-    An op that has no axis names its own `shapes`. `fixed` arrays have no derivative.
+    An op that has no axis names its own `shapes`. `fixed` arrays have no derivative, and are built
+    for the shape with its axis moved last.
     """
 
     arrays: dict[str, Build]

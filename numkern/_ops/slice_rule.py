@@ -15,8 +15,10 @@ def describe_results(layouts: Layouts, slicing: Slicing, wanted: tuple[str, ...]
     return slicing.task(layouts, wanted)
 
 
-def describe_gradient(layouts: Layouts, slicing: Slicing, wanted: str, argument: str) -> Task:
-    return slicing.gradient_task(layouts, wanted, layouts[argument])
+def describe_gradient(
+    layouts: Layouts, slicing: Slicing, wanted: str, argument: str, state: tuple[str, ...] = ()
+) -> Task:
+    return slicing.gradient_task(layouts, wanted, layouts[argument], state)
 
 
 def _reductions_for(layouts: Layouts, slicing: Slicing, wanted: str) -> tuple[str, ...]:
@@ -84,13 +86,20 @@ class SliceRule(Rule):
             self._stack, ("g",) if derivative == "vjp" else tuple(map(tangent, self.differentiable))
         )
 
+    def _operands(self, arguments: Arguments) -> Operands:
+        """What kernels read, apart from the state."""
+        return Operands(arguments)
+
+    def _state_names(self, slicing: Slicing) -> tuple[str, ...]:
+        """A reduction's value comes too, so that this is the kernel that the op has already compiled."""
+        return ("value",) * (slicing.reduces and slicing.kernel.has_slices) + slicing.kernel.state
+
     def _with_state(self, arguments: Arguments, slicing: Slicing) -> Operands:
         if slicing.precision not in self._states:
-            # A reduction's value comes too, so that this is the kernel that the op has already compiled.
-            names = ("value",) * (slicing.reduces and slicing.kernel.has_slices) + slicing.kernel.state
-            self._states[slicing.precision] = state = _made(Operands(self.arguments), slicing, names)
+            state = _made(self._operands(self.arguments), slicing, self._state_names(slicing))
             state.pop("value", None)
-        return Operands(arguments, self._states[slicing.precision])
+            self._states[slicing.precision] = state
+        return self._operands(arguments).with_arrays(self._states[slicing.precision])
 
     def _slicing_for(self, name: str) -> Slicing:
         """A gradient has its own dtype's accuracy, which for integers may be more than the value's."""

@@ -19,7 +19,7 @@ from .._runtime.numba_internals import as_dtype
 
 _REAL = types.Boolean | types.Integer | types.Float
 _FLAGS = "reverse", "exclusive"
-_jit = functools.partial(numba.njit, forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True)
+jit = functools.partial(numba.njit, forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True)
 
 # A result's shape, by its own dimensions, the input's, and whether it is a reduction.
 _SHAPES = {
@@ -34,7 +34,7 @@ _SHAPES = {
 }
 
 
-def _known(option: Any) -> Any:
+def known(option: Any) -> Any:
     """An option's value if it is known while compiling, and otherwise its type."""
     if isinstance(option, types.Literal):
         return option.literal_value
@@ -79,13 +79,13 @@ def _planner(
             chosen = 1 if ndim == 1 else numba.int64(axis) & 1
         return Plan(result_of(shape_of(rows, columns, chosen), out), rows, columns, chosen)
 
-    return _jit(plan)
+    return jit(plan)
 
 
 @functools.cache
-def _derived(number: Number, precision: np.dtype) -> Any:
+def derived(number: Number, precision: np.dtype) -> Any:
     derive, tiny, message = (
-        _jit(number.derive),
+        jit(number.derive),
         float(np.finfo(precision).tiny),
         f"{number.option} must be {number.requirement}",
     )
@@ -96,7 +96,7 @@ def _derived(number: Number, precision: np.dtype) -> Any:
             raise ValueError(message)
         return constant
 
-    return _jit(checked)
+    return jit(checked)
 
 
 @functools.cache
@@ -109,7 +109,7 @@ def _mean_constants(over_slice: bool, first_axis: int | None) -> Any:
         count *= plan.columns if by_columns or (over_slice and plan.axis != 0) else 1
         return (1 / count, 0.0) if count else (1.0, math.nan)
 
-    return _jit(constants)
+    return jit(constants)
 
 
 class Call:
@@ -117,17 +117,18 @@ class Call:
 
     def __init__(self, op: SliceOp, given: dict[str, Any]) -> None:
         self._op, self._out = op, given.pop("out")
-        present = (name for name in op.operands if name in op.required or _known(given[name]) is not None)
+        present = (name for name in op.operands if name in op.required or known(given[name]) is not None)
         layouts = {name: self._layout(name, given[name]) for name in present}
         self.ndim = max(len(layout.shape) for layout in layouts.values())
-        if _known(given.get("groups")) is not None:
+        if known(given.get("groups")) is not None:
             raise self._error("groups is not supported: loop over the groups, and call the op on each")
         if not self.ndim and "axis" in given:
             raise self._error(f"{' or '.join(layouts)} must be an array of 1 or 2 dimensions")
-        self._has_axis = _known(given.get("axis")) is not None
+        self._has_axis = known(given.get("axis")) is not None
         stand_ins = {name: self._stand_in(name, kind) for name, kind in given.items()}
         try:
-            self.slicing = op.examine(layouts, *op.bind(**stand_ins)[1])
+            self.options = op.bind(**stand_ins)[1]
+            self.slicing = op.examine(layouts, *self.options)
         except (TypeError, ValueError) as error:
             raise self._error(str(error)) from None
         if len(self.slicing.results) > 1:
@@ -147,7 +148,7 @@ class Call:
 
     def _stand_in(self, name: str, kind: Any) -> Any:
         """Options that may vary at run time are checked by their type. The others select the code."""
-        value = _known(kind)
+        value = known(kind)
         if name in self._op.operands or value is None:
             return value
         if name == "axis":
@@ -169,7 +170,7 @@ class Call:
         return stand_in
 
     def _check_out(self, ndim: int) -> None:
-        out, dtype = self._out, self.slicing.dtype
+        out, dtype = self._out, self.slicing.value_dtype
         if not (
             isinstance(out, types.Array)
             and out.mutable
@@ -179,7 +180,7 @@ class Call:
 
     def body(self) -> tuple[list[str], dict[str, Any]]:
         """Lines of `@njit` code in the op's own parameters, and the functions that they call."""
-        op, slicing, has_out = self._op, self.slicing, _known(self._out) is not None
+        op, slicing, has_out = self._op, self.slicing, known(self._out) is not None
         arguments, operands = zip(*slicing.operands, strict=True)
         if has_out:
             self._check_out(len(slicing.value_shape))
@@ -188,7 +189,7 @@ class Call:
         functions = {"plan": _planner(arguments, slicing.dtype, form, no_axis, has_out)}
         names, values = [number.constant for number in op.numbers], []
         for number in op.numbers:
-            functions[f"derive_{number.option}"] = _derived(number, slicing.precision)
+            functions[f"derive_{number.option}"] = derived(number, slicing.precision)
             values.append(f"derive_{number.option}({number.option})")
         if (averaged := slicing.averaged) is not None:
             over_slice = averaged == slicing.axes and slicing.reduces

@@ -7,9 +7,11 @@ from typing import Any
 
 from numba.extending import overload
 
+from .._ops.loss_op import LossOp
 from .._ops.registry import OPS
 from .._ops.slice_op import SliceOp
 from .call import Call
+from .losses import LossCall
 
 # Inlined, because one name covers many variants, whose symbols could clash between cached functions.
 _OPTIONS = {"fastmath": False, "error_model": "numpy", "forceinline": True}
@@ -28,7 +30,7 @@ def _function(op: SliceOp, lines: list[str], functions: dict[str, Any]) -> Calla
 
 def _overload(function: Callable[..., Any], op: SliceOp) -> None:
     def implementation(given: dict[str, Any]) -> Callable[..., Any]:
-        lines, functions = Call(op, dict(given)).body()
+        lines, functions = (LossCall if isinstance(op, LossOp) else Call)(op, dict(given)).body()
         return _function(op, lines, functions | {"__name__": __name__})
 
     typed = _function(

@@ -1,0 +1,63 @@
+"""A loss on chunks: what each slice counts for, and the total over the slices."""
+
+from __future__ import annotations
+
+import math
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from .._dispatch import Slicing
+from .._dispatch.dtypes import FLOAT64
+from .._ops.loss_op import (
+    LossOptions,
+    along_classes,
+    kept_labels,
+    label_weights,
+    over_total,
+    positions,
+    reads,
+)
+from .arguments import chunked_as, chunks_of, require_sizes, shape_of
+from .graphs import device_of, per_block, trailing
+
+
+def _weigh_labels(classes: int, ignore_index: int | None, target: Any, weight: Any = None) -> Any:
+    device = device_of(target, weight)
+    target, weight = (
+        device.upload(np.asarray(x)) if isinstance(x, np.ndarray | np.generic) else x
+        for x in (target, weight)
+    )
+    kept = kept_labels(device, target, classes, ignore_index, place=False)
+    return np.broadcast_to(label_weights(device, target, weight, kept), target.shape)
+
+
+def _label_shares(labels: Any, weight: Any, slicing: Slicing, options: LossOptions) -> Any:
+    weigh = partial(_weigh_labels, slicing.length, options.ignore_index)
+    placed = trailing({"target": labels}, labels.ndim)
+    shares = weights = per_block(weigh, placed, labels.chunks, FLOAT64, [labels])
+    if weight is not None:
+        whole = {"weight": (chunked_as(weight, (), core=1), [labels.ndim])}
+        weights = per_block(weigh, placed | whole, labels.chunks, FLOAT64, [labels])
+        shares = shares if reads(slicing, "weight") else weights
+    if options.reduction != "mean":
+        return shares
+    placed = trailing({"shares": shares, "total": weights.sum()}, labels.ndim)
+    return per_block(over_total, placed, labels.chunks, FLOAT64, [labels])
+
+
+def loss_operands(arrays: dict[str, Any], slicing: Slicing, given: tuple[Any, ...]) -> dict[str, Any]:
+    """The arrays that the kernel takes. They all broadcast against the logits."""
+    options, operands = LossOptions(*given), {"input": arrays["input"], "target": arrays["target"]}
+    for name, array in arrays.items():
+        require_sizes(name, shape_of(array))
+    if reads(slicing, "weight"):
+        operands["weight"] = along_classes(arrays["weight"], slicing)
+    if not reads(slicing, "label"):
+        count = math.prod(slicing.reduced_shape) if options.reduction == "mean" else 1
+        return operands | {"share": np.array(1 / max(count, 1))}
+    labels = chunked_as(arrays["target"], chunks_of(arrays["target"]))
+    labels = labels[(slice(None),) * slicing.axes[0] + (None,)]
+    shares = _label_shares(labels, arrays.get("weight"), slicing, options)
+    return operands | {"target": labels, "position": positions(slicing), "share": shares}
