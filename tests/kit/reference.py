@@ -67,6 +67,24 @@ def logsumexp(a, axis=None, b=None, keepdims=False):
     return value if keepdims else value.squeeze(axis)
 
 
+def logmeanexp(a, axis=None):
+    value = logsumexp(a, axis)
+    return value - log(a.flat[0] * 0 + a.size // np.size(value))
+
+
+def entropy_logits(x, axis=-1):
+    log_p = log_softmax(x, axis)
+    return -_sum(exp(log_p) * log_p, axis).squeeze(axis)
+
+
+def log1mexp(x):
+    return np.where(x > -1, log(-expm1(x)), log1p(-exp(x)))
+
+
+def logdiffexp(a, b):
+    return a + log1mexp(b - a)
+
+
 def logcumsumexp(x, axis=0, reverse=False, exclusive=False):
     x = np.moveaxis(np.flip(x, axis) if reverse else x, axis, 0)
     if x.dtype == object:
