@@ -24,22 +24,36 @@ Describe = Callable[..., Task | RowTask]  # takes the layouts, then the op's opt
 class _Plan(NamedTuple):
     launch: Launcher
     pick: Callable[[dict[str, Any]], Arrays]  # the inputs, from the named arrays
-    allocate: Callable[[], Arrays]  # the results, apart from `out`
+    run: Callable[[dict[str, Any]], Arrays]  # from the named arrays to new results
+    makers: list[Callable[[], Any]]  # of the results, apart from `out`
     in_place: bool  # whether the first result may replace an input entry for entry
 
 
-def _picker(names: tuple[str, ...]) -> Callable[[dict[str, Any]], Arrays]:
-    if len(names) == 1:
-        (name,) = names
-        return lambda arrays: (arrays[name],)
-    return operator.itemgetter(*names) if names else lambda arrays: ()
+def _planned(
+    launch: Launcher, names: tuple[str, ...], makers: list[Callable[[], Any]], in_place: bool
+) -> _Plan:
+    """The usual cases are spelt out, because a small call is mostly Python."""
+    first, make = next(iter(names), ""), next(iter(makers), tuple)
+    pick = (
+        operator.itemgetter(*names)
+        if len(names) > 1
+        else lambda arrays: tuple([arrays[name] for name in names])
+    )
 
+    def one_to_one(arrays: dict[str, Any]) -> Arrays:
+        launch((arrays[first], result := make()))
+        return (result,)
 
-def _allocator(makers: list[Callable[[], Any]]) -> Callable[[], Arrays]:
-    if len(makers) == 1:
-        make = makers[0]
-        return lambda: (make(),)
-    return lambda: tuple([make() for make in makers])
+    def to_one(arrays: dict[str, Any]) -> Arrays:
+        launch(pick(arrays) + (results := (make(),)))
+        return results
+
+    def to_several(arrays: dict[str, Any]) -> Arrays:
+        launch(pick(arrays) + (results := tuple([each() for each in makers])))
+        return results
+
+    run = to_several if len(makers) != 1 else one_to_one if len(names) == 1 else to_one
+    return _Plan(launch, pick, run, makers, in_place)
 
 
 @functools.lru_cache(PLANS_KEPT)
@@ -53,12 +67,11 @@ def _plan(
     layouts = layouts_from(weak, described)
     task = describe(layouts, *options)
     if isinstance(task, RowTask):
-        launch, inputs, makers = plan_rows(device, task, layouts)
-        return _Plan(launch, _picker(inputs), _allocator(makers), False)
+        return _planned(*plan_rows(device, task, layouts), in_place=False)
     work, inputs, results = lower(task, layouts)
     launch = device.plan(work) if work.slices else lambda arrays: None
     makers = [device.allocator(layout) for layout in results["out" in layouts :]]
-    return _Plan(launch, _picker(inputs), _allocator(makers), task.in_place)
+    return _planned(launch, inputs, makers, task.in_place)
 
 
 class Operands:
@@ -82,10 +95,7 @@ class Operands:
     def run(self, describe: Describe, options: tuple[Hashable, ...]) -> Arrays:
         """Run the task `describe(layouts, *options)`, and return its results as the device's arrays."""
         key = layouts_key(self.arrays)
-        launch, pick, allocate, _ = _plan(self.device, describe, options, self.arguments.weak, key)
-        results = allocate()
-        launch(pick(self.arrays) + results)
-        return results
+        return _plan(self.device, describe, options, self.arguments.weak, key).run(self.arrays)
 
     def run_into(self, describe: Describe, options: tuple[Hashable, ...], out: Out) -> Arrays:
         """Like `run`, with the first result stored in `out`."""
@@ -97,7 +107,7 @@ class Operands:
             self.device.copy(first, out.array)
             results = out.array, *others
         else:
-            results = out.array, *plan.allocate()
+            results = out.array, *[make() for make in plan.makers]
             plan.launch(inputs + results)
         return results
 
@@ -125,6 +135,17 @@ def _gathered(describe: Describe, options: tuple[Hashable, ...], arguments: Argu
     return (answer, *map(arguments.give, others)) if others else answer
 
 
+@functools.lru_cache(PLANS_KEPT)
+def _direct(describe: Describe, options: tuple[Any, ...], required: tuple[str, ...], *described: Any) -> Any:
+    """What runs a task on NumPy arrays as they are, or None if they must be gathered first."""
+    layouts = layouts_from((), described)
+    if any(name not in layouts for name in required) or any(
+        each.dtype.hasobject for each in layouts.values()
+    ):
+        return None
+    return _plan(CPU, describe, options, (), described).run
+
+
 def dispatch(
     describe: Describe,
     options: tuple[Hashable, ...],
@@ -136,15 +157,16 @@ def dispatch(
 
     Plain NumPy arrays need no gathering, and for small ones that is a third of the call.
     """
-    described: tuple[Any, ...] = ()
-    for name, value in given.items():
-        if type(value) is ndarray and out is None and not (dtype := value.dtype).hasobject:
-            described += name, value.shape, value.strides, dtype
-        elif value is not None or name in required:
-            return _gathered(describe, options, Arguments(given, required), out)
-    launch, pick, allocate, _ = _plan(CPU, describe, options, (), described)
-    results = allocate()
-    launch(pick(given) + results)
-    if len(results) > 1:
-        return tuple(each[()] for each in results)
-    return results[0] if results[0].ndim else results[0][()]
+    key: tuple[Any, ...] = describe, options, required
+    for name in given:
+        if (value := given[name]) is not None:
+            if type(value) is not ndarray:
+                break
+            key += name, value.shape, value.strides, value.dtype
+    else:
+        if out is None and (run := _direct(*key)):
+            results = run(given)
+            if len(results) > 1:
+                return tuple(each[()] for each in results)
+            return results[0] if results[0].ndim else results[0][()]
+    return _gathered(describe, options, Arguments(given, required), out)

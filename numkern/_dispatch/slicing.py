@@ -57,6 +57,10 @@ class Slicing(NamedTuple):
     stacked: tuple[str, ...] = ()  # the directions that have the first axis, which then is the stack's
     total: np.dtype | None = None  # if the user gets the sum of the slices' values, that sum's dtype
 
+    def __hash__(self) -> int:
+        """Of the fields that differ most, because every launch looks its plan up by this."""
+        return hash((self.kernel, self.shape))
+
     @property
     def reduced_shape(self) -> Shape:
         return _reduced_shape(self.shape, self.axes, self.keepdims)

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import functools
 import operator
+from collections.abc import Callable
 from dataclasses import dataclass
 from math import inf
 
@@ -39,10 +40,17 @@ class _Plain:
 
     def sum(self, *terms: Term) -> Vector:
         """Of products, each times `share`. A probability of 0 drops them all."""
-        products = [
-            functools.reduce(product, others, first * self.share) for first, *others in _present(terms)
-        ]
-        return select(self.target == 0, 0, functools.reduce(operator.add, products or [self.share.like(0)]))
+
+        def total(times: Callable[[Vector, Vector], Vector]) -> Vector:
+            products = [
+                functools.reduce(times, others, first * self.share) for first, *others in _present(terms)
+            ]
+            return select(
+                self.target == 0, 0, functools.reduce(operator.add, products or [self.share.like(0)])
+            )
+
+        plain = total(operator.mul)
+        return if_any(plain != plain, lambda: total(product), lambda: plain)
 
 
 @elementwise("value")

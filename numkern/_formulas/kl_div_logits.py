@@ -253,7 +253,7 @@ class _Slopes(_Distributions):
         return if_any(
             ~(abs(surprise) < _STEEP),
             lambda: self.p_in_full_range(*self.below(self.mean), term),
-            lambda: exp_nonpositive((self.t - self.t_max) * self.beta) * self.t_scale * surprise * term,
+            lambda: exp_nonpositive(self.log_p) * self.t_scale * surprise * term,
         )
 
 

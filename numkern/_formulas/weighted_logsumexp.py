@@ -6,6 +6,8 @@ sake of results near zero. The power of two keeps the sum near 1 however large o
 
 from __future__ import annotations
 
+import functools
+import operator
 from dataclasses import dataclass
 from math import inf, nan
 
@@ -107,19 +109,24 @@ class _Shares:
     power: Vector
     scale: Vector  # infinite where the sum is 0
 
-    def _times(self, factor: Vector) -> Vector:
+    def _times(self, factor: Vector, *terms: Vector) -> Vector:
         fall = gap(self.x, self.x_max)
-        return if_any(
-            ~(abs(fall) < _MODERATE - abs(self.power) - 0 * self.scale),
-            lambda: product(exp_scaled(fall, factor, -self.power), self.scale),
-            lambda: exp_nonpositive(fall) * (power_of_two(-self.power) * self.scale) * factor,
-        )
+
+        def in_full_range() -> Vector:
+            share = functools.reduce(product, (self.scale, *terms), exp_scaled(fall, factor, -self.power))
+            return select(is_dropped(self.x, self.x_max), 0, share)
+
+        def moderate() -> Vector:
+            share = exp_nonpositive(fall) * (power_of_two(-self.power) * self.scale)
+            return functools.reduce(operator.mul, (factor, *terms), share)
+
+        return if_any(~(abs(fall) < _MODERATE - abs(self.power) - 0 * self.scale), in_full_range, moderate)
 
     def through_x(self, term: Vector) -> Vector:
-        return select((self.b == 0) | is_dropped(self.x, self.x_max), 0, product(self._times(self.b), term))
+        return select(self.b == 0, 0, self._times(self.b, term))
 
     def through_b(self, term: Vector) -> Vector:
-        return select(is_dropped(self.x, self.x_max), 0, self._times(term))
+        return self._times(term)
 
     @property
     def dominates(self) -> Mask:

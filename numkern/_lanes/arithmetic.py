@@ -89,7 +89,7 @@ def if_any(condition: Mask, general: Callable[[], T], quick: Callable[[], T]) ->
     """
     if not isinstance(condition.llvm.type, ir.VectorType):
         return general()
-    result: T = branch(any_lane(condition), general, quick)
+    result: T = branch(any_lane(condition), general, quick, likely=False)
     return result
 
 

@@ -239,10 +239,12 @@ def zeros(builder: ir.IRBuilder, dtype: np.dtype) -> Vector:
     return Vector(builder, ir.VectorType(FLOAT_TYPES[dtype], lanes(dtype))(None))
 
 
-def branch(condition: Mask, if_true: Callable[[], Any], if_false: Callable[[], Any]) -> Any:
+def branch(
+    condition: Mask, if_true: Callable[[], Any], if_false: Callable[[], Any], likely: bool | None = None
+) -> Any:
     """Run one of two pieces of code, each giving a value or a tuple of values, or None."""
     builder, arms = condition.builder, []
-    with builder.if_else(condition.llvm) as blocks:
+    with builder.if_else(condition.llvm, likely) as blocks:
         for block, code in zip(blocks, (if_true, if_false), strict=True):
             with block:
                 arms.append((code(), builder.block))

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import inspect
+import operator
 from collections.abc import Callable
+from types import MethodType
 from typing import Any, TypeVar
 
 from .._dispatch import Arguments, Out, as_flag
@@ -16,6 +18,7 @@ from .rule import Rule
 __all__ = ["Linearization", "Rule", "linearize", "rule_of", "tangent"]
 
 
+_SHAPE = operator.attrgetter("shape")
 R = TypeVar("R", bound=Callable[..., Rule])
 _RULES: dict[Callable[..., Any], Callable[..., Rule]] = {}
 
@@ -61,14 +64,12 @@ class Linearization:
         self._several = isinstance(wrt, tuple)
         self._names = wrt if isinstance(wrt, tuple) else (wrt,)
         self._value: Any = None
-        self._shapes = self._current_shapes()
-
-    def _current_shapes(self) -> list[Shape]:
-        return [array.shape for array in self._rule.arguments.arrays.values()]
+        self._arrays = rule.arguments.arrays.values()
+        self._shapes = list(map(_SHAPE, self._arrays))
 
     def _check_unchanged(self) -> None:
         """Kernels have no bounds checks, and an array held by reference can be resized."""
-        if self._current_shapes() != self._shapes:
+        if list(map(_SHAPE, self._arrays)) != self._shapes:
             raise ValueError("an input has changed its shape since linearize; call it again")
 
     @property
@@ -199,7 +200,7 @@ def linearize(
     """
     if not callable(f):
         raise TypeError(f"f must be one of numkern's ops, not {type(f).__name__}")
-    if inspect.ismethod(f) and f.__func__ in _RULES:
+    if type(f) is MethodType and f.__func__ in _RULES:
         args, f = (f.__self__, *args), f.__func__
     if (rule_type := _RULES.get(f)) is None:
         raise NotImplementedError(f"f must be one of numkern's ops; there are no derivatives for {f!r}")

@@ -153,7 +153,7 @@ class Part:
             present = ~first_lanes(lanes - left, self.zero) if self.backward else first_lanes(left, self.zero)
             return tuple(select(present, term, identity) for term in terms)
 
-        result: State = branch(left < lanes, trimmed, lambda: terms)
+        result: State = branch(left < lanes, trimmed, lambda: terms, likely=False)
         return result
 
     def _count(self, formula: Formula, operands: Sequence[Any]) -> int:
@@ -210,4 +210,4 @@ class Part:
         return (flags & (1 if self.horizontal else (self.width.like(1) << self.width.minimum(lanes)) - 1)) > 0
 
     def if_any(self, condition: Mask, general: Callable[[], Any], quick: Callable[[], Any]) -> Any:
-        return branch(self._any_slice(condition), general, quick)
+        return branch(self._any_slice(condition), general, quick, likely=False)

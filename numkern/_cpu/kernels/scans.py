@@ -14,8 +14,9 @@ from typing import Any
 from numkern._formulas.logcumsumexp import decay, decayed
 from numkern._formulas.normaliser import combine, gap
 from numkern._ir.stages import Stage, State, several
-from numkern._lanes import Vector, exp_nonpositive, fma, if_any, maximum, minimum, select
+from numkern._lanes import Vector, any_lane, exp_nonpositive, fma, maximum, minimum, select
 from numkern._lanes.target import REGISTER_BYTES
+from numkern._lanes.values import branch
 
 from ..engine.parts import Entries, Part
 
@@ -125,7 +126,7 @@ class _LogSum(_Running):
         def steady() -> State:
             return level, rest, compensation + self._sums(exp_nonpositive(x - level)), level, margin
 
-        levels, base, recent, last, new_margin = if_any(~(x - level <= margin), rising, steady)
+        levels, base, recent, last, new_margin = branch(any_lane(~(x - level <= margin)), rising, steady)
         rests, *carried = self._settle(base, recent)
         self.state = last, *carried, new_margin
         return levels, rests
@@ -153,7 +154,7 @@ class _Sums(_Running):
             return decayed(factors, carried), decayed(factors, compensation) + recent
 
         sums, last, error = self._settle(
-            *if_any(level != before, rising, lambda: (carried, compensation + self._sums(term)))
+            *branch(any_lane(level != before), rising, lambda: (carried, compensation + self._sums(term)))
         )
         return sums, last, select(abs(last) < inf, error, 0)
 

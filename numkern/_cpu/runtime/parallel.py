@@ -24,6 +24,7 @@ from .thread_limit import allowed_threads
 # Work is counted in bytes through an exp. Under this much, a second thread saves less than it costs.
 SERIAL_BYTES = 128 * 1024
 _CLAIM_BYTES, _MOST_CLAIMS = 64 * 1024, 32
+_NO_MEMORY = "no memory for a kernel's work space"
 
 # What a layout may depend on: unlike the number of threads, it is fixed for a machine.
 CORES = os.cpu_count() or 1
@@ -52,12 +53,15 @@ def _launcher(entry: Code, crew: Table, threads: int, first: int, job: Table, pi
     call = with_bounds_checks(entry, job) if CHECKED else entry.call
     crew_address, job_address = crew.address, job.address
 
-    def launch(arrays: tuple[Any, ...], alive: tuple[Table, Table] = (crew, job)) -> None:
-        now = min(threads, allowed_threads()) if threads > 1 else 1
-        if call(crew_address, now, first, job_address, id(arrays), pieces):
-            raise MemoryError("no memory for a kernel's work space")
+    def alone(arrays: tuple[Any, ...], alive: tuple[Table, Table] = (crew, job)) -> None:
+        if call(crew_address, 1, first, job_address, id(arrays), pieces):
+            raise MemoryError(_NO_MEMORY)
 
-    return launch
+    def together(arrays: tuple[Any, ...], alive: tuple[Table, Table] = (crew, job)) -> None:
+        if call(crew_address, min(threads, allowed_threads()), first, job_address, id(arrays), pieces):
+            raise MemoryError(_NO_MEMORY)
+
+    return together if threads > 1 else alone
 
 
 def launcher(task: int, job: Table, pieces: int, nbytes: int) -> Launcher:
