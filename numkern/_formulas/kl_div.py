@@ -5,24 +5,17 @@
 
 from __future__ import annotations
 
-import functools
-import operator
-from collections.abc import Callable
-from dataclasses import dataclass
+from functools import reduce
 from math import inf
+from operator import add, mul
+from typing import Any
 
-from .._ir.stages import Kernel, elementwise, slicewise
+from .._ir.stages import Kernel, State, elementwise, slicewise
 from .._lanes import Vector, exp_nonpositive, exp_times, fma, if_any, log, product, select
 
 _ORDINARY = 87.0  # the exp of anything smaller is a normal number, even in float32
+_HUGE = 1e12  # and a factor under this leaves the others nearly all their range
 _INPUTS = "input", "target", "share", "mean_of_nothing"
-
-Term = tuple[Vector | None, ...]  # factors. With None among them, an absent tangent, it is left out.
-
-
-def _present(terms: tuple[Term, ...]) -> list[tuple[Vector, ...]]:
-    kept = [tuple(factor for factor in term if factor is not None) for term in terms]
-    return [factors for factors, term in zip(kept, terms, strict=True) if len(factors) == len(term)]
 
 
 @slicewise("value")
@@ -30,57 +23,53 @@ def _without_terms(value: Vector, mean_of_nothing: Vector) -> Vector:
     return value + mean_of_nothing
 
 
-@dataclass
-class _Plain:
-    target: Vector
-    share: Vector
+def _if_kept(term: Vector, target: Vector) -> Vector:
+    return select(target == 0, 0, term)
 
-    def log_ratio(self, input: Vector) -> Vector:
-        return log(self.target) - input
 
-    def sum(self, *terms: Term) -> Vector:
-        """Of products, each times `share`. A probability of 0 drops them all."""
-
-        def total(times: Callable[[Vector, Vector], Vector]) -> Vector:
-            products = [
-                functools.reduce(times, others, first * self.share) for first, *others in _present(terms)
-            ]
-            return select(
-                self.target == 0, 0, functools.reduce(operator.add, products or [self.share.like(0)])
-            )
-
-        plain = total(operator.mul)
-        return if_any(plain != plain, lambda: total(product), lambda: plain)
+def _by_target(direction: Vector, input: Vector, target: Vector) -> Vector:
+    """The slope is infinite where `input` is -inf."""
+    return product(direction, log(target) - input + 1)
 
 
 @elementwise("value")
-def _value(at: _Plain, input: Vector) -> Vector:
-    return select(at.target == 0, 0, at.target * (at.log_ratio(input) * at.share))
+def _value(input: Vector, target: Vector, share: Vector) -> Vector:
+    return _if_kept(target * ((log(target) - input) * share), target)
 
 
 @elementwise("vjp_input")
-def _vjp_input(at: _Plain, g: Vector) -> Vector:
-    return at.sum((g, -at.target))
+def _vjp_input(target: Vector, g: Vector, share: Vector) -> Vector:
+    return _if_kept(target * (g * -share), target)
 
 
 @elementwise("vjp_target")
-def _vjp_target(at: _Plain, input: Vector, g: Vector) -> Vector:
-    return at.sum((g, at.log_ratio(input) + 1))
+def _vjp_target(input: Vector, target: Vector, g: Vector, share: Vector) -> Vector:
+    return _if_kept(_by_target(g * share, input, target), target)
 
 
 @elementwise("jvp")
-def _jvp(at: _Plain, input: Vector, v_input: Vector | None = None, v_target: Vector | None = None) -> Vector:
-    return at.sum((v_input, -at.target), (v_target, at.log_ratio(input) + 1))
+def _jvp(
+    input: Vector,
+    target: Vector,
+    share: Vector,
+    v_input: Vector | None = None,
+    v_target: Vector | None = None,
+) -> Vector:
+    change = target.like(0) if v_target is None else _by_target(v_target * share, input, target)
+    return _if_kept(change if v_input is None else change - target * (v_input * share), target)
 
 
 @elementwise("hvp_input")
-def _hvp_input(at: _Plain, g: Vector, v_target: Vector | None = None) -> Vector:
-    return at.sum((-g, v_target))
+def _hvp_input(target: Vector, g: Vector, share: Vector, v_target: Vector | None = None) -> Vector:
+    return target.like(0) if v_target is None else _if_kept(v_target * (g * -share), target)
 
 
 @elementwise("hvp_target")
-def _hvp_target(at: _Plain, g: Vector, v_target: Vector, v_input: Vector | None = None) -> Vector:
-    return at.sum((g, v_target / at.target), (-g, v_input))
+def _hvp_target(
+    target: Vector, g: Vector, share: Vector, v_target: Vector, v_input: Vector | None = None
+) -> Vector:
+    change = (g * share) * v_target / target  # the quotient comes last, since it alone may overflow
+    return _if_kept(change if v_input is None else change - (g * share) * v_input, target)
 
 
 KL_DIV = Kernel(
@@ -88,63 +77,68 @@ KL_DIV = Kernel(
 )
 
 
-@dataclass
-class _Logs:
-    target: Vector
-    share: Vector
+def _times_p(target: Vector, input: Vector | None, *terms: tuple[Vector | None, ...]) -> Vector:
+    """`exp(target)` times a sum of products, right also where a part of it would leave the range.
 
-    def log_ratio_plus(self, input: Vector, number: float) -> tuple[Vector, Vector]:
-        """As two factors, because the difference alone overflows between opposite huge numbers."""
-        half = fma(self.target, 0.5, -0.5 * input)
-        return half + number / 2 if number else half, 2 * self.share
+    A term that has an absent tangent among its factors is left out. `input` is None if no factor has it.
+    """
+    products: list[Any] = [term for term in terms if all(factor is not None for factor in term)]
+    if not products:
+        return target.like(0)
 
-    def times_p(self, *terms: Term) -> Vector:
-        """A sum of products times `exp(target)`, right also where a part of it would leave the range."""
-        zero, products = self.share.like(0), _present(terms)
-        if not products:
-            return zero
-        factor = functools.reduce(operator.add, (functools.reduce(operator.mul, each) for each in products))
+    def in_full_range() -> Vector:
+        return select(target == -inf, 0, reduce(add, (exp_times(target, *each) for each in products)))
 
-        def in_full_range() -> Vector:
-            total = functools.reduce(operator.add, (exp_times(self.target, *each) for each in products))
-            return select(self.target == -inf, 0, total)
+    def ordinary() -> Vector:
+        result: Vector = exp_nonpositive(target) * reduce(add, (reduce(mul, each) for each in products))
+        return result
 
-        ordinary = fma(factor, 0, abs(self.target)) < _ORDINARY
-        return if_any(~ordinary, in_full_range, lambda: exp_nonpositive(self.target) * factor)
+    size = abs(target) if input is None else fma(abs(input), _ORDINARY / _HUGE, abs(target))
+    return if_any(~(size < _ORDINARY), in_full_range, ordinary)
+
+
+def _log_ratio(input: Vector, target: Vector, plus: float, share: Vector) -> State:
+    """`(target - input + plus) * share` as two factors, since the difference alone may overflow."""
+    half = fma(target, 0.5, -0.5 * input)
+    return half + plus / 2 if plus else half, 2 * share
 
 
 @elementwise("value")
-def _log_value(at: _Logs, input: Vector) -> Vector:
-    return at.times_p(at.log_ratio_plus(input, 0))
+def _log_value(input: Vector, target: Vector, share: Vector) -> Vector:
+    return _times_p(target, input, _log_ratio(input, target, 0, share))
 
 
 @elementwise("vjp_input")
-def _log_vjp_input(at: _Logs, g: Vector) -> Vector:
-    return at.times_p((g * -at.share,))
+def _log_vjp_input(target: Vector, g: Vector, share: Vector) -> Vector:
+    return _times_p(target, None, (g * -share,))
 
 
 @elementwise("vjp_target")
-def _log_vjp_target(at: _Logs, input: Vector, g: Vector) -> Vector:
-    return at.times_p((*at.log_ratio_plus(input, 1), g))
+def _log_vjp_target(input: Vector, target: Vector, g: Vector, share: Vector) -> Vector:
+    return _times_p(target, input, (*_log_ratio(input, target, 1, share), g))
 
 
 @elementwise("jvp")
 def _log_jvp(
-    at: _Logs, input: Vector, v_input: Vector | None = None, v_target: Vector | None = None
+    input: Vector,
+    target: Vector,
+    share: Vector,
+    v_input: Vector | None = None,
+    v_target: Vector | None = None,
 ) -> Vector:
-    return at.times_p((-at.share, v_input), (*at.log_ratio_plus(input, 1), v_target))
+    return _times_p(target, input, (-share, v_input), (*_log_ratio(input, target, 1, share), v_target))
 
 
 @elementwise("hvp_input")
-def _log_hvp_input(at: _Logs, g: Vector, v_target: Vector | None = None) -> Vector:
-    return at.times_p((g * -at.share, v_target))
+def _log_hvp_input(target: Vector, g: Vector, share: Vector, v_target: Vector | None = None) -> Vector:
+    return _times_p(target, None, (g * -share, v_target))
 
 
 @elementwise("hvp_target")
 def _log_hvp_target(
-    at: _Logs, input: Vector, g: Vector, v_target: Vector, v_input: Vector | None = None
+    input: Vector, target: Vector, g: Vector, share: Vector, v_target: Vector, v_input: Vector | None = None
 ) -> Vector:
-    return at.times_p((*at.log_ratio_plus(input, 2), g, v_target), (g * -at.share, v_input))
+    return _times_p(target, input, (*_log_ratio(input, target, 2, share), g, v_target), (g * -share, v_input))
 
 
 LOG_KL_DIV = Kernel(

@@ -238,14 +238,17 @@ class _Slopes(_Distributions):
 
     def by_x(self, term: Vector) -> Vector:
         """`term * (q - p)`."""
-        by_p = self.p_times(term)
-        plain = self.q_times(term) - by_p
+
+        def plain() -> Vector:
+            return self.q_times(term) - self.p_times(term)
 
         def without_cancelling() -> Vector:
             log_ratio = self.d - self.shift
-            return select(abs(log_ratio) < 1, by_p * (log_ratio + exp_excess(log_ratio)), plain)
+            return select(
+                abs(log_ratio) < 1, self.p_times(term) * (log_ratio + exp_excess(log_ratio)), plain()
+            )
 
-        return if_any(self.kl < _CLOSE, without_cancelling, lambda: plain)
+        return if_any(self.kl < _CLOSE, without_cancelling, plain)
 
     def by_t(self, term: Vector) -> Vector:
         """`term * p * (log(p / q) - KL)`."""
