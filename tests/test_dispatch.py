@@ -173,3 +173,16 @@ def test_errors_name_the_argument_and_leave_out_alone(options, error, message):
     with pytest.raises(error, match=message):
         nk.logsumexp(**{"a": X, "axis": 1, "out": out} | options)
     assert out.tolist() == [7, 7]
+
+
+def test_a_repeated_call_still_sees_what_differs():
+    x, t = np.array([[0.0, 1]]), np.array([[2.0, 0]])
+    for _ in range(3):
+        assert nk.kl_div_logits(x, t) == nk.kl_div_logits(target=t, input=x) != nk.kl_div_logits(t, x)
+        assert nk.logsumexp(x, 1).shape == (1,)
+        assert type(nk.logsumexp(x)) is np.float64
+        with pytest.raises(TypeError, match="axis"):
+            nk.logsumexp(x, True)
+    at = [nk.kl_div_logits(x, t, temperature=np.array(each)) for each in (1.0, 1.0, 2.0)]
+    assert at[0] == at[1] != at[2]
+    assert [nk.softmax(x, 1, groups=np.array([0, k]))[0, 0] == 1 for k in (1, 1, 0)] == [True, True, False]

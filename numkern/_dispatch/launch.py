@@ -15,6 +15,7 @@ from .devices import CPU, Device
 from .lowering import lower
 from .out import Out
 from .rows import RowTask, plan_rows
+from .shortcuts import Shortcut
 from .task import Task
 
 Arrays = tuple[Any, ...]
@@ -135,15 +136,32 @@ def _gathered(describe: Describe, options: tuple[Hashable, ...], arguments: Argu
     return (answer, *map(arguments.give, others)) if others else answer
 
 
-@functools.lru_cache(PLANS_KEPT)
-def _direct(describe: Describe, options: tuple[Any, ...], required: tuple[str, ...], *described: Any) -> Any:
-    """What runs a task on NumPy arrays as they are, or None if they must be gathered first."""
-    layouts = layouts_from((), described)
-    if any(name not in layouts for name in required) or any(
-        each.dtype.hasobject for each in layouts.values()
-    ):
+def shortcut(
+    describe: Describe, options: tuple[Hashable, ...], given: dict[str, Any], names: list[str]
+) -> Shortcut | None:
+    """What `dispatch` does with no `out`, for arrays like these among a call's arguments of these `names`."""
+    arrays = {name: array for name, array in given.items() if array is not None}
+    if any(type(array) is not ndarray or array.dtype.hasobject for array in arrays.values()):
         return None
-    return _plan(CPU, describe, options, (), described).run
+    plan = _plan(CPU, describe, options, (), layouts_key(arrays))
+    if len(plan.makers) > 1:
+        return None
+    launch, (make,), places = (
+        plan.launch,
+        plan.makers,
+        plan.pick({name: names.index(name) for name in arrays}),
+    )
+    first, pick, scalar = places[0], operator.itemgetter(*places), not make().ndim
+
+    def of_one(values: tuple[Any, ...]) -> Any:
+        launch((values[first], result := make()))
+        return result[()] if scalar else result
+
+    def of_several(values: tuple[Any, ...]) -> Any:
+        launch((*pick(values), result := make()))
+        return result[()] if scalar else result
+
+    return of_one if len(places) == 1 else of_several
 
 
 def dispatch(
@@ -157,16 +175,13 @@ def dispatch(
 
     Plain NumPy arrays need no gathering, and for small ones that is a third of the call.
     """
-    key: tuple[Any, ...] = describe, options, required
-    for name in given:
-        if (value := given[name]) is not None:
-            if type(value) is not ndarray:
-                break
-            key += name, value.shape, value.strides, value.dtype
-    else:
-        if out is None and (run := _direct(*key)):
-            results = run(given)
-            if len(results) > 1:
-                return tuple(each[()] for each in results)
-            return results[0] if results[0].ndim else results[0][()]
-    return _gathered(describe, options, Arguments(given, required), out)
+    described: tuple[Any, ...] = ()
+    for name, value in given.items():
+        if type(value) is ndarray and out is None and not (dtype := value.dtype).hasobject:
+            described += name, value.shape, value.strides, dtype
+        elif value is not None or name in required:
+            return _gathered(describe, options, Arguments(given, required), out)
+    results = _plan(CPU, describe, options, (), described).run(given)
+    if len(results) > 1:
+        return tuple(each[()] for each in results)
+    return results[0] if results[0].ndim else results[0][()]

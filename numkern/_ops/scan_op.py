@@ -80,6 +80,10 @@ class _ScanRule(SliceRule):
 class ScanOp(SliceOp):
     rule = _ScanRule
 
+    def is_one_task(self, options: tuple[Any, ...]) -> bool:
+        _, _, exclusive = options
+        return not exclusive
+
     def evaluator(self) -> Callable[..., Any]:
         def evaluate(
             _: Any, options: tuple[Any, ...], given: dict[str, Any], required: tuple[str, ...], out: Any

@@ -12,6 +12,8 @@ from typing import Any, NamedTuple, ParamSpec
 import numpy as np
 
 from .._dispatch import Arguments, Layouts, Slicing, Task, dispatch
+from .._dispatch.launch import shortcut
+from .._dispatch.shortcuts import Shortcut, with_shortcuts
 from .grouped import GroupedRule, grouped_axis
 from .groups import as_groups
 from .linearize import Rule, rule_of
@@ -76,13 +78,13 @@ class SliceOp:
         self.required = tuple(name for name in self.operands if parameters[name].default is not None)
         evaluate, describe, required = self.evaluator(), self._describe, self.required
 
-        @functools.wraps(bind)
-        def op(*args: P.args, **keywords: P.kwargs) -> Any:
+        def value(*args: P.args, **keywords: P.kwargs) -> Any:
             given, options, out = bind(*args, **keywords)
             if (groups := given.pop("groups", None)) is not None:
                 return self._grouped(given, options, groups).results(out)
             return evaluate(describe, options, given, required, out)
 
+        op = functools.wraps(bind)(with_shortcuts(value, self._shortcut))
         op.__annotations__ = bind.__annotations__ | {"return": "Any"}
         op.__signature__ = self.signature.replace(return_annotation="Any")  # type: ignore[attr-defined]
         rule_of(op)(self._linearize)
@@ -92,6 +94,18 @@ class SliceOp:
     def evaluator(self) -> Callable[..., Any]:
         """What gives the value, from the arguments of `dispatch`."""
         return dispatch
+
+    def is_one_task(self, options: tuple[Any, ...]) -> bool:
+        return self.evaluator() is dispatch
+
+    def _shortcut(self, *args: Any, **keywords: Any) -> Shortcut | None:
+        given, options, _ = self.bind(*args, **keywords)
+        passed = dict(zip(self.signature.parameters, args, strict=False)) | keywords
+        # Any other array, such as `out` or labels, counts by more than its layout.
+        others = [value for name, value in passed.items() if name not in self.operands]
+        if any(isinstance(each, np.ndarray) for each in others) or not self.is_one_task(options):
+            return None
+        return shortcut(self._describe, options, given, list(passed))
 
     def _grouped(self, given: dict[str, Any], options: tuple[Any, ...], groups: Any) -> GroupedRule:
         arguments, groups = Arguments(given, self.required), as_groups(groups)
