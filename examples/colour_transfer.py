@@ -30,15 +30,20 @@ def log_kernel(source: np.ndarray, target: np.ndarray) -> np.ndarray:
     return np.asarray(cdist(source, target, "sqeuclidean") / -BLUR)
 
 
+def scipy_logsumexp(scores: np.ndarray, axis: int, bias: np.ndarray) -> np.ndarray:
+    """SciPy has no `bias`, so it needs the sum as an array."""
+    return np.asarray(scipy.special.logsumexp(scores + bias, axis=axis))
+
+
 def sinkhorn(name: str, logsumexp: Callable[..., np.ndarray], scores: np.ndarray) -> tuple[np.ndarray, float]:
     """The target colours' log-potentials, which balance the transport plan, and the seconds taken."""
     potential = np.zeros(COLOURS)
-    for axis in (0, 1):
-        logsumexp(scores, axis=axis)  # numkern compiles on first use
+    for axis, bias in (1, potential), (0, potential[:, None]):
+        logsumexp(scores, axis=axis, bias=bias)  # numkern compiles on first use
     start = time.perf_counter()
     for iteration in range(1, ITERATIONS + 1):
-        source_potential = -logsumexp(scores + potential, axis=1)
-        potential = -logsumexp(scores + source_potential[:, None], axis=0)
+        source_potential = -logsumexp(scores, axis=1, bias=potential)
+        potential = -logsumexp(scores, axis=0, bias=source_potential[:, None])
         if iteration % 25 == 0:
             print(f"  {name}: iteration {iteration} of {ITERATIONS}", flush=True)
     return potential, time.perf_counter() - start
@@ -48,7 +53,7 @@ def recolour(pixels: np.ndarray, palette: np.ndarray, potential: np.ndarray) -> 
     """Move each pixel to the mean of the colours that the plan sends it to."""
     batches = np.split(pixels, range(PIXELS_AT_ONCE, len(pixels), PIXELS_AT_ONCE))
     return np.concatenate(
-        [nk.softmax(log_kernel(each, palette) + potential, axis=1) @ palette for each in batches]
+        [nk.softmax(log_kernel(each, palette), axis=1, bias=potential) @ palette for each in batches]
     )
 
 
@@ -62,7 +67,7 @@ def main(picture: Path) -> None:
 
     scores = log_kernel(colours, palette)
     potential, seconds = sinkhorn("numkern", nk.logsumexp, scores)
-    scipy_potential, scipy_seconds = sinkhorn("SciPy", scipy.special.logsumexp, scores)
+    scipy_potential, scipy_seconds = sinkhorn("SciPy", scipy_logsumexp, scores)
     difference = np.abs(potential - scipy_potential).max()
     print(f"numkern {seconds:.2f} s, SciPy {scipy_seconds:.2f} s: {scipy_seconds / seconds:.1f}x as fast")
     print(f"the potentials differ by at most {difference:.1e}")

@@ -1,7 +1,8 @@
-"""Cox's proportional-hazards model with Breslow's ties, fitted by Newton steps on `logcumsumexp`.
+"""Cox's proportional-hazards model with strata and Efron's ties, fitted by Newton steps on `logcumsumexp`.
 
 The data ship with lifelines: weeks until re-arrest for 432 people released from prison, from Rossi, Berk
-and Lenihan, "Money, Work, and Crime" (1980).
+and Lenihan, "Money, Work, and Crime" (1980). Those with and without work experience each have their own
+baseline hazard.
 """
 
 from __future__ import annotations
@@ -20,27 +21,40 @@ import numkern as nk
 class PartialLikelihood:
     """The negative log partial likelihood.
 
-    With the latest times first, those at risk at any time are a prefix, so one scan gives every risk set.
+    With the latest times first, those at risk in a stratum are a prefix of its group, so one scan gives every
+    risk set. Efron's rule counts `d` tied events in `d` steps, each of which adds `1 / d` of them all. So the
+    scan meets each of those people `d` times, with a bias of `-log(d)`.
     """
 
-    def __init__(self, weeks: np.ndarray, arrested: np.ndarray, covariates: np.ndarray) -> None:
-        order = np.argsort(-weeks)
-        self.covariates, self.arrested = covariates[order], arrested[order]
-        # Everyone with the same time shares the risk set that ends at the last of them.
-        last_tied = np.searchsorted(-weeks[order], -weeks[order], side="right") - 1
-        self.events = np.bincount(last_tied, self.arrested, len(weeks))
+    def __init__(
+        self, weeks: np.ndarray, arrested: np.ndarray, strata: np.ndarray, covariates: np.ndarray
+    ) -> None:
+        keys = np.column_stack([-weeks, arrested, strata])
+        _, tie, sizes = np.unique(keys, axis=0, return_inverse=True, return_counts=True)
+        steps = np.where(arrested, sizes[tie], 1)
+        people = np.repeat(np.arange(len(weeks)), steps)
+        step = np.concatenate([np.arange(count) for count in steps])
+        order = np.lexsort([step, tie[people]])
+        people, step = people[order], step[order]
 
-    def _linearize(self, coefficients: np.ndarray) -> nk.Linearization:
-        return nk.linearize(nk.logcumsumexp, self.covariates @ coefficients)
+        ends_step = np.r_[(np.diff(tie[people]) != 0) | (np.diff(step) != 0), True]
+        self.events = arrested[people] * ends_step
+        self.covariates, self.of_events = covariates[people], arrested @ covariates
+        self.bias, self.strata = -np.log(steps[people]), nk.Groups(strata[people])
+
+    def _risk_sets(self, coefficients: np.ndarray) -> nk.Linearization:
+        return nk.linearize(
+            nk.logcumsumexp, self.covariates @ coefficients, bias=self.bias, groups=self.strata
+        )
 
     def value_and_gradient(self, coefficients: np.ndarray) -> tuple[float, np.ndarray]:
-        linear = self._linearize(coefficients)
-        value = self.events @ linear.value - self.arrested @ self.covariates @ coefficients
-        return value, (linear.vjp(self.events) - self.arrested) @ self.covariates
+        risk_sets = self._risk_sets(coefficients)
+        value = self.events @ risk_sets.value - self.of_events @ coefficients
+        return value, risk_sets.vjp(self.events) @ self.covariates - self.of_events
 
     def hessian(self, coefficients: np.ndarray) -> np.ndarray:
-        linear = self._linearize(coefficients)
-        return np.array([linear.hvp(self.events, column) @ self.covariates for column in self.covariates.T])
+        products = self._risk_sets(coefficients).hvp(self.events, self.covariates.T, stacked=True)
+        return np.asarray(products @ self.covariates)
 
 
 def fit(model: PartialLikelihood) -> tuple[np.ndarray, np.ndarray, float]:
@@ -54,16 +68,17 @@ def fit(model: PartialLikelihood) -> tuple[np.ndarray, np.ndarray, float]:
 
 
 def main() -> None:
-    print("Cox regression on the Rossi recidivism data (the first run also compiles)", flush=True)
+    print("Stratified Cox regression on the Rossi recidivism data (the first run also compiles)", flush=True)
     table = load_rossi().astype(float)
     weeks, arrested = table.pop("week").to_numpy(), table.pop("arrest").to_numpy()
-    model = PartialLikelihood(weeks, arrested, table.to_numpy())
+    strata = table.pop("wexp").to_numpy(int)
+    model = PartialLikelihood(weeks, arrested, strata, table.to_numpy())
     fit(model)
 
     start = time.perf_counter()
     coefficients, errors, log_likelihood = fit(model)
     seconds, start = time.perf_counter() - start, time.perf_counter()
-    peer = PHReg(weeks, table.to_numpy(), arrested, ties="breslow").fit()
+    peer = PHReg(weeks, table.to_numpy(), arrested, strata=strata, ties="efron").fit()
     peer_seconds = time.perf_counter() - start
 
     print(f"  {'':6}{'coefficient':>12}{'error':>10}")

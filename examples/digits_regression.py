@@ -1,4 +1,4 @@
-"""Multinomial regression on handwritten digits, by Newton steps from `vjp` and `hvp`.
+"""Multinomial regression on handwritten digits, by Newton steps on `cross_entropy`, with standard errors.
 
 The data ship with scikit-learn: E. Alpaydin and C. Kaynak's digits, from the UCI repository.
 """
@@ -12,6 +12,7 @@ import numpy as np
 from scipy.optimize import OptimizeResult, minimize
 from sklearn.datasets import load_digits
 from sklearn.linear_model import LogisticRegression
+from statsmodels.discrete.discrete_model import MNLogit
 from threadpoolctl import threadpool_limits
 
 import numkern as nk
@@ -24,7 +25,7 @@ class Objective:
 
     def __init__(self, images: np.ndarray, labels: np.ndarray) -> None:
         self.features = np.column_stack([images, np.ones(len(images))])
-        self.truth = np.eye(CLASSES)[labels]
+        self.labels = labels
         self.penalised = np.r_[np.ones(images.shape[1]), 0][:, None]
         self._point = np.empty(0)
 
@@ -32,19 +33,43 @@ class Objective:
         """Linearize once for each point: the Hessian products there all share it."""
         weights = point.reshape(-1, CLASSES)
         if not np.array_equal(point, self._point):
-            self._point, self._logits = point.copy(), self.features @ weights
-            self._linear = nk.linearize(nk.logsumexp, self._logits, axis=1)
+            self._point = point.copy()
+            self._loss = nk.linearize(nk.cross_entropy, self.features @ weights, self.labels, reduction="sum")
         return weights
 
     def value_and_gradient(self, point: np.ndarray) -> tuple[float, np.ndarray]:
         weights = self.penalised * self._move_to(point)
-        value = self._linear.value.sum() - np.vdot(self.truth, self._logits) + np.vdot(weights, weights) / 2
-        return value, np.ravel(self.features.T @ (self._linear.vjp() - self.truth) + weights)
+        gradient = self.features.T @ self._loss.vjp() + weights
+        return self._loss.value + np.vdot(weights, weights) / 2, gradient.ravel()
 
     def hessian_product(self, point: np.ndarray, direction: np.ndarray) -> np.ndarray:
         self._move_to(point)
         step = direction.reshape(-1, CLASSES)
-        return np.ravel(self.features.T @ self._linear.hvp(1.0, self.features @ step) + self.penalised * step)
+        return np.ravel(self.features.T @ self._loss.hvp(1.0, self.features @ step) + self.penalised * step)
+
+    def loss_hessian(self, point: np.ndarray) -> np.ndarray:
+        """By class, feature, class and feature. One direction for each class gives every image's block."""
+        self._move_to(point)
+        directions = np.broadcast_to(np.eye(CLASSES)[:, None], (CLASSES, len(self.labels), CLASSES))
+        blocks = self._loss.hvp(1.0, directions, stacked=True)
+        return np.array(
+            [[self.features.T * each @ self.features for each in row.T] for row in blocks]
+        ).swapaxes(1, 2)
+
+    def peer_loss_hessian(self, point: np.ndarray) -> np.ndarray:
+        """The same from statsmodels, whose weights are differences from the first class's."""
+        differences = np.column_stack([-np.ones(CLASSES - 1), np.eye(CLASSES - 1)])
+        weights = point.reshape(-1, CLASSES) @ differences.T
+        hessian = -MNLogit(self.labels, self.features, check_rank=False).hessian(weights.ravel("F"))
+        expand = np.kron(differences, np.eye(len(weights)))
+        return np.asarray(expand.T @ hessian @ expand).reshape(CLASSES, len(weights), CLASSES, len(weights))
+
+    def standard_errors(self, loss_hessian: np.ndarray) -> np.ndarray:
+        """Of the pixels' weights, from the curvature at the optimum."""
+        penalty = np.diag(np.tile(self.penalised.ravel(), CLASSES))
+        # Adding one number to every intercept changes nothing, so the Hessian is singular.
+        covariance = np.linalg.pinv(loss_hessian.reshape(penalty.shape) + penalty, 1e-10, hermitian=True)
+        return np.sqrt(np.diag(covariance)).reshape(CLASSES, -1).T[:-1]
 
 
 def show(intermediate_result: OptimizeResult) -> None:
@@ -82,6 +107,15 @@ def main() -> None:
     print(f"training accuracy {np.mean((objective.features @ weights).argmax(1) == labels):.1%}")
     if not abs(fit.fun - peer_optimum) < 1e-7:
         sys.exit("numkern and scikit-learn disagree")
+
+    errors = objective.standard_errors(objective.loss_hessian(fit.x))
+    difference = np.abs(errors - objective.standard_errors(objective.peer_loss_hessian(fit.x))).max()
+    print(
+        f"{np.sum(np.abs(weights[:-1]) > 2 * errors)} of {errors.size} weights are over two standard errors"
+    )
+    print(f"the errors differ from those of statsmodels' Hessian by at most {difference:.1e}")
+    if not difference < 1e-8:
+        sys.exit("numkern and statsmodels disagree")
 
 
 if __name__ == "__main__":

@@ -51,25 +51,26 @@ def tokens(text: str) -> list[int]:
 
 
 def numkern_step(
-    table: np.ndarray, head: np.ndarray, texts: np.ndarray, targets: np.ndarray, rate: float
+    table: np.ndarray, head: np.ndarray, texts: np.ndarray, labels: np.ndarray, rate: float
 ) -> None:
     bags = nk.linearize(nk.embedding_bag, texts, table, padding_idx=PADDING, sparse=True)
-    log_q = nk.linearize(nk.log_softmax, bags.value @ head, axis=1)
-    by_logits = log_q.vjp(nk.linearize(nk.kl_div, log_q.value, targets, reduction="batchmean").vjp())
+    by_logits = nk.linearize(nk.cross_entropy, bags.value @ head, labels, label_smoothing=SMOOTHING).vjp()
     gradient = bags.vjp(by_logits @ head.T)
     table[gradient.rows] -= rate * gradient.values
     head -= rate * (bags.value.T @ by_logits)
 
 
 def numpy_step(
-    table: np.ndarray, head: np.ndarray, texts: np.ndarray, targets: np.ndarray, rate: float
+    table: np.ndarray, head: np.ndarray, texts: np.ndarray, labels: np.ndarray, rate: float
 ) -> None:
     kept = texts != PADDING
     lengths = kept.sum(1, keepdims=True, dtype=np.float32)
     means = table[texts].sum(1) / lengths  # the padding row stays zero
     logits = means @ head
     q = np.exp(logits - logits.max(1, keepdims=True))
-    by_logits = (q / q.sum(1, keepdims=True) - targets) / len(texts)
+    by_logits = q / q.sum(1, keepdims=True) - SMOOTHING / len(PACKAGES)
+    by_logits[np.arange(len(labels)), labels] -= 1 - SMOOTHING
+    by_logits /= len(labels)
     np.add.at(table, texts[kept], (-rate * (by_logits @ head.T) / lengths)[kept.nonzero()[0]])
     head -= rate * (means.T @ by_logits)
 
@@ -81,11 +82,10 @@ def train(
     rng = np.random.default_rng(0)
     table = np.zeros((ROWS, COLUMNS), np.float32)
     head = rng.standard_normal((COLUMNS, len(PACKAGES)), np.float32) / COLUMNS**0.5
-    targets = ((1 - SMOOTHING) * np.eye(len(PACKAGES)) + SMOOTHING / len(PACKAGES)).astype(np.float32)[labels]
     start = time.perf_counter()
     for epoch in range(epochs):
         for batch in rng.permutation(len(texts))[: len(texts) // BATCH * BATCH].reshape(-1, BATCH):
-            step(table, head, texts[batch], targets[batch], RATE * (1 - epoch / epochs))
+            step(table, head, texts[batch], labels[batch], RATE * (1 - epoch / epochs))
     return table, head, time.perf_counter() - start
 
 
