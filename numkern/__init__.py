@@ -11,6 +11,7 @@ from ._ops.groups import Groups
 from ._ops.kl_div import kl_div
 from ._ops.kl_div_logits import kl_div_logits
 from ._ops.linearize import Linearization, linearize
+from ._ops.log_matmul import log_matmul
 from ._ops.logcumsumexp import logcumsumexp
 from ._ops.logdiffexp import log1mexp, logdiffexp
 from ._ops.logsumexp import log_softmax, logmeanexp, logsumexp, softmax
@@ -36,6 +37,7 @@ __all__ = [
     "kl_divergence",
     "linearize",
     "log1mexp",
+    "log_matmul",
     "log_softmax",
     "logcumsumexp",
     "logdiffexp",

@@ -21,6 +21,7 @@ OPS = {
     "cross_entropy",
     "kl_div",
     "kl_div_logits",
+    "log_matmul",
     "embedding",
     "embedding_bag",
 }

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -12,14 +13,12 @@ import numpy as np
 import numkern as nk
 
 from .._dispatch.task import Shape
-from .._ops.registry import Build
+from .._ops.registry import Build, Example
 from .peers import Peer
 
 __all__ = ["Build", "Calls", "Case", "Shape"]
 
 Calls = dict[str, Callable[[], tuple[Any, ...]]]
-
-_TIMED_ROW = 4096
 
 
 @dataclass(frozen=True)
@@ -33,6 +32,7 @@ class Case:
     peers: dict[str, Peer] = field(default_factory=dict)
     fixed: dict[str, Build] = field(default_factory=dict)
     shapes: tuple[Shape, ...] = ()
+    timed_core: Shape = Example.timed_core
 
     def settings(self, shape: Shape, axis: int, put: Callable[[np.ndarray], Any]) -> dict[str, Any]:
         """The arguments that have no derivative."""
@@ -56,7 +56,7 @@ class Case:
         return arrays, np.asarray(np.random.default_rng(1).standard_normal(value_shape), dtype)
 
     def timed_shape(self, numbers: int) -> Shape:
-        return numbers // _TIMED_ROW, _TIMED_ROW
+        return numbers // math.prod(self.timed_core), *self.timed_core
 
     def linearize(self, arrays: dict[str, Any], settings: dict[str, Any]) -> nk.Linearization:
         return nk.linearize(self.op, **arrays, **settings, wrt=tuple(arrays))

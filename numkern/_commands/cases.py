@@ -15,7 +15,14 @@ def _declared(warm_only: bool) -> Iterator[Case]:
         for each in (each for each in op.examples if each.warm_only == warm_only):
             label = f"{name} {each.label}".strip()
             yield Case(
-                label, op.function, each.arrays, each.options, PEERS.get(label, {}), each.fixed, each.shapes
+                label,
+                op.function,
+                each.arrays,
+                each.options,
+                PEERS.get(label, {}),
+                each.fixed,
+                each.shapes,
+                each.timed_core,
             )
 
 

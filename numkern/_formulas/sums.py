@@ -32,6 +32,11 @@ class CompensatedSum(NamedTuple):
         total, compensation = self.total.value, self.compensation.value
         return select(compensation == compensation, total + compensation, total)  # NaN beside an infinity
 
+    def parts(self) -> tuple[Vector, Vector]:
+        """`rounded`, and what that rounding lost."""
+        high = self.rounded()
+        return high, select(is_finite(high), self.compensation.value - (high - self.total.value), 0)
+
 
 def empty_sum(zero: Vector) -> CompensatedSum:
     return CompensatedSum(Variable(zero), Variable(zero))

@@ -200,6 +200,13 @@ def log_of_normal(x: Vector) -> Vector:
     return _join_log(m - 1, n)
 
 
+def log_shifted(x: Vector, power: float, shift: Vector) -> Vector:
+    """`log(x * 2**power) + shift` for a normal `x > 0`. The log is not rounded before `shift` cancels it."""
+    head, tail = _log_2(x)
+    m, n = split_log(x)
+    return fma(n + power, head, shift) + _log1p_near_zero(m - 1, (n + power) * tail)
+
+
 @_on_a_gpu("log")
 def log(x: Vector) -> Vector:
     # A third of the instructions are for the limits, and most vectors need none of them.

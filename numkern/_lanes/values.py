@@ -201,7 +201,7 @@ class Vector(Value):
         return self.pick(range(self.lanes)[::-1])
 
     def __neg__(self) -> Vector:
-        return Vector(self.builder, self.builder.fneg(self.llvm))
+        return -0.0 - self  # LLVM makes this `fneg`, which NVVM's older dialect lacks
 
     def __abs__(self) -> Vector:
         return self.call("fabs")
@@ -230,9 +230,6 @@ class Scalar(Vector):
         name = f"__nv_{intrinsic}{'f' if self.dtype == FLOAT32 else ''}"
         operands = [self.llvm, *(self.like(other).llvm for other in others)]
         return Scalar(self.builder, call_llvm(self.builder, name, self.llvm.type, *operands))
-
-    def __neg__(self) -> Vector:
-        return -0.0 - self  # NVVM's dialect of LLVM is older than `fneg`
 
 
 def zeros(builder: ir.IRBuilder, dtype: np.dtype) -> Vector:

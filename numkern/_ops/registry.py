@@ -27,6 +27,7 @@ class Example:
     fixed: dict[str, Build] = field(default_factory=dict)
     shapes: tuple[Shape, ...] = ()
     warm_only: bool = False  # common options, which compile differently but reach no further stage
+    timed_core: Shape = (4096,)  # the last axes of the shape that is timed
 
 
 class Op(NamedTuple):

@@ -12,6 +12,7 @@ from .._ops.registry import OPS
 from .._ops.slice_op import SliceOp
 from .call import Call
 from .losses import LossCall
+from .products import overload_products
 
 # Inlined, because one name covers many variants, whose symbols could clash between cached functions.
 _OPTIONS = {"fastmath": False, "error_model": "numpy", "forceinline": True}
@@ -40,6 +41,7 @@ def _overload(function: Callable[..., Any], op: SliceOp) -> None:
 
 
 def overload_all() -> None:
+    overload_products()
     for declared in OPS.values():
         if declared.on_slices:
             _overload(declared.function, declared.on_slices)
