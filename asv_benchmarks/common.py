@@ -61,11 +61,11 @@ def value_call(
 ) -> Callable[[], object]:
     case = CASES[name]
     arrays = {key: _place(library).put(array) for key, array in case.build(shape, dtype).items()}
+    settings = case.settings(shape, axis, _place(library).put)
     if library in OURS:
-        return ready(
-            library, functools.partial(case.op, **arrays, **case.settings(shape, axis, _place(library).put))
-        )
-    return ready(library, _peer_call(case, library, axis, list(arrays.values())))
+        return ready(library, functools.partial(case.op, **arrays, **settings))
+    given = [*arrays.values(), *(settings[key] for key in case.fixed)]
+    return ready(library, _peer_call(case, library, axis, given))
 
 
 def derivative_call(name: str, derivative: str, library: str) -> Callable[[], object]:

@@ -145,6 +145,7 @@ def test_a_confident_prediction_keeps_its_digits(target):
         ([-inf, -inf, -inf], inf, [-1, 0, 0]),
         ([inf, inf, 0], log(2), [-0.5, 0.5, 0]),
         ([0, inf, 0], inf, [-1, 1, 0]),
+        ([-np.finfo(float).max, 0, -inf], np.finfo(float).max, [-1, 1, 0]),
         ([0, nan, -inf], nan, [nan, nan, 0]),
         ([-1e300, -1e300, -1.7e308], log(2), [-0.5, 0.5, 0]),
     ],
@@ -280,6 +281,13 @@ def test_in_dask(axis, chunks):
         assert_accurate(got, definition(x, target, **options)[0])
     with pytest.raises(IndexError, match="target is 99"):
         nkd.cross_entropy(da.from_array(x, chunks), np.full(x.shape[1 - axis], 99), axis).compute()
+
+
+def test_a_masked_label_across_chunks():
+    da, nkd = pytest.importorskip("dask.array"), pytest.importorskip("numkern.dask")
+    x = da.from_array(np.float32([[0, 0, -inf, 0]] * 4), 2)
+    assert nkd.cross_entropy(x, [2, 0, 0, 0]).compute(scheduler="sync") == inf
+    assert_allclose(nkd.cross_entropy(x[0], 3).compute(scheduler="sync"), log(3), 1e-6)
 
 
 def test_in_autograd(rng):

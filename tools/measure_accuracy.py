@@ -110,6 +110,25 @@ def op_rows(name: str, label: str, arrays: Arrays) -> Iterator[Row]:
     yield Row("gradient", "", GRADIENTS[name](widened(g), *point), gradients)
 
 
+def cross_entropy_rows(dtype: str) -> Iterator[Row]:
+    """Every label is 0."""
+    normal, first = np.random.default_rng(0).normal(0, 3, SHAPE), np.arange(SHAPE[1]) == 0
+    labels = np.zeros(SHAPE[0], int)
+    for label, logits in ("normal", normal), ("0, then normal - 45", np.where(first, 0, normal - 45)):
+        x = logits.astype(dtype)
+        linear, leaf = (
+            nk.linearize(nk.cross_entropy, x, labels, reduction="none"),
+            torch.tensor(x, requires_grad=True),
+        )
+        theirs = torch.nn.functional.cross_entropy(leaf, torch.tensor(labels), reduction="none")
+        theirs.sum().backward()
+        values = {"numkern": linear.value, "PyTorch": theirs.detach()}
+        yield Row("``cross_entropy``", label, -log_softmax(widened(x))[:, 0], values)
+        yield Row(
+            "gradient", "", softmax(widened(x)) - first, {"numkern": linear.vjp(), "PyTorch": leaf.grad}
+        )
+
+
 def embedding_row(dtype: str) -> Row:
     hits = 200_000
     table, indices, g = np.zeros((1, 2), dtype), np.zeros(hits, int), np.full((hits, 2), 0.1, dtype)
@@ -164,6 +183,7 @@ def low_rank_row(least: str, dtype: str, d: int = 16) -> Row:
 def rows(dtype: str) -> Iterator[Row]:
     for name, label, arrays in op_inputs(np.random.default_rng(0)):
         yield from op_rows(name, label, tuple(x.astype(dtype) for x in arrays))
+    yield from cross_entropy_rows(dtype)
     yield embedding_row(dtype)
     yield from (dense_row(condition, dtype) for condition in ("10", "1e5"))
     yield from (low_rank_row(least, dtype) for least in ("1", "1e-6", "1e-12"))

@@ -10,9 +10,9 @@ from dataclasses import dataclass
 from math import inf
 
 from .._ir.stages import LOWEST, Entries, Kernel, Part, State, elementwise, reduction, slicewise, summed
-from .._lanes import Mask, Vector, exp_nonpositive, fma, if_any, log1p_moderate, product, select
+from .._lanes import Mask, Vector, exp_nonpositive, fma, if_any, log1p_moderate, maximum, product, select
 from . import normaliser
-from .normaliser import Tangent, Weights, anchor, normalise, offset, reciprocal_total
+from .normaliser import Tangent, Weights, anchor, normalise, offset, reciprocal_total, rest_of
 
 _STATE = "x_max", "rest", "loss"
 _PER_SLICE = "label", "share"
@@ -38,13 +38,17 @@ def _value(loss: Vector) -> Vector:
 
 
 def _combine(earlier: State, later: State) -> State:
-    return *normaliser.combine(earlier[:2], later[:2]), earlier[2] + later[2]
+    return *normaliser.combine(earlier[:2], later[:2]), maximum(earlier[2], later[2])
 
 
-@reduction("x_max", "rest", "picked", combine=_combine, identity=(LOWEST, -1, 0))
+@reduction("x_max", "rest", "picked", combine=_combine, identity=(LOWEST, -1, -inf))
 def _normalise_and_pick(part: Part, x: Entries, position: Entries, label: Vector) -> State:
-    state = normalise.formula(part, x)
-    return *state, part.sum(lambda x, position: select(position == label, x, 0), x, position)
+    """The pass for the maximum also picks the labelled logit.
+
+    A maximum is never below the lowest finite number. So it picks half: that number doubles to -inf.
+    """
+    x_max, half = part.max(lambda x, position: (x, select(position == label, 0.5 * x, -inf)), x, position)
+    return x_max, rest_of(part, x, x_max), 2 * half
 
 
 @slicewise("loss")

@@ -36,16 +36,20 @@ def combine(earlier: State, later: State) -> State:
     return high, high_rest + (1 + low_rest) * exp_nonpositive(nonpositive_gap(low, high))
 
 
-@reduction("x_max", "rest", combine=combine, identity=(LOWEST, -1))
-def normalise(part: Part, x: Entries) -> State:
-    x_max = part.max(lambda x: x, x)
+def rest_of(part: Part, x: Entries, x_max: Vector) -> Vector:
     one = x_max.like(1)
-    rest = part.if_any(
+    rest: Vector = part.if_any(
         x_max == inf,
         lambda: part.sum_but_largest(lambda x: exp_nonpositive(gap(x, x_max)), x, largest=one)[1],
         lambda: part.sum_but_largest(lambda x: exp_nonpositive(x - x_max), x, largest=one)[1],
     )
-    return x_max, rest
+    return rest
+
+
+@reduction("x_max", "rest", combine=combine, identity=(LOWEST, -1))
+def normalise(part: Part, x: Entries) -> State:
+    x_max = part.max(lambda x: x, x)
+    return x_max, rest_of(part, x, x_max)
 
 
 @slicewise("scale")
