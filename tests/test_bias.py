@@ -77,3 +77,9 @@ def test_errors():
         nk.softmax(np.zeros(2), bias=np.zeros(3))
     with pytest.raises(TypeError, match="a must be real"):
         nk.logsumexp([1j], bias=1.0)
+
+
+def test_a_biased_softmax_may_replace_x_whatever_it_holds():
+    x = np.array([[0, 1, inf], [1e308, 1e308, 0], [-inf, nan, 0], [0, log(2), 0]])
+    bias = np.array([[1, 2, 3], [1e308, 0, 0], [inf, -inf, 0], [0, 0, 0]])
+    assert_allclose(nk.softmax(x, 1, bias=bias, out=x), [[0, 0, 1], [1, 0, 0], [0, 0, 1], [0.25, 0.5, 0.25]])

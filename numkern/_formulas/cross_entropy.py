@@ -12,7 +12,7 @@ from math import inf
 from .._ir.stages import LOWEST, Entries, Kernel, Part, State, elementwise, reduction, slicewise, summed
 from .._lanes import Mask, Vector, exp_nonpositive, fma, if_any, log1p_moderate, maximum, product, select
 from . import normaliser
-from .normaliser import Tangent, Weights, anchor, normalise, offset, reciprocal_total, rest_of
+from .normaliser import Tangent, Terms, Weights, anchor, normalise, offset, reciprocal_total
 
 _STATE = "x_max", "rest", "loss"
 _PER_SLICE = "label", "share"
@@ -48,7 +48,7 @@ def _normalise_and_pick(part: Part, x: Entries, position: Entries, label: Vector
     A maximum is never below the lowest finite number. So it picks half: that number doubles to -inf.
     """
     x_max, half = part.max(lambda x, position: (x, select(position == label, 0.5 * x, -inf)), x, position)
-    return x_max, rest_of(part, x, x_max), 2 * half
+    return x_max, Terms(part, x).rest(x_max), 2 * half
 
 
 @slicewise("loss")

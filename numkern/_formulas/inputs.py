@@ -10,8 +10,7 @@ from .._lanes import Vector, if_any, largest_like, maximum, minimum, select
 INPUTS = "x", "bias", "where"
 
 
-@elementwise("x")
-def _biased(x: Vector, bias: Vector) -> Vector:
+def add_bias(x: Vector, bias: Vector) -> Vector:
     """-inf in either drops the entry, and finite addends never overflow."""
     total, largest = x + bias, largest_like(x)
 
@@ -23,13 +22,16 @@ def _biased(x: Vector, bias: Vector) -> Vector:
     return if_any(~(abs(total) < inf), with_limits, lambda: total)
 
 
+biased = elementwise("x")(add_bias)
+
+
 @elementwise("x")
 def masked(x: Vector, where: Vector) -> Vector:
     return select(where != 0, x, -inf)
 
 
 @elementwise("v_x")
-def _joint_tangent(v_bias: Vector, v_x: Vector | None = None) -> Vector:
+def joint_tangent(v_bias: Vector, v_x: Vector | None = None) -> Vector:
     return v_bias if v_x is None else v_x + v_bias
 
 
@@ -39,7 +41,7 @@ def _unchanged(x: Vector) -> Vector:
 
 
 # An op that takes `bias` and `where` starts with the first of these and ends with the second.
-PREPARED = _biased, masked, _joint_tangent
+PREPARED = biased, masked, joint_tangent
 BY_BIAS = tuple(_unchanged.renamed(x=f"{each}_x", value=f"{each}_bias") for each in ("vjp", "hvp"))
 
 COPY = Kernel("copy", *PREPARED, _unchanged, inputs=INPUTS)

@@ -7,22 +7,22 @@ from math import inf
 
 from .._ir.stages import LOWEST, Entries, Kernel, Part, State, elementwise, reduction, slicewise, summed
 from .._lanes import Vector, exp_nonpositive, expm1, if_any, log, log1p, log1p_moderate, select
-from .inputs import BY_BIAS, INPUTS, PREPARED
+from .inputs import BY_BIAS, INPUTS, biased, joint_tangent, masked
 from .normaliser import (
     Tangent,
+    Terms,
     Weights,
     anchor,
     combine,
-    gap,
     log_of_total,
     nonpositive_gap,
-    normalise,
+    normalise_biased,
     offset,
     reciprocal_total,
 )
 
 _STATE = "x_max", "rest"
-_WEIGHTS = *PREPARED, normalise, reciprocal_total
+_WEIGHTS = masked, normalise_biased, biased, joint_tangent, reciprocal_total
 
 
 @slicewise("value", "log_size", "sign")
@@ -101,16 +101,11 @@ def _softmax(weights: Weights) -> Vector:
 
 
 @reduction(*_STATE, combine=combine, identity=(LOWEST, -1))
-def _normalise_keeping_terms(part: Part, x: Entries, value: Entries | None = None) -> State:
-    """Each exp is stored, so that it is taken only once. -1 marks a dropped entry."""
-    x_max = part.max(lambda x: x, x)
-
-    def term(x: Vector) -> Vector:
-        result = exp_nonpositive(gap(x, x_max))
-        part.put(value, select(x == -inf, -1, result))
-        return result
-
-    return x_max, part.sum_but_largest(term, x, largest=x_max.like(1))[1]
+def _normalise_keeping_terms(
+    part: Part, x: Entries, bias: Entries | None = None, value: Entries | None = None
+) -> State:
+    """Each exp is stored, so that it is taken only once."""
+    return Terms(part, x, bias, kept=value).state()
 
 
 @elementwise("value")
@@ -155,7 +150,7 @@ SOFTMAX = Kernel(
     *BY_BIAS,
     inputs=INPUTS,
     state=_STATE,
-    whole=(*PREPARED, replace(_normalise_keeping_terms, writes=("value",)), reciprocal_total, _rescale),
+    whole=(masked, replace(_normalise_keeping_terms, writes=("value",)), reciprocal_total, _rescale),
 )
 
 

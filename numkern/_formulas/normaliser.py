@@ -9,9 +9,11 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from math import inf, nan
+from operator import add, sub
 
-from .._ir.stages import LOWEST, Entries, Part, State, reduction, slicewise, summed
+from .._ir.stages import LOWEST, Entries, Formula, Part, State, reduction, slicewise, summed
 from .._lanes import Mask, Vector, exp_nonpositive, largest_like, log1p_moderate, minimum, select
+from .inputs import add_bias
 
 
 def gap(x: Vector, x_max: Vector) -> Vector:
@@ -36,20 +38,56 @@ def combine(earlier: State, later: State) -> State:
     return high, high_rest + (1 + low_rest) * exp_nonpositive(nonpositive_gap(low, high))
 
 
-def rest_of(part: Part, x: Entries, x_max: Vector) -> Vector:
-    one = x_max.like(1)
-    rest: Vector = part.if_any(
-        x_max == inf,
-        lambda: part.sum_but_largest(lambda x: exp_nonpositive(gap(x, x_max)), x, largest=one)[1],
-        lambda: part.sum_but_largest(lambda x: exp_nonpositive(x - x_max), x, largest=one)[1],
-    )
-    return rest
+@dataclass
+class Terms:
+    """Each `exp(x + bias - x_max)` of a part. `kept` gets them, with -1 for a dropped entry."""
+
+    part: Part
+    x: Entries
+    bias: Entries | None = None
+    kept: Entries | None = None
+
+    def rest(self, x_max: Vector) -> Vector:
+        rest: Vector = self.part.if_any(
+            x_max == inf, lambda: self._rest(x_max, add_bias, gap), lambda: self._rest(x_max, add_bias, sub)
+        )
+        return rest
+
+    def _rest(self, x_max: Vector, plus: Formula, minus: Formula) -> Vector:
+        def term(x: Vector, bias: Vector | None = None) -> Vector:
+            x = x if bias is None else plus(x, bias)
+            result = exp_nonpositive(minus(x, x_max))
+            if self.kept is not None:
+                self.part.put(self.kept, select(x == -inf, -1, result))
+            return result
+
+        operands = (self.x,) if self.bias is None else (self.x, self.bias)
+        return self.part.sum_but_largest(term, *operands, largest=x_max.like(1))[1]
+
+    def state(self) -> State:
+        part, x, bias = self.part, self.x, self.bias
+        if bias is None:
+            x_max = part.max(lambda x: x, x)
+            return x_max, self.rest(x_max)
+        # Plain `x + bias` is right unless the results say otherwise.
+        plain_max = part.max(add, x, bias)
+        usual = abs(plain_max) < largest_like(plain_max)
+        x_max = part.if_any(~usual, lambda: part.max(add_bias, x, bias), lambda: plain_max)
+        if self.kept is not None:  # it may replace `x`, so there is no second try
+            return x_max, self.rest(x_max)
+        plain = self._rest(x_max, add, sub)
+        return x_max, part.if_any(~(usual & (plain == plain)), lambda: self.rest(x_max), lambda: plain)
 
 
 @reduction("x_max", "rest", combine=combine, identity=(LOWEST, -1))
 def normalise(part: Part, x: Entries) -> State:
-    x_max = part.max(lambda x: x, x)
-    return x_max, rest_of(part, x, x_max)
+    return Terms(part, x).state()
+
+
+@reduction("x_max", "rest", combine=combine, identity=(LOWEST, -1))
+def normalise_biased(part: Part, x: Entries, bias: Entries | None = None) -> State:
+    """Adding `bias` here saves a pass over the slice."""
+    return Terms(part, x, bias).state()
 
 
 @slicewise("scale")

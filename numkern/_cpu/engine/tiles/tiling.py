@@ -96,7 +96,9 @@ def choose(work: Work, scanning: bool) -> Tiling:
     slices, length = work.axes[slice_axis].extent, work.axes[run_axis].extent
     size, per_vector = work.precision.itemsize, lanes(work.precision)
     uncut = Tiling(work, horizontal, slice_axis, run_axis, slices, length)
-    direct = all(uncut.is_direct(k) for k, operand in enumerate(work.operands) if not operand.per_slice)
+    # An operand that is the same in all lanes has only a small buffer.
+    varying = [k for k, operand in enumerate(work.operands) if not operand.per_slice and uncut.strides(k)[1]]
+    direct = all(map(uncut.is_direct, varying))
     direct = direct and not scanning  # a scan has buffers of its own
     entries = (TILE_BYTES if direct else BUFFERED_TILE_BYTES) // size
     interleaved = slice_axis < run_axis
