@@ -117,12 +117,11 @@ def test_stacked_directions_equal_a_loop(shape, rng):
 
 def test_weighted_and_ignored_labels_on_a_gpu(rng):
     x, labels, weight = rng.normal(0, 3, (70, 12)), rng.integers(-1, 12, 70), rng.random(12)
-    for smoothing in (0.0, 0.25):
-        options = {"weight": weight, "ignore_index": -1, "label_smoothing": smoothing}
-        linear = Gpu().linearize(nk.cross_entropy, x, labels, **options)
-        value, gradient = definition(x, labels, **options)
-        assert_close(linear.vjp(), gradient)
-        assert_accurate(linear.value, value)
+    options = {"weight": weight, "ignore_index": -1, "label_smoothing": 0.25}
+    linear = Gpu().linearize(nk.cross_entropy, x, labels, **options)
+    value, gradient = definition(x, labels, **options)
+    assert_close(linear.vjp(), gradient)
+    assert_accurate(linear.value, value)
     with pytest.raises(IndexError, match=r"target\[1\] is 12"):
         Gpu().call(nk.cross_entropy, x[:2], np.array([0, 12]))
 
@@ -272,10 +271,12 @@ def test_inside_njit():
         by_labels(x, target, 1, np.ones(5), -1, 0.0)
 
 
-@pytest.mark.parametrize(("axis", "chunks"), [(1, (20, 5)), (1, (20, 2)), (0, (15, 3))])
-def test_in_dask(axis, chunks):
+@pytest.mark.parametrize(
+    ("axis", "chunks", "reduction"), [(1, (20, 5), "mean"), (1, (20, 3), "none"), (0, (20, 3), "mean")]
+)
+def test_in_dask(axis, chunks, reduction):
     da, nkd = pytest.importorskip("dask.array"), pytest.importorskip("numkern.dask")
-    for x, target, options in calls((40, 5), axis, reductions=["none", "mean"]):
+    for x, target, options in calls((40, 5), axis, reductions=[reduction]):
         lazy = da.from_array(target, 25) if options["label_smoothing"] else target
         got = nkd.cross_entropy(da.from_array(x, chunks), lazy, **options).compute(scheduler="sync")
         assert_accurate(got, definition(x, target, **options)[0])

@@ -20,7 +20,35 @@ from .._ops.loss_op import (
     reads,
 )
 from .arguments import chunked_as, chunks_of, require_sizes, shape_of
-from .graphs import device_of, per_block, trailing
+from .graphs import collapsed, device_of, merged, per_block, trailing
+
+
+def _sum_of(block: Any) -> dict[str, Any]:
+    return {"sum": block.astype(FLOAT64).sum(keepdims=True)}
+
+
+def _add(earlier: dict[str, Any], later: dict[str, Any]) -> dict[str, Any]:
+    with device_of(earlier).computing():
+        return {"sum": earlier["sum"] + later["sum"]}
+
+
+def total(array: Any, dtype: np.dtype) -> Any:
+    """The sum, with its axes kept. Dask's own would not select the GPU that the chunks are on."""
+    axes = tuple(range(array.ndim))
+    parts = per_block(_sum_of, trailing({"block": array}, array.ndim), collapsed(array.chunks, axes))
+    whole = merged(parts, _add, axes)
+    return per_block(
+        lambda state: state["sum"], trailing({"state": whole}, whole.ndim), whole.chunks, dtype, [array]
+    )
+
+
+def _with_axis(array: Any, axis: int) -> Any:
+    """With a new axis of length 1."""
+    placed = {"block": (array, [k + (k >= axis) for k in range(array.ndim)])}
+    chunks = (*array.chunks[:axis], (1,), *array.chunks[axis:])
+    return per_block(
+        lambda block: block[(slice(None),) * axis + (None,)], placed, chunks, array.dtype, [array]
+    )
 
 
 def _weigh_labels(classes: int, ignore_index: int | None, target: Any, weight: Any = None) -> Any:
@@ -43,7 +71,7 @@ def _label_shares(labels: Any, weight: Any, slicing: Slicing, options: LossOptio
         shares = shares if reads(slicing, "weight") else weights
     if options.reduction != "mean":
         return shares
-    placed = trailing({"shares": shares, "total": weights.sum()}, labels.ndim)
+    placed = trailing({"shares": shares, "total": total(weights, FLOAT64)}, labels.ndim)
     return per_block(over_total, placed, labels.chunks, FLOAT64, [labels])
 
 
@@ -58,6 +86,6 @@ def loss_operands(arrays: dict[str, Any], slicing: Slicing, given: tuple[Any, ..
         count = math.prod(slicing.reduced_shape) if options.reduction == "mean" else 1
         return operands | {"share": np.array(1 / max(count, 1))}
     labels = chunked_as(arrays["target"], chunks_of(arrays["target"]))
-    labels = labels[(slice(None),) * slicing.axes[0] + (None,)]
+    labels = _with_axis(labels, slicing.axes[0])
     shares = _label_shares(labels, arrays.get("weight"), slicing, options)
     return operands | {"target": labels, "position": positions(slicing), "share": shares}

@@ -8,12 +8,11 @@ from typing import Any
 
 from .._dispatch import Arguments
 from .._dispatch.arguments import layouts_key
-from .._dispatch.dtypes import FLOAT64
 from .._ops.loss_op import LossOp
 from .._ops.registry import OPS
 from .arguments import chunked_as, common_chunks, read, require_sizes, stand_ins
 from .graphs import collapsed, per_block, trailing, without
-from .losses import loss_operands
+from .losses import loss_operands, total
 from .worker import Blocks, Worker
 
 
@@ -61,7 +60,7 @@ class Slices:
                 slicing.result(name).dtype,
                 self.arrays.values(),
             )
+            if slicing.total is not None:
+                return without(total(array, slicing.total), tuple(range(array.ndim)))
             arrays.append(array if slicing.keepdims or not slicing.reduces else without(array, slicing.axes))
-        if slicing.total is not None:
-            return arrays[0].sum(dtype=FLOAT64).astype(slicing.total)
         return tuple(arrays) if len(arrays) > 1 else arrays[0]
