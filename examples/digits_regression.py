@@ -69,7 +69,7 @@ class Objective:
         penalty = np.diag(np.tile(self.penalised.ravel(), CLASSES))
         # Adding one number to every intercept changes nothing, so the Hessian is singular.
         covariance = np.linalg.pinv(loss_hessian.reshape(penalty.shape) + penalty, 1e-10, hermitian=True)
-        return np.sqrt(np.diag(covariance)).reshape(CLASSES, -1).T[:-1]
+        return np.asarray(np.sqrt(np.diag(covariance))).reshape(CLASSES, -1).T[:-1]
 
 
 def show(intermediate_result: OptimizeResult) -> None:

@@ -20,7 +20,7 @@ from .._ops.loss_op import (
     reads,
 )
 from .arguments import chunked_as, chunks_of, require_sizes, shape_of
-from .graphs import collapsed, device_of, merged, per_block, trailing
+from .graphs import Placed, collapsed, device_of, merged, per_block, trailing
 
 
 def _sum_of(block: Any) -> dict[str, Any]:
@@ -44,7 +44,7 @@ def total(array: Any, dtype: np.dtype) -> Any:
 
 def _with_axis(array: Any, axis: int) -> Any:
     """With a new axis of length 1."""
-    placed = {"block": (array, [k + (k >= axis) for k in range(array.ndim)])}
+    placed: Placed = {"block": (array, [k + (k >= axis) for k in range(array.ndim)])}
     chunks = (*array.chunks[:axis], (1,), *array.chunks[axis:])
     return per_block(
         lambda block: block[(slice(None),) * axis + (None,)], placed, chunks, array.dtype, [array]

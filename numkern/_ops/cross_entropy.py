@@ -15,7 +15,7 @@ from .._dispatch.dtypes import FLOAT64, check_real, is_floating, precision_for, 
 from .._dispatch.task import Shape
 from .._formulas.cross_entropy import CROSS_ENTROPY, LABEL_CROSS_ENTROPY
 from .loss_op import LossOp
-from .registry import Example, logits, probabilities, row_weights
+from .registry import Build, Example, logits, probabilities, row_weights
 from .slice_op import Call, Number
 
 _OPERANDS = {"input": "x", "target": "p", "weight": "weight"}
@@ -86,7 +86,7 @@ def _class_weights(rng: np.random.Generator, shape: Shape) -> np.ndarray:
     return row_weights(rng, shape).astype(np.float32)
 
 
-_SOFT = {"input": logits, "target": probabilities}
+_SOFT: dict[str, Build] = {"input": logits, "target": probabilities}
 _SMOOTHED: dict[str, Any] = {"label_smoothing": 0.1}
 
 
