@@ -58,7 +58,7 @@ def test_editing_a_helper_file_compiles_again(install):
 
 
 def test_a_truncated_file_is_replaced(install):
-    damaged = next(install.glob("numkern/__pycache__/numkern_cpu-*/slicewise*"))
+    damaged = next(install.glob("numkern/__pycache__/numkern_cpu-*/*logsumexp*"))
     damaged.write_bytes(damaged.read_bytes()[:-100])
     assert compilations(install) > 0
     assert compilations(install) == 0

@@ -57,12 +57,36 @@ def kl_div_logits(input: Any, target: Any) -> Any:
     return kl_div(log_softmax(input), softmax(target))
 
 
+def logmeanexp(x: Any) -> Any:
+    return log(exp(x).sum(1) / x.shape[1])
+
+
+def entropy_logits(x: Any) -> Any:
+    return -(softmax(x) * log_softmax(x)).sum(1)
+
+
+def logdiffexp(a: Any, b: Any) -> Any:
+    return log(exp(a) - exp(b))
+
+
+def log1mexp(x: Any) -> Any:
+    return log(1 - exp(x))
+
+
 VALUES: dict[str, Callable[..., Any]] = {
-    f.__name__: f for f in (logsumexp, softmax, log_softmax, logcumsumexp, kl_div, kl_div_logits)
+    f.__name__: f
+    for f in (
+        *(logsumexp, logmeanexp, softmax, log_softmax, logcumsumexp),
+        *(entropy_logits, logdiffexp, log1mexp, kl_div, kl_div_logits),
+    )
 }
 # By the first argument, for the cotangent `g`.
 GRADIENTS: dict[str, Callable[..., Any]] = {
     "logsumexp": lambda g, x: g[:, None] * softmax(x),
+    "logmeanexp": lambda g, x: g[:, None] * softmax(x),
+    "entropy_logits": lambda g, x: -g[:, None] * softmax(x) * (log_softmax(x) + entropy_logits(x)[:, None]),
+    "logdiffexp": lambda g, a, b: g / (1 - exp(b - a)),
+    "log1mexp": lambda g, x: g / (1 - exp(-x)),
     "softmax": lambda g, x: softmax(x) * (g - (g * softmax(x)).sum(1)[:, None]),
     "log_softmax": lambda g, x: g - softmax(x) * g.sum(1)[:, None],
     "logcumsumexp": lambda g, x: exp(x) * (g / exp(x).cumsum(1))[:, ::-1].cumsum(1)[:, ::-1],
@@ -79,6 +103,13 @@ def op_inputs(rng: np.random.Generator) -> Iterator[tuple[str, str, Arrays]]:
         yield name, "normal - 1e5", (x - 1e5,)
         yield name, "0, then normal - 45", (dominated,)
     yield "logcumsumexp", "50,000 of normal + 20", (rng.normal(0, 3, (1, 50_000)) + 20,)
+    yield "logmeanexp", "normal", (x,)
+    yield "logmeanexp", "abs(normal) * 1e-8", (abs(x) * 1e-8,)
+    yield "entropy_logits", "normal", (x,)
+    yield "entropy_logits", "0, then normal - 45", (dominated,)
+    gaps = np.geomspace(1e-20, 50, x.size).reshape(SHAPE)
+    yield "logdiffexp", "-10, less 1e-5 to 50", (np.full(SHAPE, -10.0), -10 - np.maximum(gaps, 1e-5))
+    yield "log1mexp", "-1e-20 to -50", (-gaps,)
     yield "kl_div", "from normal logits", (scipy.special.log_softmax(x, 1), scipy.special.softmax(other, 1))
     yield "kl_div_logits", "normal", (x, other)
     yield "kl_div_logits", "0.01 apart", (x + other / 300, x)
@@ -91,17 +122,16 @@ def widened(x: np.ndarray) -> Any:
 
 def op_rows(name: str, label: str, arrays: Arrays) -> Iterator[Row]:
     case, (first, *rest) = CASES[name], arrays
-    linear = nk.linearize(case.op, *arrays, axis=1, **case.options)
+    linear = nk.linearize(case.op, *arrays, **case.settings(first.shape, 1, np.asarray))
     g = np.random.default_rng(1).standard_normal(linear.value.shape).astype(first.dtype)
     values, gradients = {"numkern": linear.value}, {"numkern": linear.vjp(g)}
     if "special" in case.peers:
         values["SciPy"] = case.peers["special"](scipy.special, 1, *arrays)
-    leaf = torch.tensor(first, requires_grad=True)
-    value = case.peers["torch"](torch, 1, leaf, *map(torch.tensor, rest))
-    values["PyTorch"], (gradients["PyTorch"],) = (
-        value.detach(),
-        torch.autograd.grad(value, leaf, torch.tensor(g)),
-    )
+    if "torch" in case.peers:
+        leaf = torch.tensor(first, requires_grad=True)
+        value = case.peers["torch"](torch, 1, leaf, *map(torch.tensor, rest))
+        values["PyTorch"] = value.detach()
+        (gradients["PyTorch"],) = torch.autograd.grad(value, leaf, torch.tensor(g))
     if "jax" in case.peers:
         values["JAX"], backward = jax.vjp(functools.partial(case.peers["jax"], jax, 1), *arrays)
         gradients["JAX"] = backward(g)[0]

@@ -11,7 +11,7 @@ from .._dispatch.axes import AxisLike
 from .._formulas.logsumexp import LOG_SOFTMAX, LOGMEANEXP, LOGSUMEXP, SOFTMAX
 from .._formulas.weighted_logsumexp import WEIGHTED_LOGSUMEXP
 from .._ir.stages import Kernel
-from .registry import Example, logits, row_weights
+from .registry import Example, group_labels, logits, row_weights
 from .slice_op import Call, SliceOp
 
 _SUMMED = {"a": "x", "b": "b", "bias": "bias", "where": "where"}
@@ -33,6 +33,7 @@ def _examine_sum(layouts: Layouts, axis: AxisLike, keepdims: bool, signed: bool)
     Example({"a": logits}),
     Example({"a": logits, "b": row_weights}, label="b"),
     Example({"a": logits, "bias": row_weights}, label="bias"),
+    Example({"a": logits}, label="groups", fixed={"groups": group_labels}),
 )
 def logsumexp(
     a: Any,

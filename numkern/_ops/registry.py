@@ -51,6 +51,11 @@ def row_weights(rng: np.random.Generator, shape: Shape) -> np.ndarray:
     return rng.uniform(0.5, 2, shape[-1])
 
 
+def group_labels(rng: np.random.Generator, shape: Shape) -> np.ndarray:
+    """In any order, for groups of very unequal sizes, of which none is empty."""
+    return np.asarray(np.unique(rng.zipf(1.5, shape[-1]), return_inverse=True)[1])
+
+
 def probabilities(rng: np.random.Generator, shape: Shape) -> np.ndarray:
     return rng.dirichlet(np.ones(shape[-1]), shape[:-1])
 

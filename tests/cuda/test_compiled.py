@@ -40,9 +40,9 @@ def binaries():
 
 def labels_of(kernel):
     if isinstance(kernel, Kernel):
-        return [
-            f"{kernel.name}_{name}" for name in kernel.names if re.fullmatch(r"value|jvp|(vjp|hvp)_\w+", name)
-        ]
+        # A derivative by `bias` is the one by `x` under another name.
+        results = r"value|jvp|(vjp|hvp)_(?!bias)\w+"
+        return [f"{kernel.name}_{name}" for name in kernel.names if re.fullmatch(results, name)]
     if isinstance(kernel, MatrixKernel):
         return [kernel.name]
     is_rows = isinstance(kernel, type) and issubclass(kernel, RowKernel) and "run" in vars(kernel)
