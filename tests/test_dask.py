@@ -15,6 +15,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import numkern as nk
 import numkern.dask as nkd
+from numkern._dask.graphs import device_of
 
 from .kit import gaussians, reference
 from .kit.accuracy import assert_accurate, assert_close, eps
@@ -253,12 +254,14 @@ class TestSpecialValues:
 
 def test_chunks_on_a_gpu(rng):
     gpu, (x, t) = Gpu(), rng.standard_normal((2, 3, 40))
-    lazy = da.from_array(x, (3, 20)).map_blocks(gpu.put, meta=gpu.put(np.empty((0, 0))))
-    for op, others in {"softmax": [], "logcumsumexp": [], "kl_div_logits": [t]}.items():
-        result = getattr(nkd, op)(lazy, *others, axis=1)
-        assert gpu.adapter.is_array(da.utils.meta_from_array(result))
-        got = result.map_blocks(gpu.get, meta=np.empty((0,) * result.ndim)).compute(scheduler="sync")
-        assert_close(got, getattr(reference, op)(*map(wide, (x, *others)), 1))
+    # Dask itself slices and joins chunks, on whichever GPU is selected.
+    with device_of(gpu.put(x)).computing():
+        lazy = da.from_array(x, (3, 20)).map_blocks(gpu.put, meta=gpu.put(np.empty((0, 0))))
+        for op, others in {"softmax": [], "logcumsumexp": [], "kl_div_logits": [t]}.items():
+            result = getattr(nkd, op)(lazy, *others, axis=1)
+            assert gpu.adapter.is_array(da.utils.meta_from_array(result))
+            got = result.map_blocks(gpu.get, meta=np.empty((0,) * result.ndim)).compute(scheduler="sync")
+            assert_close(got, getattr(reference, op)(*map(wide, (x, *others)), 1))
 
 
 def test_complex_input(rng):
