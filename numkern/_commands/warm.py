@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import itertools
+import multiprocessing
 import time
+from concurrent.futures import ProcessPoolExecutor, as_completed
 
 import numpy as np
 
 from .._cpu.runtime.compiler import CACHE
+from .._cpu.runtime.thread_limit import allowed_threads
 from .case import Case, Shape
 from .cases import WARMED, starting_with
 from .places import CPU
@@ -36,7 +39,10 @@ def _layouts(case: Case) -> list[tuple[Shape, int]]:
     return [(shape, 1) for shape in shapes]
 
 
-def _exercise(case: Case, dtype: np.dtype) -> None:
+def _exercise(name: str, precision: str) -> str:
+    """Returns a line for the progress report."""
+    (case,) = (each for each in WARMED if each.name == name)
+    dtype, start = np.dtype(precision), time.perf_counter()
     for shape, axis in _layouts(case):
         arrays, g = case.inputs(shape, axis, dtype)
         settings = case.settings(shape, axis, CPU.put)
@@ -47,6 +53,7 @@ def _exercise(case: Case, dtype: np.dtype) -> None:
             for cotangent in (g, None):
                 for call in case.calls(moving, cotangent, settings | held).values():
                     call()
+    return f"{name:28}{precision:8}{time.perf_counter() - start:6.1f} s"
 
 
 def warm(prefixes: tuple[str, ...] = ()) -> bool:
@@ -56,11 +63,10 @@ def warm(prefixes: tuple[str, ...] = ()) -> bool:
         tried = " or ".join(map(str, CACHE.folders))
         print(f"Nothing was compiled, because {tried} cannot be written. Set NUMBA_CACHE_DIR to a folder.")
         return False
-    jobs = list(itertools.product(cases, map(np.dtype, ("float32", "float64"))))
-    for number, (case, dtype) in enumerate(jobs, 1):
-        print(f"[{number:2}/{len(jobs)}] {case.name:28}{dtype.name:8}", end="", flush=True)
-        start = time.perf_counter()
-        _exercise(case, dtype)
-        print(f"{time.perf_counter() - start:6.1f} s")
+    jobs = list(itertools.product((case.name for case in cases), ("float32", "float64")))
+    # LLVM compiles on one thread in each process.
+    with ProcessPoolExecutor(allowed_threads(), multiprocessing.get_context("spawn")) as pool:
+        for number, done in enumerate(as_completed([pool.submit(_exercise, *job) for job in jobs]), 1):
+            print(f"[{number:2}/{len(jobs)}] {done.result()}", flush=True)
     print(f"The compiled code is in {folder}")
     return True

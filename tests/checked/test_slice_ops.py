@@ -19,24 +19,39 @@ from .drawing import Drawer, Values, assert_agrees, examples, floating, wide, wo
 STEP, NOISE = 2e-5, 1e-7
 
 
-def draw_softmax(draw, main="x"):
+def draw_masked(draw, main="x"):
     shape = draw.shape()
     options = {"axis": draw.axes(len(shape))} | ({"where": draw.mask(shape)} if draw.one_in(3) else {})
     return {main: draw.logits(shape)}, options, [(TypeError, {"where": np.ones(())})]
 
 
-def draw_logsumexp(draw):
-    point, options, faults = draw_softmax(draw, "a")
-    if draw.one_in(2):
+def with_bias_or_groups(draw, point, options, faults):
+    shape, axis = next(iter(point.values())).shape, options["axis"]
+    if draw.one_in(3):
+        point["bias"] = draw.logits(draw.broadcasting_to(shape))
+    if "b" not in point and isinstance(axis, int) and shape[axis] and draw.one_in(2):
+        options["groups"] = draw.rng.zipf(1.5, shape[axis]) % draw.choice([1, 3, 40])
+    return point, options, faults
+
+
+def draw_softmax(draw):
+    return with_bias_or_groups(draw, *draw_masked(draw))
+
+
+def draw_logsumexp(draw, weighted=True):
+    point, options, faults = draw_masked(draw, "a")
+    if weighted and draw.one_in(2):
         point["b"] = draw.weights(draw.broadcasting_to(point["a"].shape))
-    return point, options | {"keepdims": draw.one_in(2)}, faults
+    return with_bias_or_groups(draw, point, options | {"keepdims": draw.one_in(2)}, faults)
 
 
 def draw_logcumsumexp(draw):
     shape = draw.shape(range(1, 5))
     axis = None if len(shape) == 1 and draw.one_in(2) else draw.choice(range(-len(shape), len(shape)))
     options = {"axis": axis, "reverse": draw.one_in(2), "exclusive": draw.one_in(2)}
-    return {"x": draw.logits(shape)}, options, [(ValueError, {"x": np.zeros((2, 2)), "axis": None})]
+    options |= {"where": draw.mask(shape)} if draw.one_in(3) else {}
+    no_axis = {"x": np.zeros((2, 2)), "axis": None, "bias": None, "where": None}
+    return with_bias_or_groups(draw, {"x": draw.logits(shape)}, options, [(ValueError, no_axis)])
 
 
 def _two_shapes(draw, ranks):
@@ -65,6 +80,8 @@ def draw_kl_div_logits(draw):
 
 DRAWS = {
     "logsumexp": draw_logsumexp,
+    "logmeanexp": functools.partial(draw_logsumexp, weighted=False),
+    "entropy_logits": draw_masked,
     "softmax": draw_softmax,
     "log_softmax": draw_softmax,
     "logcumsumexp": draw_logcumsumexp,
@@ -81,7 +98,7 @@ def size_of_terms(name, point, options):
         return np.nan_to_num(contract.kl_div(lowered, p, **options | {"log_target": False}))
     if "b" in point:  # weights of both signs may cancel
         signed, unsigned = (
-            contract.weighted_sums(point["a"], b=b, **options)[1] for b in (point["b"], np.abs(point["b"]))
+            contract.weighted_sums(**point | {"b": b}, **options)[1] for b in (point["b"], np.abs(point["b"]))
         )
         return np.nan_to_num(unsigned / np.abs(signed), nan=1)
     return 1
@@ -141,7 +158,10 @@ def test_any_call(name, data):
     note(f"{point=} {options=}")
 
     def f(*arrays):
-        return np.asarray(getattr(contract, name)(**dict(zip(point, arrays, strict=True)), **options))
+        exact = getattr(contract, name)
+        if "groups" in options:
+            exact = functools.partial(contract.by_group, exact, reduces="a" in point)
+        return np.asarray(exact(**dict(zip(point, arrays, strict=True)), **options))
 
     widened = {key: wide(x) for key, x in point.items()}
     want, dtype = f(*widened.values()), floating(np.result_type(*point.values()))
