@@ -99,6 +99,10 @@ INDICES, OFFSETS = np.array([4, 0, 2, 2, 5], "i4"), np.array([0, 2, 2], "i4")
 CALLS = {
     "logsumexp": (nk.logsumexp, {"a": X}, {}),
     "weighted logsumexp": (nk.logsumexp, {"a": X, "b": np.exp(T[0])}, {"axis": 1}),
+    "logmeanexp": (nk.logmeanexp, {"a": X, "bias": T[0]}, {"axis": 1, "groups": INDICES}),
+    "entropy_logits": (nk.entropy_logits, {"x": X}, {}),
+    "logdiffexp": (nk.logdiffexp, {"a": X, "b": X - np.exp(T)}, {}),
+    "log1mexp": (nk.log1mexp, {"x": -np.exp(X)}, {}),
     "softmax": (nk.softmax, {"x": X}, {"axis": 1, "where": T > -1}),
     "log_softmax": (nk.log_softmax, {"x": X}, {"axis": 1}),
     "logcumsumexp": (nk.logcumsumexp, {"x": X}, {"axis": 1, "exclusive": True}),

@@ -43,7 +43,7 @@ def grouped(op: Callable[..., Any], slices: Slices, call: dict[str, Any]) -> Any
         return tuple(x.reshape(flat) if x.size else da.empty(flat, dtype=x.dtype) for x in results)
 
     places = [
-        buckets.picks.packed_entries[each.entries].reshape(each.count, each.length) for each in buckets.each
+        buckets.picks.packed_entries[each.entries].reshape(each.slices, each.length) for each in buckets.each
     ] or [np.empty((0, 0), int)]
     back = buckets.picks.groups if slicing.reduces else buckets.picks.entries
     results = [da.concatenate(each, axis) for each in zip(*map(on_bucket, places), strict=True)]

@@ -34,7 +34,8 @@ def _planned(
     launch: Launcher, names: tuple[str, ...], makers: list[Callable[[], Any]], in_place: bool
 ) -> _Plan:
     """The usual cases are spelt out, because a small call is mostly Python."""
-    first, make = next(iter(names), ""), next(iter(makers), tuple)
+    first = names[0] if names else ""
+    make: Callable[[], Any] = makers[0] if makers else tuple
     pick = (
         operator.itemgetter(*names)
         if len(names) > 1

@@ -24,6 +24,7 @@ def with_shortcuts(
     known: dict[tuple[Any, ...], Shortcut | None] = {}
 
     def call(*args: Any, **keywords: Any) -> Any:
+        key: tuple[Any, ...]
         key, values = (tuple(keywords), args + tuple(keywords.values())) if keywords else ((), args)
         for value in values:
             if (kind := type(value)) is ndarray:

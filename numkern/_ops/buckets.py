@@ -15,7 +15,7 @@ from .._ir.rows import PADDING
 
 
 class Bucket(NamedTuple):
-    count: int  # of groups
+    slices: int  # one for each group
     length: int
     groups: slice  # its stretch of the groups, in packed order
     entries: slice  # and of the packed entries
@@ -42,7 +42,8 @@ class Buckets:
         size, starts = int(lengths.sum()), np.cumsum(lengths) - lengths
         index = np.int32 if 2 * size + len(lengths) < 2**31 else np.int64
         classes = np.ceil(2 * np.log2(np.maximum(lengths, 0.5)) + 2).astype(np.uint8)
-        by_class, counts = np.argsort(classes, kind="stable").astype(index), np.bincount(classes)
+        by_class: np.ndarray = np.argsort(classes, kind="stable").astype(index)
+        counts = np.bincount(classes)
         self.each: list[Bucket] = []
         pieces, first_group, first_entry = [np.empty(0, index)], 0, 0
         for count in counts[counts > 0].tolist():

@@ -114,7 +114,7 @@ class GroupedRule(Rule):
         if per_group:
             return packed[..., bucket.groups, :]
         return packed[..., bucket.entries, :].reshape(
-            *packed.shape[:-2], bucket.count, bucket.length, packed.shape[-1]
+            *packed.shape[:-2], bucket.slices, bucket.length, packed.shape[-1]
         )
 
     def _each_bucket(self) -> list[tuple[Bucket, SliceRule]]:
@@ -130,7 +130,7 @@ class GroupedRule(Rule):
             self._rules = [
                 self._dense(
                     Arguments({name: self._of(bucket, x) for name, x in packed.items()}, ()),
-                    slicing._replace(shape=(before, bucket.count, bucket.length, after)),
+                    slicing._replace(shape=(before, bucket.slices, bucket.length, after)),
                     self.differentiable,
                 )
                 for bucket in self._buckets.each
