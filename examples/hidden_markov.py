@@ -1,87 +1,89 @@
-"""A hidden Markov model's forward pass in `@njit` code on `logsumexp`, fitted to the business cycle.
+"""A hidden Markov model of the business cycle, fitted by Baum-Welch on `chain_logsumexp`.
 
 The data ship with statsmodels: quarterly real GDP of the United States from 1959 to 2009, from the
-Federal Reserve Bank of St. Louis (FRED). Growth is normal, with a mean and a spread for each of three states.
+Federal Reserve Bank of St. Louis (FRED). Growth is normal, with a mean and a variance in each of 3 states.
 """
 
 from __future__ import annotations
 
 import sys
 import time
-from collections.abc import Callable
+from typing import NamedTuple
 
-import numba
 import numpy as np
-import scipy.special
-from scipy.optimize import minimize
+from hmmlearn.hmm import GaussianHMM
 from statsmodels.datasets import macrodata
 
 import numkern as nk
 
-STATES = 3
-Forward = Callable[[np.ndarray, np.ndarray], np.ndarray]
+ROUNDS = 100
 
 
-@numba.njit(cache=True)
-def forward(log_moves: np.ndarray, log_emissions: np.ndarray) -> np.ndarray:
-    """`log p(observations up to t, state at t)`. `log_moves[j, i]` is for a move from `i` to `j`."""
-    alpha, paths = np.empty_like(log_emissions), np.empty(STATES)
-    for j in range(STATES):
-        alpha[0, j] = log_emissions[0, j] - np.log(STATES)
-    for t in range(1, len(alpha)):
-        for j in range(STATES):
-            for i in range(STATES):
-                paths[i] = alpha[t - 1, i] + log_moves[j, i]
-            alpha[t, j] = nk.logsumexp(paths) + log_emissions[t, j]
-    return alpha
+class Model(NamedTuple):
+    start: np.ndarray
+    moves: np.ndarray  # from the row's state to the column's
+    means: np.ndarray
+    variances: np.ndarray
 
 
-def forward_in_scipy(log_moves: np.ndarray, log_emissions: np.ndarray) -> np.ndarray:
-    alpha = [log_emissions[0] - np.log(STATES)]
-    for emission in log_emissions[1:]:
-        alpha.append(scipy.special.logsumexp(alpha[-1] + log_moves, axis=1) + emission)
-    return np.array(alpha)
+GUESS = Model(
+    np.full(3, 1 / 3), 0.05 + 0.85 * np.eye(3), np.array([-0.5, 0.8, 1.2]), np.array([0.6, 0.2, 0.6])
+)
 
 
-def model(parameters: np.ndarray, growth: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The arguments of `forward`, from the means, the spreads' logarithms and the moves' logits."""
-    table = parameters.reshape(-1, STATES)
-    means, log_spreads, logits = table[0], table[1], table[2:]
-    scores = (growth[:, None] - means) / np.exp(log_spreads)
-    return nk.log_softmax(logits, axis=0), -(scores**2 + np.log(2 * np.pi)) / 2 - log_spreads
+def likelihood(model: Model, growth: np.ndarray) -> nk.Linearization:
+    squares = (growth[:, None] - model.means) ** 2 / model.variances
+    emission = -(squares + np.log(2 * np.pi * model.variances)) / 2
+    with np.errstate(divide="ignore"):  # a probability may reach 0
+        transition, initial = np.log(model.moves), np.log(model.start)
+    return nk.linearize(nk.chain_logsumexp, emission, transition, initial, wrt=("emission", "transition"))
 
 
-def fit(growth: np.ndarray) -> np.ndarray:
-    start = np.concatenate([[-0.5, 0.8, 1.2], np.log([0.8, 0.4, 0.8]), 3 * np.eye(STATES).ravel()])
-    found = minimize(lambda at: -nk.logsumexp(forward(*model(at, growth))[-1]), start, method="L-BFGS-B")
-    return np.asarray(found.x)
+def fit(growth: np.ndarray, rounds: int) -> Model:
+    model = GUESS
+    for _ in range(rounds):
+        # The E step is the gradient: each quarter's posterior, and how often each move is expected.
+        posterior, counts = likelihood(model, growth).vjp()
+        shares = posterior / posterior.sum(0)
+        means = growth @ shares
+        variances = (shares * (growth[:, None] - means) ** 2).sum(0)
+        model = Model(posterior[0], counts / counts.sum(1, keepdims=True), means, variances)
+    return model
 
 
-def timed(run: Forward, arguments: tuple[np.ndarray, np.ndarray]) -> tuple[np.ndarray, float]:
-    start = time.perf_counter()
-    return run(*arguments), time.perf_counter() - start
+def fit_in_hmmlearn(growth: np.ndarray) -> GaussianHMM:
+    peer = GaussianHMM(
+        3, covars_prior=0, n_iter=ROUNDS, tol=-np.inf, init_params="", implementation="scaling"
+    )
+    peer.startprob_, peer.transmat_ = GUESS.start, GUESS.moves
+    peer.means_, peer.covars_ = GUESS.means[:, None], GUESS.variances[:, None]
+    return peer.fit(growth[:, None])
 
 
 def main() -> None:
     print("A hidden Markov model of US GDP growth (the first run also compiles)", flush=True)
     table = macrodata.load_pandas().data
     growth, years = 100 * np.diff(np.log(table["realgdp"].to_numpy())), table["year"].to_numpy(int)[1:]
-    parameters = fit(growth)
-    arguments = model(parameters, growth)
-    (alpha, seconds), (peer, peer_seconds) = timed(forward, arguments), timed(forward_in_scipy, arguments)
+    fit(growth, 1)
+    start = time.perf_counter()
+    model, middle = fit(growth, ROUNDS), time.perf_counter()
+    peer, end = fit_in_hmmlearn(growth), time.perf_counter()
 
-    means, spreads = parameters[:STATES], np.exp(parameters[STATES : 2 * STATES])
     print(f"  {'growth, %':>10}{'spread':>8}{'stays':>8}")
-    for mean, spread, stays in zip(means, spreads, np.exp(np.diag(arguments[0])), strict=True):
-        print(f"  {mean:10.2f}{spread:8.2f}{stays:8.2f}")
-    print("years that saw the slowest state:", *np.unique(years[alpha.argmax(axis=1) == means.argmin()]))
-    likelihood, peer_likelihood = nk.logsumexp(alpha[-1]), scipy.special.logsumexp(peer[-1])
-    print(f"numkern  {1e3 * seconds:7.3f} ms a pass, log-likelihood {likelihood:.10f}")
-    print(f"SciPy    {1e3 * peer_seconds:7.3f} ms a pass, log-likelihood {peer_likelihood:.10f}")
-    difference = np.abs(alpha - peer).max()
-    print(f"the forward variables differ by at most {difference:.1e}")
-    if not difference < 1e-10:
-        sys.exit("numkern and SciPy disagree")
+    for mean, variance, stays in zip(model.means, model.variances, np.diag(model.moves), strict=True):
+        print(f"  {mean:10.2f}{variance**0.5:8.2f}{stays:8.2f}")
+    linear = likelihood(model, growth)
+    posterior, (peer_value, peer_posterior) = linear.vjp()[0], peer.score_samples(growth[:, None])
+    print("years that saw the slowest state:", *np.unique(years[posterior.argmax(1) == model.means.argmin()]))
+    print(
+        f"numkern  {1e3 * (middle - start):6.1f} ms for {ROUNDS} rounds, log-likelihood {linear.value:.10f}"
+    )
+    print(f"hmmlearn {1e3 * (end - middle):6.1f} ms for {ROUNDS} rounds, log-likelihood {peer_value:.10f}")
+    pairs = (posterior, peer_posterior), (model.moves, peer.transmat_), (model.means, peer.means_[:, 0])
+    difference = np.max([np.abs(ours - theirs).max() for ours, theirs in pairs])
+    print(f"the posteriors, moves and means differ by at most {difference:.1e}")
+    if not difference < 1e-9:
+        sys.exit("numkern and hmmlearn disagree")
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
 from ._distributions.kl import kl_divergence
 from ._distributions.normal import LowRankMultivariateNormal, MultivariateNormal
 from ._ops import table_examples as _table_examples  # noqa: F401
+from ._ops.chain_logsumexp import chain_logsumexp
 from ._ops.cross_entropy import cross_entropy
 from ._ops.embedding import embedding
 from ._ops.embedding_bag import embedding_bag
@@ -28,6 +29,7 @@ __all__ = [
     "LowRankMultivariateNormal",
     "MultivariateNormal",
     "SparseRows",
+    "chain_logsumexp",
     "cross_entropy",
     "embedding",
     "embedding_bag",

@@ -5,14 +5,14 @@ import typing as _typing
 from ._dask.distributions import LowRankMultivariateNormal, MultivariateNormal, kl_divergence
 from ._dask.embedding import embedding
 from ._dask.embedding_bag import embedding_bag
-from ._dask.products import log_matmul
+from ._dask.products import chain_logsumexp, log_matmul
 from ._dask.slice_ops import lazy as _lazy
 from ._ops.registry import OPS as _OPS
 
 globals().update({name: _lazy(op) for name, op in _OPS.items() if op.on_slices})
 
 __all__ = ["LowRankMultivariateNormal", "MultivariateNormal", "embedding", "embedding_bag", "kl_divergence"]
-__all__ += ["log_matmul"]
+__all__ += ["chain_logsumexp", "log_matmul"]
 __all__ += [name for name, op in _OPS.items() if op.on_slices]
 
 if _typing.TYPE_CHECKING:

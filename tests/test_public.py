@@ -22,6 +22,7 @@ OPS = {
     "kl_div",
     "kl_div_logits",
     "log_matmul",
+    "chain_logsumexp",
     "embedding",
     "embedding_bag",
 }

@@ -159,6 +159,41 @@ def cross_entropy_rows(dtype: str) -> Iterator[Row]:
         )
 
 
+def log_matmul_rows(dtype: str) -> Iterator[Row]:
+    """The peers shift by the maxima and multiply."""
+
+    def shifted(xp: Any, a: Any, b: Any) -> Any:
+        row, column = xp.amax(a, 1)[:, None], xp.amax(b, 0)
+        return xp.log(xp.exp(a - row) @ xp.exp(b - column)) + row + column
+
+    for spread in (3, 300):
+        a, b = np.random.default_rng(0).normal(0, spread, (2, 40, 40)).astype(dtype)
+        linear, left, right = nk.linearize(nk.log_matmul, a, b), exp(widened(a)), exp(widened(b))
+        values = {
+            "numkern": linear.value,
+            "PyTorch": shifted(torch, torch.tensor(a), torch.tensor(b)),
+            "JAX": shifted(jax.numpy, a, b),
+        }
+        product = left.dot(right)
+        yield Row("``log_matmul``", f"40 x 40, spread {spread}", log(product), values)
+        yield Row("gradient", "", left * (1 / product).dot(right.T), {"numkern": linear.vjp()})
+
+
+def chain_rows(dtype: str, steps: int = 5000, states: int = 4) -> Iterator[Row]:
+    for spread in (3, 300):
+        rng = np.random.default_rng(0)
+        arrays = [rng.normal(0, spread, (rows, states)).astype(dtype) for rows in (steps, states)]
+        likelihoods, moves = (exp(widened(x)) for x in arrays)
+        alpha, beta = likelihoods.copy(), np.ones_like(likelihoods)
+        for t in range(1, steps):
+            alpha[t] *= alpha[t - 1].dot(moves)
+            beta[-1 - t] = moves.dot(likelihoods[-t] * beta[-t])
+        linear, total = nk.linearize(nk.chain_logsumexp, *arrays), alpha[-1:].sum(1)
+        label = f"{steps:,} steps, spread {spread}"
+        yield Row("``chain_logsumexp``", label, log(total), {"numkern": linear.value[None]})
+        yield Row("gradient", "", alpha * beta / total, {"numkern": linear.vjp()})
+
+
 def embedding_row(dtype: str) -> Row:
     hits = 200_000
     table, indices, g = np.zeros((1, 2), dtype), np.zeros(hits, int), np.full((hits, 2), 0.1, dtype)
@@ -214,6 +249,8 @@ def rows(dtype: str) -> Iterator[Row]:
     for name, label, arrays in op_inputs(np.random.default_rng(0)):
         yield from op_rows(name, label, tuple(x.astype(dtype) for x in arrays))
     yield from cross_entropy_rows(dtype)
+    yield from log_matmul_rows(dtype)
+    yield from chain_rows(dtype)
     yield embedding_row(dtype)
     yield from (dense_row(condition, dtype) for condition in ("10", "1e5"))
     yield from (low_rank_row(least, dtype) for least in ("1", "1e-6", "1e-12"))

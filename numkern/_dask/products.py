@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import itertools
+from functools import partial
 from typing import Any
 
+from .._ops import chain_logsumexp as plain_chain
 from .._ops import log_matmul as plain_matmul
 from .arguments import (
     Chunks,
@@ -16,7 +19,7 @@ from .arguments import (
     shape_of,
     stand_ins,
 )
-from .graphs import per_block
+from .graphs import Placed, per_block
 
 
 def _sized(given: dict[str, Any], required: tuple[str, ...]) -> dict[str, Any]:
@@ -42,8 +45,27 @@ def log_matmul(a: Any, b: Any, *, out: Any = None) -> Any:
     rows, columns = chunks_of(a)[-2:-1], chunks_of(b)[1:][-1:]
     chunks = *batch, *rows, *columns
     inner = {len(chunks): shape_of(a)[-1:]}
-    placed = {
+    placed: Placed = {
         "a": _placed(a, batch, dict(enumerate(rows, len(batch))) | inner),
         "b": _placed(b, batch, inner | dict(enumerate(columns, len(batch) + len(rows)))),
     }
     return per_block(plain_matmul.log_matmul, placed, chunks, dtype)
+
+
+def chain_logsumexp(
+    emission: Any, transition: Any, initial: Any = None, *, groups: Any = None, out: Any = None
+) -> Any:
+    """Lazy `numkern.chain_logsumexp`. It keeps the chunks of the batch, and joins those of the steps."""
+    refuse_out(out)
+    given = {"emission": emission, "transition": transition, "initial": initial}
+    arrays, cores = _sized(given, ("emission", "transition")), plain_chain.CORE_AXES
+    rule = plain_chain.ChainRule(**stand_ins(arrays), groups=groups)
+    batch = common_chunks(arrays, cores)
+    chunks = batch if rule.groups is None else (*batch, (rule.groups.count,))
+    # Every array's last axes get places of their own, which the result lacks.
+    places = itertools.count(len(chunks))
+    placed: Placed = {
+        name: _placed(x, batch, {next(places): (extent,) for extent in shape_of(x)[-cores[name] :]})
+        for name, x in arrays.items()
+    }
+    return per_block(partial(plain_chain.chain_logsumexp, groups=rule.groups), placed, chunks, rule.dtype)

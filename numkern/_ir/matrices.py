@@ -51,8 +51,8 @@ def matrix_kernel(
     """Make a kernel for both devices of a formula whose `signature` is like "(d,d),(d)->(d),()".
 
     The formula takes the inputs, the matrices and vectors to fill, the cores `scratch`, and the call's
-    constants. It returns the results that are numbers. A scratch axis named `block` has the device's
-    `Storage.block` entries. The work and its results are in `precision`, or else in the first input's.
+    constants. It returns the results that are numbers. A scratch axis may be a number, or `block` for the
+    device's `Storage.block`. The work and its results are in `precision`, or else in the first input's.
     """
     return functools.partial(MatrixKernel, signature=signature, scratch=scratch, precision=precision)
 
@@ -85,4 +85,4 @@ class MatrixWork(NamedTuple):
 
     def scratch_shapes(self, block: int) -> list[Shape]:
         sizes = self.sizes | {"block": block}
-        return [tuple(sizes[axis] for axis in core) for core in self.kernel.scratch]
+        return [tuple(int(sizes.get(axis, axis)) for axis in core) for core in self.kernel.scratch]

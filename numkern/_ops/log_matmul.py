@@ -11,7 +11,7 @@ from .._dispatch.task import Shape
 from .linearize import rule_of
 from .products.matmul import MatmulPoint
 from .products.rule import Point, ProductRule, real_dtype
-from .registry import Example, declare, logits
+from .registry import Example, declare
 
 
 def log_matmul(a: Any, b: Any, *, out: Any = None) -> Any:
@@ -64,8 +64,12 @@ class MatmulRule(ProductRule):
         return MatmulPoint(self.device, **arrays)
 
 
+def _left(rng: np.random.Generator, shape: Shape) -> np.ndarray:
+    return rng.standard_normal(shape)
+
+
 def _right(rng: np.random.Generator, shape: Shape) -> np.ndarray:
-    return logits(rng, (shape[-1], 24))
+    return rng.standard_normal((shape[-1], 24))
 
 
 def _right_with_a_low_row(rng: np.random.Generator, shape: Shape) -> np.ndarray:
@@ -78,6 +82,6 @@ def _right_with_a_low_row(rng: np.random.Generator, shape: Shape) -> np.ndarray:
 
 declare(
     log_matmul,
-    Example({"a": logits, "b": _right}, shapes=((20, 12), (40, 70)), timed_core=(256,)),
-    Example({"a": logits, "b": _right_with_a_low_row}, label="wide", shapes=((40, 70),), timed_core=(256,)),
+    Example({"a": _left, "b": _right}, shapes=((20, 12), (40, 70)), timed_core=(256,)),
+    Example({"a": _left, "b": _right_with_a_low_row}, label="wide", shapes=((40, 70),), timed_core=(256,)),
 )

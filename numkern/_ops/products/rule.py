@@ -43,7 +43,7 @@ class ProductRule(Rule):
     """Serves the plain op too, through `evaluate`."""
 
     dtype: np.dtype
-    least_precision = FLOAT32
+    least_precision: np.dtype = FLOAT32
 
     def __init__(self, arguments: Arguments) -> None:
         self.arguments, self.device = arguments, arguments.device
@@ -92,10 +92,11 @@ class ProductRule(Rule):
         # A gradient has its own dtype's accuracy, which for integers may be more than the value's.
         precision = self._precision(*(floating(x.dtype) for x in self.arguments.arrays.values()))
         with self.device.computing():
-            if self._latest[0] is not arguments:
+            latest = self._latest  # read once, since another thread may replace it
+            if latest[0] is not arguments:
                 g = np.broadcast_to(self.device.convert(arguments.arrays["g"], precision), self.value_shape)
-                self._latest = arguments, g, self._tangents(arguments, precision) if second else None
-            gradient, given = self._at(precision).gradient(name, *self._latest[1:]), arguments.arrays[name]
+                self._latest = latest = arguments, g, self._tangents(arguments, precision) if second else None
+            gradient, given = self._at(precision).gradient(name, *latest[1:]), arguments.arrays[name]
             return self._deliver(arguments, gradient, given.shape, floating(given.dtype), out)
 
     def vjp(self, arguments: Arguments, name: str, out: Any) -> Any:

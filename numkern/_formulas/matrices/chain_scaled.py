@@ -1,0 +1,137 @@
+"""The scaled forward-backward algorithm: a product of a matrix and a vector a step, with no exp inside it.
+
+It notices when a state's predicted probability is so small that underflow may have changed it, and the
+caller then starts again in logs. A probability of 0 raises no doubt unless something was near underflow.
+"""
+
+from __future__ import annotations
+
+import math
+from math import inf, nan
+from typing import NamedTuple
+
+import numpy as np
+
+from numkern._lanes import Mask, Vector, exp_nonpositive, maximum, minimum, select
+from numkern._lanes.elementary import log_of_normal
+
+from ..sums import CompensatedSum, empty_sum
+from . import Variable, View, Word, each, row_products, span
+from .chain_logs import Counts, assign, backwards, before, carried, is_last, rebase
+
+
+def _near_underflow(x: Vector) -> float:
+    """The product of two numbers that are at least this is normal."""
+    return 2 * math.sqrt(np.finfo(x.dtype).tiny)
+
+
+def _trusted(x: Vector) -> float:
+    """Beside the square of this, what underflow loses is less than a rounding error."""
+    return math.pow(np.finfo(x.dtype).tiny, 0.35)
+
+
+def exponentiate(transition: View, leaving: View, entering: View) -> tuple[Vector, Vector]:
+    """Fill in `Moves`."""
+    zero = leaving.zero
+    top, least, usual = Variable(zero.like(-inf)), Variable(zero.like(1)), Variable(zero == 0)
+    for i in each(transition.length):
+        for j in each(transition.length):
+            top.value = maximum(top.value, transition[i, j])
+            usual.value &= transition[i, j] < inf
+    shift = select(top.value > -inf, top.value, 0)
+    for i in each(transition.length):
+        for j in each(transition.length):
+            leaving[i, j] = entering[j, i] = move = exp_nonpositive(transition[i, j] - shift)
+            least.value = minimum(least.value, select(transition[i, j] > -inf, move, 1))
+    return select(usual.value, shift, nan), least.value
+
+
+class Moves(NamedTuple):
+    entering: View  # `exp(transition - shift).T`
+    shift: Vector  # NaN if `transition` holds NaN or `+inf`
+    least: Vector  # of those that are not forbidden
+
+
+class Scaled:
+    """`predicted` holds the states' probabilities before a step's emission, and `joint` after it."""
+
+    def __init__(self, emission: View, length: Vector, work: View) -> None:
+        self.emission, self.length = emission, length
+        self.predicted, self.joint, self._first = work[0], work[1], work[2]
+
+    def _observe(self, t: Word) -> tuple[Vector, Vector, Vector]:
+        """Fill `joint`. Gives the shift in its exps, its sum, and its least entry for a possible state."""
+        joint, zero = self.joint, self.joint.zero
+        top, total, least = Variable(zero.like(-inf)), Variable(zero), Variable(zero.like(1))
+        for j in each(joint.length):
+            score = select(t.equals(0), self._first[j], self.emission[t, j])
+            joint[j] = score = select(self.predicted[j] > 0, score, -inf)
+            top.value = maximum(top.value, score)
+        for j in each(joint.length):
+            score = joint[j]
+            joint[j] = x = self.predicted[j] * exp_nonpositive(score - top.value)
+            total.value += x
+            least.value = minimum(least.value, select(score > -inf, x, 1))
+        return top.value, total.value, least.value
+
+    def forward(self, moves: Moves, initial: View, kept: View | None) -> tuple[CompensatedSum, Mask]:
+        """The evidence, and whether it is in doubt. `kept` gets each step's `predicted`."""
+        length, zero, predicted = self.length, self.joint.zero, self.predicted
+        evidence, doubtful = empty_sum(zero), Variable(moves.shift != moves.shift)
+        # The first step is taken in logs, since a fitted model's start has states far behind.
+        for lead in rebase(initial, self.emission[0], self._first):
+            evidence.add(select(length > 0, lead, 0))
+        predicted.fill(1)
+        for t in each(self.emission.length):
+            if kept:
+                assign(kept[t], predicted)
+            top, total, least = self._observe(t)
+            scale, lowest = 1 / total, Variable(zero.like(1))
+            if_zero = select(minimum(least, moves.least) < _near_underflow(zero), zero, 1)
+            for j, x in row_products(moves.entering, self.joint, predicted.length):
+                predicted[j] = x * scale
+                lowest.value = minimum(lowest.value, select(x == 0, if_zero, x))
+            live, moving = before(t, length), before(t + 1, length)
+            doubtful.value |= live & ~(total > 0) | moving & (lowest.value * scale < _trusted(zero))
+            evidence.add(select(live, top, 0))
+            evidence.add(select(live, log_of_normal(total), 0) + select(moving, moves.shift, 0))
+        return evidence, doubtful.value
+
+    def _retreat(self, t: Word, leaving: View, later: View, ratios: View, filtered: View) -> None:
+        """Make `later` step `t`'s posterior. That of a move is `filtered[i] * leaving[i, j] * ratios[j]`."""
+        length, total = self.length, Variable(later.zero)
+        self._observe(t)
+        ending = select(is_last(t, length), 1, later.zero)
+        for i, x in row_products(leaving, ratios, later.length):
+            later[i] = weight = select(before(t, length), self.joint[i] * (x + ending), 0)
+            total.value += weight
+        scale = select(total.value > 0, 1 / total.value, 0)
+        for i in each(later.length):
+            later[i] *= scale
+            filtered[i] = select(before(t + 1, length), self.joint[i] * scale, 0)
+
+    def backward(
+        self,
+        leaving: View,
+        g: Vector,
+        later: View,
+        posterior: View,
+        counts: Counts,
+        ratios: View,
+        filtered: View,
+    ) -> None:
+        """Replace what `forward` kept by `g` times the posterior. Counts are added by blocks of steps."""
+        steps, block = posterior.length, later.storage.block
+        for done in span(0, steps, block):
+            count = (steps - done).minimum(block)
+            for k in backwards(count):
+                t = steps - done - count + k
+                for j in each(later.length):
+                    ratios[j, k] = select(later[j] > 0, later[j] / self.predicted[j], 0)
+                    self.predicted[j] = posterior[t, j]
+                self._retreat(t, leaving, later, ratios.T[k], filtered.T[k])
+                for i in each(later.length):
+                    posterior[t, i] = carried(later[i], g)
+            for i in each(later.length):
+                for j, x in row_products(ratios, filtered[i], count):
+                    counts.add(i, j, leaving[i, j] * x)

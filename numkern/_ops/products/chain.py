@@ -1,0 +1,141 @@
+"""chain_logsumexp and its derivatives: for whole chains, for runs of one, and where no path has a step."""
+
+from __future__ import annotations
+
+import abc
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from ..._dispatch.devices import Device
+from ..._dispatch.task import Shape
+from ..buckets import Bucket
+from ..groups import Groups
+from .rule import Arrays, filled
+from .sequences import Chains, Sequences, moves_of, summed_to, with_axis
+
+_MOST_COUNTS = 2**22  # numbers in the matrices of counts that one launch gives, unless its emissions are more
+
+
+class Chain(abc.ABC):
+    """One sweep gives the gradients for all arguments, and they are handed out one by one."""
+
+    def __init__(self, device: Device, arrays: Arrays, shape: Shape) -> None:
+        self.device, self.shape, self.dtype = device, shape, arrays["emission"].dtype
+        self.arrays = self.completed(arrays)
+        self._latest: tuple[Any, Arrays] = None, {}  # a cotangent, and its gradients that are left
+
+    def completed(self, arrays: Arrays) -> Arrays:
+        """With zeros for an `initial` that was not given."""
+        return {"initial": filled(self.device, 0, arrays["emission"].shape[-1:], self.dtype)} | arrays
+
+    @abc.abstractmethod
+    def gradients(self, g: Any, v: Arrays | None) -> Arrays:
+        """Each may still have axes to be summed over."""
+
+    def gradient(self, name: str, g: Any, v: Arrays | None) -> Any:
+        latest, gradients = self._latest
+        if g is not latest or name not in gradients:
+            gradients = self.gradients(g, v and self.completed(v))
+            self._latest = g, gradients
+        return summed_to(gradients.pop(name), self.arrays[name].shape)
+
+
+class Stepless(Chain):
+    """No steps, no states or no sequences: the value is a constant."""
+
+    def __init__(self, device: Device, arrays: Arrays, shape: Shape, lengths: Any) -> None:
+        super().__init__(device, arrays, shape)
+        self._value = np.where(lengths, -np.inf, 0).astype(self.dtype)
+
+    def value(self) -> Any:
+        return self.device.upload(np.broadcast_to(self._value, self.shape).copy())
+
+    def jvp(self, v: Arrays) -> Any:
+        return filled(self.device, 0, self.shape, self.dtype).copy()
+
+    def gradients(self, g: Any, v: Arrays | None) -> Arrays:
+        return {name: filled(self.device, 0, x.shape, self.dtype).copy() for name, x in self.arrays.items()}
+
+
+class Whole(Chain):
+    def __init__(self, device: Device, arrays: Arrays, shape: Shape) -> None:
+        super().__init__(device, arrays, shape)
+        lengths = filled(device, arrays["emission"].shape[-2], (), self.dtype)
+        moves = moves_of(device, arrays["transition"])
+        self._sequences = Sequences(device, Chains(**self.arrays, length=lengths, **moves))
+
+    def value(self) -> Any:
+        return self._sequences.value()
+
+    def jvp(self, v: Arrays) -> Any:
+        return self._sequences.jvp(self.completed(v))
+
+    def gradients(self, g: Any, v: Arrays | None) -> Arrays:
+        posterior, counts = self._sequences.hvp(g, v) if v else self._sequences.vjp(g)
+        return {"emission": posterior, "transition": counts, "initial": posterior[..., 0, :].copy()}
+
+
+def _taken(x: Any, picks: Any, axis: int) -> Any:
+    return np.moveaxis(np.moveaxis(x, axis, 0)[picks], 0, axis)
+
+
+def _slabs(bucket: Bucket, states: int) -> Iterator[Bucket]:
+    """Each run has a matrix of counts, so short runs of many states go a few at a time."""
+    most = bucket.count if bucket.length >= states else max(_MOST_COUNTS // states**2, 1)
+    for done in range(0, bucket.count, most):
+        count = min(most, bucket.count - done)
+        group, entry = bucket.groups.start + done, bucket.entries.start + done * bucket.length
+        entries = slice(entry, entry + count * bucket.length)
+        yield Bucket(count, bucket.length, slice(group, group + count), entries)
+
+
+class Runs(Chain):
+    """Runs of about one length are padded alike, and form one more axis of the batch."""
+
+    def __init__(self, device: Device, arrays: Arrays, shape: Shape, groups: Groups) -> None:
+        super().__init__(device, arrays, shape)
+        buckets, states = groups._buckets, arrays["emission"].shape[-1]
+        self._picks, self._empty = buckets.picks_on(device), int((groups.lengths == 0).sum())
+        self._slabs = [slab for bucket in buckets.each if bucket.length for slab in _slabs(bucket, states)]
+        lengths = device.upload(groups.lengths[buckets.picks.packed_groups].astype(self.dtype))
+        moves = moves_of(device, with_axis(arrays["transition"], 2))
+        self._sequences = [
+            Sequences(device, Chains(**own, length=lengths[slab.groups], **moves))
+            for slab, own in zip(self._slabs, self._split(self.arrays), strict=True)
+        ]
+
+    def _split(self, arrays: Arrays) -> Iterator[Arrays]:
+        """The arguments or their tangents, for each slab."""
+        packed = _taken(arrays["emission"], self._picks.packed_entries, -2)
+        shared = {
+            "transition": with_axis(arrays["transition"], 2),
+            "initial": with_axis(arrays["initial"], 1),
+        }
+        for slab in self._slabs:
+            shape = (*packed.shape[:-2], slab.count, slab.length, packed.shape[-1])
+            yield shared | {"emission": packed[..., slab.entries, :].reshape(shape)}
+
+    def _by_run(self, parts: list[Any]) -> Any:
+        """The slabs' results in the runs' order. Empty runs are packed first, and give 0."""
+        empty = filled(self.device, 0, (*self.shape[:-1], self._empty), self.dtype)
+        return _taken(np.concatenate([empty, *parts], -1), self._picks.groups, -1)
+
+    def value(self) -> Any:
+        return self._by_run([each.value() for each in self._sequences])
+
+    def jvp(self, v: Arrays) -> Any:
+        return self._by_run(list(map(Sequences.jvp, self._sequences, self._split(self.completed(v)))))
+
+    def gradients(self, g: Any, v: Arrays | None) -> Arrays:
+        g, tangents = _taken(g, self._picks.packed_groups, -1), self._split(v) if v else None
+        posteriors, transition, initial = [], 0, 0
+        for slab, sequences in zip(self._slabs, self._sequences, strict=True):
+            own = g[..., slab.groups]
+            posterior, counts = sequences.hvp(own, next(tangents)) if tangents else sequences.vjp(own)
+            posteriors.append(posterior.reshape((*self.shape[:-1], -1, posterior.shape[-1])))
+            transition = transition + counts.sum(-3, dtype=np.float64)
+            initial = initial + posterior[..., 0, :].sum(-2, dtype=np.float64)
+        emission = _taken(np.concatenate(posteriors, -2), self._picks.entries, -2)
+        return {"emission": emission, "transition": transition, "initial": initial}
