@@ -16,14 +16,16 @@ from .common import OURS, PEERS, _Benchmark, _place, ready
 
 _LIBRARIES = [*OURS, *(name for name in PEERS if name == "torch")]
 
-# Points under each distribution, distributions, d, and the rank if it is low.
-_SIZES = {
+# Points under each distribution, distributions, d, and the rank: 0 if it is full, and None for a diagonal.
+_SIZES: dict[str, tuple[int, int, int, int | None]] = {
     "one point": (1, 1, 4, 0),
     "mixture": (65_536, 16, 8, 0),
     "wide mixture": (16_384, 10, 64, 0),
     "small matrices": (1, 20_000, 4, 0),
     "medium matrices": (1, 1000, 32, 0),
     "large matrix": (1000, 1, 1000, 0),
+    "large matrix, one point": (1, 1, 1000, 0),
+    "diagonal mixture": (30_000, 32, 64, None),
     "low-rank batch": (1, 256, 512, 8),
     "low-rank points": (4096, 1, 512, 8),
 }
@@ -32,7 +34,9 @@ _SIZES = {
 def _arrays(case: str, dtype: str) -> tuple[np.ndarray, dict[str, np.ndarray]]:
     (points, count, d, rank), rng = _SIZES[case], np.random.default_rng(0)
     given = {"loc": rng.standard_normal((count, d))}
-    if rank:
+    if rank is None:
+        given["cov_diag"] = rng.uniform(1, 2, (count, d))
+    elif rank:
         given |= {
             "cov_factor": rng.standard_normal((count, d, rank)),
             "cov_diag": rng.uniform(1, 2, (count, d)),
@@ -44,6 +48,10 @@ def _arrays(case: str, dtype: str) -> tuple[np.ndarray, dict[str, np.ndarray]]:
 
 
 def _build(module: Any, given: dict[str, Any], **options: bool) -> Any:
+    if given.keys() == {"loc", "cov_diag"}:
+        if module is nk:
+            return nk.DiagonalNormal(**given)
+        return module.Independent(module.Normal(given["loc"], given["cov_diag"].sqrt(), **options), 1)
     kind = module.LowRankMultivariateNormal if "cov_diag" in given else module.MultivariateNormal
     return kind(**given, **options)
 
@@ -67,8 +75,12 @@ def _torchs(work: str, x: Any, given: dict[str, Any]) -> object:
     return torch.distributions.kl_divergence(p, _build(torch.distributions, given, validate_args=False))
 
 
+def _putter(library: str) -> Any:
+    return importlib.import_module("torch").from_numpy if library == "torch" else _place(library).put
+
+
 def _call(case: str, work: str, dtype: str, library: str) -> Callable[[], object]:
-    put: Any = importlib.import_module("torch").from_numpy if library == "torch" else _place(library).put
+    put = _putter(library)
     x, given = _arrays(case, dtype)
     placed = {name: put(array) for name, array in given.items()}
     return ready(library, functools.partial(_torchs if library == "torch" else _ours, work, put(x), placed))
@@ -87,6 +99,53 @@ class Time(_Benchmark):
 
     def time_call(self, *parameters: str) -> None:
         self.call()
+
+
+def _step_by_products(x: Any, weights: Any, full: bool) -> object:
+    """A mixture's M step as it is written for NumPy or PyTorch."""
+    shares = weights / weights.sum(0)
+    means = shares.T @ x
+    if not full:
+        return shares.T @ (x * x) - means * means
+    return [(shares[:, k] * (x - mean).T) @ (x - mean) for k, mean in enumerate(means)]
+
+
+class Fit(_Benchmark):
+    """The M step of a mixture of 16 Gaussians in 16 dimensions, on 30,000 points."""
+
+    cases: ClassVar = ["full", "diagonal"]
+    others: ClassVar = {"dtype": ["float32", "float64"], "library": _LIBRARIES}
+
+    def setup(self, case: str, dtype: str, library: str) -> None:
+        rng = np.random.default_rng(0)
+        arrays = rng.standard_normal((30_000, 16)), rng.dirichlet(np.ones(16), 30_000)
+        x, weights = (_putter(library)(array.astype(dtype)) for array in arrays)
+        if library == "torch":
+            self.call = ready(library, lambda: _step_by_products(x, weights, case == "full"))
+        else:
+            fit = nk.MultivariateNormal.fit if case == "full" else nk.DiagonalNormal.fit
+            self.call = ready(library, lambda: fit(x[:, None], weights).variance)
+
+    def time_call(self, *parameters: str) -> None:
+        self.call()
+
+
+class Crossovers:
+    """A mixture's density and gradient on both sides of each size at which a library takes over."""
+
+    param_names: ClassVar = ["d", "work"]
+    params: ClassVar = [[64, 65, 160, 161, 256, 257], ["log_prob", "gradient"]]
+
+    def setup(self, d: int, work: str) -> None:
+        rng = np.random.default_rng(0)
+        given = {"loc": rng.standard_normal((16, d)), "covariance_matrix": covariances(rng, (0, 16, d))}
+        self.call = functools.partial(_ours, work, rng.standard_normal((4000, 1, d)), given)
+        self.call()
+
+    def time_call(self, d: int, work: str) -> None:
+        self.call()
+
+    peakmem_call = time_call
 
 
 class Expanded:

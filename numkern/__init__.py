@@ -1,7 +1,7 @@
 """Log-space maths and its derivatives, as Numba kernels."""
 
 from ._distributions.kl import kl_divergence
-from ._distributions.normal import LowRankMultivariateNormal, MultivariateNormal
+from ._distributions.normal import DiagonalNormal, LowRankMultivariateNormal, MultivariateNormal
 from ._ops import table_examples as _table_examples  # noqa: F401
 from ._ops.chain_logsumexp import chain_logsumexp
 from ._ops.cross_entropy import cross_entropy
@@ -24,6 +24,7 @@ _overload_all()
 __version__ = "0.1.0.dev0"
 
 __all__ = [
+    "DiagonalNormal",
     "Groups",
     "Linearization",
     "LowRankMultivariateNormal",

@@ -2,7 +2,7 @@
 
 import typing as _typing
 
-from ._dask.distributions import LowRankMultivariateNormal, MultivariateNormal, kl_divergence
+from ._dask.distributions import DiagonalNormal, LowRankMultivariateNormal, MultivariateNormal, kl_divergence
 from ._dask.embedding import embedding
 from ._dask.embedding_bag import embedding_bag
 from ._dask.products import chain_logsumexp, log_matmul
@@ -11,8 +11,8 @@ from ._ops.registry import OPS as _OPS
 
 globals().update({name: _lazy(op) for name, op in _OPS.items() if op.on_slices})
 
-__all__ = ["LowRankMultivariateNormal", "MultivariateNormal", "embedding", "embedding_bag", "kl_divergence"]
-__all__ += ["chain_logsumexp", "log_matmul"]
+__all__ = ["DiagonalNormal", "LowRankMultivariateNormal", "MultivariateNormal", "kl_divergence"]
+__all__ += ["chain_logsumexp", "embedding", "embedding_bag", "log_matmul"]
 __all__ += [name for name, op in _OPS.items() if op.on_slices]
 
 if _typing.TYPE_CHECKING:

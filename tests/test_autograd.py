@@ -294,6 +294,25 @@ def test_kl_divergence(forms):
     assert_same_derivatives(ours, formula, 2 * GAUSSIAN_SHAPES, (reverse,))
 
 
+def test_a_diagonal_gaussian():
+    def ours(loc, diagonal):
+        p = nka.DiagonalNormal(loc, diagonal**2 + 1)
+        matrices = p.covariance_matrix + 2 * p.precision_matrix + 3 * p.scale_tril
+        divergence = nka.kl_divergence(p, nk.DiagonalNormal(np.zeros(D), np.ones(D)))
+        numbers = p.log_prob(POINTS) + p.entropy() + divergence + anp.sum(matrices, (-2, -1))
+        return numbers[..., None] + p.sample(4, noise=NOISE[..., :D]) + p.variance + p.stddev
+
+    def formula(loc, diagonal):
+        variance = diagonal**2 + 1
+        covariance, stddev = variance * np.eye(D), anp.sqrt(variance)
+        divergence = anp.sum(variance + loc**2 - 1 - anp.log(variance), -1) / 2
+        numbers = plain_log_prob(POINTS, loc, covariance) + plain_entropy(covariance) + divergence
+        numbers = numbers + anp.sum(variance + 2 / variance + 3 * stddev)
+        return numbers[..., None] + loc + stddev * NOISE[..., :D] + variance + stddev
+
+    assert_same_derivatives(ours, formula, [(2, D), (D,)], (reverse,))
+
+
 def test_kl_divergence_takes_a_plain_gaussian_but_not_the_other_way_round():
     prior = nk.MultivariateNormal(np.zeros(2), np.eye(2))
     assert_same(

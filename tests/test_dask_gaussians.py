@@ -25,7 +25,7 @@ def _lazy():
 
 def build(rng, given):
     """With some of the parameters chunked."""
-    kind = nkd.LowRankMultivariateNormal if "cov_diag" in given else nkd.MultivariateNormal
+    kind = gaussians.class_for(given, nkd)
     return kind(**{name: scattered(rng, array, in_memory=0.4) for name, array in given.items()})
 
 
@@ -60,7 +60,7 @@ def test_points_of_unknown_number(rng):
     assert_agrees(got, gaussians.log_prob(given, x[x[:, 0] > 0, None]))
 
 
-@pytest.mark.parametrize("form", ["precision_matrix", "low_rank"])
+@pytest.mark.parametrize("form", ["precision_matrix", "low_rank", "diagonal"])
 @pytest.mark.parametrize("batch", [(5, 1), (2, 5, 3)], ids=["own batch", "expanded"])
 def test_everything_else_is_lazy_too(form, batch, rng):
     given = random_parameters(rng, form, 4, (), (5, 1))

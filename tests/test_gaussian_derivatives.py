@@ -104,6 +104,37 @@ def test_log_prob_to_second_order(device, form, wrt, rng):
     check_derivatives(on(device), {name: given[name] for name in wrt}, nearby=on(Cpu()))
 
 
+@pytest.mark.parametrize("form", ["scale_tril", "low_rank", "diagonal"])
+@pytest.mark.parametrize("wrt", [("value",), ("loc",), ("loc", "value")])
+def test_stacked_directions(device, form, wrt, rng):
+    given = random_parameters(rng, form, 4, (2, 1), (3,)) | {"value": rng.standard_normal((5, 1, 1, 1, 4))}
+    given["value"][1, ..., 0] = np.inf
+    linear, alone = (
+        device.linearized(at_log_prob, wrt, (2, 2, 3), **given),
+        at_log_prob(wrt, (2, 2, 3), **given),
+    )
+    v, g = tuple(rng.standard_normal((3, *given[name].shape)) for name in wrt), rng.standard_normal((3, 2, 1))
+    assert_close(linear.jvp(v, stacked=True), [alone.jvp(each) for each in zip(*v, strict=True)], 32)
+    for got, wanted in (
+        (linear.hvp(g[0], v, stacked=True), [alone.hvp(g[0], each) for each in zip(*v, strict=True)]),
+        (linear.vjp(g, stacked=True), [alone.vjp(each) for each in g]),
+    ):
+        for result, want in zip(got, zip(*wanted, strict=True), strict=True):
+            assert_close(result, np.stack(want), 32)
+
+
+@pytest.mark.parametrize("count", [1, 3])
+def test_a_large_covariance(count, rng):
+    given, x = random_parameters(rng, "covariance_matrix", 150, (2,)), rng.standard_normal((count, 1, 150))
+    g, precision = rng.standard_normal((count, 2)), np.linalg.inv(given["covariance_matrix"])
+    solved = np.einsum("kij,nkj->nki", precision, x - given["loc"])
+    want = np.einsum("nk,nki,nkj->kij", g, solved, solved) - g.sum(0)[:, None, None] * precision
+    got = at_log_prob("covariance_matrix", (2,), x, **given).vjp(g)
+    assert_close(got, want / 2, 200)
+    np.testing.assert_array_equal(got, got.mT)
+    assert_close(build(**given).precision_matrix, precision, 200)
+
+
 @each_form
 def test_gradients_have_the_dtypes_that_were_given(form, rng):
     given = random_parameters(rng, form, 3, dtype="f4") | {

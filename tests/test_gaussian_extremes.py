@@ -137,8 +137,25 @@ class TestRange:
         for unit in (
             build(loc=zero, scale_tril=zero[None] + 1),
             build(loc=zero, cov_factor=zero[None], cov_diag=zero + 1),
+            build(loc=zero, cov_diag=zero + 1),
         ):
             assert_close(unit.log_prob(x) / most, -(1.25**2) / 2)
+
+    @both_ways
+    def test_a_subnormal_pivot(self, dtype):
+        pivot = 4 * np.finfo(dtype).smallest_subnormal
+        tril, x = dtype.type([[pivot, 0], [1, 2]]), dtype.type([[3 * pivot, 5], [0, 0]])
+        linear = nk.linearize(nk.MultivariateNormal(x[1], scale_tril=tril).log_prob, x)
+        assert_close(linear.value, -np.array([5, 0]) - np.log(2 * float(pivot)) - np.log(2 * np.pi))
+        np.testing.assert_array_equal(linear.vjp(), [[-inf, -0.5], [0, 0]])
+
+    def test_variances_at_both_ends(self, device, dtype):
+        limits = np.finfo(dtype)
+        variances = dtype.type([limits.smallest_subnormal, limits.max])
+        stddev = np.sqrt(variances.astype(float))
+        x = (2 * stddev).astype(dtype)
+        got = device.call(lambda x, **given: build(**given).log_prob(x), x, loc=0 * x, cov_diag=variances)
+        assert_close(got, scipy.stats.norm.logpdf(x.astype(float), scale=stddev).sum())
 
     def test_a_factor_whose_square_overflows(self, device):
         given = {"loc": np.zeros(2), "cov_factor": np.array([[1e200], [1]]), "cov_diag": np.ones(2)}
@@ -206,7 +223,7 @@ class TestWeightsOfZero:
         for each, want in zip((by_x, *got), (np.r_[0 * x[1:2], rest], *wanted), strict=True):
             assert_close(each, want, 200)
         x[0, 1] = nan
-        assert np.isnan(gradients(x, g)[1]).all()
+        assert np.isnan(gradients(x, g)[1]).tolist() == [form != "diagonal", True, form != "diagonal"]
 
     @pytest.mark.parametrize(("first", "second"), list(itertools.product(FORMS, repeat=2)))
     @pytest.mark.parametrize("far", ["p", "q"])

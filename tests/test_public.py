@@ -26,7 +26,7 @@ OPS = {
     "embedding",
     "embedding_bag",
 }
-GAUSSIANS = {"MultivariateNormal", "LowRankMultivariateNormal", "kl_divergence"}
+GAUSSIANS = {"MultivariateNormal", "LowRankMultivariateNormal", "DiagonalNormal", "kl_divergence"}
 NAMES = OPS | GAUSSIANS | {"linearize", "Linearization", "SparseRows", "Groups"}
 
 

@@ -245,6 +245,31 @@ def low_rank_row(least: str, dtype: str, d: int = 16) -> Row:
     )
 
 
+def diagonal_row(dtype: str, d: int = 16) -> Row:
+    rng = np.random.default_rng(0)
+    loc, diagonal = np.full(d, 1e4, dtype), rng.uniform(0.5, 2, d).astype(dtype)
+    points = (loc + rng.standard_normal((100, d))).astype(dtype)
+    theirs = torch.distributions.Normal(torch.tensor(loc), torch.tensor(diagonal).sqrt())
+    got = {
+        "numkern": nk.DiagonalNormal(loc, diagonal).log_prob(points),
+        "PyTorch": theirs.log_prob(torch.tensor(points)).sum(-1),
+    }
+    want = log_density(np.diag(widened(diagonal)), widened(points) - widened(loc))
+    return Row("diagonal ``log_prob``", "mean at 1e4", want, got)
+
+
+def fit_row(dtype: str, d: int = 16) -> Row:
+    rng = np.random.default_rng(0)
+    points, weights = (1e4 + rng.standard_normal((100, d))).astype(dtype), rng.random(100).astype(dtype)
+    got = {
+        "numkern": nk.MultivariateNormal.fit(points, weights).variance,
+        "PyTorch": torch.cov(torch.tensor(points.T), correction=0, aweights=torch.tensor(weights)).diagonal(),
+    }
+    shares = widened(weights) / widened(weights).sum()
+    gaps = widened(points) - shares.dot(widened(points))
+    return Row("``fit``, variances", "mean at 1e4", shares.dot(gaps * gaps), got)
+
+
 def rows(dtype: str) -> Iterator[Row]:
     for name, label, arrays in op_inputs(np.random.default_rng(0)):
         yield from op_rows(name, label, tuple(x.astype(dtype) for x in arrays))
@@ -254,6 +279,7 @@ def rows(dtype: str) -> Iterator[Row]:
     yield embedding_row(dtype)
     yield from (dense_row(condition, dtype) for condition in ("10", "1e5"))
     yield from (low_rank_row(least, dtype) for least in ("1", "1e-6", "1e-12"))
+    yield from (diagonal_row(dtype), fit_row(dtype))
 
 
 def error(row: Row, library: str, dtype: str) -> str:

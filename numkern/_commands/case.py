@@ -6,7 +6,7 @@ import inspect
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -24,6 +24,8 @@ Calls = dict[str, Callable[[], tuple[Any, ...]]]
 @dataclass(frozen=True)
 class Case:
     """An `Example` of an op, differentiated by all its arrays."""
+
+    has_derivatives: ClassVar[bool] = True
 
     name: str
     op: Callable[..., Any]

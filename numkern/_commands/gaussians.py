@@ -11,11 +11,13 @@ import numpy as np
 
 import numkern as nk
 
+from .._distributions.normal import Gaussian
 from .case import Build, Calls, Case, Shape
 
 _RANK, _TIMED_SIDE = 3, 8
 # A batch, a mixture, one Gaussian at many points and at one, and a size that a GPU hands to CuPy.
 _SHAPES = (1, 150, 4), (300, 3, 8), (40, 1, 5), (1, 1, 5), (2, 2, 180)
+_FIT_SHAPES = (300, 8, 8), (300, 1, 5), (20, 2, 130)
 
 Call = tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]  # a function, arguments and options
 
@@ -53,11 +55,15 @@ def _tiny_diagonals(rng: np.random.Generator, shape: Shape) -> np.ndarray:
     return diagonals
 
 
-def _gaussian(
-    given: dict[str, Any], prefix: str = ""
-) -> nk.MultivariateNormal | nk.LowRankMultivariateNormal:
+def gaussian_class(given: dict[str, Any]) -> type[Gaussian]:
+    if "cov_diag" not in given:
+        return nk.MultivariateNormal
+    return nk.LowRankMultivariateNormal if "cov_factor" in given else nk.DiagonalNormal
+
+
+def _gaussian(given: dict[str, Any], prefix: str = "") -> Gaussian:
     own = {name.removeprefix(prefix): array for name, array in given.items() if name.startswith(prefix)}
-    return (nk.LowRankMultivariateNormal if "cov_diag" in own else nk.MultivariateNormal)(**own)
+    return gaussian_class(own)(**own)
 
 
 def _log_prob(value: Any, **given: Any) -> Call:
@@ -97,6 +103,25 @@ class _GaussianCase(Case):
         }
 
 
+@dataclass(frozen=True)
+class _FitCase(Case):
+    has_derivatives = False
+
+    def timed_shape(self, numbers: int) -> Shape:
+        return numbers // (2 * _TIMED_SIDE), _TIMED_SIDE, _TIMED_SIDE
+
+    def calls(self, arrays: dict[str, Any], g: Any, settings: dict[str, Any]) -> Calls:
+        return {"value": lambda: (self.op(**arrays, **settings),)}
+
+
+def _fitted_covariance(x: Any, weights: Any) -> Any:
+    return nk.MultivariateNormal.fit(x, weights, ridge=1.0).covariance_matrix
+
+
+def _fitted_variance(x: Any, weights: Any) -> Any:
+    return nk.DiagonalNormal.fit(x, weights).variance
+
+
 def _case(name: str, describe: Callable[..., Call], arrays: dict[str, Build], **fixed: Build) -> Case:
     op = functools.partial(_evaluate, describe)
     return _GaussianCase(f"gaussian {name}", op, arrays, fixed=fixed, shapes=_SHAPES, describe=describe)
@@ -109,6 +134,8 @@ def _pair(p: dict[str, Build], q: dict[str, Build]) -> dict[str, Build]:
 _TRIL: dict[str, Build] = {"loc": _means, "scale_tril": _trils}
 _PRECISION: dict[str, Build] = {"loc": _means, "precision_matrix": covariances}
 _LOW_RANK: dict[str, Build] = {"loc": _means, "cov_factor": _factors, "cov_diag": _diagonals}
+_DIAGONAL: dict[str, Build] = {"loc": _means, "cov_diag": _diagonals}
+_WEIGHTED: dict[str, Build] = {"x": _points, "weights": lambda rng, shape: rng.random(shape[:2])}
 
 GAUSSIAN_CASES = (
     _case("log_prob", _log_prob, {"value": _points, "loc": _means, "covariance_matrix": covariances}),
@@ -117,4 +144,8 @@ GAUSSIAN_CASES = (
     _case("low-rank", _log_prob, {"value": _points, **_LOW_RANK}),
     _case("tiny diagonal", _log_prob, {"value": _points, **_LOW_RANK, "cov_diag": _tiny_diagonals}),
     _case("low-rank kl", _divergence, _pair(_LOW_RANK, _LOW_RANK)),
+    _case("diagonal", _log_prob, {"value": _points, **_DIAGONAL}),
+    _case("diagonal kl", _divergence, _pair(_DIAGONAL, _TRIL)),
+    _FitCase("gaussian fit", _fitted_covariance, _WEIGHTED, shapes=_FIT_SHAPES),
+    _FitCase("gaussian diagonal fit", _fitted_variance, _WEIGHTED, shapes=_FIT_SHAPES),
 )

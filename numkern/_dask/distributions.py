@@ -1,4 +1,4 @@
-"""The two Gaussians and their KL, with lazy results."""
+"""The Gaussians and their KL, with lazy results."""
 
 from __future__ import annotations
 
@@ -17,13 +17,21 @@ import numkern as nk
 from .._dispatch import Arguments
 from .._dispatch.dtypes import precision_for
 from .._dispatch.task import Shape
-from .._distributions.frozen import Frozen, LowRankProperties
+from .._distributions.frozen import DiagonalProperties, Frozen, LowRankProperties
 from .._distributions.kl import paired_batch, refuse_side
-from .._distributions.parameters import CORES, common_dtype, examine_parameters, one_matrix, with_core
+from .._distributions.parameters import (
+    CORES,
+    common_dtype,
+    examine_parameters,
+    one_matrix,
+    singular_allowed,
+    with_core,
+)
 from .._distributions.stored import as_stored, opens_old_pickles
 from .._distributions.values import as_generator, as_shape, check_noise, examine_points, expanded_shape
 from .arguments import read, require_sizes, shape_of, stand_ins
 from .batches import Batch, over_batches
+from .fitting import fit
 
 G = TypeVar("G", bound="Gaussian")
 
@@ -33,7 +41,7 @@ def _examined(check: Callable[..., Any], arrays: dict[str, Any], *options: Any) 
 
 
 class Gaussian(Frozen):
-    """What the two classes share."""
+    """What the three classes share."""
 
     _batch: Batch
 
@@ -53,7 +61,8 @@ class Gaussian(Frozen):
         )
 
     def _arguments(self) -> tuple[Any, ...]:
-        return tuple(map(self._batch.parameters.get, inspect.signature(type(self)).parameters))
+        parameters = inspect.signature(type(self)).parameters.values()
+        return tuple(self._batch.parameters.get(p.name) for p in parameters if p.kind is not p.KEYWORD_ONLY)
 
     def _as_stored(self: G) -> G:
         """With blocks that take the matrices which an earlier release did."""
@@ -113,7 +122,9 @@ class Gaussian(Frozen):
             if name == "cov_factor"
             else self.event_shape * len(CORES[name])
         )
-        return self._lazily(partial(_attribute, name), core, self._batch.dtype)
+        return self._lazily(
+            partial(_attribute, name), core, np.dtype(np.int64) if name == "rank" else self._batch.dtype
+        )
 
 
 class MultivariateNormal(Gaussian):
@@ -130,10 +141,25 @@ class MultivariateNormal(Gaussian):
 
     @opens_old_pickles
     def __init__(
-        self, loc: Any, covariance_matrix: Any = None, precision_matrix: Any = None, scale_tril: Any = None
+        self,
+        loc: Any,
+        covariance_matrix: Any = None,
+        precision_matrix: Any = None,
+        scale_tril: Any = None,
+        *,
+        allow_singular: bool = False,
     ) -> None:
         given = one_matrix(covariance_matrix, precision_matrix, scale_tril)
-        self._start(nk.MultivariateNormal, {"loc": loc, **given})
+        plain: Callable[..., Any] = nk.MultivariateNormal
+        if singular_allowed(allow_singular, given):
+            plain, vars(self)["_allow_singular"] = partial(plain, allow_singular=True), True
+        self._start(plain, {"loc": loc, **given})
+
+    @classmethod
+    def fit(cls, x: Any, weights: Any = None, *, ridge: float = 0.0) -> MultivariateNormal:
+        """`numkern.MultivariateNormal.fit`, in one pass over the chunks of points, whose moments merge."""
+        loc, tril = fit(x, weights, ridge, full=True)
+        return cls(loc, scale_tril=tril)
 
 
 class LowRankMultivariateNormal(Gaussian, LowRankProperties):
@@ -147,13 +173,35 @@ class LowRankMultivariateNormal(Gaussian, LowRankProperties):
         )
 
 
+class DiagonalNormal(Gaussian, DiagonalProperties):
+    """`numkern.DiagonalNormal` with lazy results. Its parameters and points may be Dask arrays."""
+
+    __module__ = "numkern.dask"
+
+    def __init__(self, loc: Any, cov_diag: Any) -> None:
+        self._start(nk.DiagonalNormal, {"loc": loc, "cov_diag": cov_diag})
+
+    @classmethod
+    def fit(cls, x: Any, weights: Any = None, *, ridge: float = 0.0) -> DiagonalNormal:
+        """`numkern.DiagonalNormal.fit`, in one pass over the chunks of points, whose moments merge."""
+        return cls(*fit(x, weights, ridge, full=False))
+
+
+_TWINS = {
+    nk.MultivariateNormal: MultivariateNormal,
+    nk.LowRankMultivariateNormal: LowRankMultivariateNormal,
+    nk.DiagonalNormal: DiagonalNormal,
+}
+
+
 def _as_lazy(side: str, given: Any) -> Gaussian:
     if isinstance(given, Gaussian):
         return given
-    if not isinstance(given, nk.MultivariateNormal | nk.LowRankMultivariateNormal):
+    twin = next((twin for plain, twin in _TWINS.items() if isinstance(given, plain)), None)
+    if twin is None:
         refuse_side(side, given)
-    twin = MultivariateNormal if isinstance(given, nk.MultivariateNormal) else LowRankMultivariateNormal
-    lazy: Gaussian = as_stored(twin, *given._arguments())  # they have passed, perhaps from a pickle
+    options = {"allow_singular": True} if given._allow_singular else {}
+    lazy: Gaussian = as_stored(twin, *given._arguments(), **options)  # they have passed before
     return lazy._as_stored().expand(given.batch_shape)
 
 

@@ -9,6 +9,8 @@ import numpy as np
 
 from .._runtime.first_use import undisturbed
 
+_STRIP = 64  # rows that are transposed at a time, which stay in the cache
+
 
 @functools.cache
 def _linalg() -> Any:
@@ -20,15 +22,44 @@ def _linalg() -> Any:
 
 def cholesky(matrices: np.ndarray) -> np.ndarray:
     factorise = _linalg().get_lapack_funcs("potrf", (matrices,))
-    tril = np.empty(matrices.shape, matrices.dtype)
-    for index in np.ndindex(matrices.shape[:-2]):
-        upper, failed = factorise(matrices[index].T, lower=False)  # transposed, it is in LAPACK's order
-        tril[index] = np.nan if failed else upper.T
+    tril = np.array(matrices, order="C")
+    for index in np.ndindex(matrices.shape[:-2]) if tril.size else ():
+        # Transposed, it is in LAPACK's order.
+        if factorise(tril[index].T, lower=False, overwrite_a=True)[1]:
+            tril[index] = np.nan
     return tril
 
 
 def solve_triangular(tril: np.ndarray, rows: np.ndarray, transposed: bool = False) -> np.ndarray:
-    solve, solved = _linalg().get_blas_funcs("trsm", (tril,)), np.array(rows, tril.dtype, order="C")
+    many, one = _linalg().get_blas_funcs(("trsm", "trsv"), (tril,))
+    solved = np.array(rows, tril.dtype, order="C")
     for index in np.ndindex(tril.shape[:-2]) if solved.size else ():
-        solve(1.0, tril[index].T, solved[index].T, trans_a=not transposed, overwrite_b=True)
+        if rows.shape[-2] == 1:  # `trsm` would first copy the whole matrix
+            one(tril[index].T, solved[index][0], trans=not transposed, overwrite_x=True)
+        else:
+            many(1.0, tril[index].T, solved[index].T, trans_a=not transposed, overwrite_b=True)
     return solved
+
+
+def _mirror(matrix: np.ndarray) -> None:
+    """Copy the lower triangle over the upper."""
+    for start in range(0, len(matrix), _STRIP):
+        strip = slice(start, start + _STRIP)
+        matrix[:start, strip] = matrix[strip, :start].T
+        corner = matrix[strip, strip]
+        corner[...] = np.where(np.tri(len(corner), dtype=bool), corner, corner.T)
+
+
+def precision(
+    tril: np.ndarray, update: tuple[np.ndarray, np.ndarray, np.ndarray] | None = None
+) -> np.ndarray:
+    """`inv(tril @ tril.T)`. An `update` of `(scale, a, b)` makes it `scale * that + a.T @ b`."""
+    invert, multiply = _linalg().get_lapack_funcs("potri", (tril,)), _linalg().get_blas_funcs("gemm", (tril,))
+    result = np.array(tril, order="C")
+    for index in np.ndindex(tril.shape[:-2]) if result.size else ():
+        invert(result[index].T, lower=False, overwrite_c=True)
+        if update is not None:
+            scale, left, right = (each[index] for each in update)
+            multiply(1.0, left.T, right.T, scale, result[index].T, trans_b=True, overwrite_c=True)
+        _mirror(result[index])
+    return result

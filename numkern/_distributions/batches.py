@@ -78,13 +78,22 @@ def _order(batch: Shape, full: Shape) -> list[int]:
     return sorted(range(len(full)), key=lambda k: extents[k] == 1)
 
 
+def _grouped(points: Array, batch: Shape, full: Shape) -> Array:
+    """`by_matrix`, except that points which several matrices share are not repeated for each."""
+    extents, own = padded(batch, len(full)), padded(points.shape[:-1], len(full))
+    shape = [n if extent == 1 else mine for n, extent, mine in zip(full, extents, own, strict=True)]
+    outer = [1 if extent == 1 else mine for extent, mine in zip(extents, own, strict=True)]
+    count = math.prod(n for n, extent in zip(full, extents, strict=True) if extent == 1)
+    points = np.broadcast_to(points, (*shape, points.shape[-1])).transpose(*_order(batch, full), len(full))
+    return points.reshape(*outer[len(full) - len(batch) :], count, points.shape[-1])
+
+
 def by_matrix(points: Array, batch: Shape, full: Shape) -> Array:
     """As `(*batch, points under one matrix, d)`."""
     if points.shape[:-1] == batch == full:
         return points[..., None, :]
-    count = math.prod(n for n, own in zip(full, padded(batch, len(full)), strict=True) if own == 1)
-    points = np.broadcast_to(points, (*full, points.shape[-1]))
-    return points.transpose(*_order(batch, full), len(full)).reshape(*batch, count, points.shape[-1])
+    rows = _grouped(points, batch, full)
+    return rows if rows.shape[:-2] == batch else np.broadcast_to(rows, batch + rows.shape[-2:])
 
 
 def per_matrix(function: Callable[[Array, Array], Array], matrices: Array, points: Array) -> Array:
@@ -104,10 +113,12 @@ def apply(matrices: Array, points: Array) -> Array:
 def outer_sum(first: Array, second: Array, batch: Shape) -> Array:
     """The sum of `outer(first, second)` over the points under each matrix of `batch`."""
     full = common_shape(batch, first.shape[:-1], second.shape[:-1])
-    left, right = transposed(by_matrix(first, batch, full)), by_matrix(second, batch, full)
+    left, right = transposed(_grouped(first, batch, full)), _grouped(second, batch, full)
     if right.shape[-2] > _SHORT_SUM:
-        return wide(left) @ wide(right)
-    return left * right if right.shape[-2] == 1 else left @ right
+        sums = wide(left) @ wide(right)
+    else:
+        sums = left * right if right.shape[-2] == 1 else left @ right
+    return sums if sums.shape[:-2] == batch else np.broadcast_to(sums, batch + sums.shape[-2:]).copy()
 
 
 def weighted_sum(g: Array, vectors: Array, shape: Shape) -> Array:

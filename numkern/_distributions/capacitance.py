@@ -15,6 +15,7 @@ from . import crossovers, triangular
 from .batches import Array, apply, diagonal, row_sums, split_sum_of_logs, sum_of_logs, transposed, wide
 from .caching import cached_property
 from .factor import all_finite, density_at, half_gap
+from .slabs import Slabs
 
 # No density or solve loses more than a factor `trace(K)`, and float32 results have this much to spare.
 _MOST_SINGLE_TRACE = 2.0**26
@@ -96,10 +97,14 @@ class Capacitance:
         if self._kernel_applies:
             operands = self._factor, self._noise, self._root, x, loc, half_logdet
             return run(self._device, kernels.log_density, *operands, constants=(shift,))
-        gap = half_gap(wide(x), loc)
-        residuals, latent = self._residuals(gap)
-        distance = row_sums(residuals / self._wide_noise, residuals) + row_sums(latent, latent)
-        return density_at(distance, gap, half_logdet + shift)
+
+        def by_library(x: Array, loc: Array) -> Array:
+            gap = half_gap(wide(x), loc)
+            residuals, latent = self._residuals(gap)
+            distance = row_sums(residuals / self._wide_noise, residuals) + row_sums(latent, latent)
+            return density_at(distance, gap, half_logdet + shift)
+
+        return Slabs(self._root.shape[:-2], self._factor.size, x, loc).numbers(by_library, x, loc)
 
     def solve(self, x: Array, loc: Array) -> tuple[Array, Array]:
         """`u = P @ (x - loc)`, and `W.T @ u`."""

@@ -10,7 +10,11 @@ from typing import Any
 from .._dispatch.devices import CPU, Device
 
 _FULL_LANES = 8  # matrices
+_MOST_LANES = 16
 _GPU_SIDE, _GPU_FACTOR_ENTRIES = 32, 512
+
+# Points under each Gaussian. A gradient's kernel takes a few one by one, and sums the moments of many.
+FEW_POINTS, MANY_POINTS = 16, 256
 
 
 def kernel_copies(device: Device, array: Any) -> bool:
@@ -42,9 +46,17 @@ def kernel_applies_factor(device: Device, d: int, rank: int) -> bool:
     return rank <= 128 if device is CPU else d * rank <= _GPU_FACTOR_ENTRIES
 
 
-def points_per_chunk(device: Device, d: int, points: int) -> int:
-    """How many of the points under one Gaussian the kernel for moments sums at a time, or 0 for BLAS."""
-    most_side, most = (64, 256) if device is CPU else (8, 32)
-    if not 0 < d <= most_side or points < 16 * max(d, 16):
-        return 0
-    return min(points // 16, most)
+def kernel_sums_moments(device: Device, d: int, points: int) -> bool:
+    """For the gradient of a full Gaussian at this many points."""
+    return d <= (64 if device is CPU else 8) and points >= _MOST_LANES * d
+
+
+def kernel_fits(device: Device, d: int) -> bool:
+    return d <= (128 if device is CPU else 8)
+
+
+def points_per_chunk(device: Device, d: int, points: int, full: bool) -> int:
+    """How many of one Gaussian's points a kernel sums at a time: few enough to stay in the cache."""
+    most = min(max(8192 // d, 256 if full else 16), 1024) if device is CPU else 32
+    chunks = _MOST_LANES * -(-points // (_MOST_LANES * most))  # which fill whole vectors
+    return points if points <= min(most, 64) else max(points // chunks, 16)

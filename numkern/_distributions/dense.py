@@ -7,10 +7,13 @@ import math
 
 import numpy as np
 
-from .._dispatch.axes import common_shape
-from .._dispatch.devices import Device
+from .._dispatch import lapack
+from .._dispatch.devices import CPU, Device
+from .._dispatch.matrices import run
 from .._dispatch.task import Shape
-from . import singular, triangular
+from .._formulas.matrices import dense as kernels
+from .._formulas.matrices import dense_gradients
+from . import crossovers, singular, triangular
 from .batches import (
     Array,
     apply,
@@ -27,10 +30,15 @@ from .batches import (
     wide,
 )
 from .caching import cached_property
-from .crossovers import points_per_chunk
 from .factor import Factor, Points, Pullback, all_finite, refuse_first
+from .moments import ByMoments
 
 COVARIANCE, PRECISION, TRIL = "covariance_matrix", "precision_matrix", "scale_tril"
+_GRADIENTS = {
+    COVARIANCE: dense_gradients.by_covariance,
+    PRECISION: dense_gradients.by_precision,
+    TRIL: dense_gradients.by_tril,
+}
 
 
 def _turned(matrices: Array) -> Array:
@@ -86,7 +94,10 @@ class Dense(Factor):
 
     @cached_property
     def precision(self) -> Array:
-        return averaged(self._given[PRECISION]) if PRECISION in self._given else super().precision
+        if PRECISION in self._given:
+            return averaged(self._given[PRECISION])
+        quick = triangular.precision(self.device, self.tril)
+        return quick if all_finite(self.device, quick) else super().precision
 
     @cached_property
     def variance(self) -> Array:
@@ -105,11 +116,43 @@ class Dense(Factor):
             return super().half_trace(other)
         return self._half_distances(other.tril)  # our precision may be out of range
 
+    @cached_property
+    def _lifts(self) -> Array | None:
+        """Powers of 2 for the rows, if a pivot is subnormal: the CPU's solves use its reciprocal."""
+        if TRIL not in self._given or self.device is not CPU:
+            return None
+        limits = np.finfo(self.tril.dtype)
+        subnormal = diagonal(self.tril) < limits.tiny
+        if not subnormal.any():
+            return None
+        return np.where(subnormal & np.isfinite(self.tril / limits.eps).all(-1), 1 / limits.eps, 1)
+
+    @property
+    def rescales_solves(self) -> bool:
+        return self._lifts is not None
+
+    def _system(self, x: Array, loc: Array) -> tuple[Array, Array, Array]:
+        """A triangle, a point and a mean that whiten to the same vector as ours."""
+        if self._lifts is None:
+            return self.tril, x, loc
+        lifted = self._lifts > 1
+        x, loc = np.where(lifted, (x - loc) * self._lifts, x), np.where(lifted, 0, loc)
+        return self.tril * self._lifts[..., None], x, loc
+
+    def _whiten(self, points: Points) -> Array:
+        return triangular.whiten(self.device, *self._system(points.x, points.loc))
+
     def density(self, x: Array, loc: Array, half_logdet: Array, shift: float) -> Array:
-        return triangular.log_density(self.device, self.tril, x, loc, half_logdet, shift)
+        return triangular.log_density(self.device, *self._system(x, loc), half_logdet, shift)
 
     def solve(self, x: Array, loc: Array) -> tuple[Array, ...]:
-        return (triangular.solve(self.device, self.tril, x, loc),)
+        if self._lifts is None:
+            return (triangular.solve(self.device, self.tril, x, loc),)
+        # Rescaling comes after lifting, or it would flush the points' subnormal coordinates.
+        tril, x, loc = self._system(x, loc)
+        lifted = Dense(self.device, TRIL, tril)
+        vars(lifted)["_lifts"] = None
+        return (Points(lifted, x, loc, careful=True).solved * self._lifts,)
 
     def colour(self, draws: Array, loc: Array) -> Array:
         return triangular.colour(self.device, self.tril, draws, loc)
@@ -120,12 +163,22 @@ class Dense(Factor):
         half, matrices = (0.5, self.precision) if name == COVARIANCE else (-0.5, self.covariance)
         return self.weighted(half * g[..., None, None], matrices)
 
-    def pullback(self, points: Points, g: Array) -> Pullback:
-        gaussians = common_shape(self.batch, points.loc.shape[:-1])
-        chunk = points_per_chunk(self.device, self.d, math.prod(points.batch) // max(math.prod(gaussians), 1))
-        if chunk and not points.careful:  # whitening spreads NaN and overflow among the coordinates
-            return _ByMoments(self, points, g, gaussians, chunk)
-        return _ByPoints(self, points, g)
+    def distance_gradient(self, name: str, points: Points, g: Array) -> Array:
+        g = g[..., None]
+        if name == TRIL:
+            return np.tril(outer_sum(-g * points.solved, self._whiten(points), self.batch))
+        half, vectors = (-0.5, points.solved) if name == COVARIANCE else (0.5, points.x - points.loc)
+        return mirrored(outer_sum(half * g * vectors, vectors, self.batch))
+
+    def pullback(self, points: Points, g: Array, careful: bool = False) -> Pullback:
+        # The quicker ways spread NaN and overflow among the coordinates.
+        if not (careful or points.careful or self.tril.size == 0):
+            count = math.prod(points.batch) // math.prod(self.batch)
+            if 0 < count <= crossovers.FEW_POINTS:
+                return _ByFewPoints(self, points, g)
+            if crossovers.kernel_sums_moments(self.device, self.d, count) and ByMoments.suits(points):
+                return _ByMoments(self, points, g)
+        return super().pullback(points, g, careful)
 
     def _summed(self, g: Array, matrices: Array) -> Array:
         """Over all that are paired with each of ours, without a matrix for each pair."""
@@ -143,7 +196,7 @@ class Dense(Factor):
         solved = from_columns(points.solved)
         if name == COVARIANCE:
             return mirrored(self._summed_by_pair(-0.5 * g, solved @ transposed(solved)))
-        whitened = from_columns(triangular.whiten(self.device, self.tril, points.x, points.loc))
+        whitened = from_columns(self._whiten(points))
         return np.tril(self._summed_by_pair(-g, solved @ transposed(whitened)))
 
     def _traced_gradient_by_pair(self, name: str, g: Array, other: Factor) -> Array:
@@ -190,34 +243,31 @@ class Dense(Factor):
         return 2 * np.tril(halfway) if name == TRIL else mirrored(halfway @ self.inverse)
 
 
-class _ByPoints(Pullback):
-    """From a solved vector for each point."""
+class _ByFewPoints(Pullback):
+    """Each matrix's whole gradient is put together where it is stored."""
 
     def __init__(self, factor: Dense, points: Points, g: Array) -> None:
         super().__init__(points, g)
         self._factor = factor
 
-    def by_parameter(self, name: str) -> Array:
-        factor, points, g = self._factor, self._points, self._g[..., None]
-        if name == TRIL:
-            z = triangular.whiten(factor.device, factor.tril, points.x, points.loc)
-            return np.tril(outer_sum(-g * points.solved, z, factor.batch))
-        half, vectors = (-0.5, points.solved) if name == COVARIANCE else (0.5, points.x - points.loc)
-        return mirrored(outer_sum(half * g * vectors, vectors, factor.batch))
-
-
-class _ByMoments(Pullback):
-    """For many points under each of the Gaussians of the batch `gaussians`, in one pass over them."""
-
-    def __init__(self, factor: Dense, points: Points, g: Array, gaussians: Shape, chunk: int) -> None:
-        super().__init__(points, g)
-        self._factor, self._gaussians, self._chunk = factor, gaussians, chunk
-
-    @cached_property
-    def _moments(self) -> tuple[Array, Array]:
+    def with_logdet(self, name: str) -> Array:
         factor, points = self._factor, self._points
-        x, g = (by_matrix(each, self._gaussians, points.batch) for each in (points.x, self._g[..., None]))
-        return triangular.moments(factor.device, factor.tril, x, points.loc, g[..., 0], self._chunk)
+        rows = functools.partial(by_matrix, batch=factor.batch, full=points.batch)
+        g = rows(self._g[..., None])
+        if triangular.is_small(factor.device, factor.tril):
+            return run(
+                factor.device, _GRADIENTS[name], factor.tril, rows(points.x), rows(points.loc), g[..., 0]
+            )
+        if factor.device is CPU and name == COVARIANCE:
+            solved = rows(points.solved)
+            return lapack.precision(factor.tril, (0.5 * g.sum((-2, -1)), -0.5 * g * solved, solved))
+        return super().with_logdet(name)
+
+
+class _ByMoments(ByMoments):
+    def __init__(self, factor: Dense, points: Points, g: Array) -> None:
+        super().__init__(points, g, kernels.moments, factor.tril)
+        self._factor = factor
 
     def by_loc(self) -> Array:
         return -sum_to(apply(transposed(self._factor.inverse), self._moments[0]), self._points.loc.shape)

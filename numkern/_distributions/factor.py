@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import abc
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -12,8 +13,9 @@ import numpy as np
 from .._dispatch.axes import common_shape
 from .._dispatch.devices import Device
 from .._dispatch.task import Shape
-from .batches import Array, columns, diagonal, from_columns, row_sums, symmetric, weighted_sum, wide
+from .batches import Array, columns, diagonal, from_columns, row_sums, sum_to, symmetric, weighted_sum, wide
 from .caching import cached_property
+from .slabs import LEAST_NUMBERS, Slabs
 
 HALF_LOG_TAU = 0.5 * math.log(2 * math.pi)
 _MOST_RESCALINGS = 4  # each by the root of the largest number; a solve is under the cube of that number
@@ -53,6 +55,14 @@ class Points:
         self.factor, self.x, self.loc, self.careful = factor, x, loc, careful
         self.batch = common_shape(factor.batch, x.shape[:-1], loc.shape[:-1])
 
+    @cached_property
+    def slabs(self) -> Slabs:
+        return Slabs(self.factor.batch, self.factor.root.size, self.x, self.loc)
+
+    def part(self, x: Array, loc: Array) -> Points:
+        """One of the `slabs`. If there are none it is these points, which keep their solution."""
+        return Points(self.factor, x, loc, self.careful) if self.slabs else self
+
     def without(self, unused: Array) -> Points:
         """Careful ones, with those that are `unused` moved to the mean. NaN stays where it is."""
         moved = unused[..., None] & ~np.isnan(self.x - self.loc)
@@ -61,9 +71,9 @@ class Points:
     @cached_property
     def solution(self) -> tuple[Array, ...]:
         parts = self.factor.solve(self.x, self.loc)
-        return (
-            self._rescaled(parts) if self.careful and not all_finite(self.factor.device, parts[0]) else parts
-        )
+        if not self.careful or self.factor.rescales_solves or all_finite(self.factor.device, parts[0]):
+            return parts
+        return self._rescaled(parts)
 
     @property
     def solved(self) -> Array:
@@ -86,21 +96,50 @@ class Points:
         return parts
 
 
-class Pullback(abc.ABC):
-    """The gradients of `sum(g * half_distance)`, and what they share."""
+class Pullback:
+    """The gradients of `sum(g * half_distance)`, from a solved vector for each point.
 
-    def __init__(self, points: Points, g: Array) -> None:
-        self._points, self._g = points, g
+    A `careful` one leaves out the points that have a weight of 0.
+    """
+
+    def __init__(self, points: Points, g: Array, careful: bool = False) -> None:
+        self._points, self._g, self._careful = points, g, careful
+
+    @cached_property
+    def _whole(self) -> Points:
+        return self._points.without(self._g == 0) if self._careful else self._points
+
+    def _part(self, x: Array, loc: Array, g: Array) -> tuple[Points, Array]:
+        """The points and weights of a slab, whose `g` has a last axis of 1."""
+        if not self._points.slabs:
+            return self._whole, self._g
+        points, g = self._points.part(x, loc), g[..., 0]
+        return points.without(g == 0) if self._careful else points, g
+
+    def _sum_of_solved(self, like: Array) -> Array:
+        def term(like: Array, *slab: Array) -> Array:
+            points, g = self._part(*slab)
+            return weighted_sum(g, points.solved, like.shape)
+
+        return self._points.slabs.gradient(term, like, self._points.x, self._points.loc, self._g[..., None])
 
     def by_x(self) -> Array:
-        return weighted_sum(self._g, self._points.solved, self._points.x.shape)
+        return self._sum_of_solved(self._points.x)
 
     def by_loc(self) -> Array:
-        return -weighted_sum(self._g, self._points.solved, self._points.loc.shape)
+        return -self._sum_of_solved(self._points.loc)
 
-    @abc.abstractmethod
     def by_parameter(self, name: str) -> Array:
         """Of the factor's batch shape, and then the parameter's core."""
+        points, term = self._points, functools.partial(self._points.factor.distance_gradient, name)
+        return points.slabs.summed(
+            lambda *slab: term(*self._part(*slab)), points.x, points.loc, self._g[..., None]
+        )
+
+    def with_logdet(self, name: str) -> Array:
+        """`by_parameter` for `half_distance + half_logdet`. It needs `g` to have the points' whole batch."""
+        factor = self._points.factor
+        return self.by_parameter(name) + factor.logdet_gradient(name, sum_to(self._g, factor.batch))
 
 
 class Factor(abc.ABC):
@@ -120,6 +159,15 @@ class Factor(abc.ABC):
     def d(self) -> int:
         return int(self.root.shape[-2])
 
+    @property
+    def rank(self) -> Any:
+        return self.d
+
+    @property
+    def rescales_solves(self) -> bool:
+        """Whether `solve` is already as careful as `Points` can be."""
+        return False
+
     @cached_property
     def origin(self) -> Array:
         return np.zeros_like(self.root, shape=(self.d,))
@@ -132,9 +180,18 @@ class Factor(abc.ABC):
             self, columns(matrices, max(len(self.batch), matrices.ndim - 2)), self.origin, careful=True
         )
 
+    def has_zeros(self, g: Array) -> bool:
+        return not self.device.download((g != 0).all())
+
     def weighted(self, g: Array, terms: Array) -> Array:
         """`g * terms`, where a weight of 0 cancels a term that has overflowed."""
-        return g * terms if self.device.download((g != 0).all()) else np.where(g == 0, 0, g * terms)
+        return np.where(g == 0, 0, g * terms) if self.has_zeros(g) else g * terms
+
+    def summed_over_pairs(self, g: Array, vectors: Array) -> Array:
+        """The `weighted` sum of the other side's vectors, over all that are paired with each of ours."""
+        if all_finite(self.device, vectors):
+            return weighted_sum(g, wide(vectors), (*self.batch, self.d))
+        return sum_to(self.weighted(g[..., None], vectors), (*self.batch, self.d))
 
     @cached_property
     def is_moderate(self) -> bool:
@@ -156,7 +213,12 @@ class Factor(abc.ABC):
 
     def _half_distances(self, matrices: Array) -> Array:
         """Of their columns from the origin, added up in float64."""
-        return self.half_distance(self.columns_of(matrices).x, self.origin).sum(0, dtype=np.float64)
+        points = self.columns_of(matrices)
+        step = max(1, max(LEAST_NUMBERS, matrices.size) // max(math.prod(points.batch[1:]), 1))
+        return sum(
+            self.half_distance(points.x[start : start + step], self.origin).sum(0, dtype=np.float64)
+            for start in range(0, max(points.batch[0], 1), step)
+        )
 
     def half_trace(self, other: Factor) -> Array:
         """`trace(P @ other.S) / 2`."""
@@ -190,6 +252,10 @@ class Factor(abc.ABC):
         (logs, power), (other_logs, other_power) = self.split_half_logdet, other.split_half_logdet
         return (logs - other_logs) + (power - other_power) * math.log(2)
 
+    def pullback(self, points: Points, g: Array, careful: bool = False) -> Pullback:
+        """For points under this factor. `g` broadcasts to their batch."""
+        return Pullback(points, g, careful)
+
     # Each kind has these too, as cached properties.
     covariance: Any
     tril: Any
@@ -213,8 +279,8 @@ class Factor(abc.ABC):
         """Of `half_logdet`. `g` has the shape `batch`."""
 
     @abc.abstractmethod
-    def pullback(self, points: Points, g: Array) -> Pullback:
-        """For points under this factor. `g` broadcasts to their batch."""
+    def distance_gradient(self, name: str, points: Points, g: Array) -> Array:
+        """Of the points' `half_distance`."""
 
     @abc.abstractmethod
     def trace_gradient(self, name: str, g: Array, other: Factor) -> Array:

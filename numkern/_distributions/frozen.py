@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import abc
+import functools
 from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
 from .._dispatch.task import Shape
@@ -15,6 +16,7 @@ class Frozen(abc.ABC):
 
     _batch_shape: Shape
     _d: int
+    _allow_singular = False
 
     @abc.abstractmethod
     def expand(self: F, batch_shape: Any) -> F: ...
@@ -72,6 +74,11 @@ class Frozen(abc.ABC):
         """The covariance's lower Cholesky factor."""
         return self._property("scale_tril")
 
+    @property
+    def rank(self) -> Any:
+        """The dimension of each Gaussian's support. It is ``d``, unless `allow_singular` let in less."""
+        return self._property("rank")
+
     def _replaced(self: F, **fields: Any) -> F:
         twin = object.__new__(type(self))
         vars(twin).update(vars(self), **fields)
@@ -92,7 +99,10 @@ class Frozen(abc.ABC):
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A stored format, which every later release must open."""
-        return type(self), self._arguments(), {"batch_shape": self.batch_shape}
+        make: Any = type(self)
+        if self._allow_singular:
+            make = functools.partial(make, allow_singular=True)
+        return make, self._arguments(), {"batch_shape": self.batch_shape}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if refusal := vars(self).pop("_refusal", None):
@@ -100,13 +110,15 @@ class Frozen(abc.ABC):
         vars(self).update(vars(self.expand(state["batch_shape"])))
 
 
-class LowRankProperties(Frozen):
-    @property
-    def cov_factor(self) -> Any:
-        """Of shape ``batch_shape + (d, rank)``."""
-        return self._property("cov_factor")
-
+class DiagonalProperties(Frozen):
     @property
     def cov_diag(self) -> Any:
         """Of shape ``batch_shape + (d,)``."""
         return self._property("cov_diag")
+
+
+class LowRankProperties(DiagonalProperties):
+    @property
+    def cov_factor(self) -> Any:
+        """Of shape ``batch_shape + (d, rank)``."""
+        return self._property("cov_factor")

@@ -11,6 +11,7 @@ from .._dispatch.task import Shape
 from .._ops.linearize import rule_of
 from .batches import Array, sum_to
 from .caching import cached_property
+from .degenerate import require_full_rank
 from .factor import Points
 from .frozen import Frozen
 from .normal import Gaussian
@@ -20,7 +21,7 @@ from .values import Call
 
 
 def kl_divergence(p: Gaussian, q: Gaussian) -> Any:
-    """``KL(p || q)`` between two Gaussians, full or low-rank, whose batches broadcast. It is never negative.
+    """``KL(p || q)`` between two Gaussians, of any kinds, whose batches broadcast. It is never negative.
 
     The terms that depend only on the covariances are computed once for each pair of distinct ones.
     In `linearize`, name a parameter like ``wrt="p.loc"`` or ``wrt="q.cov_diag"``.
@@ -53,6 +54,7 @@ def _checked_call(p: Gaussian, q: Gaussian) -> Call:
         if not isinstance(given, Gaussian):
             refuse_side(side, given)
     shape = paired_batch(p, q)
+    require_full_rank(p=p._parameters.own.factor, q=q._parameters.own.factor)
     arguments = p._parameters.arguments.prefixed("p.").joined(q._parameters.arguments.prefixed("q."))
     return Call(arguments, arguments.examine(common_dtype), shape)
 
@@ -85,7 +87,7 @@ class Divergence(GaussianRule):
     def _gradients(self, g: Array, careful: bool) -> Gradients:
         p, q = self._p.factor, self._q.factor
         by_means = sum_to(g, self._means.batch)
-        distance = q.pullback(self._means.without(by_means == 0) if careful else self._means, by_means)
+        distance = q.pullback(self._means, by_means, careful)
         by_pair = sum_to(g, common_shape(p.batch, q.batch))
 
         def gradient(full_name: str) -> Array:
@@ -94,9 +96,6 @@ class Divergence(GaussianRule):
                 return distance.by_x() if side == "p" else distance.by_loc()
             if side == "p":
                 return p.traced_gradient(name, by_pair, q) - p.logdet_gradient(name, sum_to(by_pair, p.batch))
-            matrix_terms = q.trace_gradient(name, by_pair, p) + q.logdet_gradient(
-                name, sum_to(by_pair, q.batch)
-            )
-            return matrix_terms + distance.by_parameter(name)
+            return q.trace_gradient(name, by_pair, p) + distance.with_logdet(name)
 
         return gradient

@@ -20,7 +20,7 @@ from .batches import (
 )
 from .caching import cached_property
 from .capacitance import Capacitance
-from .factor import Factor, Points, Pullback, refuse_first
+from .factor import Factor, Points, refuse_first
 from .triangle import Triangle
 
 FACTOR, DIAGONAL = "cov_factor", "cov_diag"
@@ -76,25 +76,23 @@ class LowRank(Factor):
         rank = self.root.shape[-1]
         return loc + apply(self.root, draws[..., :rank]) + np.sqrt(self.noise) * draws[..., rank:]
 
-    def _diagonal_sum(self, terms: Array) -> Array:
-        return sum_to(terms, (*self.batch, self.d))
-
     def logdet_gradient(self, name: str, g: Array) -> Array:
         if name == FACTOR:
             return self.weighted(g[..., None, None], self.solver.solved_factor())
         return self.weighted(0.5 * g[..., None], self.precision_diagonal)
 
-    def pullback(self, points: Points, g: Array) -> Pullback:
-        return _Pullback(points, g)
+    def distance_gradient(self, name: str, points: Points, g: Array) -> Array:
+        solved, latent = points.solution
+        if name == FACTOR:
+            return outer_sum(solved, -g[..., None] * latent, self.batch)
+        return -0.5 * weighted_sum(g, solved * solved, (*self.batch, self.d))
 
     def trace_gradient(self, name: str, g: Array, other: Factor) -> Array:
         points = Points(self, columns(other.root, g.ndim), self.origin)
-        if not self.device.download((g != 0).all()):
-            points = points.without(g == 0)
-        gradient = self.pullback(points, g).by_parameter(name)
+        gradient = self.pullback(points, g, self.has_zeros(g)).by_parameter(name)
         if other.noise is None:
             return gradient
-        weights = self._diagonal_sum(g[..., None] * wide(other.noise))
+        weights = self.summed_over_pairs(g, other.noise)
         if name == FACTOR:
             return gradient - from_columns(
                 self.columns_of(weights[..., None] * self.solver.solved_factor()).solved
@@ -104,20 +102,13 @@ class LowRank(Factor):
 
     def traced_gradient(self, name: str, g: Array, other: Factor) -> Array:
         if name == FACTOR:
-            solved = from_columns(other.columns_of(self.root).solved)
-            return sum_to(self.weighted(g[..., None, None], solved), self.batch + self.root.shape[-2:])
-        return 0.5 * self._diagonal_sum(self.weighted(g[..., None], other.precision_diagonal))
+            roots = np.broadcast_to(self.root, self.batch + self.root.shape[-2:])
+            by_column = other.pullback(other.columns_of(roots), g, self.has_zeros(g)).by_x()
+            return from_columns(by_column).reshape(roots.shape)
+        return 0.5 * self.summed_over_pairs(g, other.precision_diagonal)
 
     def colour_gradient(self, name: str, g: Array, draws: Array) -> Array:
         rank = self.root.shape[-1]
         if name == FACTOR:
             return outer_sum(g, draws[..., :rank], self.batch)
-        return 0.5 * self._diagonal_sum(g * draws[..., rank:]) / np.sqrt(self.noise)
-
-
-class _Pullback(Pullback):
-    def by_parameter(self, name: str) -> Array:
-        (solved, latent), factor = self._points.solution, self._points.factor
-        if name == FACTOR:
-            return outer_sum(solved, -self._g[..., None] * latent, factor.batch)
-        return -0.5 * weighted_sum(self._g, solved * solved, (*factor.batch, factor.d))
+        return 0.5 * sum_to(g * draws[..., rank:], (*self.batch, self.d)) / np.sqrt(self.noise)

@@ -5,11 +5,13 @@ from __future__ import annotations
 import operator
 from typing import Any, ClassVar, TypeVar
 
-from . import values
+import numpy as np
+
+from . import fitting, values
 from .dense import COVARIANCE, PRECISION, TRIL
-from .frozen import Frozen, LowRankProperties
+from .frozen import DiagonalProperties, Frozen, LowRankProperties
 from .low_rank import DIAGONAL, FACTOR
-from .parameters import CORES, Parameters, one_matrix
+from .parameters import CORES, Parameters, one_matrix, singular_allowed
 from .stored import opens_old_pickles
 
 G = TypeVar("G", bound="Gaussian")
@@ -28,14 +30,19 @@ _PATHS = {
 
 
 class Gaussian(Frozen):
-    """What the two classes share."""
+    """What the three classes share."""
 
     _PARAMETERS: ClassVar[tuple[str, ...]]  # the constructor's, in order
     _parameters: Parameters
 
-    def _start(self, given: dict[str, Any]) -> None:
-        parameters = Parameters(given)
-        vars(self).update(_parameters=parameters, _batch_shape=parameters.batch, _d=parameters.d)
+    def _start(self, given: dict[str, Any], allow_singular: bool = False) -> None:
+        parameters = Parameters(given, allow_singular)
+        vars(self).update(
+            _parameters=parameters,
+            _batch_shape=parameters.batch,
+            _d=parameters.d,
+            _allow_singular=allow_singular,
+        )
 
     def _arguments(self) -> tuple[Any, ...]:
         arguments = self._parameters.arguments
@@ -77,7 +84,14 @@ class Gaussian(Frozen):
 
     sample = rsample
 
+    def _rank(self) -> Any:
+        arguments, rank = self._parameters.arguments, self._parameters.own.factor.rank
+        ranks = arguments.device.upload(np.array(rank, np.int64)) if isinstance(rank, int) else rank
+        return arguments.give_view(ranks, self._batch_shape)
+
     def _property(self, name: str) -> Any:
+        if name == "rank":
+            return self._rank()
         parameters, core_ndim = self._parameters, len(CORES[name])
         with parameters.arguments.device.computing():
             array = operator.attrgetter(_PATHS[name])(parameters.own).astype(parameters.dtype, copy=False)
@@ -98,6 +112,10 @@ class MultivariateNormal(Gaussian):
         is singular to within rounding is refused. A 0-d matrix, like a 0-d `loc`, stands for ``d = 1``.
     scale_tril
         The covariance's Cholesky factor: lower triangular, with a positive diagonal.
+    allow_singular
+        Accept a `covariance_matrix` that is only semidefinite. The Gaussian then lives on a subspace of
+        `rank` dimensions, and `log_prob` is the density there and ``-inf`` off it. If any rank is short,
+        there is no `precision_matrix`, `scale_tril`, KL divergence or gradient for the matrix.
 
     Examples
     --------
@@ -115,9 +133,42 @@ class MultivariateNormal(Gaussian):
 
     @opens_old_pickles
     def __init__(
-        self, loc: Any, covariance_matrix: Any = None, precision_matrix: Any = None, scale_tril: Any = None
+        self,
+        loc: Any,
+        covariance_matrix: Any = None,
+        precision_matrix: Any = None,
+        scale_tril: Any = None,
+        *,
+        allow_singular: bool = False,
     ) -> None:
-        self._start({"loc": loc, **one_matrix(covariance_matrix, precision_matrix, scale_tril)})
+        given = one_matrix(covariance_matrix, precision_matrix, scale_tril)
+        self._start({"loc": loc, **given}, singular_allowed(allow_singular, given))
+
+    @classmethod
+    def fit(cls, x: Any, weights: Any = None, *, ridge: float = 0.0) -> MultivariateNormal:
+        """The maximum-likelihood Gaussian of the points along the first axis. It is built from `scale_tril`.
+
+        The covariance is divided by the total weight, and stays accurate far from the origin.
+
+        Parameters
+        ----------
+        x
+            The points, of shape ``(n, ..., d)``.
+        weights
+            Not negative, of shape ``(n, ...)``. The middle axes broadcast with those of `x`, so a mixture's
+            M step is ``fit(x[:, None], responsibilities)``. A point of weight 0 is dropped, even NaN.
+        ridge
+            Added to each variance. A result that is still singular raises `ValueError`.
+
+        Examples
+        --------
+        >>> import numkern as nk
+        >>> fitted = nk.MultivariateNormal.fit([[0.0, 0.0], [2.0, 0.0], [0.0, 2.0]], [2, 1, 1])
+        >>> fitted.mean, fitted.covariance_matrix.round(2).tolist()
+        (array([0.5, 0.5]), [[0.75, -0.25], [-0.25, 0.75]])
+        """
+        loc, tril = fitting.fit(x, weights, ridge, full=True)
+        return cls(loc, scale_tril=tril)
 
 
 class LowRankMultivariateNormal(Gaussian, LowRankProperties):
@@ -148,3 +199,34 @@ class LowRankMultivariateNormal(Gaussian, LowRankProperties):
 
     def __init__(self, loc: Any, cov_factor: Any, cov_diag: Any) -> None:
         self._start({"loc": loc, FACTOR: cov_factor, DIAGONAL: cov_diag})
+
+
+class DiagonalNormal(Gaussian, DiagonalProperties):
+    """A batch of Gaussians with covariance ``diag(cov_diag)``. It is immutable, and can be pickled.
+
+    Only its three matrix properties, and a KL divergence with a full Gaussian, cost ``d * d`` time or memory.
+
+    Parameters
+    ----------
+    loc
+        The means, of shape ``(..., d)``.
+    cov_diag
+        The variances, not the standard deviations: positive, of shape ``(..., d)``.
+
+    Examples
+    --------
+    >>> import numkern as nk
+    >>> print(nk.DiagonalNormal([1e9, 0.0], [1.0, 4.0]).log_prob([1e9 + 1, 2.0]).round(6))
+    -3.531024
+    """
+
+    __module__ = "numkern"
+    _PARAMETERS = "loc", DIAGONAL
+
+    def __init__(self, loc: Any, cov_diag: Any) -> None:
+        self._start({"loc": loc, DIAGONAL: cov_diag})
+
+    @classmethod
+    def fit(cls, x: Any, weights: Any = None, *, ridge: float = 0.0) -> DiagonalNormal:
+        """As `MultivariateNormal.fit`, with only the variances."""
+        return cls(*fitting.fit(x, weights, ridge, full=False))

@@ -9,21 +9,23 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._dispatch import Arguments, Layouts
-from .._dispatch.axes import broadcasts_to, common_shape
+from .._dispatch.axes import as_flag, broadcasts_to, common_shape
 from .._dispatch.cuda import converted
 from .._dispatch.devices import Device, copy_by_kernel
 from .._dispatch.dtypes import check_real, epsilon, floating, precision_for, promote
 from .._dispatch.task import Shape
 from . import crossovers, singular, triangular
 from .batches import Array, mirrored
+from .degenerate import Degenerate, find_support
 from .dense import COVARIANCE, PRECISION, TRIL, Dense
+from .diagonal import Diagonal
 from .factor import Factor
 from .low_rank import DIAGONAL, FACTOR, LowRank
 from .stored import AS_STORED
 
 # The last axes of each parameter and property.
 CORES = {"loc": "d", COVARIANCE: "dd", PRECISION: "dd", TRIL: "dd", FACTOR: "dr", DIAGONAL: "d"}
-CORES |= {"variance": "d", "stddev": "d"}
+CORES |= {"variance": "d", "stddev": "d", "rank": ""}
 
 
 @functools.cache
@@ -44,6 +46,15 @@ def one_matrix(*matrices: Any) -> dict[str, Any]:
     if len(given) != 1:
         raise ValueError(f"give exactly one of {', '.join(names)}, not {' and '.join(given) or 'none'}")
     return given
+
+
+def singular_allowed(allow_singular: Any, given: dict[str, Any]) -> bool:
+    """The checked option, beside `one_matrix`."""
+    if allow_singular is False or not as_flag("allow_singular", allow_singular):
+        return False
+    if COVARIANCE not in given:
+        raise ValueError(f"allow_singular needs a {COVARIANCE}, not a {next(iter(given))}")
+    return True
 
 
 def common_batch(batches: dict[str, Shape]) -> Shape:
@@ -93,8 +104,8 @@ class Factored(NamedTuple):
 class Parameters:
     """Shared by a distribution and all that are expanded from it."""
 
-    def __init__(self, given: dict[str, Any]) -> None:
-        arguments = Arguments(given, tuple(given))
+    def __init__(self, given: dict[str, Any], allow_singular: bool = False) -> None:
+        arguments, self._allow_singular = Arguments(given, tuple(given)), allow_singular
         self.dtype, self.batch = arguments.examine(examine_parameters)
         with arguments.device.computing():
             copies = {name: _copy(arguments.device, array) for name, array in arguments.arrays.items()}
@@ -124,11 +135,15 @@ class Parameters:
         loc = arrays.pop("loc")
         if FACTOR in arrays:
             return Factored(loc, LowRank(device, arrays[FACTOR], arrays[DIAGONAL]))
+        if DIAGONAL in arrays:
+            return Factored(loc, Diagonal(device, arrays[DIAGONAL]))
         ((name, matrices),) = arrays.items()
-        return Factored(loc, self._dense(device, name, matrices, floating(given[name].dtype)))
+        return Factored(loc, self._full(device, name, matrices, floating(given[name].dtype)))
 
-    def _dense(self, device: Device, name: str, matrices: Array, stored: np.dtype) -> Dense:
+    def _full(self, device: Device, name: str, matrices: Array, stored: np.dtype) -> Factor:
         tolerance, passed = _allowed_asymmetry(stored), bool(self._factored)
+        if passed and isinstance(self.own.factor, Degenerate):
+            return Degenerate(device, matrices, self.own.factor.on_host, stored)
         least = 0.0 if passed else singular.least_eigenvalue(stored, matrices.dtype)
         try:
             return Dense(device, name, matrices, tolerance, least)
@@ -137,6 +152,8 @@ class Parameters:
                 tril = self.own.factor.tril
                 tril = tril if device == self.arguments.device else device.upload(tril)
                 return Dense(device, TRIL, converted(tril, matrices.dtype))
+            if self._allow_singular:
+                return Degenerate(device, matrices, find_support(device, matrices, tolerance, stored), stored)
             if (
                 AS_STORED.get()
                 and name != TRIL

@@ -11,11 +11,14 @@ from typing import Any
 import numpy as np
 
 from .._dispatch import Arguments
+from .._dispatch.axes import padded
 from .._dispatch.dtypes import floating, precision_for
+from .._dispatch.task import Shape
 from .._ops.linearize import Rule, rule_of, tangent
 from . import values
 from .batches import Array, row_sums, sum_to, weighted_sum
 from .caching import cached_property
+from .degenerate import Degenerate
 from .factor import Points, all_finite
 from .normal import Gaussian
 from .values import Call
@@ -93,71 +96,118 @@ class LogProb(_Method):
     def value(self) -> Any:
         return values.log_prob(self._parameters, self._call)
 
+    def stacked(self, count: int) -> Rule:
+        return _Stacked(self, super().stacked(count), (count,))
+
+    def _found(self, derivative: Callable[[bool], Array]) -> Array:
+        # A point off the support has a finite solve, so the quick way would not notice it.
+        return derivative(True) if isinstance(self._factor, Degenerate) else super()._found(derivative)
+
     @cached_property
     def _dropped(self) -> Array | None:
-        """The points at infinity, if there are any. Their value is fixed at -inf, and has no derivative."""
+        """The points at infinity or off the support, if any. Their value is fixed at -inf."""
         x, loc = self._points.x, self._loc
+        if isinstance(self._factor, Degenerate):
+            return self._factor.log_density(x, loc) == -np.inf
         if not self.arguments.device.download(np.isinf(x).any() | np.isinf(loc).any()):
             return None
-        return (np.isinf(x) | np.isinf(loc)).any(-1) & ~np.isnan(x - loc).any(-1)
+        infinite = np.isinf(x).any(-1) | np.isinf(loc).any(-1)
+        return infinite & ~np.isnan(self._factor.half_distance(x, loc))
 
-    def _kept(self, array: Array, core_ndim: int = 0) -> Array:
+    def _kept(self, array: Array) -> Array:
         """With zeros for the dropped points."""
-        return (
-            array if self._dropped is None else np.where(self._dropped[(..., *[None] * core_ndim)], 0, array)
-        )
+        return array if self._dropped is None else np.where(self._dropped, 0, array)
 
     @cached_property
     def _points(self) -> Points:
         return Points(self._factor, self._call.input("value"), self._loc)
 
     def _gradients(self, g: Array, careful: bool) -> Gradients:
-        factor, points, g = self._factor, self._points, -sum_to(g, self._points.batch)
-        if careful:
-            g = self._kept(g)
-            points = points.without(g == 0)
-        distance = factor.pullback(points, g)
+        g = -sum_to(g, self._points.batch)
+        distance = self._factor.pullback(self._points, self._kept(g) if careful else g, careful)
 
         def gradient(name: str) -> Array:
             if name in ("value", "loc"):
                 return distance.by_x() if name == "value" else distance.by_loc()
-            return distance.by_parameter(name) + factor.logdet_gradient(name, sum_to(g, factor.batch))
+            return distance.with_logdet(name)
 
         return gradient
 
-    def _tangents(self, arguments: Arguments, kind: str) -> list[Array]:
+    def _stacked_shape(self, like: Array, stack: Shape) -> Shape:
+        """With the stack's axis outside the value's, so that it broadcasts like one more of them."""
+        return stack + padded(like.shape, len(self.value_shape) + 1)
+
+    def _tangents(self, arguments: Arguments, kind: str, stack: Shape) -> list[Array]:
         for name in self.differentiable[2:]:
             if tangent(name) in arguments.arrays:
                 raise NotImplementedError(f"log_prob has no {kind} for {name}, only for value and loc")
         return [
-            self._input(arguments, v).reshape(like.shape) if v in arguments.arrays else self._factor.origin
+            self._input(arguments, v).reshape(self._stacked_shape(like, stack))
+            if v in arguments.arrays
+            else self._factor.origin
             for v, like in ((tangent("value"), self._points.x), (tangent("loc"), self._loc))
         ]
 
-    def jvp(self, arguments: Arguments, out: Any) -> Any:
-        def derivative(careful: bool) -> Array:
-            if not careful:
-                return row_sums(self._points.solved, v)
-            solved = Points(self._factor, self._points.x, self._loc, careful).solved
-            return self._kept(row_sums(np.where((v == 0) & np.isinf(solved), 0, solved), v))
-
-        with arguments.device.computing():
-            v_value, v_loc = self._tangents(arguments, "jvp")
+    def jvp(self, arguments: Arguments, out: Any, stack: Shape = ()) -> Any:
+        def term(careful: bool, x: Array, loc: Array, v_value: Array, v_loc: Array) -> Array:
             v = v_loc - v_value
-            return self._call.deliver(self._found(derivative), out)
+            if not careful:
+                return row_sums(points.part(x, loc).solved, v)
+            solved = Points(self._factor, x, loc, careful).solved
+            return row_sums(np.where((v == 0) & np.isinf(solved), 0, solved), v)
 
-    def hvp(self, arguments: Arguments, name: str, out: Any) -> Any:
         def derivative(careful: bool) -> Array:
-            solved = self._kept((direction.without(g == 0) if careful else direction).solved, 1)
-            if name == "value":
-                return weighted_sum(-g, solved, self._points.x.shape)
-            return weighted_sum(g, solved, self._loc.shape)
+            slopes = points.slabs.numbers(functools.partial(term, careful), points.x, points.loc, *tangents)
+            return self._kept(slopes) if careful else slopes
 
         with arguments.device.computing():
-            v_value, v_loc = self._tangents(arguments, "hvp")
+            points, tangents = self._points, self._tangents(arguments, "jvp", stack)
+            call = Call(self.arguments, self._call.dtype, stack + self.value_shape)
+            return call.deliver(self._found(derivative), out)
+
+    def hvp(self, arguments: Arguments, name: str, out: Any, stack: Shape = ()) -> Any:
+        def term(
+            careful: bool, like: Array, v_value: Array, v_loc: Array, g: Array, *dropped: Array
+        ) -> Array:
+            part, g = direction.part(v_value, v_loc), g[..., 0]
+            solved = (part.without(g == 0) if careful else part).solved
+            return weighted_sum(g, np.where(dropped[0], 0, solved) if dropped else solved, like.shape)
+
+        def derivative(careful: bool) -> Array:
+            vectors = (
+                direction.x,
+                direction.loc,
+                *(each[..., None] for each in (g, self._dropped) if each is not None),
+            )
+            return direction.slabs.gradient(functools.partial(term, careful), like, *vectors)
+
+        with arguments.device.computing():
+            v_value, v_loc = self._tangents(arguments, "hvp", stack)
             direction = Points(self._factor, v_value, v_loc)
             g = self._kept(sum_to(self._cotangent(arguments), self._points.batch))
-            return self._as_gradient(self._found(derivative), name, out)
+            g, like = (-g, self._points.x) if name == "value" else (g, self._loc)
+            like, given = np.broadcast_to(like, self._stacked_shape(like, stack)), self.arguments.arrays[name]
+            call = Call(self.arguments, floating(given.dtype), stack + given.shape)
+            return call.deliver(self._found(derivative).reshape(call.shape), out)
+
+
+class _Stacked(Rule):
+    """`log_prob`'s tangents are solved together. Its cotangents, which share one solve, take turns."""
+
+    def __init__(self, rule: LogProb, one_by_one: Rule, stack: Shape) -> None:
+        self._rule, self._one_by_one, self._stack = rule, one_by_one, stack
+
+    def value(self) -> Any:
+        return self._rule.value()
+
+    def vjp(self, arguments: Arguments, name: str, out: Any) -> Any:
+        return self._one_by_one.vjp(arguments, name, out)
+
+    def jvp(self, arguments: Arguments, out: Any) -> Any:
+        return self._rule.jvp(arguments, out, self._stack)
+
+    def hvp(self, arguments: Arguments, name: str, out: Any) -> Any:
+        return self._rule.hvp(arguments, name, out, self._stack)
 
 
 @rule_of(Gaussian.entropy)

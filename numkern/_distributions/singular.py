@@ -50,3 +50,9 @@ def are_singular(device: Device, matrices: Array, tril: Array, doubtful: Array, 
             _smallest_eigenvalues(device.download(matrices)[chosen], device.download(tril)[chosen]) >= least
         )
     return device.upload(singular)
+
+
+def judged_cholesky(device: Device, matrices: Array, tolerance: float, least: float) -> tuple[Array, Array]:
+    """The factors, and which of the matrices are singular or otherwise not valid."""
+    tril, half_logdet = triangular.cholesky(device, matrices, tolerance, MARGIN * least)
+    return tril, np.isnan(half_logdet) | are_singular(device, matrices, tril, np.isinf(half_logdet), least)

@@ -25,6 +25,7 @@ from .batches import (
 from .caching import cached_property
 from .capacitance import sandwich_diagonal
 from .factor import density_at, half_gap
+from .slabs import Slabs
 
 
 class Triangle:
@@ -51,9 +52,12 @@ class Triangle:
         return run(self._device, kernels.sweep, gains, factor, *backward)[..., ::-1]
 
     def density(self, x: Array, loc: Array, half_logdet: Array, shift: float) -> Array:
-        gap = half_gap(wide(x), loc)
-        z = self._whiten(gap)
-        return density_at(row_sums(z, z), gap, half_logdet + shift)
+        def of_slab(x: Array, loc: Array) -> Array:
+            gap = half_gap(wide(x), loc)
+            z = self._whiten(gap)
+            return density_at(row_sums(z, z), gap, half_logdet + shift)
+
+        return Slabs(self._pivots.shape[:-1], self._gains.size, x, loc).numbers(of_slab, x, loc)
 
     def solve(self, x: Array, loc: Array) -> tuple[Array, Array]:
         solved = self._solve(wide(x) - loc).copy(order="C")

@@ -7,9 +7,11 @@ import math
 
 import numpy as np
 
-from .._dispatch.devices import Device
+from .._dispatch import lapack
+from .._dispatch.devices import CPU, Device
 from .._dispatch.matrices import run
 from .._formulas.matrices import dense as kernels
+from .._formulas.matrices import dense_gradients
 from . import crossovers
 from .batches import (
     Array,
@@ -17,15 +19,17 @@ from .batches import (
     columns,
     diagonal,
     from_columns,
+    mirrored,
     per_matrix,
     row_sums,
     sum_of_logs,
     transposed,
 )
 from .factor import all_finite, density_at, half_gap
+from .slabs import Slabs
 
 
-def _is_small(device: Device, matrices: Array) -> bool:
+def is_small(device: Device, matrices: Array) -> bool:
     return crossovers.kernel_factorises(device, matrices.shape[-1], math.prod(matrices.shape[:-2]))
 
 
@@ -58,7 +62,7 @@ def cholesky(device: Device, matrices: Array, tolerance: float, least: float = 0
     The latter is NaN where a matrix is not valid, and infinite where its correlation matrix seems to have an
     eigenvalue under `least`. `tolerance` is for its asymmetry, relative to its diagonal.
     """
-    if _is_small(device, matrices):
+    if is_small(device, matrices):
         tril, half_logdet = run(device, kernels.cholesky, matrices, constants=(tolerance, least))
         return tril, half_logdet
     valid = (matrices == transposed(matrices)).all((-2, -1))  # the usual case, and far quicker to tell
@@ -74,7 +78,7 @@ def cholesky(device: Device, matrices: Array, tolerance: float, least: float = 0
 
 def half_logdet_of(device: Device, tril: Array) -> Array:
     """Of `tril @ tril.T`. It is NaN where `tril` is no Cholesky factor."""
-    if _is_small(device, tril):
+    if is_small(device, tril):
         return run(device, kernels.half_logdet, tril)
     return _log_diagonal(tril, np.isfinite(tril).all((-2, -1)) & ~np.triu(tril, 1).any((-2, -1)))
 
@@ -99,29 +103,26 @@ def inverse(device: Device, tril: Array) -> Array:
     return from_columns(whiten(device, tril, columns(np.diag(origin + 1), tril.ndim - 2), origin))
 
 
+def precision(device: Device, tril: Array) -> Array:
+    """`inv(tril @ tril.T)`. An entry that overflows may spoil others."""
+    if is_small(device, tril):
+        return run(device, dense_gradients.precision, tril)
+    if device is CPU:
+        return lapack.precision(tril)
+    root = inverse(device, tril)
+    return mirrored(transposed(root) @ root)
+
+
 def log_density(device: Device, tril: Array, x: Array, loc: Array, half_logdet: Array, shift: float) -> Array:
     if crossovers.kernel_solves(device, tril.shape[-1]):
         return run(device, kernels.log_density, tril, x, loc, half_logdet, constants=(shift,))
-    gap = half_gap(x, loc)
-    z = per_matrix(device.solve_triangular, tril, gap)
-    return density_at(row_sums(z, z), gap, half_logdet + shift)
 
+    def by_library(x: Array, loc: Array) -> Array:
+        gap = half_gap(x, loc)
+        z = per_matrix(device.solve_triangular, tril, gap)
+        return density_at(row_sums(z, z), gap, half_logdet + shift)
 
-def moments(device: Device, tril: Array, x: Array, loc: Array, g: Array, chunk: int) -> tuple[Array, Array]:
-    """Sums over the rows `z` of `x`, whitened: of `g * z`, and of `tril(g * outer(z, z))`.
-
-    The kernel sums a chunk of rows, and the chunks are added up in float64.
-    """
-    *batch, count, d = x.shape
-    whole = count - count % chunk
-    parts = [(x[..., :whole, :].reshape(*batch, -1, chunk, d), g[..., :whole].reshape(*batch, -1, chunk))]
-    if whole < count:
-        parts.append((x[..., None, whole:, :], g[..., None, whole:]))
-    first = second = 0
-    for rows, weights in parts:
-        sums = run(device, kernels.moments, tril[..., None, :, :], rows, loc[..., None, :], weights)
-        first, second = first + sums[0].sum(-2, dtype=np.float64), second + sums[1].sum(-3, dtype=np.float64)
-    return first, second
+    return Slabs(tril.shape[:-2], tril.size, x, loc).numbers(by_library, x, loc)
 
 
 def colour(device: Device, tril: Array, draws: Array, loc: Array) -> Array:

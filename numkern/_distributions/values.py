@@ -84,7 +84,7 @@ def entropy_call(parameters: Parameters, batch: Shape) -> Call:
 def entropy(parameters: Parameters, call: Call) -> Any:
     factor = parameters.own.factor
     with factor.device.computing():
-        return call.deliver(factor.half_logdet + factor.d * (0.5 + HALF_LOG_TAU))
+        return call.deliver(factor.half_logdet + factor.rank * (0.5 + HALF_LOG_TAU))
 
 
 def as_generator(rng: Any) -> np.random.Generator:

@@ -11,7 +11,7 @@ import numpy as np
 
 import numkern as nk
 
-from .._distributions.frozen import Frozen, LowRankProperties
+from .._distributions.frozen import DiagonalProperties, Frozen, LowRankProperties
 from .._distributions.stored import opens_old_pickles
 from ._tracing import call, traced_among, untraced
 
@@ -31,7 +31,21 @@ class _Gaussian(Frozen):
     def __init__(self, plain: Callable[..., Any], **parameters: Any) -> None:
         traced = traced_among(parameters)
         made = plain(**parameters | untraced(traced))
-        vars(self).update(_plain=made, _traced=traced, _batch_shape=made.batch_shape, _d=made._d)
+        vars(self).update(
+            _plain=made,
+            _traced=traced,
+            _batch_shape=made.batch_shape,
+            _d=made._d,
+            _allow_singular=made._allow_singular,
+        )
+
+    @classmethod
+    def _fitted(cls: type[G], plain: Any, x: Any, weights: Any, ridge: Any) -> G:
+        if traced := traced_among({"x": x, "weights": weights, "ridge": ridge}):
+            raise NotImplementedError(
+                f"fit has no derivative for {', '.join(traced)}, which autograd is tracing"
+            )
+        return cls(*plain.fit(x, weights, ridge=ridge)._arguments())
 
     def _arguments(self) -> tuple[Any, ...]:
         return tuple(map(self._traced.get, self._plain._PARAMETERS, self._plain._arguments()))
@@ -73,7 +87,7 @@ class _Gaussian(Frozen):
     def _property(self, name: str) -> Any:
         if name in ("loc", "cov_factor", "cov_diag"):
             return self._parameter(name)
-        if not (traced := [each for each in self._traced if each != "loc"]):
+        if name == "rank" or not (traced := [each for each in self._traced if each != "loc"]):
             return getattr(self._plain, name)
         if (result := self._traced_spread(name)) is None:
             raise NotImplementedError(
@@ -89,7 +103,13 @@ class MultivariateNormal(_Gaussian):
 
     @opens_old_pickles
     def __init__(
-        self, loc: Any, covariance_matrix: Any = None, precision_matrix: Any = None, scale_tril: Any = None
+        self,
+        loc: Any,
+        covariance_matrix: Any = None,
+        precision_matrix: Any = None,
+        scale_tril: Any = None,
+        *,
+        allow_singular: bool = False,
     ) -> None:
         super().__init__(
             nk.MultivariateNormal,
@@ -97,7 +117,13 @@ class MultivariateNormal(_Gaussian):
             covariance_matrix=covariance_matrix,
             precision_matrix=precision_matrix,
             scale_tril=scale_tril,
+            allow_singular=allow_singular,
         )
+
+    @classmethod
+    def fit(cls, x: Any, weights: Any = None, *, ridge: float = 0.0) -> MultivariateNormal:
+        """`numkern.MultivariateNormal.fit`. It has no derivatives."""
+        return cls._fitted(nk.MultivariateNormal, x, weights, ridge)
 
     def _traced_spread(self, name: str) -> Any:
         (d,) = self.event_shape
@@ -130,6 +156,30 @@ class LowRankMultivariateNormal(_Gaussian, LowRankProperties):
         if name == "stddev":
             return self._stddev(factor, diagonal)
         return anp.sum(factor**2, axis=-1) + diagonal if name == "variance" else None
+
+
+class DiagonalNormal(_Gaussian, DiagonalProperties):
+    """`numkern.DiagonalNormal`, differentiable by its parameters."""
+
+    __module__ = "numkern.autograd"
+
+    def __init__(self, loc: Any, cov_diag: Any) -> None:
+        super().__init__(nk.DiagonalNormal, loc=loc, cov_diag=cov_diag)
+
+    @classmethod
+    def fit(cls, x: Any, weights: Any = None, *, ridge: float = 0.0) -> DiagonalNormal:
+        """`numkern.DiagonalNormal.fit`. It has no derivatives."""
+        return cls._fitted(nk.DiagonalNormal, x, weights, ridge)
+
+    def _traced_spread(self, name: str) -> Any:
+        entries = self.cov_diag
+        if name in ("stddev", "scale_tril"):
+            entries = anp.sqrt(entries)
+        elif name == "precision_matrix":
+            entries = 1 / entries
+        if name in ("variance", "stddev"):
+            return entries
+        return entries[..., None] * np.eye(self._d, dtype=bool)
 
 
 def kl_divergence(p: Any, q: Any) -> Any:

@@ -39,7 +39,7 @@ def check_gradients(draw, linear, f, point, size):
         assert_agrees(np.sum(gradient * w), slopes.sum(), scale, np.result_type(*gradients, "f4"), 1e-7)
 
 
-@pytest.mark.parametrize("form", ["covariance_matrix", "low_rank"])
+@pytest.mark.parametrize("form", ["covariance_matrix", "low_rank", "diagonal"])
 @examples
 @given(data=st.data())
 def test_any_use(form, data):

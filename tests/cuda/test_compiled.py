@@ -83,7 +83,7 @@ def test_no_kernel_leaves_the_assembler_anything_to_fuse(binaries):
 def test_kernels_load_128_bits_at_a_time(binaries):
     for binary in (each for each in binaries if "ld.global" in each.ptx):  # a derivative may be plain zeros
         # A thread has one integer or matrix.
-        if binary.name.startswith(("indices_", "dense_", "low_rank_", "products_", "chains_")):
+        if binary.name.startswith(("indices_", "dense_", "diagonal_", "low_rank_", "products_", "chains_")):
             continue
         assert re.search(r"ld\.global\.(nc\.)?(v4\.[ubf]32|v2\.[ubf]64)", binary.ptx), binary.name
 

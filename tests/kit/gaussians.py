@@ -7,7 +7,7 @@ import numpy as np
 
 import numkern as nk
 
-FORMS = "covariance_matrix", "precision_matrix", "scale_tril", "low_rank"
+FORMS = "covariance_matrix", "precision_matrix", "scale_tril", "low_rank", "diagonal"
 MATRIX_PROPERTIES = "covariance_matrix", "precision_matrix", "scale_tril"
 
 
@@ -16,6 +16,8 @@ def random_parameters(rng, form, d, batch=(), loc_batch=None, dtype=float, rank=
     given = {"loc": rng.standard_normal((*(batch if loc_batch is None else loc_batch), d))}
     if form == "low_rank":
         given["cov_factor"] = rng.standard_normal((*batch, d, rank))
+        given["cov_diag"] = rng.uniform(0.5, 2, (*batch, d))
+    elif form == "diagonal":
         given["cov_diag"] = rng.uniform(0.5, 2, (*batch, d))
     else:
         a = rng.standard_normal((*batch, d, d))
@@ -30,9 +32,15 @@ def rescaled(given, power):
     return {name: np.ldexp(x, power * degrees.get(name.split(".")[-1], 1)) for name, x in given.items()}
 
 
+def class_for(given, module=nk):
+    if "cov_diag" not in given:
+        return module.MultivariateNormal
+    return module.LowRankMultivariateNormal if "cov_factor" in given else module.DiagonalNormal
+
+
 def build(prefix="", **given):
     own = {name.removeprefix(prefix): array for name, array in given.items() if name.startswith(prefix)}
-    return (nk.LowRankMultivariateNormal if "cov_diag" in own else nk.MultivariateNormal)(**own)
+    return class_for(own)(**own)
 
 
 def pair(p, q):
@@ -58,7 +66,8 @@ def divergence(**both):
 def covariance(given):
     wide = {name: np.asarray(array, float) for name, array in given.items()}
     if "cov_diag" in wide:
-        factor, diagonal = wide["cov_factor"], wide["cov_diag"]
+        diagonal = wide["cov_diag"]
+        factor = wide.get("cov_factor", 0 * diagonal[..., None])
         return factor @ factor.mT + diagonal[..., None] * np.eye(diagonal.shape[-1])
     if "scale_tril" in wide:
         return wide["scale_tril"] @ wide["scale_tril"].mT
@@ -92,8 +101,10 @@ def _exact(array):
 
 def exact_covariance(given):
     given = {name: _exact(array) for name, array in given.items()}
-    if "cov_diag" in given:
+    if "cov_factor" in given:
         return given["cov_factor"] * given["cov_factor"].T + mpmath.diag(given["cov_diag"])
+    if "cov_diag" in given:
+        return mpmath.diag(given["cov_diag"])
     if "scale_tril" in given:
         return given["scale_tril"] * given["scale_tril"].T
     return given["covariance_matrix"] if "covariance_matrix" in given else given["precision_matrix"] ** -1

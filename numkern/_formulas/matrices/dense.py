@@ -22,6 +22,7 @@ from . import (
     sum_of_logs,
     when,
 )
+from .means import find_centre
 
 
 def factorise(matrix: View, tril: View) -> None:
@@ -57,6 +58,14 @@ def substitute_backward(tril: View, u: View) -> None:
     substitute(tril.T.flipped(), lambda i: backward[i], backward)
 
 
+def invert(tril: View, inverse: View) -> None:
+    for i in each(tril.length):
+        inverse[i, i] = scale = 1 / tril[i, i]
+        for j in each(i):
+            inverse[i, j] = -scale * dot(tril[i].rows_from(j), inverse.T[j].rows_from(j), i - j)
+            inverse[j, i] = 0
+
+
 def half_gap(x: View, loc: View, i: Word) -> Vector:
     """`(x - loc)[i] / 2`. Neither it nor its distance overflows unless the density does."""
     return fma(x[i], 0.5, loc[i] * -0.5)
@@ -79,11 +88,10 @@ def _is_doubtful(tril: View, scales: View, probe: View, least: Vector) -> Mask:
     Its determinant is less than 3 times any eigenvalue, which clears most small matrices. The others get a
     step of inverse iteration, begun halfway so that it cannot miss the direction of a small pivot.
     """
-    pivots, deviations = Variable(least.like(1)), Variable(least.like(1))
+    root_determinant = Variable(least.like(1))
     for j in each(tril.length):
-        pivots.value *= tril[j, j]
-        deviations.value *= scales[j]
-    doubtful = Variable(~(pivots.value > sqrt(3 * least) * deviations.value) & (least > 0))
+        root_determinant.value *= tril[j, j] / scales[j]
+    doubtful = Variable(~(root_determinant.value > sqrt(3 * least)) & (least > 0))
     with when(any_lane(doubtful.value)):
         probe.fill(1)
         substitute_backward(tril, probe)
@@ -138,18 +146,41 @@ def solve(tril: View, x: View, loc: View, u: View) -> None:
     substitute_backward(tril, u)
 
 
-@matrix_kernel("(d,d),(n,d),(d),(n)->(d),(d,d)", scratch="(d,block)")
-def moments(tril: View, x: View, loc: View, g: View, first: View, second: View, z: View) -> None:
-    """Weighted sums of the whitened points, and the lower triangle of those of their outer products."""
+def _sum_moments(place: Callable[[Word, View], None], g: View, first: View, second: View, z: View) -> None:
+    """Weighted sums of the vectors that `place(i, vector)` sets, and of `tril(outer(vector, vector))`."""
     first.fill(0)
     second.fill(0)
     for start in span(0, g.length, z.storage.block):
         weights, count = g.rows_from(start), (g.length - start).minimum(z.storage.block)
         for i in each(count):
-            whiten.formula(tril, x[start + i], loc, z.T[i])
+            place(start + i, z.T[i])
         second.add_outer_products(z.T, weights, count)
-        for j in each(first.length):
-            first[j] += dot(z[j], weights, count)
+        for j, total in row_products(z, weights, count):
+            first[j] += total
+
+
+@matrix_kernel("(d,d),(n,d),(d),(n)->(d),(d,d)", scratch="(d,block)")
+def moments(tril: View, x: View, loc: View, g: View, first: View, second: View, z: View) -> None:
+    """Of the whitened points."""
+    _sum_moments(lambda i, vector: whiten.formula(tril, x[i], loc, vector), g, first, second, z)
+
+
+@matrix_kernel("(n,d),(n)->(d),(d),(d,d),()", scratch="(n),(d,block)")
+def fit(
+    x: View, weights: View, centre: View, offset: View, covariance: View, shares: View, z: View
+) -> Vector:
+    """The points' mean is `centre + offset`. Gives their total weight."""
+
+    def place(i: Word, gap: View) -> None:
+        for j in each(gap.length):
+            gap[j] = x[i, j] - centre[j]
+
+    total = find_centre(x, weights, shares, centre)
+    _sum_moments(place, shares, offset, covariance, z)
+    for i in each(offset.length):
+        for j in each(i + 1):
+            covariance[i, j] = fma(-offset[i], offset[j], covariance[i, j])
+    return total
 
 
 @matrix_kernel("(d,d),(d),(d)->(d)")

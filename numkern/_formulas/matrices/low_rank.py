@@ -25,17 +25,9 @@ from . import (
     sum_of_logs,
     when,
 )
-from .dense import density_at, factorise, half_gap
+from .dense import density_at, factorise, half_gap, invert
 
 Gap = Callable[[Word], Vector]  # a point's coordinates, from the mean
-
-
-def _invert(tril: View, inverse: View) -> None:
-    for i in each(tril.length):
-        inverse[i, i] = scale = 1 / tril[i, i]
-        for j in each(i):
-            inverse[i, j] = -scale * dot(tril[i].rows_from(j), inverse.T[j].rows_from(j), i - j)
-            inverse[j, i] = 0
 
 
 @matrix_kernel("(d,r),(d)->(r,r),()", scratch="(r,r),(r,r),(block)", precision=FLOAT64)
@@ -57,7 +49,7 @@ def capacitance(
             weights[i] = 1 / noise[start + i]
         matrix.add_outer_products(factor.rows_from(start), weights, count)
     factorise(matrix, tril)
-    _invert(tril, root)
+    invert(tril, root)
     trace, loss = Variable(root.zero), Variable(root.zero)
     for j in each(root.length):
         trace.value += matrix[j, j]

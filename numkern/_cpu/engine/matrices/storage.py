@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from llvmlite import ir
 
-from numkern._formulas.matrices import Storage, Variable, View, Word, each, span, when
+from numkern._formulas.matrices import Storage, Variable, View, Word, span, when
 from numkern._lanes import Vector, fma
 from numkern._lanes.statements import rolled
 from numkern._lanes.target import REGISTER_BYTES
@@ -52,14 +52,18 @@ class InLanes(Storage):
     def add_outer_products(self, matrix: View, rows: View, weights: View, count: Word) -> None:
         """A register's lanes at a time, which leaves room for a tile of sums that share their loads."""
         registers = ENTRY_BYTES // REGISTER_BYTES if self.shared is None else 1  # or all lanes are one item
-        for register in each(count.like(registers)):
-            sums, some_rows, some_weights = (
-                _one_register(view, register) for view in (matrix, rows, weights)
-            )
-            for corner in span(0, matrix.length, _ROWS):
-                for first in span(0, corner, _STRIP):
-                    _add_tile(sums, some_rows, some_weights, count, corner, first, _RECTANGLE)
-                _add_tile(sums, some_rows, some_weights, count, corner, corner, _TRIANGLE)
+
+        def add_tile(corner: Word, first: Word, tile: list[tuple[int, int]]) -> None:
+            for register in rolled(count.like(registers)):  # the second finds its entries in the cache
+                sums, some_rows, some_weights = (
+                    _one_register(view, register) for view in (matrix, rows, weights)
+                )
+                _add_tile(sums, some_rows, some_weights, count, corner, first, tile)
+
+        for corner in span(0, matrix.length, _ROWS):
+            for first in span(0, corner, _STRIP):
+                add_tile(corner, first, _RECTANGLE)
+            add_tile(corner, corner, _TRIANGLE)
 
 
 def _one_register(view: View, register: Word) -> View:
