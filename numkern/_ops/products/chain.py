@@ -83,9 +83,9 @@ def _taken(x: Any, picks: Any, axis: int) -> Any:
 
 def _slabs(bucket: Bucket, states: int) -> Iterator[Bucket]:
     """Each run has a matrix of counts, so short runs of many states go a few at a time."""
-    most = bucket.count if bucket.length >= states else max(_MOST_COUNTS // states**2, 1)
-    for done in range(0, bucket.count, most):
-        count = min(most, bucket.count - done)
+    most = bucket.slices if bucket.length >= states else max(_MOST_COUNTS // states**2, 1)
+    for done in range(0, bucket.slices, most):
+        count = min(most, bucket.slices - done)
         group, entry = bucket.groups.start + done, bucket.entries.start + done * bucket.length
         entries = slice(entry, entry + count * bucket.length)
         yield Bucket(count, bucket.length, slice(group, group + count), entries)
@@ -114,7 +114,7 @@ class Runs(Chain):
             "initial": with_axis(arrays["initial"], 1),
         }
         for slab in self._slabs:
-            shape = (*packed.shape[:-2], slab.count, slab.length, packed.shape[-1])
+            shape = (*packed.shape[:-2], slab.slices, slab.length, packed.shape[-1])
             yield shared | {"emission": packed[..., slab.entries, :].reshape(shape)}
 
     def _by_run(self, parts: list[Any]) -> Any:
