@@ -1,6 +1,8 @@
 """The vector functions over their whole range, and the conversions between dtypes."""
 
 import functools
+import platform
+import re
 
 import ml_dtypes
 import numpy as np
@@ -11,9 +13,10 @@ from numkern._cpu.planning import plan
 from numkern._dispatch import Input, Layout, Result, Task
 from numkern._dispatch.lowering import lower
 from numkern._ir.stages import Kernel, elementwise
-from numkern._lanes.target import REGISTER_BYTES
+from numkern._lanes.target import HAS_FMA, REGISTER_BYTES
 
-from .kit import reference
+from .kit import avx512, reference
+from .kit.processes import run_script
 
 FUNCTIONS = ["exp", "expm1", "log", "log1p"]
 
@@ -71,12 +74,18 @@ def test_within_two_ulp(name, dtype, rng):
     assert ulps(apply(name, x), getattr(reference, name)(reference.wide(x))).max() <= 2
 
 
-def test_quick_exp(dtype, rng):
+@pytest.mark.parametrize("name", ["exp_nonpositive", "exp_from_table"])
+def test_quick_exp(name, dtype, rng, monkeypatch):
+    if name == "exp_from_table":
+        if not HAS_FMA:
+            pytest.skip("a processor with AVX-512 has FMA")
+        avx512.emulate(monkeypatch)
+        monkeypatch.setattr(simd, name, simd.exp_nonpositive, raising=False)
     lowest = np.log(np.finfo(dtype).tiny)
     x = np.concatenate([rng.uniform(lowest, 0, 300_000), rng.uniform(-2, 0, 300_000)]).astype(dtype)
-    assert np.all(ulps(apply("exp_nonpositive", x), reference.exp(reference.wide(x))) <= 1.1 + np.abs(x) / 20)
+    assert np.all(ulps(apply(name, x), reference.exp(reference.wide(x))) <= 1.1 + np.abs(x) / 20)
     limits = np.array([0, -np.inf, np.nan, lowest - 1, -np.finfo(dtype).max], dtype)
-    np.testing.assert_array_equal(apply("exp_nonpositive", limits), [1, 0, np.nan, 0, 0])
+    np.testing.assert_array_equal(apply(name, limits), [1, 0, np.nan, 0, 0])
 
 
 def test_quick_log1p_and_excess(dtype, rng):
@@ -109,8 +118,6 @@ def test_half_precision_conversions_match_numpy(half, rng):
 
 
 def test_the_code_uses_whole_registers():
-    import platform
-
     import numba
 
     from numkern._cpu.runtime.memory import load_first, store_first
@@ -125,3 +132,28 @@ def test_the_code_uses_whole_registers():
     x86 = platform.machine().lower() in ("x86_64", "amd64")
     register = {64: "zmm", 32: "ymm", 16: "xmm"}[REGISTER_BYTES] if x86 else ".4s"
     assert register in compiled.inspect_asm(compiled.signatures[0])
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="LLVM may lack the x86 back end")
+def test_avx512_takes_exp_from_a_table_in_registers():
+    """The code is only read, so any x86 processor will do."""
+    script = """
+        import numba
+        from numkern import _lanes
+        from numkern._cpu.runtime.memory import load_first, store_first
+        from numkern._cpu.runtime.tracing import traced
+        from numkern._lanes.values import FLOAT32, FLOAT64, zeros
+
+        @traced
+        def both(address, count):
+            for dtype in FLOAT32, FLOAT64:
+                x = load_first(address, count, zeros(address.builder, dtype))
+                store_first(address, count, _lanes.exp_nonpositive(x))
+
+        compiled = numba.njit("void(int64, int64)")(lambda address, count: both(address, count))
+        print(compiled.inspect_asm(compiled.signatures[0]))
+    """
+    code = run_script(script, NUMBA_CPU_NAME="skylake-avx512", NUMBA_CPU_FEATURES="+avx512f,+avx512dq,+fma")
+    for suffix in "ps", "pd":
+        assert len(re.findall(rf"vperm[it]2{suffix}", code)) == 2
+        assert len(re.findall(rf"vscalef{suffix}.*{{z}}", code)) == 2

@@ -45,6 +45,14 @@ FITS = (
         {"float32": 5, "float64": 10},
     ),
     Fit(
+        "EXP_STEP",
+        "the same between the entries of a table, for |r| <= log(2) / 32",
+        (-HALF_LOG2 / 16, HALF_LOG2 / 16),
+        exp_remainder,
+        lambda r: r**2 / mp.exp(r),
+        {"float32": 2, "float64": 5},
+    ),
+    Fit(
         "EXPM1",
         "expm1(r) = r + r**2 * P(r), for |r| <= log(2) / 2",
         (-HALF_LOG2, HALF_LOG2),
@@ -105,6 +113,8 @@ def main() -> None:
             print(f'    "{dtype}": (  # within {error:.3f} eps')
             print(*(f"        {c!r}," for c in coefficients), "    ),", sep="\n")
         print("}")
+    print("\n# 2**(j / 32)\nPOWERS_OF_TWO = (")
+    print(*(f"    {float(2 ** (mp.mpf(j) / 32))!r}," for j in range(32)), ")", sep="\n")
 
 
 if __name__ == "__main__":

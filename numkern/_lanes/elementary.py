@@ -1,4 +1,4 @@
-"""exp, expm1, log and log1p on vectors: within 2 ulp, and with no tables."""
+"""exp, expm1, log and log1p on vectors, within 2 ulp."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from math import inf, nan
 
 import numpy as np
 
-from . import coefficients
+from . import avx512, coefficients
 from .arithmetic import fma, if_any, maximum, minimum, product, select
 from .values import FLOAT32, FLOAT64, Scalar, Vector
 
@@ -99,12 +99,28 @@ def _split_power(n: Vector) -> tuple[Vector, Vector, Vector]:
     return _to_power(half), power_of_two(both - (half - _rounder(n))), power_of_two(beyond)
 
 
+def _exp_from_table(x: Vector) -> Vector:
+    """With `n` rounded to a table's step and not to a whole number, the polynomial is half as long."""
+    steps, (head, tail) = avx512.table_size(x), _log_2(x)
+    rounder = 1.5 * 2.0 ** _mantissa_bits(x) / steps  # leaves the steps of `n`'s fraction in the lowest bits
+    rounded = fma(x, LOG2_E, rounder)
+    n = rounded - rounder
+    r = fma(n, -head, x) if x.dtype == FLOAT32 else fma(n, -tail, fma(n, -head, x))
+    table = coefficients.POWERS_OF_TWO
+    entry = avx512.look_up(table[:: len(table) // steps], rounded)
+    growth = fma(r * r, _horner(r, coefficients.EXP_STEP[x.dtype.name]), r)
+    # This becomes the instruction's mask, so it never underflows, which is slow.
+    return select(x < (0.5 - _bias(x)) / LOG2_E, 0, avx512.scale(fma(entry, growth, entry), n))
+
+
 @_on_a_gpu("exp")
 def exp_nonpositive(x: Vector) -> Vector:
     """`exp(x)` with no test for overflow, the quickest form. Subnormal results may be 0.
 
     float32's log(2) happens to be so close that leaving out its tail costs a fiftieth of an ulp of `x`.
     """
+    if avx512.serves(x):
+        return _exp_from_table(x)
     p, rounded = _split_exp(maximum(x, -_bias(x) / LOG2_E), exact=x.dtype != FLOAT32)
     return p * _to_power(rounded)
 

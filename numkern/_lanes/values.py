@@ -1,6 +1,6 @@
 """The values that vector code computes with. Each operation on one emits an LLVM instruction.
 
-Vectors use only generic IR, which LLVM maps to AVX-512, AVX2 or NEON. No instruction carries a
+These are generic IR, which LLVM maps to AVX-512, AVX2 or NEON. No instruction carries a
 fast-math flag, so a caller's `fastmath=True` cannot change a result.
 """
 
