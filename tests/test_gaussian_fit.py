@@ -109,6 +109,7 @@ def test_collinear_points_need_a_ridge(dtype, rng):
 
 
 @each_class
+@both_ways
 @pytest.mark.parametrize(
     ("x", "weights", "ridge", "error", "message"),
     [
@@ -116,6 +117,7 @@ def test_collinear_points_need_a_ridge(dtype, rng):
         ([[1.0], [2]], [1], 0, ValueError, "weights must have shape .* n = 2"),
         (np.ones((2, 3, 1)), np.ones((2, 4)), 0, ValueError, "of x and .* of weights"),
         ([[1.0], [2]], [1, -1], 0, ValueError, r"weights must not be negative.* -1.0 at \(1,\)"),
+        ([[1.0], [2]], [-1, -2], 0, ValueError, "weights must not be negative"),
         ([[1.0], [2]], [nan, 1], 0, ValueError, "weights must not be negative or NaN"),
         ([[1.0], [2]], [[1, 0], [1, 0]], 1, ValueError, r"index \(1,\) has weights whose total is 0"),
         ([[1.0], [2]], [1, inf], 0, ValueError, "weights whose total is inf"),

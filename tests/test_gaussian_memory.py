@@ -65,9 +65,12 @@ def test_pairwise_kl(first, second, cut_finely, rng):
     assert peak_bytes(lambda: divergence(**both)) < 8 * sum(each.nbytes for each in wanted)
 
 
-@pytest.mark.usefixtures("linear_algebra")
-@pytest.mark.parametrize("form", KINDS)
-def test_mixture(form, cut_finely, rng):
+@pytest.mark.parametrize(
+    ("form", "linear_algebra"),
+    [*((form, "kernels") for form in KINDS), (KINDS[0], "library")],
+    indirect=["linear_algebra"],
+)
+def test_mixture(form, linear_algebra, cut_finely, rng):
     given, x = random_parameters(rng, form, 40, (40,)), rng.standard_normal((1500, 1, 40))
     g = rng.random((1500, 40))
     cut_finely()

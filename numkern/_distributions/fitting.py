@@ -59,7 +59,7 @@ def checked_ridge(ridge: Any) -> float:
 
 
 def _shares(weights: Array) -> tuple[Array, Array]:
-    total = weights.sum(-1)
+    total = np.where(weights < 0, np.nan, weights).sum(-1)
     return np.where(weights == 0, 0, weights / total[..., None]), total
 
 
@@ -114,22 +114,26 @@ def _parts(device: Device, x: Array, weights: Array, full: bool, careful: bool) 
         yield _of_rows(np.where(wide(some)[..., None] == 0, 0, rows) if careful else rows, some, full)
 
 
+def _check_weights(device: Device, weights: Array) -> None:
+    for index in map(tuple, np.argwhere(device.download(~(wide(weights) >= 0)))[:1].tolist()):
+        found = device.download(weights[index])
+        raise ValueError(f"weights must not be negative or NaN, but has {found} at {index}")
+
+
 def moments_of(arguments: Arguments, dtype: np.dtype, full: bool) -> Moments:
     """Of the checked `x` and `weights`, for a result of `dtype`."""
     device, precision = arguments.device, precision_for(dtype)
     x = device.convert(arguments.arrays["x"], precision)
     if "weights" in arguments.arrays:
         weights = device.convert(arguments.arrays["weights"], precision)
-        if not device.download((weights >= 0).all()):
-            index = tuple(np.argwhere(device.download(~(weights >= 0)))[0].tolist())
-            raise ValueError(
-                f"weights must not be negative or NaN, but has {device.download(weights[index])} at {index}"
-            )
     else:
         weights = np.broadcast_to(np.ones_like(x, shape=()), x.shape[:1])
     parts = functools.partial(_parts, device, np.moveaxis(x, 0, -2), np.moveaxis(weights, 0, -1), full)
     quick = functools.reduce(merged, parts(careful=False))
-    return quick if all_finite(device, quick.spread) else functools.reduce(merged, parts(careful=True))
+    if all_finite(device, quick.total) and all_finite(device, quick.spread):  # a negative weight gives NaN
+        return quick
+    _check_weights(device, weights)
+    return functools.reduce(merged, parts(careful=True))
 
 
 def parameters_from(device: Device, moments: Moments, ridge: float, dtype: np.dtype) -> tuple[Array, Array]:

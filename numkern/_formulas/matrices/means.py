@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from math import nan
 
 from numkern._lanes import Vector, any_lane, fma, select
 
@@ -18,7 +19,7 @@ def runs(count: Word) -> Iterator[tuple[Word, Word]]:
 
 
 def find_centre(x: View, weights: View, shares: View, centre: View) -> Vector:
-    """Set the points' shares of the total weight, and their mean. Return that total.
+    """Set the points' shares of the weight, and their mean. Return the total, or NaN for a negative weight.
 
     The mean is measured from the heaviest point, so that of a constant coordinate is exact. A point
     that is not finite spoils it even with a weight of 0: testing for that would slow every other fit.
@@ -29,7 +30,7 @@ def find_centre(x: View, weights: View, shares: View, centre: View) -> Vector:
         part = Variable(centre.zero)
         for i in each(count):
             weight = weights[start + i]
-            part.value += weight
+            part.value += select(weight < 0, nan, weight)
             with when(any_lane(heavier := weight > heaviest.value)):
                 heaviest.value = select(heavier, weight, heaviest.value)
                 for j in each(centre.length):
