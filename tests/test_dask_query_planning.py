@@ -17,6 +17,7 @@ SCRIPT = """
         lambda ops, put: ops.embedding(put(indices), put(x)),
         lambda ops, put: ops.embedding_bag(put(indices), put(x), put(np.array([0, 1]))),
         lambda ops, put: ops.MultivariateNormal(put(x), np.eye(4)).expand((2, 6)).log_prob(put(2 * x)),
+        lambda ops, put: ops.DiagonalNormal.fit(put(x[:, None]), put(np.exp(x))).variance,
     ]
     for call in calls:
         with nothing_computed():

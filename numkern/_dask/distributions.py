@@ -51,7 +51,7 @@ class Gaussian(Frozen):
             require_sizes(name, shape_of(array))
         dtype, shape = _examined(examine_parameters, parameters)
         for name, array in parameters.items():
-            if not np.shape(array):
+            if not shape_of(array):
                 number = np.asarray(array, dtype) if type(array) in (float, int, bool) else array
                 parameters[name] = number.reshape(with_core(name, ()))
         if not any(isinstance(array, da.Array) for array in parameters.values()):
