@@ -38,6 +38,7 @@ forks = pytest.mark.skipif(not hasattr(os, "fork"), reason="no fork here")
 
 WORKERS = """
     import os, numba, numpy as np, threadpoolctl, numkern as nk
+    import scipy.linalg  # Numba would load it in the first call, and its BLAS starts threads
 
     def workers_started(size=10**6):
         before = len(os.listdir("/proc/self/task"))
