@@ -138,6 +138,8 @@ class Portable(NamedTuple):
 
 def identify(name: str, value: Any, has_where: bool = False) -> Found:
     """`has_where` says whether the op has that argument, for a message to point to."""
+    if type(value) is np.ndarray and value.dtype.kind == "f":  # the commonest, which needs no probing
+        return Found(value, CPU, is_view=True)
     if type(value) in (*_NUMBERS, range) or isinstance(value, np.generic):
         return Found(_numpy_array(name, value), None)
     if type(value) is Portable:

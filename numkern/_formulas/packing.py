@@ -1,48 +1,62 @@
-"""Gather entries along one axis of an array, which is how groups of any sizes become dense slices."""
+"""Move entries along one axis of an array, which is how groups of any sizes become dense slices.
+
+`loose[k, entry]` belongs at `packed[k, places[entry]]`. Both directions go through the loose array in order.
+The packed one is then met as one stream for each group, which the cache serves far better than a gather.
+"""
 
 from __future__ import annotations
 
-from math import inf
-
 from .._ir.rows import Numbers, RowKernel, Rows
-from .._lanes import Vector, select
-from .._lanes.values import Mask, Word, branch
+from .._lanes.values import Word, branch
 
 
-class _Taking(RowKernel):
-    """`out[k, place] = source[k, picks[place]]`, for `length` places in `source` and `entries` in `out`."""
+class _Moving(RowKernel):
+    """`n.entries` is the length of the loose axis, and `n.length` that of the packed one."""
 
-    picks: Numbers
+    places: Numbers
 
-    def _source_of(self, item: Word) -> tuple[Mask, Word]:
-        """Whether an item is padding, and an item of `source` that may be read either way."""
+    def _packed(self, item: Word) -> Word:
         n = self.n
-        before, place = branch(
-            item < n.entries, lambda: (item.like(0), item), lambda: divmod(item, n.entries)
-        )
-        pick = self.picks.integer(place)
-        return pick < 0, before * n.length + select(pick < 0, 0, pick)
-
-    def _padding(self) -> Vector:
-        return select(self.n.logs > 0, self.thread.zero.like(-inf), 0)
+        k, entry = branch(item < n.entries, lambda: (item.like(0), item), lambda: divmod(item, n.entries))
+        packed: Word = k * n.length + self.places.integer(entry)
+        return packed
 
 
-class TakeNumbers(_Taking):
+class PackNumbers(_Moving):
     source: Numbers
     out: Numbers
 
     def run(self) -> None:
         for item in self.thread.items():
-            padding, own = self._source_of(item)
-            self.out.set_number(item, select(padding, self._padding(), self.source.number(own)))
+            self.out.set_number(self._packed(item), self.source.number(item))
 
 
-class TakeRows(_Taking):
+class UnpackNumbers(_Moving):
+    source: Numbers
+    out: Numbers
+
+    def run(self) -> None:
+        for item in self.thread.items():
+            self.out.set_number(item, self.source.number(self._packed(item)))
+
+
+class PackRows(_Moving):
     source: Rows
     out: Rows
 
     def run(self) -> None:
         for item in self.thread.items():
-            padding, own = self._source_of(item)
+            packed = self._packed(item)
             for column in self.thread.columns():
-                self.out.store(item, column, select(padding, self._padding(), self.source.load(own, column)))
+                self.out.store(packed, column, self.source.load(item, column))
+
+
+class UnpackRows(_Moving):
+    source: Rows
+    out: Rows
+
+    def run(self) -> None:
+        for item in self.thread.items():
+            packed = self._packed(item)
+            for column in self.thread.columns():
+                self.out.store(item, column, self.source.load(packed, column))

@@ -32,7 +32,6 @@ class Constants(NamedTuple):
     padding: Any = PADDING
     mean: Any = 0  # 1 to divide by the count of entries, in a kernel that counts them itself
     derivative: Any = 0  # 1 where zero times infinity is zero
-    logs: Any = 0  # 1 where padding stands for -inf
 
 
 class Numbers(Protocol):

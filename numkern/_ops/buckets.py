@@ -28,6 +28,7 @@ class Picks(NamedTuple):
     entries: Any
     packed_groups: Any
     groups: Any
+    padding: Any  # the packed places that no entry fills
 
 
 def _inverse(picks: np.ndarray, size: int) -> np.ndarray:
@@ -57,7 +58,10 @@ class Buckets:
                 Bucket(count, length, groups, slice(first_entry, first_entry := first_entry + places.size))
             )
         packed = np.concatenate(pieces)
-        self.picks = Picks(packed, _inverse(packed, size), by_class, _inverse(by_class, len(lengths)))
+        padding = np.flatnonzero(packed == PADDING).astype(index)
+        self.picks = Picks(
+            packed, _inverse(packed, size), by_class, _inverse(by_class, len(lengths)), padding
+        )
         self._uploaded: dict[Device, Picks] = {}
 
     def picks_on(self, device: Device) -> Picks:

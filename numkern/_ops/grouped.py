@@ -15,7 +15,7 @@ from .._dispatch.dtypes import FLOAT64, floating
 from .._dispatch.out import deliver
 from .._dispatch.rows import RowResult, RowTask
 from .._dispatch.task import Shape
-from .._formulas.packing import TakeNumbers, TakeRows
+from .._formulas.packing import PackNumbers, PackRows, UnpackNumbers, UnpackRows
 from .._ir.rows import Constants
 from .buckets import Bucket
 from .groups import Groups
@@ -39,15 +39,21 @@ def grouped_axis(slicing: Slicing, groups: Groups, axis: Any) -> int:
     return slicing.axes[0]
 
 
-def _describe_take(layouts: Layouts, dtype: np.dtype, precision: np.dtype, logs: bool) -> RowTask:
-    (*before, length, after), (places,) = layouts["source"].shape, layouts["picks"].shape
-    n = Constants(math.prod(before) * places, after, places, length=length, logs=int(logs))
-    return RowTask(
-        TakeRows if after > 1 else TakeNumbers,
-        precision,
-        n,
-        (RowResult("out", (*before, places, after), dtype),),
-    )
+def _describe_packing(layouts: Layouts) -> RowTask:
+    """A `source` that is one number fills all the places."""
+    out, (entries,) = layouts["out"], layouts["places"].shape
+    *before, length, after = out.shape
+    n = Constants(math.prod(before) * entries, after, entries, length=length)
+    kernel, result = PackRows if after > 1 else PackNumbers, RowResult("out", out.shape, out.dtype)
+    return RowTask(kernel, out.dtype, n, (result,), broadcast=(("source", (*before, entries, after)),))
+
+
+def _describe_unpacking(layouts: Layouts, dtype: np.dtype) -> RowTask:
+    source, (entries,) = layouts["source"], layouts["places"].shape
+    *before, length, after = source.shape
+    n = Constants(math.prod(before) * entries, after, entries, length=length)
+    result = RowResult("out", (*before, entries, after), dtype)
+    return RowTask(UnpackRows if after > 1 else UnpackNumbers, source.dtype, n, (result,))
 
 
 class GroupedRule(Rule):
@@ -79,10 +85,10 @@ class GroupedRule(Rule):
         self._dense = dense
         self._rules: list[SliceRule] | None = None
 
-    def _take(self, source: Any, picks: Any, dtype: np.dtype, logs: bool = False) -> Any:
+    def _moving(self, source: Any, places: Any) -> Operands:
         operands = Operands(self.arguments)
-        operands.arrays = {"source": source, "picks": picks}
-        return operands.run(_describe_take, (dtype, self._precision, logs))[0]
+        operands.arrays = {"source": source, "places": places}
+        return operands
 
     def _pack(self, array: Any, per_group: bool = False, stack: Shape = (), logs: bool = False) -> Any:
         """Padding is -inf for `logs`, and otherwise 0."""
@@ -93,12 +99,17 @@ class GroupedRule(Rule):
             array = np.broadcast_to(
                 array.reshape(stack + (1,) * (len(shape) - len(own)) + own), stack + shape
             )
-        picks = self._picks.packed_groups if per_group else self._picks.packed_entries
-        places = (self._picks.groups if per_group else self._picks.entries).shape[0]
-        return self._take(array.reshape(*stack, before, places, after), picks, self._precision, logs)
+        places, packed = self._picks.groups if per_group else self._picks.entries, self._new(per_group, stack)
+        loose = array.reshape(*stack, before, places.shape[0], after)
+        self._moving(loose, places).fill(_describe_packing, (), packed)
+        if not per_group:
+            filler = self._device.upload(np.array(-np.inf if logs else 0, self._precision))
+            self._moving(filler, self._picks.padding).fill(_describe_packing, (), packed)
+        return packed
 
     def _unpack(self, packed: Any, per_group: bool, dtype: np.dtype) -> Any:
-        array = self._take(packed, self._picks.groups if per_group else self._picks.entries, dtype)
+        places = self._picks.groups if per_group else self._picks.entries
+        (array,) = self._moving(packed, places).run(_describe_unpacking, (dtype,))
         return array.reshape(packed.shape[:-3] + (self.value_shape if per_group else self._slicing.shape))
 
     def _new(self, per_group: bool, stack: Shape = ()) -> Any:
