@@ -12,10 +12,8 @@ from numkern._lanes.values import Word, each
 from .sums import dividing_by, dot, multiply, row_dots, row_products, sum_of_logs
 from .views import Storage, View
 
-Local = Variable
 
 __all__ = [
-    "Local",
     "Storage",
     "Variable",
     "View",
