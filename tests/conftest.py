@@ -6,7 +6,7 @@ import pytest
 
 from numkern._distributions import crossovers
 
-from .kit.devices import Cpu, Gpu, where_gpu_tests_run
+from .kit.devices import Cpu, Gpu, usable_gpus, where_gpu_tests_run
 from .kit.kinds import KINDS
 
 # Compiling makes many objects, and looking for cycles among them so often would take a tenth of the run.
@@ -24,6 +24,23 @@ hypothesis.settings.load_profile("numkern")
 
 
 WHERE_GPU_TESTS_RUN = where_gpu_tests_run()  # asked before any test puts the emulator in place
+
+
+def repeats_other_gpu_tests(item):
+    """Both precisions share their formulas, and all the ops on slices share the code for layouts."""
+    given = getattr(getattr(item, "callspec", None), "params", {})
+    if "gpu" not in item.name:
+        return False
+    rare_layout = given.get("kind", "gpu-C") not in ("gpu-C", "gpu-strided")
+    shared = item.path.stem.startswith(("test_logsumexp_", "test_kl_div"))
+    return given.get("dtype") == "float64" or (rare_layout and shared)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Compiling for the emulator is dear, so repeats are slow. `make test-ptx` runs every float64 kernel."""
+    for item in () if usable_gpus() else filter(repeats_other_gpu_tests, items):
+        item.add_marker(pytest.mark.slow)
 
 
 def pytest_terminal_summary(terminalreporter):

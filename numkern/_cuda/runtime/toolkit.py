@@ -10,7 +10,6 @@ import contextlib
 import functools
 import importlib
 import logging
-import pickle
 import re
 import threading
 import time
@@ -72,7 +71,15 @@ def device(function: F) -> F:
 class Binary(NamedTuple):
     name: str
     ptx: str
-    cubin: bytes
+    capability: tuple[int, int]
+
+    @property
+    def cubin(self) -> bytes:
+        """The PTX serves every GPU. This is for one kind, and is assembled when it is first loaded."""
+        file = f"{self.name}_sm{self.capability[0]}{self.capability[1]}"
+        if not (cubin := _CACHE.load(file)):
+            _CACHE.save(file, cubin := assemble(self.ptx, self.capability)[0])
+        return cubin
 
 
 def _replaced_for_this_thread(owner: Any, name: str, function: Callable[..., Any]) -> Any:
@@ -148,13 +155,11 @@ def build(
             f"numkern needs a GPU of compute capability {OLDEST_GPU} or later, not {capability}"
         )
     name = f"{label}_{digest(variant)}"
-    file = f"{name}_sm{capability[0]}{capability[1]}"
     with undisturbed(), global_compiler_lock:
-        if saved := _CACHE.load(file):
-            return Binary(*pickle.loads(saved))
+        if saved := _CACHE.load(name):
+            return Binary(name, saved.decode(), capability)
         start, ptx = time.perf_counter(), _to_ptx(write_kernel(), arguments, most_threads)
         ptx = ptx.replace(re.findall(r"\.entry\s+(\w+)", ptx)[0], name)
-        binary = Binary(name, ptx, assemble(ptx, capability)[0])
         _log.info("compiled %s for the GPU in %.2f s", name, time.perf_counter() - start)
-        _CACHE.save(file, pickle.dumps(tuple(binary)))
-    return binary
+        _CACHE.save(name, ptx.encode())
+    return Binary(name, ptx, capability)

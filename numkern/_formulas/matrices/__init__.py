@@ -12,7 +12,6 @@ from numkern._lanes.values import Word, each
 from .sums import dividing_by, dot, multiply, row_dots, row_products, sum_of_logs
 from .views import Storage, View
 
-
 __all__ = [
     "Storage",
     "Variable",
