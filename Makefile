@@ -21,7 +21,7 @@ EXAMPLES = $(filter-out examples/weight_rounding.py,$(sort $(wildcard examples/*
 
 .PHONY: test test-ptx test-widths test-oldest test-newest test-slow test-properties test-install test-all
 .PHONY: test-peers test-cuda-extra
-.PHONY: demo demo-language-model docs lint bench bench-quick bench-compare clean
+.PHONY: demo examples demo-language-model docs lint bench bench-quick bench-compare clean
 
 test: $(VENV)/test.installed $(VENV)/cuda.tried
 	$(BIN)/python -m pytest -n auto --dist loadfile $(ARGS)
@@ -70,6 +70,9 @@ test-all: test-peers test-cuda-extra
 test-all: test test-ptx test-widths test-oldest test-newest test-slow test-properties test-install
 
 demo: $(VENV)/examples.installed
+	$(BIN)/python examples/colour_transfer.py
+
+examples: $(VENV)/examples.installed
 	@for example in $(EXAMPLES); do echo "== $$example"; $(BIN)/python $$example || exit; done
 
 # Downloads a model of 353 MB.

@@ -13,7 +13,6 @@ from scipy.optimize import OptimizeResult, minimize
 from sklearn.datasets import load_digits
 from sklearn.linear_model import LogisticRegression
 from statsmodels.discrete.discrete_model import MNLogit
-from threadpoolctl import threadpool_limits
 
 import numkern as nk
 
@@ -119,6 +118,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    # These matrix products are too small for threads, and BLAS's idle ones would spin on the kernels' cores.
-    with threadpool_limits(1, "blas"):
-        main()
+    main()

@@ -12,7 +12,6 @@ import numpy as np
 from scipy.optimize import minimize
 from sklearn.datasets import load_digits
 from sklearn.decomposition import FactorAnalysis
-from threadpoolctl import threadpool_limits
 
 import numkern as nk
 
@@ -68,6 +67,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    # These matrix products are too small for threads, and BLAS's idle ones would spin on the kernels' cores.
-    with threadpool_limits(1, "blas"):
-        main()
+    main()

@@ -17,7 +17,6 @@ from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
-from threadpoolctl import threadpool_limits
 
 import numkern as nk
 
@@ -110,6 +109,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    # These matrix products are too small for threads, and BLAS's idle ones would spin on the kernels' cores.
-    with threadpool_limits(1, "blas"):
-        main()
+    main()

@@ -15,7 +15,7 @@ import venv
 from pathlib import Path
 
 CHECKOUT = Path(__file__).resolve().parents[1]
-EXAMPLE, EXAMPLE_NEEDS = "digits_regression.py", ["scikit-learn"]
+EXAMPLE, EXAMPLE_NEEDS = "factor_analysis.py", ["scikit-learn"]
 # Nothing may lead an environment back to the checkout, or to code compiled from it.
 ENVIRONMENT = {
     name: value for name, value in os.environ.items() if name not in ("PYTHONPATH", "NUMBA_CACHE_DIR")

@@ -203,7 +203,10 @@ def linearize(
     if type(f) is MethodType and f.__func__ in _RULES:
         args, f = (f.__self__, *args), f.__func__
     if (rule_type := _RULES.get(f)) is None:
-        raise NotImplementedError(f"f must be one of numkern's ops; there are no derivatives for {f!r}")
+        raise NotImplementedError(
+            f"f must be one of numkern's ops; there are no derivatives for {f!r}. "
+            "To differentiate a function of your own, write it with numkern.autograd"
+        )
     if options.pop("out", None) is not None:
         raise ValueError("linearize takes no out=; pass it to vjp, jvp or hvp")
     try:
