@@ -41,7 +41,7 @@ def assert_like_plain(rng, op, **arguments):
 
 def test_the_names_and_arguments_are_the_plain_ones():
     assert sorted(nkd.__all__) == sorted(name for name in vars(nkd) if not name.startswith("_"))
-    assert set(nk.__all__) - set(nkd.__all__) == {"linearize", "Linearization", "SparseRows", "Groups"}
+    assert set(nk.__all__) - set(nkd.__all__) == {"linearize", "Linearization", "SparseRows"}
     for name in nkd.__all__:
         ours, plain = (inspect.signature(getattr(module, name)).parameters.values() for module in (nkd, nk))
         assert [(p.name, p.kind, p.default) for p in ours] == [(p.name, p.kind, p.default) for p in plain]

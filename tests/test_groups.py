@@ -111,6 +111,18 @@ def test_as_the_offsets_of_bags(rng):
         nk.embedding_bag([0, 1], table, runs)
 
 
+def test_runs_pickle_as_their_lengths():
+    stored = pickle.dumps(nk.Groups.from_lengths([10**6, 0, 5]))
+    assert len(stored) < 500
+    assert b"numkern._" not in stored
+    assert pickle.loads(stored).lengths.tolist() == [10**6, 0, 5]
+
+
+def test_labels_may_be_a_dask_array():
+    sums = nkd.logsumexp(da.zeros(3, chunks=2), groups=da.from_array(np.array([1, 0, 1])))
+    assert_allclose(sums.compute(), log([1, 2]))
+
+
 def test_it_is_immutable_and_pickles(rng):
     labels, x = labels_of(rng), rng.standard_normal(sum(LENGTHS))
     groups = nk.Groups(labels, 12)

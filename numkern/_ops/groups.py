@@ -147,9 +147,10 @@ class Groups:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A stored format, which every later release must open."""
-        labels = np.repeat(np.arange(self.count), self._lengths)
-        if self._order is not None:
-            labels[self._order] = labels.copy()
+        if self._order is None:
+            return Groups.from_lengths, (self._lengths,)
+        labels = np.empty_like(self._order)
+        labels[self._order] = np.repeat(np.arange(self.count), self._lengths)
         return Groups, (labels, self.count)
 
 

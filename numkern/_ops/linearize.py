@@ -48,7 +48,7 @@ def _split_stack(shapes: dict[str, Shape]) -> Shape:
         if not stack or shapes[name][:1] != stack:
             found = " and ".join(f"{each} has shape {shapes[each]}" for each in names)
             raise ValueError(f"stacked=True needs one first axis that runs over the directions, but {found}")
-        shapes[name] = shapes[name][1:]
+    shapes.update({name: shapes[name][1:] for name in names})
     return stack
 
 
@@ -205,7 +205,7 @@ def linearize(
     if (rule_type := _RULES.get(f)) is None:
         raise NotImplementedError(
             f"f must be one of numkern's ops; there are no derivatives for {f!r}. "
-            "To differentiate a function of your own, write it with numkern.autograd"
+            "Pass the op from numkern itself or, for a function of your own, use numkern.autograd"
         )
     if options.pop("out", None) is not None:
         raise ValueError("linearize takes no out=; pass it to vjp, jvp or hvp")

@@ -2,13 +2,14 @@
 
 import typing as _typing
 
+from .._ops.groups import Groups
 from .._ops.registry import OPS as _OPS
 from ._gaussians import DiagonalNormal, LowRankMultivariateNormal, MultivariateNormal, kl_divergence
 from ._ops import differentiable as _differentiable
 
 globals().update({name: _differentiable(op.function) for name, op in _OPS.items()})
 
-__all__ = ["DiagonalNormal", "LowRankMultivariateNormal", "MultivariateNormal", "kl_divergence"]
+__all__ = ["DiagonalNormal", "Groups", "LowRankMultivariateNormal", "MultivariateNormal", "kl_divergence"]
 __all__ += _OPS
 
 if _typing.TYPE_CHECKING:
