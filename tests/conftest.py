@@ -31,6 +31,8 @@ def repeats_other_gpu_tests(item):
     given = getattr(getattr(item, "callspec", None), "params", {})
     if "gpu" not in item.name:
         return False
+    if item.get_closest_marker("slow_if_emulated") or given.get("shape") == (1,):
+        return True
     rare_layout = given.get("kind", "gpu-C") not in ("gpu-C", "gpu-strided")
     shared = item.path.stem.startswith(("test_logsumexp_", "test_kl_div"))
     return given.get("dtype") == "float64" or (rare_layout and shared)

@@ -107,6 +107,8 @@ CALLS = {
     "log_softmax": (nk.log_softmax, {"x": X}, {"axis": 1}),
     "logcumsumexp": (nk.logcumsumexp, {"x": X}, {"axis": 1, "exclusive": True}),
     "cross_entropy": (nk.cross_entropy, {"input": X}, {"target": INDICES, "axis": 0, "ignore_index": 2}),
+    "log_matmul": (nk.log_matmul, {"a": X, "b": T[:5]}, {}),
+    "chain_logsumexp": (nk.chain_logsumexp, {"emission": X, "transition": T[:5]}, {}),
     "kl_div": (nk.kl_div, {"input": X, "target": np.exp(T)}, {}),
     "kl_div_logits": (nk.kl_div_logits, {"input": X, "target": T}, {}),
     "embedding": (nk.embedding, {"weight": X}, {"indices": INDICES, "padding_idx": 0}),

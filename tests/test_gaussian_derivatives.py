@@ -302,6 +302,7 @@ class TestAccuracy:
         self.assert_within(got, precision, bound, np.outer(stddev, stddev))
 
     @pytest.mark.parametrize("kind", LOW_RANK, ids=str)
+    @pytest.mark.slow_if_emulated
     def test_low_rank_gradients(self, device, dtype, kind, rng):
         given, other = self.hard(rng, kind, dtype), random_parameters(rng, "low_rank", 6, dtype=dtype, rank=1)
         x = build(**given).sample(rng=0)

@@ -23,6 +23,7 @@ def test_to_second_order(device, op, shape, axis, rng):
 
 
 @pytest.mark.parametrize("op", OPS)
+@pytest.mark.slow_if_emulated
 def test_with_where(device, op, rng):
     where = rng.random((6, 40)) < 0.5
     where[0] = False
@@ -55,6 +56,7 @@ def test_by_one_of_two_arguments_with_signed_weights(name, rng):
 
 @pytest.mark.parametrize("op", [*OPS, "weighted"])
 @pytest.mark.parametrize("x", [[-3, 41, 1, 0], [-1e9, -1e9, -1e9 - 64, -1e9]], ids=["saturated", "large"])
+@pytest.mark.slow_if_emulated
 def test_each_entry_keeps_its_relative_accuracy(device, op, x, dtype):
     point = {MAIN.get(op, "a"): np.array(x, dtype)}
     v = (np.array([1, -2, 4, 7], dtype),)
