@@ -39,9 +39,11 @@ def random_call(rng, op):
     return {"input": x, "target": other}, {"axis": axes} | ({"reduction": "sum"} if op == "kl_div" else {})
 
 
-@pytest.mark.parametrize(
-    "op", ["logsumexp", "softmax", "log_softmax", "logcumsumexp", "kl_div", "kl_div_logits"]
-)
+# The code for layouts is shared, and this op is the dearest to compile.
+DEAREST = pytest.param("kl_div_logits", marks=pytest.mark.slow)
+
+
+@pytest.mark.parametrize("op", ["logsumexp", "softmax", "log_softmax", "logcumsumexp", "kl_div", DEAREST])
 def test_any_layout_gives_the_result_of_a_clean_copy(op, rng):
     for _ in range(60):
         point, options = random_call(rng, op)

@@ -18,6 +18,7 @@ MAIN = {"logsumexp": "a", "softmax": "x", "log_softmax": "x"}
 
 @pytest.mark.parametrize("op", OPS)
 @pytest.mark.parametrize(("shape", "axis"), SLICINGS, ids=str)
+@pytest.mark.slow_if_emulated
 def test_to_second_order(device, op, shape, axis, rng):
     check_op(device, getattr(nk, op), {MAIN[op]: 3 * rng.standard_normal(shape)}, axis=axis)
 
@@ -42,6 +43,7 @@ def test_with_where(device, op, rng):
     ],
     ids=str,
 )
+@pytest.mark.slow_if_emulated
 def test_weights_to_second_order(device, a_shape, b_shape, axis, keepdims, rng):
     point = {"a": 3 * rng.standard_normal(a_shape), "b": np.array(rng.uniform(1, 3, b_shape))}
     check_op(device, nk.logsumexp, point, axis=axis, keepdims=keepdims)
