@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-import dask
 import dask.array as da
 import numpy as np
+from dask.base import compute
 
 from .._ops.grouped import grouped_axis
 from .._ops.groups import as_groups
@@ -17,7 +17,7 @@ from .slices import Slices
 
 def grouped(op: Callable[..., Any], slices: Slices, call: dict[str, Any]) -> Any:
     """`op(**call)`, whose arrays `slices` holds."""
-    slicing, groups = slices.slicing, as_groups(*dask.compute(call.pop("groups")))
+    slicing, groups = slices.slicing, as_groups(*compute(call.pop("groups")))
     require_sizes("the input", map(sum, slices.chunks))
     axis, buckets = grouped_axis(slicing, groups, call.get("axis")), groups._buckets
     before, after = slicing.shape[:axis], slicing.shape[axis + 1 :]

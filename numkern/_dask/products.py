@@ -6,7 +6,7 @@ import itertools
 from functools import partial
 from typing import Any
 
-import dask
+from dask.base import compute
 
 from .._ops import chain_logsumexp as plain_chain
 from .._ops import log_matmul as plain_matmul
@@ -61,7 +61,7 @@ def chain_logsumexp(
     refuse_out(out)
     given = {"emission": emission, "transition": transition, "initial": initial}
     arrays, cores = _sized(given, ("emission", "transition")), plain_chain.CORE_AXES
-    rule = plain_chain.ChainRule(**stand_ins(arrays), groups=dask.compute(groups)[0])
+    rule = plain_chain.ChainRule(**stand_ins(arrays), groups=compute(groups)[0])
     batch = common_chunks(arrays, cores)
     chunks = batch if rule.groups is None else (*batch, (rule.groups.count,))
     # Every array's last axes get places of their own, which the result lacks.
