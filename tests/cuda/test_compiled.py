@@ -56,7 +56,8 @@ def test_every_kernel_is_reached(binaries):
     ]
     members = [value for name in modules for value in vars(importlib.import_module(name)).values()]
     reached = {re.sub(r"_float\d\d_\w+", "", binary.name) for binary in binaries}
-    assert {label for value in members for label in labels_of(value)} - reached == set()
+    shared = {"logmeanexp_vjp_x", "logmeanexp_jvp", "logmeanexp_hvp_x"}  # these are logsumexp's kernels
+    assert {label for value in members for label in labels_of(value)} - reached == shared
 
 
 def test_float32_kernels_do_no_float64_arithmetic(binaries):
@@ -82,8 +83,8 @@ def test_no_kernel_leaves_the_assembler_anything_to_fuse(binaries):
 
 def test_kernels_load_128_bits_at_a_time(binaries):
     for binary in (each for each in binaries if "ld.global" in each.ptx):  # a derivative may be plain zeros
-        # A thread has one integer or matrix.
-        if binary.name.startswith(("indices_", "dense_", "diagonal_", "low_rank_", "products_", "chains_")):
+        # A thread has one number or matrix.
+        if re.match(r"(indices|packing_\w+_numbers|dense|diagonal|low_rank|products|chains)_", binary.name):
             continue
         assert re.search(r"ld\.global\.(nc\.)?(v4\.[ubf]32|v2\.[ubf]64)", binary.ptx), binary.name
 
