@@ -88,7 +88,9 @@ def test_nowhere_to_write_and_the_jit_switched_off(install):
     assert compilations(install, install / "a file/cache", NUMBA_DISABLE_JIT=1) > 0
 
 
-@pytest.mark.parametrize("name", ["compiler.CompileResult._rebuild", "serialize.dumps"])
+@pytest.mark.parametrize(
+    "name", ["codegen.Codegen.unserialize_library", "codegen.CPUCodeLibrary.serialize_using_object_code"]
+)
 def test_a_numba_that_cannot_store_code_runs_uncached_and_says_so(name, tmp_path):
     script = f"""
         import warnings, numba

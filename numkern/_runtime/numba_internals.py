@@ -9,6 +9,7 @@ from __future__ import annotations
 import functools
 import importlib
 import operator
+import pickle
 import sys
 import warnings
 from collections.abc import Callable
@@ -49,8 +50,10 @@ declared_function = _required("numba.core.cgutils:get_or_insert_function")
 unpack_tuple = _required("numba.core.cgutils:unpack_tuple")
 _context = _required("numba.core.registry:cpu_target.target_context")
 
+_codegen = _context.codegen()
+
 # What code is compiled for: LLVM's triple, the processor's name, and its features.
-processor = _required("numba.core.codegen:JITCPUCodegen.magic_tuple")(_context.codegen())
+processor = _required("numba.core.codegen:JITCPUCodegen.magic_tuple")(_codegen)
 
 
 def lean_options(**wanted: bool) -> dict[str, bool]:
@@ -60,45 +63,62 @@ def lean_options(**wanted: bool) -> dict[str, bool]:
 
 
 class Code(NamedTuple):
-    """The parts of a compiled function."""
+    """A compiled function of 64-bit integers, with C's calling convention."""
 
-    call: Callable[..., int]  # from Python
-    library: Any
-    symbol: str  # of its entry point with C's calling convention
+    library: Any  # Numba's, which holds the machine code
+    symbol: str
     address: int
-    owner: Any  # keeps it alive
 
 
-def code_of(compiled: Any) -> Code:
+def code_in(library: Any, symbol: str) -> Code:
+    return Code(library, symbol, library.get_pointer_to_function(symbol))
+
+
+def library_of(compiled: Any) -> tuple[Any, str]:
+    """Of a function that Numba compiled, with the symbol of its entry point for C."""
     try:
-        symbol, library = compiled.fndesc.llvm_cfunc_wrapper_name, compiled.library
-        return Code(compiled.entry_point, library, symbol, library.get_pointer_to_function(symbol), compiled)
+        return compiled.library, compiled.fndesc.llvm_cfunc_wrapper_name
     except AttributeError as error:
         raise ImportError(_unsupported(f"the attribute {error.name} of compiled functions")) from None
 
 
-_reduce = _find("numba.core.compiler:CompileResult._reduce")
-_rebuild = _find("numba.core.compiler:CompileResult._rebuild")
+_new_library = _required("numba.core.codegen:JITCPUCodegen.create_library")
+_new_module = _required("numba.core.codegen:JITCodeLibrary.create_ir_module")
+_add_module = _required("numba.core.codegen:JITCodeLibrary.add_ir_module")
+_keep_machine_code = _find("numba.core.codegen:JITCodeLibrary.enable_object_caching")
+_serialize = _find("numba.core.codegen:JITCodeLibrary.serialize_using_object_code")
+_unserialize = _find("numba.core.codegen:JITCPUCodegen.unserialize_library")
 _app_dirs = _find("numba.misc.appdirs:AppDirs")
-_dumps = _find("numba.core.serialize:dumps")
+
+
+def library_from(name: str, fill: Callable[[Any], None]) -> Any:
+    """Hand Numba's back end an LLVM module, which `fill` writes."""
+    library = _new_library(_codegen, name)
+    if _keep_machine_code:
+        _keep_machine_code(library)
+    fill(module := _new_module(library, name))
+    _add_module(library, module)
+    return library
 
 
 @functools.cache
 def can_save_code() -> bool:
-    if not (able := all((_reduce, _rebuild, _dumps))):
+    if not (able := all((_keep_machine_code, _serialize, _unserialize))):
         problem = _unsupported("the functions that store compiled code, so each process compiles again")
         warnings.warn(problem, RuntimeWarning, stacklevel=2)
     return able
 
 
-def to_bytes(compiled: Any) -> bytes | None:
+def to_bytes(code: Code) -> bytes | None:
     """None if the code might hold addresses of this process."""
-    return None if getattr(compiled.library, "has_dynamic_globals", True) else _dumps(_reduce(compiled))
+    if getattr(code.library, "has_dynamic_globals", True):
+        return None
+    return pickle.dumps((_serialize(code.library), code.symbol))
 
 
-def from_parts(parts: tuple[Any, ...]) -> Any:
-    """The compiled function, given the unpickled result of `to_bytes`."""
-    return _rebuild(_context, *parts)
+def from_bytes(saved: bytes) -> Code:
+    library, symbol = pickle.loads(saved)
+    return code_in(_unserialize(_codegen, library), symbol)
 
 
 def personal_cache_folder() -> str | None:

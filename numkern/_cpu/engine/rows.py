@@ -18,10 +18,9 @@ from numkern._lanes.target import VECTOR_BYTES
 from numkern._lanes.values import INT64, Word, branch, call_llvm, zeros
 
 from ..runtime import memory, parallel
-from ..runtime.compiler import routine
+from ..runtime.compiler import traced_routine
 from ..runtime.memory import read, write
 from ..runtime.native import WORD, Table, array_data
-from ..runtime.tracing import traced
 from .formats import read_as, write_as
 
 _STEP_BYTES = 96  # finding a row costs as much as reading this much of it
@@ -182,7 +181,6 @@ class _Thread:
 def _compiled(
     kernel: type[RowKernel], precision: np.dtype, lanes: int, storages: tuple[_Storage, ...]
 ) -> int:
-    @traced
     def body(job: Word, arrays: Word, start: Word, stop: Word) -> None:
         # The job is read once, so that loops keep it in registers.
         cells = (memory.read_word(job + WORD * k) for k in itertools.count())
@@ -194,11 +192,7 @@ def _compiled(
             operands[storage.name] = _Array(storage, array_data(arrays, k), fields, thread)
         kernel(thread, n, operands).run()
 
-    def rows(job: int, arrays: int, start: int, stop: int) -> int:
-        body(job, arrays, start, stop)  # type: ignore[arg-type]
-        return 0
-
-    return routine(rows, kernel.label(), precision, lanes, storages).address
+    return traced_routine(body, kernel.label(), precision, lanes, storages).address
 
 
 def plan_rows(work: RowWork) -> Launcher:

@@ -6,23 +6,24 @@ An array counts from its lowest byte to its highest, and is written only if its 
 
 from __future__ import annotations
 
-import ctypes
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
+from numkern._ir.slices import Launcher
 from numkern._lanes.values import INT64, Word
-from numkern._runtime.numba_internals import Code, alloca_once, compiler_lock
+from numkern._runtime.numba_internals import alloca_once, compiler_lock
 
 from .checked_access import ALLOCATE, READ, RELEASE, current_checker
-from .compiler import routine
-from .native import Table, invoke, reader, record
+from .compiler import routine, traced_routine
+from .entry import Launch, entry, run
+from .native import Table, Words, read_fields, reader, record
 from .tracing import traced
 
 _CHECKER = record("answer", "regions", "region_count", "stack_top", "action", "address", "size")
 _REGION = record("low", "high", "writable")
 _checker_at, _region_at = reader(_CHECKER), reader(_REGION)
+_STACK_TOP = 3  # its place among the checker's fields
 _WORK_SPACES = 16  # that a call may hold at once
 _STACK_BYTES = 256 * 1024  # more than a call uses, and less than a thread has
 
@@ -36,8 +37,7 @@ def _stack_address(anchor: Any) -> Any:
     return Word(anchor.builder, anchor.builder.ptrtoint(alloca_once(anchor.builder, INT64), INT64))
 
 
-@traced
-def _set_checker(address: Any) -> None:
+def _set_checker(address: Word) -> None:
     address.builder.store(address.llvm, current_checker(address.builder.module))
 
 
@@ -65,11 +65,12 @@ def _answer(checker_address: int, action: int, address: int, size: int) -> int:
     return 0
 
 
-def _run(checker: int, entry: int, first: int, job: int, arrays: int, pieces: int) -> int:
-    _checker_at(checker, 0).stack_top = _stack_address(checker)
+def _run(checker: Word, threads: Word, task: Word, launch: Word, arrays: Word, pieces: Word) -> Word:
+    """The routine of a `Launch` whose crew is the checker, and whose job is the launch to check."""
+    Words(checker)[_STACK_TOP] = _stack_address(checker)
     _set_checker(checker)
-    status: int = invoke(entry, (checker, 1, first, job, arrays, pieces))  # one thread needs no crew
-    _set_checker(0)
+    status = run(read_fields(Launch, launch), threads, arrays)
+    _set_checker(checker.like(0))
     return status
 
 
@@ -82,21 +83,20 @@ def _describe(action: int, address: int, size: int, spans: list[tuple[int, int, 
     )
 
 
-def with_bounds_checks(entry: Code, tables: Table) -> Callable[..., int]:
-    """Stands in for `entry.call`, which must start no thread."""
-    run, answer = routine(_run, from_python=True).call, routine(_answer).address
-    others = [(*span, False) for span in tables.spans()] + [(0, 0, False)] * _WORK_SPACES
+def with_bounds_checks(launch: Table) -> Launcher:
+    """For a `Launch` that starts no thread."""
+    checking, answer = traced_routine(_run).address, routine(_answer).address
+    others = [(*span, False) for span in launch.spans()] + [(0, 0, False)] * _WORK_SPACES
 
-    def call(crew: int, threads: int, first: int, job: int, arrays_id: int, pieces: int) -> int:
-        arrays = ctypes.cast(arrays_id, ctypes.py_object).value
+    def call(arrays: tuple[Any, ...]) -> None:
         spans = [(*np.lib.array_utils.byte_bounds(array), array.flags.writeable) for array in arrays]
         regions = np.array(spans + others, np.int64)
         checker = np.array([(answer, regions.ctypes.data, len(regions), 0, 0, 0, 0)], _CHECKER)
+        checked = Table([Launch(checking, checker.ctypes.data, 0, launch, 0)])
         with compiler_lock:  # there is one checker at a time, and this lock is safe across a fork
-            status = run(checker.ctypes.data, entry.address, first, job, arrays_id, pieces)
+            entry()(checked.address, 1, arrays)
         action, address, size = checker[["action", "address", "size"]].item()
         if size:
             raise OutOfBoundsError(_describe(action, address, size, spans))
-        return status
 
     return call

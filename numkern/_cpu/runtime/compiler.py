@@ -1,4 +1,9 @@
-"""The options every kernel is compiled with, and compilation on first use."""
+"""Compilation on first use. A *routine* is machine code that takes and returns 64-bit integers.
+
+Nearly all routines are traced: their Python runs once and leaves LLVM instructions behind, which go straight
+to Numba's back end. Its front end takes a second to start and as long again to type a driver, so it is kept
+for the few routines that are much clearer as ordinary Python.
+"""
 
 from __future__ import annotations
 
@@ -6,19 +11,20 @@ import contextlib
 import functools
 import inspect
 import logging
-import pickle
 import time
 from collections.abc import Callable, Iterator
+from types import SimpleNamespace
 from typing import Any, TypeVar, cast
 
 import numba
-from numba.extending import intrinsic
+from llvmlite import ir
+from numba.core import event
 
 from numkern._lanes.values import INT64, Word
 from numkern._runtime import numba_internals
 from numkern._runtime.cache import Cache, digest
 from numkern._runtime.first_use import undisturbed
-from numkern._runtime.numba_internals import Code, lean_options
+from numkern._runtime.numba_internals import Code, code_in, lean_options
 
 from .checked_access import CHECKED
 
@@ -52,51 +58,74 @@ def inline(function: F) -> F:
 _loaded: dict[str, Code] = {}
 
 
-@functools.cache
-def routine(function: Callable[..., int], *variant: object, from_python: bool = False) -> Code:
-    """Machine code that takes and returns 64-bit integers, compiled or loaded from disk.
-
-    `variant` must name everything that `function` closes over. Python can `call` it only if `from_python`.
-    """
-    name = f"{function.__name__.strip('_')}_{digest(function.__module__, function.__qualname__, variant)}"
+def _load_or_compile(name: str, compile_: Callable[[], Code]) -> Code:
     with _jit_enabled():
-        if name not in _loaded:
-            _loaded[name] = numba_internals.code_of(_load_or_compile(function, name, from_python))
-        return _loaded[name]
+        if name in _loaded:
+            return _loaded[name]
+        cached = numba_internals.can_save_code()
+        if cached and (saved := CACHE.load(name)):
+            code = numba_internals.from_bytes(saved)
+        else:
+            start, code = time.perf_counter(), compile_()
+            _log.info("compiled %s for the CPU in %.2f s", name, time.perf_counter() - start)
+            if cached and (body := numba_internals.to_bytes(code)):
+                CACHE.save(name, body)
+        _loaded[name] = code
+        return code
+
+
+def _signature(function: Callable[..., Any]) -> Any:
+    return numba.int64(*[numba.int64] * len(inspect.signature(function).parameters))
+
+
+@functools.cache
+def routine(function: Callable[..., int], *variant: object) -> Code:
+    """A routine in ordinary Python, for Numba to type. `variant` must name all that it closes over."""
+    name = f"{function.__name__.strip('_')}_{digest(function.__module__, function.__qualname__, variant)}"
+
+    def compile_() -> Code:
+        signature, options = _signature(function), lean_options(no_cpython_wrapper=True, _nrt=False)
+        # Symbols come from this name, and code from different processes must never share one.
+        qualified, function.__qualname__ = function.__qualname__, name
+        try:
+            compiled = numba.njit(signature, **options, **_OPTIONS)(function).overloads[signature.args]
+        finally:
+            function.__qualname__ = qualified
+        return code_in(*numba_internals.library_of(compiled))
+
+    return _load_or_compile(name, compile_)
+
+
+def _trace(emit: Callable[..., Word | None], name: str) -> Code:
+    signature = _signature(emit)
+
+    def fill(module: ir.Module) -> None:
+        function = ir.Function(module, ir.FunctionType(INT64, [INT64] * len(signature.args)), name)
+        builder = ir.IRBuilder(function.append_basic_block())
+        status = emit(*(Word(builder, argument) for argument in function.args))
+        builder.ret(INT64(0) if status is None else status.llvm)
+
+    # Tools that watch Numba compile hear of this too, in the form that it documents.
+    details = {
+        "dispatcher": SimpleNamespace(py_func=emit),
+        "args": signature.args,
+        "return_type": numba.int64,
+    }
+    with event.trigger_event("numba:compile", data=details):
+        return code_in(numba_internals.library_from(name, fill), name)
 
 
 _traced: dict[tuple[object, ...], Code] = {}
 
 
-def traced_routine(emit: Callable[..., None], label: str, *variant: object) -> Code:
-    """A `routine` of three or four words, whose whole body `emit` writes in the manner of `_lanes`."""
-    if (key := (emit.__qualname__, label, *variant)) in _traced:
-        return _traced[key]
+def traced_routine(emit: Callable[..., Word | None], label: str = "", *variant: object) -> Code:
+    """A routine whose body `emit` writes in the manner of `_lanes`. It returns 0 unless `emit` gives a word.
 
-    def lower(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        emit(*(Word(builder, builder.extract_value(arguments[0], k)) for k in range(len(signature.args[0]))))
-        return INT64(0)
-
-    body = intrinsic(lambda typing, words: (numba.int64(words), lower))
-    shells = {3: lambda a, b, c: body((a, b, c)), 4: lambda a, b, c, d: body((a, b, c, d))}
-    shell: Any = shells[len(inspect.signature(emit).parameters)]
-    shell.__name__ = "_".join(part.strip("_") for part in label.split(".")[-2:] if part.isidentifier())
-    return _traced.setdefault(key, routine(shell, *key))
-
-
-def _load_or_compile(function: Callable[..., int], name: str, from_python: bool) -> Any:
-    cached = numba_internals.can_save_code()
-    if cached and (saved := CACHE.load(name)):
-        return numba_internals.from_parts(pickle.loads(saved))
-    start, arguments = time.perf_counter(), (numba.int64,) * len(inspect.signature(function).parameters)
-    options = _OPTIONS | lean_options(no_cpython_wrapper=not from_python, _nrt=False)
-    # Symbols come from this name, and code from different processes must never share one.
-    qualified, function.__qualname__ = function.__qualname__, name
-    try:
-        compiled = numba.njit(numba.int64(*arguments), **options)(function).overloads[arguments]
-    finally:
-        function.__qualname__ = qualified
-    _log.info("compiled %s for the CPU in %.2f s", name, time.perf_counter() - start)
-    if cached and (body := numba_internals.to_bytes(compiled)):
-        CACHE.save(name, body)
-    return compiled
+    `label` and `variant` together must name everything that `emit` closes over.
+    """
+    key = emit.__module__, emit.__qualname__, label, *variant
+    if (code := _traced.get(key)) is None:
+        words = [part.strip("_") for part in (label or emit.__name__).split(".")[-2:] if part.isidentifier()]
+        name = "_".join([*words, digest(key)])
+        code = _traced[key] = _load_or_compile(name, lambda: _trace(emit, name))
+    return code

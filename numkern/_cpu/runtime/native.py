@@ -12,6 +12,7 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
+from numkern._lanes.statements import when
 from numkern._lanes.values import INT64, Word, call_llvm
 
 from .checked_access import ALLOCATE, RELEASE, announce, checked_size
@@ -73,9 +74,30 @@ def pointer_reader(dtype: np.dtype) -> Callable[[int], Any]:
     return read
 
 
-def read_fields(fields: Callable[..., T], address: Word) -> T:
-    """For traced code: the named tuple of integers that Python stored at `address`."""
-    return fields(*(read_word(address + WORD * k) for k in range(len(fields._fields))))  # type: ignore[attr-defined]
+class Words:
+    """For traced code: the integers from `address` on, to index. The bounds checks leave them alone."""
+
+    def __init__(self, address: Word) -> None:
+        self.address = address
+
+    def __getitem__(self, index: Word | int) -> Word:
+        return read_word(self.address + index * WORD)
+
+    def __setitem__(self, index: Word | int, value: Word | int) -> None:
+        builder, address = self.address.builder, self.address + index * WORD
+        builder.store(address.like(value).llvm, builder.inttoptr(address.llvm, INT64.as_pointer()))
+
+
+def read_fields(fields: Callable[..., T], address: Word, row: Word | int = 0) -> T:
+    """For traced code: a row of the table of named tuples at `address`."""
+    count = len(fields._fields)  # type: ignore[attr-defined]
+    cells = Words(address + row * (count * WORD))
+    return fields(*(cells[k] for k in range(count)))
+
+
+def write_fields(address: Word, fields: Iterable[Word | int]) -> None:
+    for k, field in enumerate(fields):
+        Words(address)[k] = field
 
 
 words = pointer_reader(np.dtype(np.int64))
@@ -86,7 +108,7 @@ def invoke(address: Any, arguments: tuple[Any, ...]) -> Any:
     """Call the routine at `address`."""
     builder = address.builder
     function = builder.inttoptr(address.llvm, ir.FunctionType(INT64, [INT64] * len(arguments)).as_pointer())
-    return Word(builder, builder.call(function, [argument.llvm for argument in arguments]))
+    return Word(builder, builder.call(function, [address.like(argument).llvm for argument in arguments]))
 
 
 @traced
@@ -102,6 +124,14 @@ def allocate(size: Any) -> Any:
 def release(address: Any) -> None:
     announce(RELEASE, address)
     call_llvm(address.builder, "free", ir.VoidType(), address.builder.inttoptr(address.llvm, _POINTER))
+
+
+def work_space(size: Word) -> Word:
+    """For traced code: `allocate`, and return 1 from the routine if there is no memory."""
+    address: Word = allocate(size)
+    with when(address.equals(0), likely=False):
+        size.builder.ret(INT64(1))
+    return address
 
 
 @traced

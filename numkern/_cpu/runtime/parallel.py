@@ -7,32 +7,33 @@ depend on the number of threads. Under bounds checks all pieces run on the calli
 
 from __future__ import annotations
 
+import functools
 import os
 from collections.abc import Callable
 from typing import Any
 
 from numkern._ir.slices import Launcher
-from numkern._runtime.numba_internals import Code
+from numkern._lanes.values import Word
 
 from . import pool
 from .bounds_check import with_bounds_checks
 from .checked_access import CHECKED
-from .compiler import routine
+from .compiler import traced_routine
+from .entry import Launch, entry
 from .native import Table, invoke
 from .thread_limit import allowed_threads
 
 # Work is counted in bytes through an exp. Under this much, a second thread saves less than it costs.
 SERIAL_BYTES = 128 * 1024
 _CLAIM_BYTES, _MOST_CLAIMS = 64 * 1024, 32
-_NO_MEMORY = "no memory for a kernel's work space"
 
 # What a layout may depend on: unlike the number of threads, it is fixed for a machine.
 CORES = os.cpu_count() or 1
 
 
-def _alone(crew: int, threads: int, task: int, job: int, arrays: int, pieces: int) -> int:
-    """Stands in for `pool.spread`, which a small call need not compile."""
-    status: int = invoke(task, (job, arrays, 0, pieces))
+def _alone(crew: Word, threads: Word, task: Word, job: Word, arrays: Word, pieces: Word) -> Word:
+    """Stands in for `pool.spread`, which a call on one thread need not compile."""
+    status: Word = invoke(task, (job, arrays, 0, pieces))
     return status
 
 
@@ -41,41 +42,38 @@ def most_threads(nbytes: int) -> int:
     return 1 if CHECKED else max(1, min(pool.SEATS, 2 * nbytes // SERIAL_BYTES))
 
 
-def _crew(nbytes: int, threads: int) -> tuple[Code, Table]:
-    """The routine that spreads a task, and its first argument."""
-    if threads == 1:
-        return routine(_alone, from_python=True), Table([[0]])
+def _crew(nbytes: int, threads: int) -> Table:
     claims = max(1, min(nbytes // (threads * _CLAIM_BYTES), _MOST_CLAIMS))
-    return routine(pool.spread, from_python=True), Table([[pool.POOL, routine(pool.serve).address, claims]])
+    return Table([pool.Crew(pool.POOL, traced_routine(pool.serve).address, claims)])
 
 
-def _launcher(entry: Code, crew: Table, threads: int, first: int, job: Table, pieces: int) -> Launcher:
-    call = with_bounds_checks(entry, job) if CHECKED else entry.call
-    crew_address, job_address = crew.address, job.address
+def _launcher(launch: Table, threads: int) -> Launcher:
+    if CHECKED:
+        return with_bounds_checks(launch)
+    enter = entry()
 
-    def alone(arrays: tuple[Any, ...], alive: tuple[Table, Table] = (crew, job)) -> None:
-        if call(crew_address, 1, first, job_address, id(arrays), pieces):
-            raise MemoryError(_NO_MEMORY)
+    def together(arrays: tuple[Any, ...]) -> None:
+        enter(launch.address, min(threads, allowed_threads()), arrays)
 
-    def together(arrays: tuple[Any, ...], alive: tuple[Table, Table] = (crew, job)) -> None:
-        if call(crew_address, min(threads, allowed_threads()), first, job_address, id(arrays), pieces):
-            raise MemoryError(_NO_MEMORY)
-
+    alone = functools.partial(enter, launch.address, 1)  # which runs no Python
+    vars(alone)["keeps_alive"] = launch
     return together if threads > 1 else alone
 
 
 def launcher(task: int, job: Table, pieces: int, nbytes: int) -> Launcher:
     """A function that runs the routine at `task` on a tuple of arrays. `nbytes` measures the work."""
     threads = most_threads(nbytes) if pieces > 1 else 1
-    return _launcher(*_crew(nbytes, threads), threads, task, job, pieces)
+    spread, crew = (traced_routine(pool.spread).address, _crew(nbytes, threads)) if threads > 1 else (0, 0)
+    return _launcher(Table([Launch(spread, crew, task, job, pieces)]), threads)
 
 
-def multi_phase(phases: Callable[..., int], job: Table, pieces: int, nbytes: int) -> Launcher:
+def multi_phase(phases: Callable[..., Word], job: Table, pieces: int, nbytes: int) -> Launcher:
     """Like `launcher`, for a job of several parallel phases.
 
-    `phases(crew, threads, spread, job, arrays, pieces)` runs on the calling thread, and starts each phase
-    by invoking `spread` with `(crew, threads, task, job, arrays, pieces)`.
+    The traced `phases(crew, threads, spread, job, arrays, pieces)` runs on the calling thread, and starts
+    each phase by invoking `spread` with `(crew, threads, task, job, arrays, pieces)`.
     """
     threads = most_threads(nbytes)
-    spread, crew = _crew(nbytes, threads)
-    return _launcher(routine(phases, from_python=True), crew, threads, spread.address, job, pieces)
+    spread, crew = (pool.spread, _crew(nbytes, threads)) if threads > 1 else (_alone, 0)
+    launch = Launch(traced_routine(phases).address, crew, traced_routine(spread).address, job, pieces)
+    return _launcher(Table([launch]), threads)

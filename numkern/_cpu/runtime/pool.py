@@ -10,24 +10,43 @@ from __future__ import annotations
 
 import ctypes
 import os
-from typing import Any
+from typing import Any, NamedTuple
 
 import numba
 from llvmlite import ir
 
-from numkern._lanes.values import INT32, INT64, Word, call_llvm
+from numkern._lanes.statements import Variable, repeat_while, rolled, when
+from numkern._lanes.values import INT32, INT64, Word, branch, call_llvm
 
-from .compiler import inline
 from .memory import CACHE_LINE
-from .native import WORD, invoke, reader, record, words
-from .tracing import traced
+from .native import WORD, Words, invoke, read_fields, write_fields
 
-# The job in hand. One caller at a time has the pool, and any other runs its job alone.
-_POOL = record("taken", "task", "job", "arrays", "pieces", "grain", "threads", "failures")
-# Seat 0 is the caller's. `cursor` is the first piece of the seat's share that nobody has claimed.
-_SEAT = record("state", "cursor", "alarm", "number", *(f"padding{k}" for k in range(CACHE_LINE // WORD + 4)))
-_pool_at, _seat_at = reader(_POOL), reader(_SEAT)
-_SEAT_BYTES, _CURSOR, _FAILURES = _SEAT.itemsize, WORD, 7 * WORD
+
+class Crew(NamedTuple):
+    """How one launch may use the pool."""
+
+    pool: Any
+    worker: Any  # the routine `serve`
+    claims: Any  # how many times a thread comes back for more of its share
+
+
+class _Order(NamedTuple):
+    """The job in hand."""
+
+    task: Any
+    job: Any
+    arrays: Any
+    pieces: Any
+    grain: Any  # how many pieces are claimed at once
+    threads: Any
+
+
+# Offsets in the pool. One caller at a time has taken it, and any other runs its job alone.
+_TAKEN, _FAILURES, _ORDER = range(0, 3 * WORD, WORD)
+# And in a seat, which starts with its state. Seat 0 is the caller's. The cursor is the first piece of the
+# seat's share that nobody has claimed.
+_CURSOR, _ALARM, _NUMBER = range(WORD, 4 * WORD, WORD)
+_SEAT_BYTES = 2 * CACHE_LINE
 
 _ABSENT, _ASLEEP, _IDLE, _INVITED, _WORKING = range(5)
 # An idle worker offers its core this many times before it sleeps. That bridges the Python between calls.
@@ -49,129 +68,139 @@ def _cell(address: Word) -> ir.Value:
     return address.builder.inttoptr(address.llvm, INT64.as_pointer())
 
 
-@traced
-def _read(address: Any) -> Any:
+def _read(address: Word) -> Word:
     return Word(address.builder, address.builder.load_atomic(_cell(address), "acquire", WORD))
 
 
-@traced
-def _add(address: Any, amount: Any) -> Any:
+def _write(address: Word, value: Word | int) -> None:
+    """Not atomically: a later swap publishes it."""
+    Words(address)[0] = value
+
+
+def _add(address: Word, amount: Word | int) -> Word:
     """Atomically. Returns the word as it was, as the next two do."""
-    return Word(address.builder, address.builder.atomic_rmw("add", _cell(address), amount.llvm, "acq_rel"))
+    builder = address.builder
+    return Word(builder, builder.atomic_rmw("add", _cell(address), address.like(amount).llvm, "acq_rel"))
 
 
-@traced
-def _swap(address: Any, new: Any) -> Any:
-    return Word(address.builder, address.builder.atomic_rmw("xchg", _cell(address), new.llvm, "acq_rel"))
+def _swap(address: Word, new: int) -> Word:
+    return Word(address.builder, address.builder.atomic_rmw("xchg", _cell(address), INT64(new), "acq_rel"))
 
 
-@traced
-def _swap_if(address: Any, expected: Any, new: Any) -> Any:
-    pair = address.builder.cmpxchg(_cell(address), expected.llvm, new.llvm, "acq_rel", "acquire")
+def _swap_if(address: Word, expected: int, new: int) -> Word:
+    pair = address.builder.cmpxchg(_cell(address), INT64(expected), INT64(new), "acq_rel", "acquire")
     return Word(address.builder, address.builder.extract_value(pair, 0))
 
 
-@traced
-def _offer_core(anchor: Any) -> None:
-    call_llvm(anchor.builder, _YIELD, INT32)
+def _offer_core(builder: ir.IRBuilder) -> None:
+    call_llvm(builder, _YIELD, INT32)
 
 
 # CPython's own threads and locks need no interpreter, and are the same on every system.
 
 
-@traced
-def _new_alarm(anchor: Any) -> Any:
-    return Word(anchor.builder, call_llvm(anchor.builder, "PyThread_allocate_lock", INT64))
+def _new_alarm(builder: ir.IRBuilder) -> Word:
+    return Word(builder, call_llvm(builder, "PyThread_allocate_lock", INT64))
 
 
-@traced
-def _wait_for(alarm: Any) -> None:
+def _wait_for(alarm: Word) -> None:
     call_llvm(alarm.builder, "PyThread_acquire_lock", INT32, alarm.llvm, INT32(1))
 
 
-@traced
-def _ring(alarm: Any) -> None:
+def _ring(alarm: Word) -> None:
     call_llvm(alarm.builder, "PyThread_release_lock", ir.VoidType(), alarm.llvm)
 
 
-@traced
-def _start_thread(function: Any, argument: Any) -> Any:
-    """-1 if the system has no thread to give."""
-    builder = function.builder
+def _start_thread(function: Word, argument: Word) -> None:
     identity = ir.IntType(8 * ctypes.sizeof(ctypes.c_ulong))
-    started = call_llvm(builder, "PyThread_start_new_thread", identity, function.llvm, argument.llvm)
-    return Word(builder, builder.sext(started, INT64))
+    call_llvm(function.builder, "PyThread_start_new_thread", identity, function.llvm, argument.llvm)
 
 
-@inline
-def _seat(pool: int, number: int) -> int:
+def _seat(pool: Word, number: Word) -> Word:
     return pool + (1 + number) * _SEAT_BYTES
 
 
-@inline
-def _take_pieces(address: int, own: int) -> None:
-    pool = _pool_at(address, 0)
-    for k in range(pool.threads):
-        share = (own + k) % pool.threads
-        cursor, end = _seat(address, share) + _CURSOR, (share + 1) * pool.pieces // pool.threads
-        start = _add(cursor, pool.grain)
-        while start < end:
-            if invoke(pool.task, (pool.job, pool.arrays, start, min(start + pool.grain, end))):
-                _add(address + _FAILURES, 1)
-            start = _add(cursor, pool.grain)
+def _share_start(order: _Order, share: Word) -> Word:
+    start: Word = divmod(share * order.pieces, order.threads)[0]
+    return start
 
 
-def serve(seat: int) -> int:
+def _take_pieces(pool: Word, own: Word) -> None:
+    order = read_fields(_Order, pool + _ORDER)
+
+    def take_from(share: Word) -> None:
+        cursor, end = _seat(pool, share) + _CURSOR, _share_start(order, share + 1)
+        start = Variable(_add(cursor, order.grain))
+        for _ in repeat_while(pool.builder, lambda: start.value < end):
+            stop = (start.value + order.grain).minimum(end)
+            with when(invoke(order.task, (order.job, order.arrays, start.value, stop)) > 0):
+                _add(pool + _FAILURES, 1)
+            start.value = _add(cursor, order.grain)
+
+    for k in rolled(order.threads):
+        take_from(divmod(own + k, order.threads)[1])
+
+
+def serve(seat: Word) -> None:
     """A worker's whole life."""
-    number, idle = _seat_at(seat, 0).number, 0
-    while number:
-        if _read(seat) == _INVITED and _swap_if(seat, _INVITED, _WORKING) == _INVITED:
-            _take_pieces(seat - _seat(0, number), number)
+    number, idle = _read(seat + _NUMBER), Variable(seat.like(0))
+
+    def work() -> None:
+        with when(_swap_if(seat, _INVITED, _WORKING).equals(_INVITED)):
+            _take_pieces(seat - _seat(seat.like(0), number), number)
             _swap(seat, _IDLE)
-            idle = 0
-        elif idle < _PATIENCE:
-            _offer_core(seat)
-            idle += 1
-        elif _swap_if(seat, _IDLE, _ASLEEP) == _IDLE:
-            _wait_for(_seat_at(seat, 0).alarm)
-            idle = 0
-    return 0
+            idle.value = seat.like(0)
+
+    def wait() -> None:
+        _offer_core(seat.builder)
+        idle.value += 1
+
+    def sleep() -> None:
+        with when(_swap_if(seat, _IDLE, _ASLEEP).equals(_IDLE)):
+            _wait_for(_read(seat + _ALARM))
+            idle.value = seat.like(0)
+
+    for _ in repeat_while(seat.builder, lambda: number > 0):
+        branch(_read(seat).equals(_INVITED), work, lambda: branch(idle.value < _PATIENCE, wait, sleep))
 
 
-@inline
-def _invite(address: int, number: int, worker: int) -> None:
-    seat, before = _seat_at(address, 0), _swap(address, _INVITED)
-    if before == _ASLEEP:
-        _ring(seat.alarm)
-    elif before == _ABSENT:  # if this fails the seat stays empty, and the others take its share
-        seat.number, seat.alarm = number, _new_alarm(address)
-        if seat.alarm:
-            _wait_for(seat.alarm)
-            _start_thread(worker, address)
+def _invite(seat: Word, number: Word, worker: Word) -> None:
+    before = _swap(seat, _INVITED)
+    with when(before.equals(_ASLEEP)):
+        _ring(_read(seat + _ALARM))
+    with when(before.equals(_ABSENT)):  # if this fails the seat stays empty, and the others take its share
+        _write(seat + _NUMBER, number)
+        _write(seat + _ALARM, alarm := _new_alarm(seat.builder))
+        with when(~alarm.equals(0)):
+            _wait_for(alarm)
+            _start_thread(worker, seat)
 
 
-# How one launch may use the pool. `claims` is how many times a thread comes back for more of its share.
-CREW = record("pool", "worker", "claims")
-_crew_at = reader(CREW)
+def _withdraw(seat: Word) -> None:
+    """Take an invitation back, or wait for the worker that took it up."""
+    for _ in repeat_while(seat.builder, lambda: _swap_if(seat, _INVITED, _IDLE).equals(_WORKING)):
+        _offer_core(seat.builder)
 
 
-def spread(crew_address: int, threads: int, task: int, job: int, arrays: int, pieces: int) -> int:
+def spread(crew_address: Word, threads: Word, task: Word, job: Word, arrays: Word, pieces: Word) -> Word:
     """Run the task on up to `threads` threads. Returns how many of its calls failed."""
-    threads, crew = min(threads, pieces), _crew_at(crew_address, 0)
-    if threads < 2 or _swap(crew.pool, 1):
-        status: int = invoke(task, (job, arrays, 0, pieces))
-        return status
-    pool = _pool_at(crew.pool, 0)
-    pool.task, pool.job, pool.arrays, pool.pieces, pool.threads = task, job, arrays, pieces, threads
-    pool.grain, pool.failures = (pieces - 1) // (threads * crew.claims) + 1, 0
-    for number in range(threads):
-        words(_seat(crew.pool, number) + _CURSOR)[0] = number * pieces // threads
-    for number in range(1, threads):
-        _invite(_seat(crew.pool, number), number, crew.worker)
-    _take_pieces(crew.pool, 0)
-    for number in range(1, threads):
-        while _swap_if(_seat(crew.pool, number), _INVITED, _IDLE) == _WORKING:
-            _offer_core(threads)
-    failures: int = pool.failures
-    _swap(crew.pool, 0)
-    return failures
+    threads, (pool, worker, claims) = threads.minimum(pieces), read_fields(Crew, crew_address)
+
+    def together() -> Word:
+        order = _Order(task, job, arrays, pieces, divmod(pieces - 1, threads * claims)[0] + 1, threads)
+        write_fields(pool + _ORDER, order)
+        _write(pool + _FAILURES, 0)
+        for number in rolled(threads):
+            _write(_seat(pool, number) + _CURSOR, _share_start(order, number))
+        for k in rolled(threads - 1):
+            _invite(_seat(pool, k + 1), k + 1, worker)
+        _take_pieces(pool, pool.like(0))
+        for k in rolled(threads - 1):
+            _withdraw(_seat(pool, k + 1))
+        failures = _read(pool + _FAILURES)
+        _swap(pool + _TAKEN, 0)
+        return failures
+
+    taken = branch(threads > 1, lambda: _swap(pool + _TAKEN, 1), lambda: pool.like(1))
+    status: Word = branch(taken.equals(0), together, lambda: invoke(task, (job, arrays, 0, pieces)))
+    return status

@@ -51,10 +51,10 @@ def extents(typing: Any, inputs: Any) -> Any:
     return types.UniTuple(types.int64, 2)(inputs), lower
 
 
-def _symbol(context: Any, builder: ir.IRBuilder, wanted: Code) -> Word:
-    """Link a routine into the function being compiled, and give its address there."""
+def _symbol(context: Any, builder: ir.IRBuilder, wanted: Code, count: int = 3) -> Word:
+    """Link a routine of `count` words into the function being compiled, and give its address there."""
     context.add_linking_libs([wanted.library])
-    signature = ir.FunctionType(INT64, [INT64] * len(wanted.owner.signature.args))
+    signature = ir.FunctionType(INT64, [INT64] * count)
     return Word(builder, builder.ptrtoint(declared_function(builder.module, signature, wanted.symbol), INT64))
 
 
@@ -111,7 +111,7 @@ def launcher(sweep: Sweep, precision: np.dtype, ndim: int, driven: bool) -> Any:
             vertical = link(sweep_routine(sweep, dtypes, False)) if ndim == 2 else horizontal
             flags = (Word(builder, builder.zext(flag, INT64)) for flag in arguments[2:])
             job = horizontal, vertical, table, table.like(len(operands)), rows, columns, axis, *flags
-            with builder.if_then((invoke(link(routine(drive)), job) > 0).llvm, likely=False):
+            with builder.if_then((invoke(link(routine(drive), len(job)), job) > 0).llvm, likely=False):
                 context.call_conv.return_user_exc(builder, MemoryError, ("no memory for a copy",))
         else:
             is_row = dtypes == (precision, precision) and getattr(signature.args[0][0], "layout", "") == "C"

@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from numkern._cpu.runtime.compiler import routine
+from numkern._cpu.runtime.compiler import traced_routine
 from numkern._cpu.runtime.native import read_fields
-from numkern._cpu.runtime.tracing import traced
-from numkern._lanes import Vector
-from numkern._lanes.values import Word, shuffle
+from numkern._lanes import Mask, Vector
+from numkern._lanes.statements import rolled, span, when
+from numkern._lanes.values import Word, each, shuffle
 
 from ..formats import read_as, with_precision, write_as
 from .storage import ENTRY_BYTES
@@ -71,15 +71,6 @@ def mover(stored: np.dtype, precision: np.dtype, inward: bool) -> int:
     size, lanes, side = stored.itemsize, ENTRY_BYTES // precision.itemsize, _PART_BYTES // stored.itemsize
     lane_bytes = precision.itemsize
 
-    @traced
-    def open_runs(address: Any) -> Runs:
-        return read_fields(Runs, address)
-
-    @traced
-    def locate(array: Any, lane_stride: Any, first: Any, count: Any) -> tuple[Word, ...]:
-        return item_addresses(array, lane_stride, first, count, _ITEMS)
-
-    @traced
     def move_square(items: Any, offset: Any, entry: Any) -> None:
         """`side` adjacent numbers of each item."""
         entries = [entry + k * ENTRY_BYTES for k in range(side)]
@@ -93,14 +84,12 @@ def mover(stored: np.dtype, precision: np.dtype, inward: bool) -> int:
             for k, item in enumerate(items):
                 write_as(item + offset, rows[k % side].pick(range(k - k % side, k - k % side + side)), stored)
 
-    @traced
     def move_adjacent(items: Any, offset: Any, entry: Any) -> None:
         if inward:
             write_as(entry, read_as(items[0] + offset, _ITEMS, stored, precision), precision)
         else:
             write_as(items[0] + offset, read_as(entry, _ITEMS, precision, precision), stored)
 
-    @traced
     def move_scattered(items: Any, offset: Any, entry: Any) -> None:
         addresses = tuple(item + offset for item in items)
         if inward:
@@ -108,25 +97,25 @@ def mover(stored: np.dtype, precision: np.dtype, inward: bool) -> int:
         else:
             scatter(addresses, read_as(entry, _ITEMS, precision, precision), stored)
 
-    def move(array: int, buffer: int, count: int, layout: int) -> int:
-        runs = open_runs(layout)
-        for first in range(0, lanes, _ITEMS):
-            items = locate(array, runs.lane_stride, first, count)
-            for run in range(runs.count):
-                start, entry = (
-                    run * runs.run_stride,
-                    buffer + run * runs.length * ENTRY_BYTES + first * lane_bytes,
-                )
-                if runs.stride == size and runs.length >= side:
-                    for k in range(0, runs.length, side):
-                        place = min(k, runs.length - side)  # the last square overlaps, so there is no tail
-                        move_square(items, start + place * size, entry + place * ENTRY_BYTES)
-                elif runs.lane_stride == size and count >= first + _ITEMS:
-                    for k in range(runs.length):
-                        move_adjacent(items, start + k * runs.stride, entry + k * ENTRY_BYTES)
-                else:
-                    for k in range(runs.length):
-                        move_scattered(items, start + k * runs.stride, entry + k * ENTRY_BYTES)
-        return 0
+    def move_run(runs: Runs, items: Any, all_present: Mask, start: Word, entry: Word) -> None:
+        squares = runs.stride.equals(size) & (runs.length > side - 1)
+        adjacent = runs.lane_stride.equals(size) & all_present
+        with when(squares):
+            for k in span(0, runs.length, side):
+                place = k.minimum(runs.length - side)  # the last square overlaps, so there is no tail
+                move_square(items, start + place * size, entry + place * ENTRY_BYTES)
+        for wanted, move_one in ((adjacent, move_adjacent), (~adjacent, move_scattered)):
+            with when(~squares & wanted):
+                for k in each(runs.length):
+                    move_one(items, start + k * runs.stride, entry + k * ENTRY_BYTES)
 
-    return routine(move, stored, precision, inward).address
+    def move(array: Word, buffer: Word, count: Word, layout: Word) -> None:
+        runs = read_fields(Runs, layout)
+        for turn in rolled(count.like(lanes // _ITEMS)):
+            first = turn * _ITEMS
+            items = item_addresses(array, runs.lane_stride, first, count, _ITEMS)
+            for run in each(runs.count):
+                entry = buffer + run * runs.length * ENTRY_BYTES + first * lane_bytes
+                move_run(runs, items, count > first + (_ITEMS - 1), run * runs.run_stride, entry)
+
+    return traced_routine(move, "move", stored, precision, inward).address

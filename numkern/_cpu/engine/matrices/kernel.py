@@ -8,15 +8,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from numkern._cpu.runtime import parallel
-from numkern._cpu.runtime.compiler import routine
+from numkern._cpu.runtime.compiler import traced_routine
 from numkern._cpu.runtime.memory import read_word
-from numkern._cpu.runtime.native import WORD, allocate, array_data, invoke, read_fields, release
-from numkern._cpu.runtime.tracing import traced
+from numkern._cpu.runtime.native import WORD, array_data, invoke, read_fields, release, work_space
 from numkern._formulas.matrices import View, when
 from numkern._ir.matrices import MatrixKernel, MatrixWork
 from numkern._ir.slices import Launcher
-from numkern._lanes import Vector
-from numkern._lanes.values import Word, branch, counted
+from numkern._lanes import Vector, select
+from numkern._lanes.values import Word, branch, counted, each
 
 from .buffers import gather, item_addresses, scatter
 from .schedule import CoreLayout, Job, schedule
@@ -33,7 +32,7 @@ class _Core(NamedTuple):
 
 
 def _layout(job: Job, index: int) -> CoreLayout:
-    return read_fields(CoreLayout, job.layouts + index * len(CoreLayout._fields) * WORD)
+    return read_fields(CoreLayout, job.layouts, index)
 
 
 def _view(core: _Core, layout: CoreLayout, address: Word, space: Word) -> View:
@@ -70,11 +69,6 @@ def _task(kernel: MatrixKernel, cores: tuple[_Core, ...], constants: int) -> int
     precision, lanes = cores[0].storage.precision, cores[0].storage.lanes
     operands = len(cores) - len(kernel.scratch)
 
-    @traced
-    def open_job(address: Any) -> Job:
-        return read_fields(Job, address)
-
-    @traced
     def locate(job: Job, arrays: Any, first_item: Any, outer: Any) -> tuple[Word, ...]:
         """Each operand's address at the first step."""
 
@@ -86,7 +80,6 @@ def _task(kernel: MatrixKernel, cores: tuple[_Core, ...], constants: int) -> int
         firsts = [array_data(arrays, k) + first_item * _layout(job, k).lane_stride for k in range(operands)]
         return counted(job.outer_rank, (outer, *firsts), along_axis)[1:]
 
-    @traced
     def take_step(job: Job, origins: Any, step: Any, count: Any, space: Any) -> None:
         arguments: list[View | Vector] = []
         for k, core in enumerate(cores):
@@ -110,22 +103,23 @@ def _task(kernel: MatrixKernel, cores: tuple[_Core, ...], constants: int) -> int
             elif core.written and core.storage.shared is None:
                 _move(layout, origins[k] + step * layout.step_stride, space, count)
 
-    def matrices(address: int, arrays: int, start: int, stop: int) -> int:
-        job = open_job(address)
-        memory = allocate(job.space_bytes)
-        if memory == 0:
-            return 1
-        space, vectors = memory + (-memory & (ENTRY_BYTES - 1)), (job.lane_extent + lanes - 1) // lanes
-        outer, item = start // vectors, start % vectors * lanes
-        for _ in range(start, stop):
-            origins, count = locate(job, arrays, item, outer), min(job.lane_extent - item, lanes)
-            for step in range(job.steps):
-                take_step(job, origins, step, count, space)
-            outer, item = (outer, item + lanes) if item + lanes < job.lane_extent else (outer + 1, 0)
-        release(memory)
-        return 0
+    def matrices(address: Word, arrays: Word, start: Word, stop: Word) -> None:
+        job = read_fields(Job, address)
+        memory = work_space(job.space_bytes)
+        space = (memory + (ENTRY_BYTES - 1)) & -ENTRY_BYTES
 
-    return routine(matrices, kernel, cores, constants).address
+        def take_piece(_: Word, outer: Word, item: Word) -> tuple[Word, Word]:
+            origins, count = locate(job, arrays, item, outer), (job.lane_extent - item).minimum(lanes)
+            for step in each(job.steps):
+                take_step(job, origins, step, count, space)
+            more = item + lanes < job.lane_extent
+            return select(more, outer, outer + 1), select(more, item + lanes, 0)
+
+        outer, vector = divmod(start, divmod(job.lane_extent + (lanes - 1), lanes)[0])
+        counted(stop - start, (outer, vector * lanes), take_piece)
+        release(memory)
+
+    return traced_routine(matrices, kernel.name, cores, constants).address
 
 
 def plan(work: MatrixWork) -> Launcher:

@@ -8,11 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from numkern._cpu.runtime.compiler import routine
+from numkern._cpu.runtime.compiler import traced_routine
 from numkern._cpu.runtime.memory import prefetch_line
-from numkern._cpu.runtime.tracing import traced
 from numkern._lanes import Vector
+from numkern._lanes.statements import span, when
 from numkern._lanes.target import lanes
+from numkern._lanes.values import Word, each
 
 from ..formats import read_as, write_as
 from .records import read_view
@@ -47,14 +48,9 @@ def copy_routine(
     source_dtype, target_dtype = (stored, precision) if inward else (precision, stored)
     height, breadth = {Pattern.LINES: (1, lanes(precision)), Pattern.TRANSPOSED: (4, 4)}.get(pattern, (1, 1))
 
-    @traced
-    def open_views(origins: Any, views: Any) -> tuple[Any, ...]:
-        return read_view(origins, views, 0), read_view(origins, views, 1)
-
     def addresses(ends: Any, line: Any, lane: Any) -> list[Any]:
         return [address + line * view.line_stride + lane * view.lane_stride for address, view in ends]
 
-    @traced
     def move_one(ends: Any, line: Any, lane: Any) -> None:
         source, target = addresses(ends, line, lane)
         number = read_as(source, 1, source_dtype, precision)
@@ -62,7 +58,6 @@ def copy_routine(
             target, number.pick([0] * lanes(precision)) if pattern is Pattern.SPREAD else number, target_dtype
         )
 
-    @traced
     def move_patch(ends: Any, line: Any, lane: Any) -> None:
         source, target = addresses(ends, line, lane)
         start, array = (source, ends[0][1]) if inward else (target, ends[1][1])
@@ -83,17 +78,17 @@ def copy_routine(
         for k, row in enumerate(_transpose(*rows)[order] if inward else _transpose(*rows[order])):
             write_as(target + k * write_stride, row, target_dtype)
 
-    def copy(origins: int, views: int, lines: int, width: int) -> int:
-        ends = open_views(origins, views)
-        if breadth > 1 and lines >= height and width >= breadth:
-            # The last patch overlaps the one before it, so there is no tail.
-            for line in range(0, lines, height):
-                for lane in range(0, width, breadth):
-                    move_patch(ends, min(line, lines - height), min(lane, width - breadth))
-        else:
-            for line in range(lines):
-                for lane in range(width):
-                    move_one(ends, line, lane)
-        return 0
+    def copy(origins: Word, views: Word, lines: Word, width: Word) -> None:
+        ends = read_view(origins, views, 0), read_view(origins, views, 1)
+        if breadth > 1:
+            with when((lines > height - 1) & (width > breadth - 1)):
+                # The last patch overlaps the one before it, so there is no tail.
+                for line in span(0, lines, height):
+                    for lane in span(0, width, breadth):
+                        move_patch(ends, line.minimum(lines - height), lane.minimum(width - breadth))
+                lines.builder.ret(lines.like(0).llvm)
+        for line in each(lines):
+            for lane in each(width):
+                move_one(ends, line, lane)
 
-    return routine(copy, pattern, stored, precision, inward, mirrored).address
+    return traced_routine(copy, "copy", pattern, stored, precision, inward, mirrored).address

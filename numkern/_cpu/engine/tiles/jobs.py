@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from numkern._cpu.runtime import parallel
-from numkern._cpu.runtime.compiler import routine
+from numkern._cpu.runtime.compiler import traced_routine
 from numkern._cpu.runtime.native import Table
 from numkern._ir.slices import Axis, Launcher, Work, ceil_div
 from numkern._ir.stages import Kind
 
 from . import driver
-from .records import FIRST_ARRAY, JOB
+from .records import FIRST_ARRAY, AxisRecord, Job, PhaseRecord, StepRecord
 from .schedule import Phase, Schedule, Step
 from .tiling import Tiling, choose, tiles
 
@@ -19,17 +19,19 @@ _PIECES_PER_THREAD = 8  # enough that an odd one out costs little
 
 
 def _steps(steps: Iterable[Step]) -> Table:
-    return Table((step.routine, Table(step.views), step.lines, step.width) for step in steps)
+    return Table(StepRecord(step.routine, Table(step.views), step.lines, step.width) for step in steps)
 
 
-def _phase(phase: Phase) -> tuple[int | Table, ...]:
+def _phase(phase: Phase) -> PhaseRecord:
     combine = _steps([phase.combine]) if phase.combine else 0
-    return phase.kind, _steps(phase.steps), len(phase.steps), combine, phase.result_offset, phase.result_bytes
+    return PhaseRecord(
+        phase.kind, _steps(phase.steps), len(phase.steps), combine, phase.result_offset, phase.result_bytes
+    )
 
 
-def _axis(axis: Axis, chunk: int) -> tuple[int | Table, ...]:
+def _axis(axis: Axis, chunk: int) -> AxisRecord:
     jumps = Table([[0] * FIRST_ARRAY + [stride * chunk for stride in axis.strides]])
-    return tiles(axis, chunk), chunk, axis.extent, jumps
+    return AxisRecord(tiles(axis, chunk), chunk, axis.extent, jumps)
 
 
 def _job(tiling: Tiling, schedule: Schedule, **sharing: int) -> Table:
@@ -49,7 +51,7 @@ def _job(tiling: Tiling, schedule: Schedule, **sharing: int) -> Table:
     for name, reduced in (("row_tile", False), ("column_tile", True)):
         grid = tiling.grid(reduced)
         fields[f"{name}_rank"], fields[f"{name}_axes"] = len(grid), Table(_axis(*each) for each in grid)
-    return Table([[fields.get(name, 0) for name in JOB.names or ()]])
+    return Table([Job(**fields)])
 
 
 def plan(work: Work) -> Launcher:
@@ -70,7 +72,7 @@ def plan(work: Work) -> Launcher:
     schedule = Schedule(tiling, work.stages(whole=column_tiles == 1), shared)
     if not shared:
         return parallel.launcher(
-            routine(driver.run_row_tiles).address, _job(tiling, schedule), row_tiles, nbytes
+            traced_routine(driver.run_row_tiles).address, _job(tiling, schedule), row_tiles, nbytes
         )
     # A power of two, so that a piece is a whole branch of the tree.
     piece_column_tiles = 1 << (ceil_div(column_tiles, 2 * workers * _PIECES_PER_THREAD) - 1).bit_length()
@@ -79,7 +81,7 @@ def plan(work: Work) -> Launcher:
     sharing = {
         "piece_column_tiles": piece_column_tiles,
         "stretch_pieces": stretch,
-        "piece_task": routine(driver.run_pieces).address,
+        "piece_task": traced_routine(driver.run_pieces).address,
     }
     job = _job(tiling, schedule, pieces=(pieces - 1) // stretch * stretch if scanning else pieces, **sharing)
     return parallel.multi_phase(driver.share_row_tiles, job, row_tiles, nbytes)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 from numkern._cpu.runtime.memory import read_word
-from numkern._cpu.runtime.native import WORD, reader, record
+from numkern._cpu.runtime.native import WORD
 
 # An origin is an address that moves with the tile. The arrays' origins come after these two.
 SCRATCH, EARLIER, FIRST_ARRAY = range(3)
@@ -17,33 +17,53 @@ ONE, SLICES, LENGTH = range(3)
 # Where threads share a scan, each piece is resumed from the combined results of those before it.
 ONCE, EACH_COLUMN_TILE, COMBINED, RESUMED = range(4)
 
-JOB = record(
-    "origins",
-    "row_tile_axes",
-    "row_tile_rank",
-    "column_tile_axes",
-    "column_tile_rank",
-    "column_tiles",
-    "length",  # of the first column tile
-    "phases",
-    "phase_count",
-    "state_bytes",  # scratch starts with the values that each slice has one of
-    "scratch_bytes",
-    "stack_bytes",
-    "piece_column_tiles",  # threads that share a row tile take this many column tiles at a time
-    "pieces",  # how many of those; a scan needs no summary of its last stretch
-    "stretch_pieces",  # a scan is resumed at every so many pieces
-    "piece_task",
-)
-AXIS = record("tiles", "chunk", "extent", "jumps")  # jumps: each origin's bytes from tile to tile
-PHASE = record("kind", "steps", "step_count", "combine", "result_offset", "result_bytes")
-STEP = record("routine", "views", "lines", "width")
 
-job_at, axis_at, phase_at, step_at = map(reader, (JOB, AXIS, PHASE, STEP))
+class Job(NamedTuple):
+    """Like the other records, it holds integers and tables in the planner, and words in a routine."""
+
+    origins: Any
+    row_tile_axes: Any
+    row_tile_rank: Any
+    column_tile_axes: Any
+    column_tile_rank: Any
+    column_tiles: Any
+    length: Any  # of the first column tile
+    phases: Any
+    phase_count: Any
+    state_bytes: Any  # scratch starts with the values that each slice has one of
+    scratch_bytes: Any
+    stack_bytes: Any
+    piece_column_tiles: Any = 0  # threads that share a row tile take this many column tiles at a time
+    pieces: Any = 0  # how many of those; a scan needs no summary of its last stretch
+    stretch_pieces: Any = 0  # a scan is resumed at every so many pieces
+    piece_task: Any = 0
+
+
+class AxisRecord(NamedTuple):
+    tiles: Any
+    chunk: Any
+    extent: Any
+    jumps: Any  # each origin's bytes from tile to tile
+
+
+class PhaseRecord(NamedTuple):
+    kind: Any
+    steps: Any
+    step_count: Any
+    combine: Any  # a step, or 0
+    result_offset: Any
+    result_bytes: Any
+
+
+class StepRecord(NamedTuple):
+    routine: Any
+    views: Any
+    lines: Any
+    width: Any
 
 
 class View(NamedTuple):
-    """Where a step finds an operand: integers in the planner, and words in a routine."""
+    """Where a step finds an operand."""
 
     origin: Any
     offset: Any
