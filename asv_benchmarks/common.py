@@ -16,9 +16,10 @@ from numkern._commands.places import CPU, Place, gpus
 
 _GPU = gpus()[:1]
 OURS = ["numkern"] + ["numkern on GPU"] * len(_GPU)
-PEERS = (
-    ["scipy"] + [name for name in ("torch", "jax") if importlib.util.find_spec(name)] + ["cupy"] * len(_GPU)
-)
+FRAMEWORKS = [
+    name for name in ("torch", "torch.compile", "jax") if importlib.util.find_spec(name.partition(".")[0])
+]
+PEERS = ["scipy", *FRAMEWORKS] + ["cupy"] * len(_GPU)
 
 LAYOUTS = {
     "tiny": ((1, 8), 1),
@@ -33,21 +34,26 @@ def _place(library: str) -> Place:
     return _GPU[0] if library in ("numkern on GPU", "cupy") else CPU
 
 
+def framework_call(library: str, form: Callable[..., Any], *arrays: np.ndarray) -> Callable[[], object]:
+    """`form(module, *arrays)` on PyTorch's or JAX's own arrays, compiled unless `library` is "torch"."""
+    module = importlib.import_module(library.partition(".")[0])
+    if library == "jax":
+        module.config.update("jax_enable_x64", True)
+        jitted, inputs = module.jit(functools.partial(form, module)), list(map(module.numpy.asarray, arrays))
+        return lambda: module.block_until_ready(jitted(*inputs))
+    if library == "torch.compile":
+        module.compiler.reset()  # after a few shapes of one function, it would fall back to eager code
+        form = module.compile(form, dynamic=False)
+    return functools.partial(form, module, *map(module.from_numpy, arrays))
+
+
 def _peer_call(case: Case, library: str, axis: int, arrays: list[Any]) -> Callable[[], object]:
-    form = case.peers.get("special" if library in ("scipy", "cupy") else library)
+    form = case.peers.get(library.partition(".")[0] if library in FRAMEWORKS else "special")
     if form is None:
         raise NotImplementedError  # asv's way to skip
-    module = importlib.import_module(_place(library).special if library in ("scipy", "cupy") else library)
-    if library != "jax":
-        return functools.partial(
-            form, module, axis, *(map(module.from_numpy, arrays) if library == "torch" else arrays)
-        )
-    module.config.update("jax_enable_x64", True)
-    jitted, inputs = (
-        module.jit(functools.partial(form, module, axis)),
-        list(map(module.numpy.asarray, arrays)),
-    )
-    return lambda: jitted(*inputs).block_until_ready()
+    if library in FRAMEWORKS:
+        return framework_call(library, lambda module, *inputs: form(module, axis, *inputs), *arrays)
+    return functools.partial(form, importlib.import_module(_place(library).special), axis, *arrays)
 
 
 def ready(library: str, call: Callable[[], object]) -> Callable[[], object]:

@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 import functools
-import importlib
 from collections.abc import Callable
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import numpy as np
 
 import numkern as nk
 
-from .common import OURS, PEERS, _Benchmark, _place, ready
+from .common import FRAMEWORKS, OURS, _Benchmark, _place, framework_call, ready
 
-_LIBRARIES = [*OURS, "numpy", *(name for name in PEERS if name == "torch")]
+_LIBRARIES = [*OURS, "numpy", *FRAMEWORKS]
 _TABLES = {"wide": ((50_257, 768), (16, 512)), "narrow": ((100_000, 64), (2048, 32))}
 
 
@@ -43,17 +42,24 @@ def _forms(library: str) -> dict[str, Callable[..., object]]:
             "bag": lambda i, w, g: w.take(i, 0).sum(1),
             "backward": _add_at,
         }
-    torch = importlib.import_module("torch")
+    if library == "jax":
+        return {
+            "lookup": lambda jax, i, w, g: w[i],
+            "bag": lambda jax, i, w, g: w[i].sum(1),
+            "backward": lambda jax, i, w, g: jax.numpy.zeros_like(w).at[i].add(g).at[0].set(0),
+        }
     return {
-        "lookup": lambda i, w, g: torch.nn.functional.embedding(i, w, 0),
-        "bag": lambda i, w, g: torch.nn.functional.embedding_bag(i, w, mode="sum"),
-        "backward": lambda i, w, g: torch.ops.aten.embedding_dense_backward(g, i, len(w), 0, False),
+        "lookup": lambda torch, i, w, g: torch.nn.functional.embedding(i, w, 0),
+        "bag": lambda torch, i, w, g: torch.nn.functional.embedding_bag(i, w, mode="sum"),
+        "backward": lambda torch, i, w, g: torch.ops.aten.embedding_dense_backward(g, i, len(w), 0, False),
     }
 
 
 def _call(case: str, table: str, library: str) -> Callable[[], object]:
-    put: Any = importlib.import_module("torch").from_numpy if library == "torch" else _place(library).put
-    return ready(library, functools.partial(_forms(library)[case], *map(put, _arrays(*_TABLES[table]))))
+    form, arrays = _forms(library)[case], _arrays(*_TABLES[table])
+    if library in FRAMEWORKS:
+        return ready(library, framework_call(library, form, *arrays))
+    return ready(library, functools.partial(form, *map(_place(library).put, arrays)))
 
 
 class Time(_Benchmark):

@@ -12,7 +12,7 @@ import numpy as np
 import numkern as nk
 from numkern._commands.gaussians import covariances
 
-from .common import OURS, PEERS, _Benchmark, _place, ready
+from .common import FRAMEWORKS, OURS, PEERS, _Benchmark, _place, framework_call, ready
 
 _LIBRARIES = [*OURS, *(name for name in PEERS if name == "torch")]
 
@@ -64,15 +64,35 @@ def _ours(work: str, x: Any, given: dict[str, Any]) -> object:
     return p.log_prob(x) if work == "log_prob" else nk.kl_divergence(p, _build(nk, given))
 
 
-def _torchs(work: str, x: Any, given: dict[str, Any]) -> object:
+def _torchs(library: str, work: str, x: np.ndarray, given: dict[str, np.ndarray]) -> Callable[[], object]:
     torch = importlib.import_module("torch")
-    given = {name: array.detach().requires_grad_(work == "gradient") for name, array in given.items()}
-    p = _build(torch.distributions, given, validate_args=False)
-    if work == "gradient":
-        return torch.autograd.grad(p.log_prob(x).sum(), list(given.values()))
-    if work == "log_prob":
-        return p.log_prob(x)
-    return torch.distributions.kl_divergence(p, _build(torch.distributions, given, validate_args=False))
+    leaves = {name: torch.tensor(array, requires_grad=work == "gradient") for name, array in given.items()}
+
+    def forward(torch: Any, x: Any) -> Any:
+        p = _build(torch.distributions, leaves, validate_args=False)
+        if work == "kl":
+            return torch.distributions.kl_divergence(
+                p, _build(torch.distributions, leaves, validate_args=False)
+            )
+        return p.log_prob(x) if work == "log_prob" else p.log_prob(x).sum()
+
+    call = framework_call(library, forward, x)
+    return (lambda: torch.autograd.grad(call(), list(leaves.values()))) if work == "gradient" else call
+
+
+def _jaxs(work: str, x: np.ndarray, given: dict[str, np.ndarray]) -> Callable[[], object]:
+    if work == "kl" or "covariance_matrix" not in given:
+        raise NotImplementedError  # asv's way to skip: JAX has only the full Gaussian's density
+
+    def form(jax: Any, x: Any, *parameters: Any) -> Any:
+        # Mapping over the distributions gives each matrix all its points in one solve.
+        density = jax.vmap(jax.scipy.stats.multivariate_normal.logpdf, (0 if x.ndim == 2 else None, 0, 0), -1)
+        points = x.reshape(-1, x.shape[-1])
+        if work == "log_prob":
+            return density(points, *parameters)
+        return jax.value_and_grad(lambda both: density(points, *both).sum())(parameters)
+
+    return framework_call("jax", form, x, *given.values())
 
 
 def _putter(library: str) -> Any:
@@ -80,10 +100,12 @@ def _putter(library: str) -> Any:
 
 
 def _call(case: str, work: str, dtype: str, library: str) -> Callable[[], object]:
-    put = _putter(library)
     x, given = _arrays(case, dtype)
+    if library in FRAMEWORKS:
+        return ready(library, _jaxs(work, x, given) if library == "jax" else _torchs(library, work, x, given))
+    put = _putter(library)
     placed = {name: put(array) for name, array in given.items()}
-    return ready(library, functools.partial(_torchs if library == "torch" else _ours, work, put(x), placed))
+    return ready(library, functools.partial(_ours, work, put(x), placed))
 
 
 class Time(_Benchmark):
@@ -91,7 +113,7 @@ class Time(_Benchmark):
     others: ClassVar = {
         "work": ["log_prob", "gradient", "kl"],
         "dtype": ["float32", "float64"],
-        "library": _LIBRARIES,
+        "library": OURS + FRAMEWORKS,
     }
 
     def setup(self, *parameters: str) -> None:

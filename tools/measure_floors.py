@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 import numba
 import numpy as np
-from pages import fill, grid
+from pages import fill, grid, measured_on
 
 from numkern import _lanes as simd
 from numkern._commands.cases import CASES
@@ -109,4 +109,4 @@ def rows(dtype: str) -> list[list[str]]:
 
 if __name__ == "__main__":
     heading = ["Op", "dtype", "numkern", "Streaming", "exp and log", "Over the higher floor"]
-    fill("performance.rst", "floors", grid([heading, *rows("float32"), *rows("float64")]))
+    fill("performance.rst", "floors", grid([heading, *rows("float32"), *rows("float64")]), measured_on())
