@@ -21,7 +21,7 @@ EXAMPLES = $(filter-out examples/weight_rounding.py,$(sort $(wildcard examples/*
 
 .PHONY: test test-ptx test-widths test-oldest test-newest test-slow test-properties test-install test-all
 .PHONY: test-peers test-cuda-extra
-.PHONY: demo examples demo-language-model docs lint bench bench-quick bench-compare clean
+.PHONY: demo examples demo-language-model docs figures lint bench bench-quick bench-compare clean
 
 test: $(VENV)/test.installed $(VENV)/cuda.tried
 	$(BIN)/python -m pytest -n auto --dist loadfile $(ARGS)
@@ -81,6 +81,16 @@ demo-language-model: $(VENV)/language-model.installed
 
 docs: $(VENV)/docs.installed
 	$(BIN)/sphinx-build --fail-on-warning --fresh-env --quiet docs docs/_build
+
+# Rewrites every measured figure in the README and the manual. It needs a quiet machine and a C++ compiler.
+figures: $(VENV)/figures.installed
+	$(BIN)/python tools/measure_jobs.py
+	$(BIN)/python tools/measure_speed.py
+	$(BIN)/python tools/measure_overheads.py
+	$(BIN)/python tools/measure_floors.py
+	$(BIN)/python tools/sweep.py docs/sweep.png
+	$(BIN)/python tools/measure_accuracy.py
+	$(BIN)/python tools/compare_answers.py
 
 lint: $(VENV)/lint.installed $(VENV)/examples.installed
 	$(BIN)/ruff check .

@@ -9,8 +9,6 @@ import re
 import textwrap
 from pathlib import Path
 
-from numkern._lanes.target import VECTOR_BYTES
-
 ROOT = Path(__file__).parents[1]
 DOCS = ROOT / "docs"
 
@@ -41,7 +39,9 @@ def _processor() -> str:
     fields = dict(re.findall(r"^(.+?)\s*: (.+)$", info.read_text() if info.exists() else "", re.MULTILINE))
     if "model name" not in fields:
         return platform.processor() or platform.machine()
-    return f"{fields['model name']} (family {fields.get('cpu family')}, model {fields.get('model')})"
+    flags = fields.get("flags", "").split()
+    vectors = "AVX-512" if "avx512f" in flags else "AVX2" if "avx2" in flags else "no AVX2"
+    return f"{fields['model name']}, family {fields.get('cpu family')}, with {vectors}"
 
 
 def versions(*packages: str) -> str:
@@ -51,8 +51,7 @@ def versions(*packages: str) -> str:
 def measured_on(*packages: str) -> str:
     """The machine, and the versions of Numba, NumPy and `packages`."""
     return paragraph(
-        f"Measured on {os.cpu_count()} cores of an {_processor()} with {8 * VECTOR_BYTES}-bit vectors, "
-        f"using {versions('numba', 'numpy', *packages)}."
+        f"Measured on {os.cpu_count()} cores ({_processor()}), using {versions('numba', 'numpy', *packages)}."
     )
 
 

@@ -1,0 +1,38 @@
+"""Whole jobs as a statistician would write them, beside a specialist package and under `jax.jit`.
+
+`tools/measure_jobs.py` checks that the programs of a job agree, and writes their times into the manual.
+"""
+
+from __future__ import annotations
+
+import importlib.metadata
+from typing import ClassVar
+
+from . import classifier, cox, hidden_markov, mixture, ranking, transport
+
+JOBS = {
+    "Gaussian mixture": mixture.JOB,
+    "Hidden Markov model": hidden_markov.JOB,
+    "Cox regression": cox.JOB,
+    "Ranking": ranking.JOB,
+    "Transport, sharp": transport.SHARP,
+    "Transport, blurred": transport.BLURRED,
+    "Classifier": classifier.JOB,
+}
+
+
+class Whole:
+    param_names: ClassVar = ["job", "library"]
+    params: ClassVar = [list(JOBS), ["numkern", "specialist", "jax"]]
+
+    def setup(self, name: str, library: str) -> None:
+        package = JOBS[name].specialist if library == "specialist" else library
+        try:
+            importlib.metadata.version(package)
+        except importlib.metadata.PackageNotFoundError:
+            raise NotImplementedError from None  # asv's way to skip
+        self.run = JOBS[name].prepare(package)
+        self.run()
+
+    def time_job(self, name: str, library: str) -> None:
+        self.run()
