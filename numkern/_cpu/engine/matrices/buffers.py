@@ -17,7 +17,6 @@ from numkern._lanes.statements import rolled, span, when
 from numkern._lanes.values import Word, each, shuffle
 
 from ..formats import read_as, with_precision, write_as
-from .storage import ENTRY_BYTES
 
 _ITEMS = 8  # that move together: more addresses would not stay in registers
 _PART_BYTES = 16  # shuffles are cheap inside this much of a register
@@ -66,14 +65,14 @@ def scatter(addresses: tuple[Word, ...], x: Vector, stored: np.dtype) -> None:
 
 
 @functools.cache
-def mover(stored: np.dtype, precision: np.dtype, inward: bool) -> int:
+def mover(stored: np.dtype, precision: np.dtype, inward: bool, entry_bytes: int) -> int:
     """The routine `(array, buffer, items, runs)`. `inward` is from the array to the buffer."""
-    size, lanes, side = stored.itemsize, ENTRY_BYTES // precision.itemsize, _PART_BYTES // stored.itemsize
+    size, lanes, side = stored.itemsize, entry_bytes // precision.itemsize, _PART_BYTES // stored.itemsize
     lane_bytes = precision.itemsize
 
     def move_square(items: Any, offset: Any, entry: Any) -> None:
         """`side` adjacent numbers of each item."""
-        entries = [entry + k * ENTRY_BYTES for k in range(side)]
+        entries = [entry + k * entry_bytes for k in range(side)]
         if inward:
             parts = [read_as(item + offset, side, stored, stored) for item in items]
             rows = _transpose_parts([_joined(parts[k::side]) for k in range(side)])
@@ -103,11 +102,11 @@ def mover(stored: np.dtype, precision: np.dtype, inward: bool) -> int:
         with when(squares):
             for k in span(0, runs.length, side):
                 place = k.minimum(runs.length - side)  # the last square overlaps, so there is no tail
-                move_square(items, start + place * size, entry + place * ENTRY_BYTES)
+                move_square(items, start + place * size, entry + place * entry_bytes)
         for wanted, move_one in ((adjacent, move_adjacent), (~adjacent, move_scattered)):
             with when(~squares & wanted):
                 for k in each(runs.length):
-                    move_one(items, start + k * runs.stride, entry + k * ENTRY_BYTES)
+                    move_one(items, start + k * runs.stride, entry + k * entry_bytes)
 
     def move(array: Word, buffer: Word, count: Word, layout: Word) -> None:
         runs = read_fields(Runs, layout)
@@ -115,7 +114,7 @@ def mover(stored: np.dtype, precision: np.dtype, inward: bool) -> int:
             first = turn * _ITEMS
             items = item_addresses(array, runs.lane_stride, first, count, _ITEMS)
             for run in each(runs.count):
-                entry = buffer + run * runs.length * ENTRY_BYTES + first * lane_bytes
+                entry = buffer + run * runs.length * entry_bytes + first * lane_bytes
                 move_run(runs, items, count > first + (_ITEMS - 1), run * runs.run_stride, entry)
 
-    return traced_routine(move, "move", stored, precision, inward).address
+    return traced_routine(move, "move", stored, precision, inward, entry_bytes).address

@@ -38,7 +38,8 @@ def _layout(job: Job, index: int) -> CoreLayout:
 def _view(core: _Core, layout: CoreLayout, address: Word, space: Word) -> View:
     strides = layout.row_stride, layout.column_stride
     if core.storage.shared is None:
-        address, strides = space + layout.buffer, (layout.columns * ENTRY_BYTES, ENTRY_BYTES)
+        size = core.storage.entry_bytes
+        address, strides = space + layout.buffer, (layout.columns * size, size)
     return View(core.storage, address, (layout.rows, layout.columns)[-core.ndim :], strides[-core.ndim :])
 
 
@@ -92,9 +93,8 @@ def _task(kernel: MatrixKernel, cores: tuple[_Core, ...], constants: int) -> int
                 arguments.append(_view(core, layout, address, space))
             elif not core.written:
                 arguments.append(_load_number(core, layout, address, count))
-        arguments += [
-            InLanes(precision, precision, False).read(job.constants + k * WORD) for k in range(constants)
-        ]
+        constant = InLanes(precision, precision, False, lanes * precision.itemsize)
+        arguments += [constant.read(job.constants + k * WORD) for k in range(constants)]
         numbers = iter(kernel.trace(arguments))
         for k, core in enumerate(cores[:operands]):
             layout = _layout(job, k)
@@ -124,12 +124,12 @@ def _task(kernel: MatrixKernel, cores: tuple[_Core, ...], constants: int) -> int
 
 def plan(work: MatrixWork) -> Launcher:
     precision, scratch = work.precision, work.scratch_shapes(InLanes.block)
-    job, pieces, sharing = schedule(work, scratch)
+    job, pieces, sharing, size = schedule(work, scratch)
     cores = []
     for operand, shared in zip(work.operands, sharing, strict=True):
-        storage = InLanes(precision, operand.dtype if shared else None, operand.dtype != precision)
+        storage = InLanes(precision, operand.dtype if shared else None, operand.dtype != precision, size)
         cores.append(_Core(storage, len(operand.core), operand.dtype, operand.written))
-    cores += [_Core(InLanes(precision, None, False), len(shape), precision, True) for shape in scratch]
+    cores += [_Core(InLanes(precision, None, False, size), len(shape), precision, True) for shape in scratch]
     # A product takes about a quarter of the time of the exp that the launcher counts in.
     nbytes = work.items * sum(operand.size for operand in work.operands) * precision.itemsize // 4
     return parallel.launcher(_task(work.kernel, tuple(cores), len(work.constants)), job, pieces, nbytes)

@@ -14,12 +14,14 @@ import numpy as np
 from numkern._cpu.runtime.native import Table
 from numkern._ir.matrices import MatrixOperand, MatrixWork, Shape
 from numkern._ir.slices import ceil_div
+from numkern._lanes.target import REGISTER_BYTES
 
 from .buffers import Runs, mover
 from .storage import ENTRY_BYTES
 
 _MOST_BUFFER_BYTES = 2**22  # beyond this, lanes are left idle instead
 _MOST_STEPPED_BYTES = 2**20  # every piece reads all of this again, so it must stay in a cache
+_LEAST_PAIRED_NUMBERS, _MOST_PAIRED_BYTES = 2**20, 2**19  # that a job uses, and in its buffers
 _BUFFERING_COST = 3  # of a number, in units of using it once in every lane
 
 
@@ -49,6 +51,7 @@ class Schedule(NamedTuple):
     job: Table
     pieces: int
     shared: tuple[bool, ...]  # for each operand
+    entry_bytes: int
 
 
 class _Axis(NamedTuple):
@@ -75,6 +78,16 @@ def _suits_steps(work: MatrixWork, axis: _Axis, largest: int) -> bool:
     return axis.strides[largest] == 0 and stepped <= _MOST_STEPPED_BYTES
 
 
+def _entry_bytes(work: MatrixWork, across: _Axis, scratch: list[Shape]) -> int:
+    """A pair of registers shares each load of a shared number, and hides the latency of sums."""
+    pair, buffered = max(2 * REGISTER_BYTES, ENTRY_BYTES), _buffered(work, across)
+    used, lanes = sum(operand.size for operand in work.operands), pair // work.precision.itemsize
+    filled = 8 * (-across.extent % lanes) < across.extent and work.items >= 8 * lanes
+    fits = (sum(buffered) + sum(map(math.prod, scratch))) * pair <= _MOST_PAIRED_BYTES
+    shares = 2 * (used - sum(buffered)) > used
+    return pair if shares and filled and fits and work.items * used >= _LEAST_PAIRED_NUMBERS else ENTRY_BYTES
+
+
 def _as_matrix(shape: Shape, strides: Shape) -> Shape:
     return *(1, 1, *shape)[-2:], *(0, 0, *strides)[-2:]
 
@@ -92,7 +105,7 @@ def schedule(work: MatrixWork, scratch: list[Shape]) -> Schedule:
     lanes, still = ENTRY_BYTES // work.precision.itemsize, _Axis(1, (0,) * len(work.operands))
     axes = [_Axis(n, tuple(each.strides[k] for each in work.operands)) for k, n in enumerate(work.extents)]
     across = min([still, *axes], key=lambda axis: _cost_in_lanes(work, axis, lanes))
-    buffered = _buffered(work, across)
+    buffered, entry = _buffered(work, across), _entry_bytes(work, across, scratch)
     others = [axis for axis in axes[::-1] if axis is not across]
     largest = buffered.index(max(buffered))
     along = next((axis for axis in others if any(buffered) and _suits_steps(work, axis, largest)), still)
@@ -102,18 +115,17 @@ def schedule(work: MatrixWork, scratch: list[Shape]) -> Schedule:
     for operand, size, lane_stride, step in zip(
         work.operands, buffered, across.strides, along.strides, strict=True
     ):
-        move = (
-            mover(operand.dtype, work.precision, not operand.written) if lane_stride and operand.core else 0
-        )
+        moves = lane_stride and operand.core
+        move = mover(operand.dtype, work.precision, not operand.written, entry) if moves else 0
         runs, core = Table([_runs(operand, lane_stride)]), _as_matrix(operand.core, operand.core_strides)
         layouts.append(CoreLayout(lane_stride, step, space, move, runs, *core))
-        space += size * ENTRY_BYTES
+        space += size * entry
     for shape in scratch:
         layouts.append(CoreLayout(0, 0, space, 0, 0, *_as_matrix(shape, ())))
-        space += math.prod(shape) * ENTRY_BYTES
+        space += math.prod(shape) * entry
 
     bits = np.array(work.constants, work.precision).view(f"i{work.precision.itemsize}").tolist()
     tables = Table([(axis.extent, *axis.strides) for axis in outer]), Table(layouts), Table([bits])
     job = Job(space + ENTRY_BYTES, across.extent, along.extent, len(outer), *tables)
-    pieces = ceil_div(across.extent, lanes) * math.prod(axis.extent for axis in outer)
-    return Schedule(Table([job]), pieces, tuple(stride == 0 for stride in across.strides))
+    pieces = ceil_div(across.extent * work.precision.itemsize, entry) * math.prod(axis.extent for axis in outer)
+    return Schedule(Table([job]), pieces, tuple(stride == 0 for stride in across.strides), entry)

@@ -19,7 +19,8 @@ from ..formats import read_as, write_as
 # A cache line. On AVX2 that is two registers, which leaves room to sum four rows at once.
 ENTRY_BYTES = 64
 
-_ROWS, _STRIP = 4, 2  # the rows of a tile, and the columns of one under the diagonal
+# The rows of a tile, and the columns of one under the diagonal. AVX-512 has twice as many registers.
+_ROWS, _STRIP = 4, 4 if REGISTER_BYTES == 64 else 2
 _RECTANGLE = [(j, k) for j in range(_ROWS) for k in range(_STRIP)]
 _TRIANGLE = [(j, k) for j in range(_ROWS) for k in range(j + 1)]
 
@@ -32,7 +33,7 @@ class InLanes(Storage):
     precision: np.dtype
     shared: np.dtype | None  # the dtype in memory if the lanes share each number, and None in a buffer
     widened: bool
-    entry_bytes: int = ENTRY_BYTES  # fewer for a view of only some lanes
+    entry_bytes: int = ENTRY_BYTES  # more if there are many items, and fewer for a view of some lanes
 
     @property
     def lanes(self) -> int:
@@ -51,7 +52,7 @@ class InLanes(Storage):
 
     def add_outer_products(self, matrix: View, rows: View, weights: View, count: Word) -> None:
         """A register's lanes at a time, which leaves room for a tile of sums that share their loads."""
-        registers = ENTRY_BYTES // REGISTER_BYTES if self.shared is None else 1  # or all lanes are one item
+        registers = self.entry_bytes // REGISTER_BYTES if self.shared is None else 1  # or one item for all
 
         def add_tile(corner: Word, first: Word, tile: list[tuple[int, int]]) -> None:
             for register in rolled(count.like(registers)):  # the second finds its entries in the cache
