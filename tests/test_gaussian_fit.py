@@ -1,11 +1,14 @@
 """`fit`, against sums in long double."""
 
+import functools
 import pickle
+import re
 
 import autograd
 import dask.array as da
 import numpy as np
 import pytest
+import scipy.stats
 from numpy import inf, nan
 
 import numkern as nk
@@ -91,6 +94,52 @@ def test_only_the_weights_ratios_matter(name, scale, rng):
     assert_fits(fitted(name, x, weights * scale), exact(name, x, weights))
 
 
+def assert_fits_when_scaled(fit, x, weights, powers, ridge=0):
+    """`fit` gives the mean and the Cholesky factor, which scale with the coordinates."""
+    mean, covariance = exact("MultivariateNormal", x, weights, ridge)
+    loc, tril = fit(np.ldexp(x, powers), weights)
+    got = np.ldexp(loc, -powers), np.ldexp(tril, -powers[:, None])
+    assert_fits(got, (mean, np.linalg.cholesky(covariance.astype(float))))
+
+
+def mean_and_tril(x, weights, module=nk, **options):
+    gaussian = module.MultivariateNormal.fit(x, weights, **options)
+    return gaussian.mean, gaussian.scale_tril
+
+
+@both_ways
+@pytest.mark.parametrize("extremes", [(0.97, 0, 0), (0, -0.9, 0), (-0.53, -0.53, -0.53), (-0.9, 0.97, 0.51)])
+def test_variances_need_not_be_in_range(device, dtype, extremes, rng):
+    x, weights = (rng.standard_normal((300, 1, 3)) + 2).astype(dtype), rng.random((300, 9)).astype(dtype)
+    powers = (np.finfo(dtype).maxexp * np.array(extremes)).astype(int)
+    assert_fits_when_scaled(functools.partial(device.call, mean_and_tril), x, weights, powers)
+
+
+def test_spreads_at_the_ends_of_the_range(dtype):
+    limits = np.finfo(dtype)
+    x = np.array([[limits.max], [-limits.max]])
+    assert_close(nk.MultivariateNormal.fit(x, np.array([1, 3], dtype)).stddev, [limits.max * 0.75**0.5])
+    with pytest.raises(ValueError, match=f"x has a variance that is too large for {dtype}"):
+        nk.DiagonalNormal.fit(x)
+    x = np.array([[0], [6 * np.sqrt(limits.smallest_subnormal)]], dtype)
+    assert nk.DiagonalNormal.fit(x).variance == 9 * limits.smallest_subnormal
+
+
+@pytest.mark.parametrize("ridge", [1e-60, 1e60])
+def test_a_ridge_need_not_be_in_range(ridge):
+    fit = nk.MultivariateNormal.fit(np.float32([[7, 0], [7, 2]]), ridge=ridge)
+    assert_close(fit.stddev / np.sqrt([ridge, 1 + ridge]).astype("f4"), [1, 1])
+
+
+def test_many_single_precision_coordinates(rng):
+    x = (rng.standard_normal((9000, 130)) + 1e4).astype("f4")
+    x[:, 7] = 0.1
+    want = x.mean(0, float), np.cov(x.T, bias=True) + 1e-20 * np.eye(130)
+    got = fitted("MultivariateNormal", x, ridge=1e-20)
+    assert_fits(got, want)
+    assert_close(got[1][7, 7] * np.float32(1e20), 1)
+
+
 @each_class
 @both_ways
 def test_a_constant_coordinate_needs_a_ridge(name, rng):
@@ -121,7 +170,9 @@ def test_collinear_points_need_a_ridge(dtype, rng):
         ([[1.0], [2]], [nan, 1], 0, ValueError, "weights must not be negative or NaN"),
         ([[1.0], [2]], [[1, 0], [1, 0]], 1, ValueError, r"index \(1,\) has weights whose total is 0"),
         ([[1.0], [2]], [1, inf], 0, ValueError, "weights whose total is inf"),
-        (np.ones((0, 2)), None, 1, ValueError, "total is 0"),
+        (np.ones((0, 2)), None, 1, ValueError, "x has no points"),
+        (np.ones((0, 2)), np.ones(0), 1, ValueError, "total is 0"),
+        (np.float16([[0, 0], [0, 6e-8], [1, 0]]), np.float16([99, 1, 9]), 0, ValueError, "small for float16"),
         ([[1.0], [nan]], None, 0, ValueError, "x has a point.* not finite"),
         ([[1.0], [2]], None, -1, ValueError, "ridge must be finite and not negative"),
         ([[1.0], [2]], None, "1", TypeError, "ridge must be a number"),
@@ -131,6 +182,16 @@ def test_collinear_points_need_a_ridge(dtype, rng):
 def test_bad_input(name, x, weights, ridge, error, message):
     with pytest.raises(error, match=message):
         fitted(name, x, weights, ridge=ridge)
+
+
+@pytest.mark.parametrize("module", [nk, nka, nkd])
+def test_the_moments_of_one_variable_are_numbers(module):
+    x = np.array([1.0, 2, 6])
+    gaussian = pickle.loads(pickle.dumps(module.DiagonalNormal(x.mean(), x.var())))
+    assert (gaussian.batch_shape, gaussian.event_shape) == ((), (1,))
+    assert_close(np.asarray(gaussian.log_prob(x[:, None])), scipy.stats.norm(3, x.std()).logpdf(x))
+    by_variance = nk.linearize(nk.DiagonalNormal(3.0, 4.0).entropy, wrt="cov_diag").vjp()
+    assert (np.shape(by_variance), by_variance) == ((), 0.125)
 
 
 def test_the_result_is_an_ordinary_gaussian(kind):
@@ -149,6 +210,16 @@ def test_autograd_fits_but_does_not_differentiate_it(name, rng):
         autograd.grad(lambda x: getattr(nka, name).fit(x).entropy())(x)
 
 
+@pytest.mark.parametrize("chunk", [1, 7])
+def test_chunks_merge_whatever_their_range(dtype, chunk, rng):
+    def fit(x, weights):
+        return da.compute(*mean_and_tril(da.from_array(x, (chunk, 3)), weights, nkd))
+
+    x, weights = rng.standard_normal((30, 3)).astype(dtype), rng.random(30).astype(dtype)
+    weights[:7] = 0
+    assert_fits_when_scaled(fit, x, weights, (np.finfo(dtype).maxexp * np.array([-0.9, 0, 0.9])).astype(int))
+
+
 @each_class
 class TestDask:
     def test_moments_merge(self, name, rng):
@@ -164,6 +235,22 @@ class TestDask:
         lazy, kept = da.from_array(x, (7, 2)), x[x[:, 0] > 0]
         got = da.compute(*fitted(name, lazy[lazy[:, 0] > 0], module=nkd))
         assert_fits(got, exact(name, kept, np.ones(len(kept))))
+
+    @pytest.mark.parametrize(("shape", "index"), [((9,), (7,)), ((9, 4), (7, 3)), ((9, 5, 1), (5, 4, 0))])
+    @pytest.mark.parametrize("known", [True, False])
+    def test_a_bad_weight_has_its_index_in_the_whole(self, name, shape, index, known, rng):
+        weights = np.ones(shape)
+        weights[index] = -2
+        lazy = da.from_array(rng.random((9, 5, 4, 1)), 2), da.from_array(weights, 2)
+        lazy = lazy if known else [each[da.ones(9, chunks=2) > 0] for each in lazy]
+        with pytest.raises(ValueError, match=re.escape(f"but has -2.0 at {index}")):
+            fitted(name, *lazy, module=nkd)[0].compute()
+
+    def test_a_singular_fit_has_its_index_in_the_whole(self, name, rng):
+        x = rng.random((6, 5, 1))
+        x[:, 3] = 1
+        with pytest.raises(ValueError, match=r"index \(3,\) has a singular"):
+            fitted(name, da.from_array(x, 2), module=nkd)[0].compute()
 
     def test_shapes_are_checked_at_once_and_values_later(self, name):
         with pytest.raises(ValueError, match="weights must have shape"):

@@ -5,28 +5,55 @@ from __future__ import annotations
 from functools import partial
 from typing import Any
 
+import dask.array as da
 import numpy as np
 
 from .._dispatch import Arguments
 from .._dispatch.devices import CPU
-from .._distributions import fitting
-from .._distributions.fitting import Moments
-from .arguments import chunked_as, common_chunks, read, require_sizes, shape_of, stand_ins
-from .graphs import collapsed, merged, per_block, without
+from .._dispatch.task import Shape
+from .._distributions import fitting, pooling
+from .arguments import Chunks, chunked_as, common_chunks, read, require_sizes, shape_of, stand_ins
+from .graphs import Placed, collapsed, merged, per_block, without
 
-State = dict[str, Any]  # the fields of `Moments`
+# Of some consecutive points: their `count`, and their `moments` or else the first `bad` weight and its index.
+# That counts from their first point, because a chunk's place is not known until the ones before it are.
+State = dict[str, Any]
 
 
-def _moments(dtype: np.dtype, full: bool, **blocks: np.ndarray) -> State:
-    return fitting.moments_of(Arguments(blocks, ()), dtype, full)._asdict()
+def _moments(ridge: float, dtype: np.dtype, full: bool, **blocks: np.ndarray) -> State:
+    state: State = {"count": len(blocks["x"])}
+    try:
+        return state | {"moments": fitting.moments_of(Arguments(blocks, ()), ridge, dtype, full)}
+    except fitting.BadWeight as error:
+        return state | {"bad": error.args}
 
 
 def _merge_moments(first: State, second: State) -> State:
-    return fitting.merged(Moments(**first), Moments(**second))._asdict()
+    count = {"count": first["count"] + second["count"]}
+    if "bad" in first:
+        return first | count
+    if "bad" in second:
+        found, (point, *others) = second["bad"]
+        return count | {"bad": (found, (first["count"] + point, *others))}
+    return count | {"moments": pooling.merged_in_range(first["moments"], second["moments"])}
 
 
-def _parameters(ridge: float, dtype: np.dtype, state: State) -> State:
-    loc, spread = fitting.parameters_from(CPU, Moments(**state), ridge, dtype)
+def _corners(chunks: Chunks) -> Placed:
+    """For each axis of the batch, where each block starts on it."""
+    return {
+        f"axis{k}": (da.from_array(np.cumsum((0, *sizes[:-1])), 1), (k,))
+        for k, sizes in enumerate(chunks[1:], 1)
+    }
+
+
+def _parameters(ridge: float, dtype: np.dtype, weights: Shape | None, state: State, **starts: Any) -> State:
+    """`weights` is the shape of the batch of weights, as they were given."""
+    corner = tuple(int(start[0]) for start in starts.values())
+    if weights is not None and "bad" in state:
+        found, (point, *others) = state["bad"]
+        own = np.add(others, corner)[len(corner) - len(weights) :].astype(int)
+        raise fitting.BadWeight(found, (point, *np.where(np.equal(weights, 1), 0, own).tolist()))
+    loc, spread = fitting.parameters_from(CPU, state["moments"], ridge, dtype, weights is not None, corner)
     return {"loc": loc, "spread": spread}
 
 
@@ -41,16 +68,18 @@ def fit(x: Any, weights: Any, ridge: Any, full: bool) -> tuple[Any, Any]:
         require_sizes(name, shape_of(array)[1:])
     dtype, batch = Arguments(stand_ins(arrays), ()).examine(fitting.examine_fit)
     ndim, d, cores = 1 + len(batch), arrays["x"].shape[-1], {"x": 1, "weights": 0}
+    weights_batch = shape_of(arrays["weights"])[1:] if "weights" in arrays else None
     for name, array in arrays.items():  # the first axes are aligned, and the others broadcast
         arrays[name] = array[(slice(None), *[None] * (ndim + cores[name] - array.ndim))]
     chunks = common_chunks(arrays, cores)
     placed = {
         name: (chunked_as(array, chunks, cores[name]), range(array.ndim)) for name, array in arrays.items()
     }
-    states = per_block(partial(_moments, dtype, full), dict(placed), collapsed(chunks, (0,)))
+    states = per_block(partial(_moments, ridge, dtype, full), dict(placed), collapsed(chunks, (0,)))
     chunks = ((1,), *chunks[1:])
     whole = merged(states, _merge_moments, (0,))
-    fitted = per_block(partial(_parameters, ridge, dtype), {"state": (whole, range(ndim))}, chunks)
+    finish = partial(_parameters, ridge, dtype, weights_batch)
+    fitted = per_block(finish, {"state": (whole, range(ndim))} | _corners(chunks), chunks)
 
     def parameter(name: str, core_ndim: int) -> Any:
         shape = chunks + ((d,),) * core_ndim

@@ -30,6 +30,18 @@ def cholesky(matrices: np.ndarray) -> np.ndarray:
     return tril
 
 
+def cholesky_amid_products(matrices: np.ndarray) -> np.ndarray:
+    """For use between NumPy's matrix products.
+
+    NumPy and SciPy each bring a BLAS with its own threads. One's idle threads spin for a while, and the
+    other's then wait for a core at every step: far longer than the work takes.
+    """
+    try:
+        return np.linalg.cholesky(matrices)
+    except np.linalg.LinAlgError:  # which does not say for which matrix
+        return cholesky(matrices)
+
+
 def solve_triangular(tril: np.ndarray, rows: np.ndarray, transposed: bool = False) -> np.ndarray:
     many, one = _linalg().get_blas_funcs(("trsm", "trsv"), (tril,))
     solved = np.array(rows, tril.dtype, order="C")

@@ -52,7 +52,7 @@ class Capacitance:
     def _by_library(self, most_trace: float, most_loss: float) -> tuple[Array, Array]:
         scaled = self._factor / np.sqrt(self._wide_noise)[..., None]
         matrix = transposed(scaled) @ scaled + np.diag(np.ones_like(scaled, shape=scaled.shape[-1:]))
-        tril, half_logdet = triangular.cholesky(self._device, matrix, math.inf)
+        tril, half_logdet = triangular.cholesky(self._device, matrix, math.inf, amid_products=True)
         root = triangular.inverse(self._device, tril).copy(order="C")
         loss = row_sums(diagonal(matrix), (root * root).sum(-2))
         trusted = (diagonal(matrix).sum(-1) <= most_trace) & (loss <= most_loss)

@@ -27,10 +27,15 @@ def all_finite(device: Device, numbers: Array) -> bool:
     return math.isfinite(device.download(numbers.sum()))
 
 
-def refuse_first(device: Device, name: str, bad: Array, fault: Callable[[Shape], str]) -> None:
-    """Raise for the first true entry of `bad`, if there is one. `fault(index)` says what is wrong."""
+def refuse_first(
+    device: Device, name: str, bad: Array, fault: Callable[[Shape], str], corner: Shape = ()
+) -> None:
+    """Raise for the first true entry of `bad`, if there is one. `fault(index)` says what is wrong.
+
+    If `bad` is a block of a larger batch, `corner` is the index there of its first entry.
+    """
     for index in np.argwhere(device.download(bad))[:1].tolist():
-        where = f" at batch index {tuple(index)}" if index else ""
+        where = f" at batch index {tuple(np.add(index, corner or 0).tolist())}" if index else ""
         raise ValueError(f"{name}{where} {fault(tuple(index))}")
 
 

@@ -6,36 +6,29 @@ import functools
 import math
 import numbers
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from .._dispatch import Arguments, Layouts
 from .._dispatch.axes import common_shape
+from .._dispatch.cuda import converted
 from .._dispatch.devices import Device
 from .._dispatch.dtypes import precision_for
 from .._dispatch.matrices import run
 from .._dispatch.task import Shape
 from .._formulas.matrices import dense, diagonal
-from . import crossovers, singular
-from .batches import Array, mirrored, row_sums, transposed, wide
+from . import crossovers, pooling, singular
+from .batches import Array, mirrored, wide
 from .factor import all_finite, refuse_first
 from .moments import in_chunks
 from .parameters import common_batch, common_dtype
+from .pooling import Moments
 from .slabs import LEAST_NUMBERS
 
-
-class Moments(NamedTuple):
-    """Of some weighted points, in float64. All are 0 if the total weight is."""
-
-    total: Array
-    centre: Array
-    offset: Array  # from there to the mean. Kept apart, it has the digits that the centre's size would cost.
-    spread: Array  # the variances, or a covariance of which only the lower triangle counts
-
-    @property
-    def is_full(self) -> bool:
-        return bool(self.spread.ndim > self.centre.ndim)
+# BLAS sums float32 points as they are if there are this many coordinates, whose error bound has room for it,
+# and then this many points at a time.
+_LEAST_SINGLE_SIDE, _MOST_SLAB_POINTS = 64, 8192
 
 
 def examine_fit(layouts: Layouts) -> tuple[np.dtype, Shape]:
@@ -58,44 +51,6 @@ def checked_ridge(ridge: Any) -> float:
     return float(number)
 
 
-def _shares(weights: Array) -> tuple[Array, Array]:
-    total = np.where(weights < 0, np.nan, weights).sum(-1)
-    return np.where(weights == 0, 0, weights / total[..., None]), total
-
-
-def _mean(shares: Array, rows: Array) -> Array:
-    return (shares[..., None, :] @ rows)[..., 0, :]
-
-
-def _of_rows(x: Array, weights: Array, full: bool, offsets: Array | None = None) -> Moments:
-    """Of the points `x + offsets`, by the device's library."""
-    (shares, total), x = _shares(wide(weights)), wide(x)
-    centre = _mean(shares, x)
-    centre = centre + _mean(shares, x - centre[..., None, :])  # now that of a constant coordinate is exact
-    gaps = x - centre[..., None, :] if offsets is None else x - centre[..., None, :] + wide(offsets)
-    offset, gaps = _mean(shares, gaps), np.sqrt(shares)[..., None] * gaps
-    if full:
-        spread = transposed(gaps) @ gaps - offset[..., None] * offset[..., None, :]
-    else:
-        spread = row_sums(transposed(gaps), transposed(gaps)) - offset * offset
-    return Moments(np.broadcast_to(total, centre.shape[:-1]), centre, offset, spread)
-
-
-def _pooled(parts: Moments) -> Moments:
-    """Along the last axis of their batch. The spread is that within the parts plus that between them."""
-    if parts.total.shape[-1] == 1:
-        batch = parts.total.shape[:-1]
-        return Moments(*(wide(each).reshape(batch + each.shape[len(batch) + 1 :]) for each in parts))
-    between = _of_rows(parts.centre, parts.total, parts.is_full, parts.offset)
-    subscripts = "...n,...nij->...ij" if parts.is_full else "...n,...nj->...j"
-    within = np.einsum(subscripts, _shares(wide(parts.total))[0], wide(parts.spread))
-    return between._replace(spread=between.spread + within)
-
-
-def merged(first: Moments, second: Moments) -> Moments:
-    return _pooled(Moments(*(np.stack(pair, first.total.ndim) for pair in zip(first, second, strict=True))))
-
-
 def _parts(device: Device, x: Array, weights: Array, full: bool, careful: bool) -> Iterator[Moments]:
     """For points `(..., n, d)` and weights `(..., n)`. Only if `careful` can a weight of 0 drop NaN."""
     (count, d), gaussians = x.shape[-2:], math.prod(common_shape(x.shape[:-2], weights.shape[:-1]))
@@ -106,21 +61,42 @@ def _parts(device: Device, x: Array, weights: Array, full: bool, careful: bool) 
         )
         for rows, some in in_chunks(device, x, weights, chunk, d * (d if full else 3)):
             *sums, total = run(device, kernel, rows, some)
-            yield _pooled(Moments(total, *sums))
+            yield pooling.pooled(Moments(total, *sums))
         return
     step = max(4 * d, LEAST_NUMBERS // max(gaussians * d, 1), count // max(2 * gaussians, 4))
+    step = min(step, max(4 * d, _MOST_SLAB_POINTS)) if d >= _LEAST_SINGLE_SIDE else step
     for start in range(0, max(count, 1), step):
         rows, some = x[..., start : start + step, :], weights[..., start : start + step]
-        yield _of_rows(np.where(wide(some)[..., None] == 0, 0, rows) if careful else rows, some, full)
+        if careful:
+            yield pooling.of_any_rows(rows, some, full)
+        else:
+            yield pooling.of_rows(rows if d >= _LEAST_SINGLE_SIDE else wide(rows), some, full)
+
+
+class BadWeight(ValueError):
+    """Dask gives it the index in the whole array."""
+
+    def __init__(self, found: Any, index: Shape) -> None:
+        super().__init__(found, index)
+
+    def __str__(self) -> str:
+        return "weights must not be negative or NaN, but has {} at {}".format(*self.args)
 
 
 def _check_weights(device: Device, weights: Array) -> None:
     for index in map(tuple, np.argwhere(device.download(~(wide(weights) >= 0)))[:1].tolist()):
-        found = device.download(weights[index])
-        raise ValueError(f"weights must not be negative or NaN, but has {found} at {index}")
+        raise BadWeight(device.download(weights[index]), index)
 
 
-def moments_of(arguments: Arguments, dtype: np.dtype, full: bool) -> Moments:
+def _is_in_range(device: Device, moments: Moments, ridge: float, precision: np.dtype) -> bool:
+    """Whether no square that matters can have overflowed or underflowed. A negative weight gives NaN."""
+    limits, variances = np.finfo(precision), moments.variances + ridge
+    large_enough = (variances >= float(limits.tiny / limits.eps)) | (moments.total == 0)[..., None]
+    in_range = (large_enough & (variances < float(limits.max) / 4)).all()
+    return bool(device.download(in_range & np.isfinite(moments.total).all()))
+
+
+def moments_of(arguments: Arguments, ridge: float, dtype: np.dtype, full: bool) -> Moments:
     """Of the checked `x` and `weights`, for a result of `dtype`."""
     device, precision = arguments.device, precision_for(dtype)
     x = device.convert(arguments.arrays["x"], precision)
@@ -129,39 +105,67 @@ def moments_of(arguments: Arguments, dtype: np.dtype, full: bool) -> Moments:
     else:
         weights = np.broadcast_to(np.ones_like(x, shape=()), x.shape[:1])
     parts = functools.partial(_parts, device, np.moveaxis(x, 0, -2), np.moveaxis(weights, 0, -1), full)
-    quick = functools.reduce(merged, parts(careful=False))
-    if all_finite(device, quick.total) and all_finite(device, quick.spread):  # a negative weight gives NaN
+    quick = functools.reduce(pooling.merged, parts(careful=False))
+    if _is_in_range(device, quick, ridge, precision):
         return quick
     _check_weights(device, weights)
-    return functools.reduce(merged, parts(careful=True))
+    return functools.reduce(pooling.merged_in_range, parts(careful=True))
 
 
-def parameters_from(device: Device, moments: Moments, ridge: float, dtype: np.dtype) -> tuple[Array, Array]:
-    """The mean, and the covariance's Cholesky factor or the variances."""
-    total, precision = moments.total, precision_for(dtype)
-    loc = (moments.centre + moments.offset).astype(dtype)
-    if moments.is_full:
-        spread = mirrored(moments.spread) + ridge * np.diag(np.ones_like(total, shape=loc.shape[-1:]))
-    else:
-        spread = moments.spread + ridge
-    spread = spread.astype(precision if moments.is_full else dtype)
+def _with_ridge(moments: Moments, ridge: float) -> tuple[Array, Array | None]:
+    """The spread, and the powers of 2 that are its units. If there are any, its variances are about 1."""
+    ridges = np.full_like(moments.centre, ridge)
+    if moments.powers is not None:
+        deviations = moments.exponents(np.sqrt(abs(moments.variances)))
+        powers = np.maximum(deviations, pooling.exponents(np.sqrt(ridges)))
+        moments, ridges = moments.in_units(powers), np.ldexp(ridges, -2 * powers)
+    if not moments.is_full:
+        return moments.spread + ridges, moments.powers
+    spread = mirrored(moments.spread)
+    if ridge:
+        spread = spread + ridges[..., None] * np.diag(np.ones_like(ridges, shape=ridges.shape[-1:]))
+    return spread, moments.powers
+
+
+def parameters_from(
+    device: Device, moments: Moments, ridge: float, dtype: np.dtype, weighted: bool, corner: Shape = ()
+) -> tuple[Array, Array]:
+    """The mean, and the covariance's Cholesky factor or the variances.
+
+    If these Gaussians are a block of a larger batch, `corner` is the index there of their first.
+    """
+    total, full, precision = moments.total, moments.is_full, precision_for(dtype)
+    refuse = functools.partial(refuse_first, device, "x", corner=corner)
+
+    def require_finite(spread: Array, fault: str) -> None:
+        if not all_finite(device, spread):
+            refuse(~np.isfinite(spread).all((-2, -1) if full else -1), lambda index: fault)
+
     if not all_finite(device, np.log(total)):
+        if not weighted:
+            raise ValueError("x has no points: its first axis is empty")
         bad = ~((total > 0) & (total < np.inf))
-        refuse_first(
-            device, "x", bad, lambda index: f"has weights whose total is {device.download(total[index])}"
-        )
-    if not all_finite(device, spread):
-        bad = ~np.isfinite(spread).all((-2, -1) if moments.is_full else -1)
-        refuse_first(device, "x", bad, lambda index: "has a point, or a variance, that is not finite")
-    if moments.is_full:
-        spread, bad = singular.judged_cholesky(
-            device, spread, 0.0, singular.least_eigenvalue(precision, precision)
-        )
+        refuse(bad, lambda index: f"has weights whose total is {device.download(total[index])}")
+    loc = moments.centre + moments.offset
+    loc = loc if moments.powers is None else np.ldexp(loc, moments.powers)
+    spread, powers = _with_ridge(moments, ridge)
+    require_finite(spread, "has a point that is not finite")
+    if full:
+        least = singular.least_eigenvalue(precision, precision)
+        spread, bad = singular.judged_cholesky(device, converted(spread, precision), 0.0, least)
     else:
-        bad = ~(wide(spread) > 0).all(-1)
+        bad = ~(spread > 0).all(-1)
     fault = f"has a singular covariance, to within rounding; pass a ridge larger than {ridge}"
-    refuse_first(device, "x", bad, lambda index: fault)
-    return loc, spread.astype(dtype, copy=False)
+    refuse(bad, lambda index: fault)
+    if powers is not None:
+        spread = np.ldexp(wide(spread), powers[..., None] if full else 2 * powers)
+    spread = converted(spread, dtype)
+    if powers is not None or dtype != precision:
+        fault = f"has a {'standard deviation' if full else 'variance'} that is too {{}} for {dtype}"
+        require_finite(spread, fault.format("large"))
+        pivots = wide(np.diagonal(spread, 0, -2, -1) if full else spread)
+        refuse((pivots == 0).any(-1), lambda index: fault.format("small") + "; rescale it, or pass a ridge")
+    return converted(loc, dtype), spread
 
 
 def fit(x: Any, weights: Any, ridge: Any, full: bool) -> tuple[Any, Any]:
@@ -169,5 +173,6 @@ def fit(x: Any, weights: Any, ridge: Any, full: bool) -> tuple[Any, Any]:
     ridge, arguments = checked_ridge(ridge), Arguments({"x": x, "weights": weights}, ("x",))
     dtype, _ = arguments.examine(examine_fit)
     with arguments.device.computing():
-        loc, spread = parameters_from(arguments.device, moments_of(arguments, dtype, full), ridge, dtype)
+        moments = moments_of(arguments, ridge, dtype, full)
+        loc, spread = parameters_from(arguments.device, moments, ridge, dtype, weights is not None)
     return arguments.give(loc), arguments.give(spread)

@@ -35,8 +35,8 @@ def _allowed_asymmetry(stored: np.dtype) -> float:
 
 
 def with_core(name: str, shape: Shape) -> Shape:
-    """A 0-d mean or matrix stands for `d = 1`."""
-    return shape if shape or name == DIAGONAL else (1,) * len(CORES[name])
+    """A 0-d mean, matrix or variance stands for `d = 1`."""
+    return shape if shape else (1,) * len(CORES[name])
 
 
 def one_matrix(*matrices: Any) -> dict[str, Any]:
@@ -74,7 +74,8 @@ def common_dtype(layouts: Layouts) -> np.dtype:
 def examine_parameters(layouts: Layouts) -> tuple[np.dtype, Shape]:
     dtype, batches, loc_shape = common_dtype(layouts), {}, with_core("loc", layouts["loc"].shape)
     for name, layout in layouts.items():
-        core, shape = CORES[name], with_core(name, layout.shape)
+        needs_axis = name == DIAGONAL and FACTOR in layouts
+        core, shape = CORES[name], layout.shape if needs_axis else with_core(name, layout.shape)
         if len(shape) < len(core) or any(
             axis == "d" and extent != loc_shape[-1]
             for axis, extent in zip(core, shape[-len(core) :], strict=True)

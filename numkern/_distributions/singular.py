@@ -53,6 +53,6 @@ def are_singular(device: Device, matrices: Array, tril: Array, doubtful: Array, 
 
 
 def judged_cholesky(device: Device, matrices: Array, tolerance: float, least: float) -> tuple[Array, Array]:
-    """The factors, and which of the matrices are singular or otherwise not valid."""
-    tril, half_logdet = triangular.cholesky(device, matrices, tolerance, MARGIN * least)
+    """The factors, and which of them are singular or otherwise not valid."""
+    tril, half_logdet = triangular.cholesky(device, matrices, tolerance, MARGIN * least, amid_products=True)
     return tril, np.isnan(half_logdet) | are_singular(device, matrices, tril, np.isinf(half_logdet), least)

@@ -56,11 +56,14 @@ def _are_doubtful(device: Device, matrices: Array, tril: Array, half_logdet: Arr
     return doubtful & ~(least * row_sums(second, second) < row_sums(first, first))[..., 0]
 
 
-def cholesky(device: Device, matrices: Array, tolerance: float, least: float = 0.0) -> tuple[Array, Array]:
+def cholesky(
+    device: Device, matrices: Array, tolerance: float, least: float = 0.0, amid_products: bool = False
+) -> tuple[Array, Array]:
     """The factors and half the log-determinants, from the mean of each matrix's two triangles.
 
     The latter is NaN where a matrix is not valid, and infinite where its correlation matrix seems to have an
     eigenvalue under `least`. `tolerance` is for its asymmetry, relative to its diagonal.
+    `amid_products` says that the work before or after this is NumPy's matrix products.
     """
     if is_small(device, matrices):
         tril, half_logdet = run(device, kernels.cholesky, matrices, constants=(tolerance, least))
@@ -69,7 +72,11 @@ def cholesky(device: Device, matrices: Array, tolerance: float, least: float = 0
     if not device.download(valid.all()):
         valid = is_symmetric(matrices, tolerance)
         matrices = matrices + 0.5 * (transposed(matrices) - matrices)
-    tril = device.cholesky(matrices)
+    tril = (
+        lapack.cholesky_amid_products(matrices)
+        if amid_products and device is CPU
+        else device.cholesky(matrices)
+    )
     half_logdet = _log_diagonal(tril, valid)
     if least:
         half_logdet = np.where(_are_doubtful(device, matrices, tril, half_logdet, least), np.inf, half_logdet)

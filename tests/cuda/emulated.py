@@ -19,7 +19,7 @@ _arrays = weakref.WeakValueDictionary()
 _selected = []
 
 # What the Gaussians may use of CuPy's arithmetic. CuPy has each of these, with NumPy's arguments.
-METHODS = {"__getitem__", "all", "any", "astype", "copy", "reshape", "sum", "transpose"}
+METHODS = {"__getitem__", "all", "any", "astype", "copy", "max", "reshape", "sum", "transpose"}
 FUNCTIONS = {"argsort", "broadcast_to", "diag", "diagonal", "einsum", "moveaxis", "ones_like", "swapaxes"}
 FUNCTIONS |= {"tril", "triu", "where", "full_like", "zeros_like"}
 
@@ -70,8 +70,11 @@ class Array(NDArrayOperatorsMixin):
     def __bool__(self):
         raise TypeError("a truth value would wait for the GPU unseen")
 
-    def __array_ufunc__(self, ufunc, method, *args, **options):
-        return _on_host(ufunc, *args, **options) if method == "__call__" else NotImplemented
+    def __array_ufunc__(self, ufunc, method, *args, out=(), **options):
+        result = _on_host(ufunc, *args, **options) if method == "__call__" else NotImplemented
+        for target in out:  # as in `a += b`
+            np.copyto(target.host, result.host)
+        return out[0] if out else result
 
     def __array_function__(self, function, types, args, options):
         if function in (np.concatenate, np.stack):

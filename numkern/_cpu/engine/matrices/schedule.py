@@ -127,5 +127,7 @@ def schedule(work: MatrixWork, scratch: list[Shape]) -> Schedule:
     bits = np.array(work.constants, work.precision).view(f"i{work.precision.itemsize}").tolist()
     tables = Table([(axis.extent, *axis.strides) for axis in outer]), Table(layouts), Table([bits])
     job = Job(space + ENTRY_BYTES, across.extent, along.extent, len(outer), *tables)
-    pieces = ceil_div(across.extent * work.precision.itemsize, entry) * math.prod(axis.extent for axis in outer)
+    pieces = ceil_div(across.extent * work.precision.itemsize, entry) * math.prod(
+        axis.extent for axis in outer
+    )
     return Schedule(Table([job]), pieces, tuple(stride == 0 for stride in across.strides), entry)
