@@ -56,7 +56,7 @@ def test_a_mixtures_step_far_from_the_origin(device, name, dtype, count, rng):
 
 
 @each_class
-@pytest.mark.parametrize(("count", "d"), [(5000, 1), (700, 18), (400, 130)])
+@pytest.mark.parametrize(("count", "d"), [(5000, 1), (700, 18), (400, 170)])
 def test_sizes_and_several_launches(name, count, d, monkeypatch, rng):
     monkeypatch.setattr(moments, "_PARTIAL_NUMBERS", (1, 1))
     x = rng.standard_normal((count * (8 if d == 1 else 1), d)) + np.linspace(0, 5, d)
@@ -132,9 +132,9 @@ def test_a_ridge_need_not_be_in_range(ridge):
 
 
 def test_many_single_precision_coordinates(rng):
-    x = (rng.standard_normal((9000, 130)) + 1e4).astype("f4")
+    x = (rng.standard_normal((9000, 170)) + 1e4).astype("f4")
     x[:, 7] = 0.1
-    want = x.mean(0, float), np.cov(x.T, bias=True) + 1e-20 * np.eye(130)
+    want = x.mean(0, float), np.cov(x.T, bias=True) + 1e-20 * np.eye(170)
     got = fitted("MultivariateNormal", x, ridge=1e-20)
     assert_fits(got, want)
     assert_close(got[1][7, 7] * np.float32(1e20), 1)

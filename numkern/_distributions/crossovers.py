@@ -51,8 +51,10 @@ def kernel_sums_moments(device: Device, d: int, points: int) -> bool:
     return d <= (64 if device is CPU else 8) and points >= _MOST_LANES * d
 
 
-def kernel_fits(device: Device, d: int) -> bool:
-    return d <= (128 if device is CPU else 8)
+def kernel_fits(device: Device, d: int, gaussians: int) -> bool:
+    if device is not CPU:
+        return d <= 8
+    return d <= (224 if gaussians >= _FULL_LANES else 160)
 
 
 def points_per_chunk(device: Device, d: int, points: int, full: bool) -> int:

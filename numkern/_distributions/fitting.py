@@ -54,7 +54,7 @@ def checked_ridge(ridge: Any) -> float:
 def _parts(device: Device, x: Array, weights: Array, full: bool, careful: bool) -> Iterator[Moments]:
     """For points `(..., n, d)` and weights `(..., n)`. Only if `careful` can a weight of 0 drop NaN."""
     (count, d), gaussians = x.shape[-2:], math.prod(common_shape(x.shape[:-2], weights.shape[:-1]))
-    if count * d and not careful and (not full or crossovers.kernel_fits(device, d)):
+    if count * d and not careful and (not full or crossovers.kernel_fits(device, d, gaussians)):
         chunk, kernel = (
             crossovers.points_per_chunk(device, d, count, full),
             dense.fit if full else diagonal.fit,

@@ -16,7 +16,7 @@ from .batches import Array, by_matrix
 from .caching import cached_property
 from .factor import Points, Pullback
 
-_LANES, _ENOUGH_GAUSSIANS = 16, 32  # the chunks of a launch fill the lanes, unless this many Gaussians do
+_LANES, _LEAST_ITEMS = 16, 32  # a launch's chunks fill the lanes, unless its Gaussians fill half of them
 _PARTIAL_NUMBERS = 2**19, 2**23  # that a launch's sums may take, on the CPU and on a GPU
 
 
@@ -27,7 +27,7 @@ def in_chunks(device: Device, x: Array, g: Array, chunk: int, core: int) -> Iter
     """
     (count, d), gaussians = x.shape[-2:], math.prod(common_shape(x.shape[:-2], g.shape[:-1]))
     fitting = _PARTIAL_NUMBERS[device is not CPU] // max(gaussians * core, 1)
-    least = _LANES if gaussians < _ENOUGH_GAUSSIANS else 1
+    least = _LANES if 2 * gaussians < _LANES else -(-_LEAST_ITEMS // gaussians)
     chunks = fitting - fitting % _LANES if fitting >= _LANES else max(fitting, least)
     whole, step = count - count % chunk, chunk * chunks
     for start in range(0, whole, step):
