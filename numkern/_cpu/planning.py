@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 from .._formulas.indices import Sort
+from .._ir.blanks import OpenLauncher
 from .._ir.matrices import MatrixWork
 from .._ir.rows import RowWork
 from .._ir.slices import Launcher, Work
 from .engine import matrices
 from .engine.rows import plan_rows
-from .engine.tiles import jobs
+from .engine.tiles import any_size, jobs
 from .kernels.complex_logsumexp import ComplexKernel
 from .kernels.indices import plan_sort
 
@@ -19,3 +22,7 @@ def plan(work: Work | RowWork | MatrixWork) -> Launcher:
     if isinstance(work, MatrixWork):
         return matrices.plan(work)
     return work.kernel.plan(work) if isinstance(work.kernel, ComplexKernel) else jobs.plan(work)
+
+
+def plan_any_size(work: Work) -> Callable[[int, int], OpenLauncher | None] | None:
+    return None if isinstance(work.kernel, ComplexKernel) else any_size.plan_any_size(work)

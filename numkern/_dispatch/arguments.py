@@ -56,6 +56,13 @@ class Arguments:
                 self._add(given, required)
                 return
 
+    @staticmethod
+    def of_numpy(arrays: dict[str, ndarray]) -> Arguments:
+        """For arrays that are known to be NumPy's own, and to hold numbers."""
+        arguments = Arguments.__new__(Arguments)
+        arguments.arrays = arrays
+        return arguments
+
     def _add(self, given: dict[str, Any], required: tuple[str, ...]) -> None:
         loose = []
         for name, value in given.items():

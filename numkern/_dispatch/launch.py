@@ -15,7 +15,6 @@ from .devices import CPU, Device
 from .lowering import lower
 from .out import Out
 from .rows import RowTask, plan_rows
-from .shortcuts import Shortcut
 from .task import Task
 
 Arrays = tuple[Any, ...]
@@ -137,32 +136,12 @@ def _gathered(describe: Describe, options: tuple[Hashable, ...], arguments: Argu
     return (answer, *map(arguments.give, others)) if others else answer
 
 
-def shortcut(
-    describe: Describe, options: tuple[Hashable, ...], given: dict[str, Any], names: list[str]
-) -> Shortcut | None:
-    """What `dispatch` does with no `out`, for arrays like these among a call's arguments of these `names`."""
-    arrays = {name: array for name, array in given.items() if array is not None}
-    if any(type(array) is not ndarray or array.dtype.hasobject for array in arrays.values()):
-        return None
+def exact_plan(
+    describe: Describe, options: tuple[Hashable, ...], arrays: dict[str, Any]
+) -> tuple[Launcher, list[Callable[[], Any]]]:
+    """For NumPy arrays of just these layouts, the launcher and the makers of its results."""
     plan = _plan(CPU, describe, options, (), layouts_key(arrays))
-    if len(plan.makers) > 1:
-        return None
-    launch, (make,), places = (
-        plan.launch,
-        plan.makers,
-        plan.pick({name: names.index(name) for name in arrays}),
-    )
-    first, pick, scalar = places[0], operator.itemgetter(*places), not make().ndim
-
-    def of_one(values: tuple[Any, ...]) -> Any:
-        launch((values[first], result := make()))
-        return result[()] if scalar else result
-
-    def of_several(values: tuple[Any, ...]) -> Any:
-        launch((*pick(values), result := make()))
-        return result[()] if scalar else result
-
-    return of_one if len(places) == 1 else of_several
+    return plan.launch, plan.makers
 
 
 def dispatch(

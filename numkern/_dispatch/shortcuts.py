@@ -1,45 +1,89 @@
-"""Repeat a plain call without looking at its arguments again. A small call is otherwise mostly Python."""
+"""Repeat a plain call without looking at its arguments again. A small call is otherwise mostly Python.
+
+A call is *plain* if its arguments are NumPy arrays, None, flags, numbers and strings. Its *extents* are 0, 1
+and then the shapes of its arrays, end to end. Its *pattern* is all that can be said of it without those: the
+other arguments, the dtypes, which arrays are in C order, and which extents are equal. The checks of an op on
+slices have the same outcome for all calls of one pattern, so only the first of them needs to be checked.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import operator
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from numpy import ndarray
 
 from .arguments import PLANS_KEPT
+from .task import Shape
 
 _PLAIN = frozenset((type(None), bool, int, float, str))
 
-Shortcut = Callable[[tuple[Any, ...]], Any]  # from a call's arguments, keywords last, to its result
+Values = tuple[Any, ...]  # a call's arguments, keywords last
+Shortcut = Callable[[Values], Any]  # gives the result of calls with one set of layouts
+Family = Callable[[Values, Shape], Shortcut]  # gives the shortcut for a call of one pattern, and its extents
+
+
+def pattern_of(values: Values) -> tuple[tuple[Any, ...], Shape]:
+    """With the extents."""
+    pattern: tuple[Any, ...] = ()
+    extents: Shape = 0, 1
+    for value in values:
+        if (kind := type(value)) is ndarray:
+            pattern += value.ndim, value.dtype, value.flags.c_contiguous
+            extents += value.shape
+        else:
+            pattern += kind, value
+    return (*pattern, *map(extents.index, extents)), extents
+
+
+def picker(places: Iterable[int]) -> Callable[[tuple[Any, ...]], tuple[Any, ...]]:
+    """Like `itemgetter`, but it gives a tuple also for one item or none."""
+    match list(places):
+        case []:
+            return operator.itemgetter(slice(0))
+        case [place]:
+            return operator.itemgetter(slice(place, place + 1))
+        case several:
+            return operator.itemgetter(*several)
+
+
+def like(shape: Iterable[int], extents: Shape) -> Callable[[Shape], Shape]:
+    """A function from the extents of another call of this pattern to what `shape` is there."""
+    return picker(map(extents.index, shape))
+
+
+def _remember(known: dict[Any, Any], key: Any, value: Any) -> None:
+    if len(known) >= PLANS_KEPT:
+        known.clear()
+    known[key] = value
 
 
 def with_shortcuts(
-    function: Callable[..., Any], shortcut_for: Callable[..., Shortcut | None]
+    function: Callable[..., Any], family_of: Callable[..., Family | None]
 ) -> Callable[..., Any]:
-    """`function`, for which `shortcut_for(*args, **keywords)` may know a quicker way after a call has worked.
-
-    That way serves every later call with NumPy arrays of the same layouts, and the same plain values.
-    """
-    known: dict[tuple[Any, ...], Shortcut | None] = {}
+    """`function`, or the family that `family_of` finds for a pattern, once a call of it has worked."""
+    shortcuts: dict[tuple[Any, ...], Shortcut] = {}
+    families: dict[tuple[Any, ...], Family | None] = {}
 
     def call(*args: Any, **keywords: Any) -> Any:
-        key: tuple[Any, ...]
-        key, values = (tuple(keywords), args + tuple(keywords.values())) if keywords else ((), args)
-        for value in values:
+        key: tuple[Any, ...] = (*keywords,)
+        for value in (values := (*args, *keywords.values()) if keywords else args):
             if (kind := type(value)) is ndarray:
                 key += value.shape, value.strides, value.dtype
             elif kind in _PLAIN:
                 key += kind, value
             else:
                 return function(*args, **keywords)
-        if shortcut := known.get(key):
+        if shortcut := shortcuts.get(key):
+            return shortcut(values)
+        pattern, extents = pattern_of(values)
+        if family := families.get(pattern := (pattern, *keywords)):
+            _remember(shortcuts, key, shortcut := family(values, extents))
             return shortcut(values)
         result = function(*args, **keywords)
-        if key not in known:
-            if len(known) >= PLANS_KEPT:
-                known.clear()
-            known[key] = shortcut_for(*args, **keywords)
+        if pattern not in families:
+            _remember(families, pattern, family_of(*args, **keywords))
         return result
 
     return call

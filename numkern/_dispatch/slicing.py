@@ -141,7 +141,10 @@ class Slicing(NamedTuple):
         if self.scan:
             backward = results[0].name.startswith(("vjp", "hvp"))
             span = Span(max(self.length - self.scan.exclusive, 0), backward != self.scan.reverse)
-        return Task(self.kernel, self.shape, axes, self.precision, inputs, results, self.constants, span)
+        averaged = self.averaged or ()
+        return Task(
+            self.kernel, self.shape, axes, self.precision, inputs, results, self.constants, span, averaged
+        )
 
     def task(self, layouts: Layouts, wanted: tuple[str, ...]) -> Task:
         """For results that are like the value, or are state."""

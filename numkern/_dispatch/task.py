@@ -54,6 +54,7 @@ class Task(NamedTuple):
     results: tuple[Result, ...]  # `out=` stands for the first
     constants: tuple[tuple[str, float], ...] = ()
     span: Span | None = None
+    averaged: Shape = ()  # the axes of a mean, if it is one. Their length gives the constant `share`.
 
     @property
     def in_place(self) -> bool:

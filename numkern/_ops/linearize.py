@@ -18,7 +18,7 @@ from .rule import Rule
 __all__ = ["Linearization", "Rule", "linearize", "rule_of", "tangent"]
 
 
-_SHAPE = operator.attrgetter("shape")
+_LAYOUT = operator.attrgetter("shape", "strides")
 R = TypeVar("R", bound=Callable[..., Rule])
 _RULES: dict[Callable[..., Any], Callable[..., Rule]] = {}
 
@@ -65,11 +65,11 @@ class Linearization:
         self._names = wrt if isinstance(wrt, tuple) else (wrt,)
         self._value: Any = None
         self._arrays = rule.arguments.arrays.values()
-        self._shapes = list(map(_SHAPE, self._arrays))
+        self._layouts = list(map(_LAYOUT, self._arrays))
 
     def _check_unchanged(self) -> None:
         """Kernels have no bounds checks, and an array held by reference can be resized."""
-        if list(map(_SHAPE, self._arrays)) != self._shapes:
+        if list(map(_LAYOUT, self._arrays)) != self._layouts:
             raise ValueError("an input has changed its shape since linearize; call it again")
 
     @property
@@ -86,6 +86,10 @@ class Linearization:
         `g` is anything that broadcasts to the value, and ones by default. With `stacked`, its first axis
         runs over several of those, and so does the result's.
         """
+        if stacked is False and out is None and not self._several:
+            self._check_unchanged()
+            if (gradient := self._rule.plain_vjp(g, self._names[0])) is not None:
+                return gradient
         rule, arguments, stack = self._with({"g": 1.0 if g is None else g}, stacked)
         return self._gradients(rule.vjp, arguments, stack, out)
 

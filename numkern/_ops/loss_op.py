@@ -108,7 +108,7 @@ class LossRule(SliceRule):
             self._derived |= {k: np.array(x) if isinstance(x, np.generic) else x for k, x in derived.items()}
         return Operands(arguments, self._derived)
 
-    def _state_names(self, slicing: Slicing) -> tuple[str, ...]:
+    def state_names(self, slicing: Slicing) -> tuple[str, ...]:
         return slicing.kernel.state
 
     def _like_the_value(self, arguments: Arguments, per_slice: Any, stacked: bool, out: Any) -> Any:
@@ -136,7 +136,7 @@ class LossRule(SliceRule):
     def vjp(self, arguments: Arguments, name: str, out: Any) -> Any:
         """If it comes first, the same launch makes the state, while each slice is in the cache."""
         slicing, operands = self._slicing_for(name), self._operands(arguments)
-        if self._stack is not None or slicing.precision in self._states:
+        if self._stack is not None or slicing.precision in self.states:
             return super().vjp(arguments, name, out)
         state, target = slicing.kernel.state, None if out is None else Out(arguments, out)
         options = slicing, f"vjp_{dict(slicing.operands)[name]}", name, state
@@ -145,7 +145,7 @@ class LossRule(SliceRule):
             if target
             else operands.run(describe_gradient, options)
         )
-        self._states[slicing.precision] = dict(zip(state, made, strict=True))
+        self.states[slicing.precision] = dict(zip(state, made, strict=True))
         return target.written() if target else arguments.give(gradient)
 
 

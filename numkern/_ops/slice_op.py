@@ -12,11 +12,13 @@ from typing import Any, NamedTuple, ParamSpec
 import numpy as np
 
 from .._dispatch import Arguments, Layouts, Slicing, Task, dispatch
-from .._dispatch.launch import shortcut
-from .._dispatch.shortcuts import Shortcut, with_shortcuts
+from .._dispatch.families import Plans, value_family
+from .._dispatch.shortcuts import Family, pattern_of, with_shortcuts
+from .._dispatch.task import Shape
 from .grouped import GroupedRule, grouped_axis
 from .groups import as_groups
 from .linearize import Rule, rule_of
+from .plain_rule import PlainRules
 from .registry import Example, declare
 from .slice_rule import SliceRule
 
@@ -44,6 +46,13 @@ class Number(NamedTuple):
         if math.isnan(derived := self.derive(number, float(np.finfo(precision).tiny))):
             raise ValueError(f"{self.option} must be {self.requirement}, not {number}")
         return self.constant, derived
+
+
+class _PlainCall(NamedTuple):
+    arrays: dict[str, Any]
+    options: tuple[Any, ...]
+    places: dict[str, int]  # of the arrays, among all the arguments
+    extents: Shape
 
 
 class SliceOp:
@@ -84,10 +93,10 @@ class SliceOp:
                 return self._grouped(given, options, groups).results(out)
             return evaluate(describe, options, given, required, out)
 
-        op = functools.wraps(bind)(with_shortcuts(value, self._shortcut))
+        op = functools.wraps(bind)(with_shortcuts(value, self._value_family))
         op.__annotations__ = bind.__annotations__ | {"return": "Any"}
         op.__signature__ = self.signature.replace(return_annotation="Any")  # type: ignore[attr-defined]
-        rule_of(op)(self._linearize)
+        rule_of(op)(with_shortcuts(self._linearize, self._rule_family))
         declare(op, *self._examples, on_slices=self)
         return op
 
@@ -98,14 +107,35 @@ class SliceOp:
     def is_one_task(self, options: tuple[Any, ...]) -> bool:
         return self.evaluator() is dispatch
 
-    def _shortcut(self, *args: Any, **keywords: Any) -> Shortcut | None:
+    def _plain(self, *args: Any, **keywords: Any) -> _PlainCall | None:
+        """None unless the call is one task, which only its arrays' layouts shape."""
         given, options, _ = self.bind(*args, **keywords)
         passed = dict(zip(self.signature.parameters, args, strict=False)) | keywords
+        arrays = {name: array for name, array in given.items() if array is not None}
         # Any other array, such as `out` or labels, counts by more than its layout.
         others = [value for name, value in passed.items() if name not in self.operands]
-        if any(isinstance(each, np.ndarray) for each in others) or not self.is_one_task(options):
+        if "groups" in arrays or any(isinstance(each, np.ndarray) for each in others):
             return None
-        return shortcut(self._describe, options, given, list(passed))
+        if any(type(x) is not np.ndarray or x.dtype.hasobject for x in arrays.values()):
+            return None
+        places, extents = (
+            {name: list(passed).index(name) for name in arrays},
+            pattern_of((*passed.values(),))[1],
+        )
+        return _PlainCall(arrays, options, places, extents) if self.is_one_task(options) else None
+
+    def _value_family(self, *args: Any, **keywords: Any) -> Family | None:
+        if (call := self._plain(*args, **keywords)) is None:
+            return None
+        plans = Plans(self._describe, call.options, call.arrays, call.extents)
+        return value_family(plans, call.places) if len(plans.results) == 1 else None
+
+    def _rule_family(self, *args: Any, **keywords: Any) -> Family | None:
+        if (call := self._plain(*args, **keywords)) is None:
+            return None
+        rule = self._linearize(*args, **keywords)
+        assert isinstance(rule, SliceRule)
+        return PlainRules(rule, self.examine, call.options, call.places, call.extents)
 
     def _grouped(self, given: dict[str, Any], options: tuple[Any, ...], groups: Any) -> GroupedRule:
         arguments, groups = Arguments(given, self.required), as_groups(groups)

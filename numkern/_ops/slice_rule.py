@@ -48,12 +48,12 @@ class SliceRule(Rule):
     def __init__(self, arguments: Arguments, slicing: Slicing, differentiable: tuple[str, ...]) -> None:
         self.arguments, self.slicing, self.differentiable = arguments, slicing, differentiable
         self.value_shape = slicing.value_shape
-        self._states: dict[Any, dict[str, Any]] = {}  # for each precision
+        self.states: dict[Any, dict[str, Any]] = {}  # for each precision
         self._stack: int | None = None
 
     def _results(self, out: Out | None, keep_state: bool = True) -> tuple[Any, ...]:
         slicing, operands = self.slicing, Operands(self.arguments)
-        kept = slicing.kernel.state if keep_state and slicing.precision not in self._states else ()
+        kept = slicing.kernel.state if keep_state and slicing.precision not in self.states else ()
         options, count = (slicing, slicing.results + kept), len(slicing.results)
         made = (
             operands.run_into(describe_results, options, out)
@@ -61,7 +61,7 @@ class SliceRule(Rule):
             else operands.run(describe_results, options)
         )
         if kept:
-            self._states[slicing.precision] = dict(zip(kept, made[count:], strict=True))
+            self.states[slicing.precision] = dict(zip(kept, made[count:], strict=True))
         return made[:count]
 
     def value(self) -> Any:
@@ -90,16 +90,16 @@ class SliceRule(Rule):
         """What kernels read, apart from the state."""
         return Operands(arguments)
 
-    def _state_names(self, slicing: Slicing) -> tuple[str, ...]:
+    def state_names(self, slicing: Slicing) -> tuple[str, ...]:
         """A reduction's value comes too, so that this is the kernel that the op has already compiled."""
         return ("value",) * (slicing.reduces and slicing.kernel.has_slices) + slicing.kernel.state
 
     def _with_state(self, arguments: Arguments, slicing: Slicing) -> Operands:
-        if slicing.precision not in self._states:
-            state = _made(self._operands(self.arguments), slicing, self._state_names(slicing))
+        if slicing.precision not in self.states:
+            state = _made(self._operands(self.arguments), slicing, self.state_names(slicing))
             state.pop("value", None)
-            self._states[slicing.precision] = state
-        return self._operands(arguments).with_arrays(self._states[slicing.precision])
+            self.states[slicing.precision] = state
+        return self._operands(arguments).with_arrays(self.states[slicing.precision])
 
     def _slicing_for(self, name: str) -> Slicing:
         """A gradient has its own dtype's accuracy, which for integers may be more than the value's."""

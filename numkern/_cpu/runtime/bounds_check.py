@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from numkern._ir.slices import Launcher
+from numkern._ir.blanks import OpenLauncher
 from numkern._lanes.values import INT64, Word
 from numkern._runtime.numba_internals import alloca_once, compiler_lock
 
@@ -69,7 +69,7 @@ def _run(checker: Word, threads: Word, task: Word, launch: Word, arrays: Word, p
     """The routine of a `Launch` whose crew is the checker, and whose job is the launch to check."""
     Words(checker)[_STACK_TOP] = _stack_address(checker)
     _set_checker(checker)
-    status = run(read_fields(Launch, launch), threads, arrays)
+    status = run(read_fields(Launch, launch), arrays)
     _set_checker(checker.like(0))
     return status
 
@@ -83,18 +83,19 @@ def _describe(action: int, address: int, size: int, spans: list[tuple[int, int, 
     )
 
 
-def with_bounds_checks(launch: Table) -> Launcher:
-    """For a `Launch` that starts no thread."""
-    checking, answer = traced_routine(_run).address, routine(_answer).address
-    others = [(*span, False) for span in launch.spans()] + [(0, 0, False)] * _WORK_SPACES
+def with_bounds_checks(launch: Launch) -> OpenLauncher:
+    """Stands in for `entry`, with a launch that starts no thread."""
+    checking, answer, tables = traced_routine(_run).address, routine(_answer).address, Table([launch])
+    others = [(*span, False) for span in tables.spans()] + [(0, 0, False)] * _WORK_SPACES
 
-    def call(arrays: tuple[Any, ...]) -> None:
+    def call(*arguments: Any) -> None:
+        arrays = arguments[-1]
         spans = [(*np.lib.array_utils.byte_bounds(array), array.flags.writeable) for array in arrays]
         regions = np.array(spans + others, np.int64)
         checker = np.array([(answer, regions.ctypes.data, len(regions), 0, 0, 0, 0)], _CHECKER)
-        checked = Table([Launch(checking, checker.ctypes.data, 0, launch, 0)])
+        checked = entry(Launch(checking, checker.ctypes.data, 1, 0, tables, 0))
         with compiler_lock:  # there is one checker at a time, and this lock is safe across a fork
-            entry()(checked.address, 1, arrays)
+            checked(*arguments)
         action, address, size = checker[["action", "address", "size"]].item()
         if size:
             raise OutOfBoundsError(_describe(action, address, size, spans))

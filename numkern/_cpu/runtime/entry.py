@@ -1,4 +1,8 @@
-"""The one way from Python into compiled code: a built-in function, like those of a C extension."""
+"""The one way from Python into compiled code: a built-in function, like those of a C extension.
+
+It takes a *form*, which is a launch's tables with their blanks left open, and the numbers to fill in. It
+fills in a copy on its own stack, so any number of threads may use one form at once.
+"""
 
 from __future__ import annotations
 
@@ -9,10 +13,12 @@ from typing import Any, NamedTuple
 
 from llvmlite import ir
 
+from numkern._ir.blanks import Blank, OpenLauncher
+from numkern._lanes.statements import rolled
 from numkern._lanes.values import INT64, Word, branch, call_llvm
 
 from .compiler import traced_routine
-from .native import Words, invoke, read_fields
+from .native import WORD, Table, Words, invoke, read_fields
 
 _METH_FASTCALL = 0x80
 
@@ -22,13 +28,57 @@ class Launch(NamedTuple):
 
     routine: Any  # 0 to run the task directly, so that a small call compiles nothing more
     crew: Any
+    threads: Any
     task: Any
     job: Any
     pieces: Any
 
 
-def run(launch: Launch, threads: Word, arrays: Word) -> Word:
-    routine, crew, task, job, pieces = launch
+class _Form(NamedTuple):
+    words: Any  # a `Launch`, and after it each table that has blanks
+    word_count: Any
+    blanks: Any
+    blank_count: Any
+
+
+class _Filling(NamedTuple):
+    """A blank's place among the words, and its rule. The number with index -1 is the copy's own address."""
+
+    place: Any
+    number: Any
+    scale: Any
+    shift: Any
+    divisor: Any
+
+
+def _form(launch: Table) -> Table:
+    words, fillings = list(launch.cells), []
+    for place, cell in enumerate(words):  # which grows meanwhile
+        if isinstance(cell, Blank):
+            fillings.append(_Filling(place, *cell.rule))
+        elif isinstance(cell, Table) and cell.has_blanks:
+            fillings.append(_Filling(place, -1, 1, len(words) * WORD, 1))
+            words += cell.cells
+    return Table([_Form(Table([words]), len(words), Table(fillings), len(fillings))])
+
+
+def _room(count: Word) -> Words:
+    return Words(Word(count.builder, count.builder.ptrtoint(count.builder.alloca(INT64, count.llvm), INT64)))
+
+
+def _filled(form: _Form, numbers: Words) -> Launch:
+    copy = _room(form.word_count)
+    numbers[-1] = copy.address
+    for k in rolled(form.word_count):
+        copy[k] = Words(form.words)[k]
+    for k in rolled(form.blank_count):
+        blank = read_fields(_Filling, form.blanks, k)
+        copy[blank.place] = divmod(numbers[blank.number] * blank.scale + blank.shift, blank.divisor)[0]
+    return read_fields(Launch, copy.address)
+
+
+def run(launch: Launch, arrays: Word) -> Word:
+    routine, crew, threads, task, job, pieces = launch
     status: Word = branch(
         routine.equals(0),
         lambda: invoke(task, (job, arrays, 0, pieces)),
@@ -38,8 +88,8 @@ def run(launch: Launch, threads: Word, arrays: Word) -> Word:
 
 
 def _enter(none: Word, arguments: Word, count: Word) -> Word:
-    """CPython passes a built-in function its `__self__`, which here is None, and an array of objects."""
-    builder, objects = none.builder, Words(arguments)
+    """The function `(form's address, *numbers, arrays)`. CPython first passes its `__self__`: None."""
+    builder, objects, integers = none.builder, Words(arguments), _room(count)
 
     def python(name: str, *words: Word) -> Word:
         return Word(builder, call_llvm(builder, name, INT64, *(word.llvm for word in words)))
@@ -48,9 +98,11 @@ def _enter(none: Word, arguments: Word, count: Word) -> Word:
         call_llvm(builder, "Py_IncRef", ir.VoidType(), none.llvm)
         return none
 
-    address, threads = (python("PyLong_AsSsize_t", objects[k]) for k in range(2))
+    for k in rolled(count - 1):
+        integers[k] = python("PyLong_AsSsize_t", objects[k])
+    launch = _filled(read_fields(_Form, integers[0]), Words(integers.address + WORD))
     state = python("PyEval_SaveThread")
-    status = run(read_fields(Launch, address), threads, objects[2])
+    status = run(launch, objects[count - 1])
     call_llvm(builder, "PyEval_RestoreThread", ir.VoidType(), state.llvm)
     result: Word = branch(status.equals(0), succeed, lambda: python("PyErr_NoMemory"))
     return result
@@ -66,8 +118,7 @@ class _MethodDefinition(ctypes.Structure):
 
 
 @functools.cache
-def entry() -> Callable[[int, int, tuple[Any, ...]], None]:
-    """The function `(address of a Launch, threads, arrays)`. It releases the GIL, and checks nothing."""
+def _built_in() -> Callable[..., None]:
     definition = _MethodDefinition(b"launch", traced_routine(_enter).address, _METH_FASTCALL, None)
     create = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(definition))  # the function reads it up to its own end
@@ -75,3 +126,11 @@ def entry() -> Callable[[int, int, tuple[Any, ...]], None]:
         ctypes.addressof(definition), None, None
     )
     return function
+
+
+def entry(launch: Launch) -> OpenLauncher:
+    """A function `(*numbers, arrays)` that runs no Python, releases the GIL, and checks nothing."""
+    form = _form(Table([launch]))
+    enter = functools.partial(_built_in(), form.address)
+    vars(enter)["keeps_alive"] = form
+    return enter

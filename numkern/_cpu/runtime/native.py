@@ -12,6 +12,7 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
+from numkern._ir.blanks import Blank
 from numkern._lanes.statements import when
 from numkern._lanes.values import INT64, Word, call_llvm
 
@@ -28,18 +29,19 @@ class Table:
     """Rows of 64-bit integers at a fixed address. A cell may be another table, which it then keeps alive."""
 
     def __init__(self, rows: Iterable[Iterable[int | Table]]) -> None:
-        self._cells = [cell for row in rows for cell in row]
+        self.cells = [cell for row in rows for cell in row]
+        self._inner = [cell for cell in self.cells if isinstance(cell, Table)]
         self._array = array.array(
-            "q", [cell.address if isinstance(cell, Table) else cell for cell in self._cells]
+            "q", [cell.address if isinstance(cell, Table) else cell for cell in self.cells]
         )
         self.address: int = self._array.buffer_info()[0]
+        self.has_blanks: bool = Blank in map(type, self.cells) or any(each.has_blanks for each in self._inner)
 
     def spans(self) -> Iterator[tuple[int, int]]:
         """Where this table starts and ends, and each one that it holds."""
-        yield self.address, self.address + WORD * len(self._cells)
-        for cell in self._cells:
-            if isinstance(cell, Table):
-                yield from cell.spans()
+        yield self.address, self.address + WORD * len(self.cells)
+        for table in self._inner:
+            yield from table.spans()
 
 
 def record(*fields: str) -> np.dtype:

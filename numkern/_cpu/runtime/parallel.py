@@ -7,11 +7,10 @@ depend on the number of threads. Under bounds checks all pieces run on the calli
 
 from __future__ import annotations
 
-import functools
 import os
 from collections.abc import Callable
-from typing import Any
 
+from numkern._ir.blanks import Blank, OpenLauncher
 from numkern._ir.slices import Launcher
 from numkern._lanes.values import Word
 
@@ -47,24 +46,22 @@ def _crew(nbytes: int, threads: int) -> Table:
     return Table([pool.Crew(pool.POOL, traced_routine(pool.serve).address, claims)])
 
 
-def _launcher(launch: Table, threads: int) -> Launcher:
-    if CHECKED:
-        return with_bounds_checks(launch)
-    enter = entry()
-
-    def together(arrays: tuple[Any, ...]) -> None:
-        enter(launch.address, min(threads, allowed_threads()), arrays)
-
-    alone = functools.partial(enter, launch.address, 1)  # which runs no Python
-    vars(alone)["keeps_alive"] = launch
-    return together if threads > 1 else alone
+def _launcher(launch: Launch) -> OpenLauncher:
+    most = launch.threads
+    if most == 1:
+        return with_bounds_checks(launch) if CHECKED else entry(launch)
+    enter = entry(launch._replace(threads=Blank(most, 0)))
+    return lambda arrays: enter(min(most, allowed_threads()), arrays)
 
 
-def launcher(task: int, job: Table, pieces: int, nbytes: int) -> Launcher:
-    """A function that runs the routine at `task` on a tuple of arrays. `nbytes` measures the work."""
-    threads = most_threads(nbytes) if pieces > 1 else 1
+def launcher(task: int, job: Table, pieces: int, nbytes: int) -> OpenLauncher:
+    """A function that runs the routine at `task` on a tuple of arrays. `nbytes` measures the work.
+
+    A job with blanks stays on one thread.
+    """
+    threads = most_threads(nbytes) if pieces > 1 and not job.has_blanks else 1
     spread, crew = (traced_routine(pool.spread).address, _crew(nbytes, threads)) if threads > 1 else (0, 0)
-    return _launcher(Table([Launch(spread, crew, task, job, pieces)]), threads)
+    return _launcher(Launch(spread, crew, threads, task, job, pieces))
 
 
 def multi_phase(phases: Callable[..., Word], job: Table, pieces: int, nbytes: int) -> Launcher:
@@ -75,5 +72,5 @@ def multi_phase(phases: Callable[..., Word], job: Table, pieces: int, nbytes: in
     """
     threads = most_threads(nbytes)
     spread, crew = (pool.spread, _crew(nbytes, threads)) if threads > 1 else (_alone, 0)
-    launch = Launch(traced_routine(phases).address, crew, traced_routine(spread).address, job, pieces)
-    return _launcher(Table([launch]), threads)
+    routine, task = traced_routine(phases).address, traced_routine(spread).address
+    return _launcher(Launch(routine, crew, threads, task, job, pieces))

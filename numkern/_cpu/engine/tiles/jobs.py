@@ -34,8 +34,8 @@ def _axis(axis: Axis, chunk: int) -> AxisRecord:
     return AxisRecord(tiles(axis, chunk), chunk, axis.extent, jumps)
 
 
-def _job(tiling: Tiling, schedule: Schedule, **sharing: int) -> Table:
-    """A schedule written out as the driver's tables."""
+def written_out(tiling: Tiling, schedule: Schedule, **settled: int | Table) -> Table:
+    """A schedule as the driver's tables. The caller may have `settled` some of the job's fields."""
     column_tiles = tiling.count(reduced=True)
     fields: dict[str, int | Table] = {
         "origins": FIRST_ARRAY + len(tiling.work.operands),
@@ -46,12 +46,11 @@ def _job(tiling: Tiling, schedule: Schedule, **sharing: int) -> Table:
         "state_bytes": schedule.state_bytes,
         "scratch_bytes": schedule.scratch_bytes,
         "stack_bytes": column_tiles.bit_length() * max(phase.result_bytes for phase in schedule.phases),
-        **sharing,
     }
     for name, reduced in (("row_tile", False), ("column_tile", True)):
         grid = tiling.grid(reduced)
         fields[f"{name}_rank"], fields[f"{name}_axes"] = len(grid), Table(_axis(*each) for each in grid)
-    return Table([Job(**fields)])
+    return Table([Job(**fields | settled)])
 
 
 def plan(work: Work) -> Launcher:
@@ -72,7 +71,7 @@ def plan(work: Work) -> Launcher:
     schedule = Schedule(tiling, work.stages(whole=column_tiles == 1), shared)
     if not shared:
         return parallel.launcher(
-            traced_routine(driver.run_row_tiles).address, _job(tiling, schedule), row_tiles, nbytes
+            traced_routine(driver.run_row_tiles).address, written_out(tiling, schedule), row_tiles, nbytes
         )
     # A power of two, so that a piece is a whole branch of the tree.
     piece_column_tiles = 1 << (ceil_div(column_tiles, 2 * workers * _PIECES_PER_THREAD) - 1).bit_length()
@@ -83,5 +82,7 @@ def plan(work: Work) -> Launcher:
         "stretch_pieces": stretch,
         "piece_task": traced_routine(driver.run_pieces).address,
     }
-    job = _job(tiling, schedule, pieces=(pieces - 1) // stretch * stretch if scanning else pieces, **sharing)
+    job = written_out(
+        tiling, schedule, pieces=(pieces - 1) // stretch * stretch if scanning else pieces, **sharing
+    )
     return parallel.multi_phase(driver.share_row_tiles, job, row_tiles, nbytes)

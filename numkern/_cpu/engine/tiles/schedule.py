@@ -10,6 +10,7 @@ import numpy as np
 
 from numkern._cpu.kernels.scans import running_of
 from numkern._cpu.runtime.memory import CACHE_LINE
+from numkern._ir.blanks import Blank
 from numkern._ir.slices import ceil_div
 from numkern._ir.stages import Kind, Stage, Summary, combining
 from numkern._lanes.target import VECTOR_BYTES
@@ -75,7 +76,9 @@ def _carry_size(stage: Stage) -> int:
 
 
 def _constant(number: float) -> _Value:
-    return _Value(View(SCRATCH, int(np.float64(number).view(np.int64)), 0, 0), Role.CONSTANT)
+    """A blank is filled with the bits themselves."""
+    bits = number if isinstance(number, Blank) else int(np.float64(number).view(np.int64))
+    return _Value(View(SCRATCH, bits, 0, 0), Role.CONSTANT)
 
 
 def _entries(view: View) -> _Value:

@@ -74,6 +74,11 @@ def _even(extent: int, most: int, multiple: int) -> int:
     return extent if count <= 1 else ceil_div(ceil_div(extent, count), multiple) * multiple
 
 
+def runs_along(slices: int, length: int, itemsize: int) -> bool:
+    """Whether vectors run along the slices, where those are not interleaved."""
+    return length >= slices or length * itemsize >= SHORT_SLICE_BYTES
+
+
 def _directions(work: Work) -> tuple[bool, int, int]:
     per_vector, short = lanes(work.precision), SHORT_SLICE_BYTES // work.precision.itemsize
 
@@ -86,7 +91,7 @@ def _directions(work: Work) -> tuple[bool, int, int]:
     nearest, longest = kept[0], max(kept, key=extent)
     if nearest < run and extent(nearest) >= per_vector * 3 // 4:
         return False, nearest, run
-    if extent(run) >= short or extent(run) >= extent(longest):
+    if runs_along(extent(longest), extent(run), work.precision.itemsize):
         return True, nearest, run
     return False, nearest if extent(nearest) >= per_vector else longest, run
 

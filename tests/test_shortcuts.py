@@ -1,0 +1,116 @@
+"""A shape that was never seen runs on a plan for its pattern, and gives the bits of its own plan."""
+
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+
+import numkern as nk
+from numkern._cpu import planning
+
+
+class Roundabout(np.ndarray):
+    """Only NumPy's own class takes a shortcut, so these arrays get a plan of their own."""
+
+
+def roundabout(arrays):
+    return {name: array.view(Roundabout) for name, array in arrays.items()}
+
+
+def same_bits(found, wanted):
+    assert (type(found), found.shape, found.dtype) == (type(wanted), wanted.shape, wanted.dtype)
+    assert found.tobytes() == wanted.tobytes()
+
+
+# Around the vectors' widths, the change of direction, a tile's size and the limit of one thread.
+LENGTHS = 2, 3, 4, 7, 16, 17, 47, 48, 49, 64, 65, 95, 96, 97, 129, 1024, 1025, 2049, 5000
+ROWS = [(rows, length) for rows in (2, 3, 17, 100, 1100) for length in LENGTHS if rows * length < 40_000]
+SHAPES = [(n,) for n in (0, 1, *LENGTHS, 32_768, 32_769, 70_000)] + ROWS + [(1, 5), (5, 1), (0, 5), (1, 9)]
+SHAPES += [(2, 3, 4), (3, 2, 70), (4, 5, 6), (3, 3, 5), (6, 6, 2)]
+
+
+def logits(rng, shape, dtype):
+    return np.where(rng.random(shape) < 0.05, -np.inf, 3 * rng.standard_normal(shape)).astype(dtype)
+
+
+def row(rng, shape, dtype):
+    return rng.random(shape[-1]).astype(dtype)
+
+
+def mask(rng, shape, dtype):
+    return rng.random(shape) < 0.7
+
+
+def positive(rng, shape, dtype):
+    return rng.random(shape).astype(dtype)
+
+
+PAIR = {"input": logits, "target": positive}
+CALLS = {
+    "logsumexp": (nk.logsumexp, {"a": logits}, {"axis": -1}, "d"),
+    "all axes": (nk.logsumexp, {"a": logits}, {"keepdims": True}, "d"),
+    "first axis": (nk.logsumexp, {"a": logits}, {"axis": 0}, "d"),
+    "bias and mask": (nk.logsumexp, {"a": logits, "bias": row, "where": mask}, {"axis": -1}, "d"),
+    "softmax": (nk.softmax, {"x": logits}, {"axis": -1}, "f"),
+    "scan": (nk.logcumsumexp, {"x": logits}, {"axis": -1}, "d"),
+    "reverse scan": (nk.logcumsumexp, {"x": logits}, {"axis": -1, "reverse": True}, "d"),
+    "mean": (nk.kl_div, PAIR, {}, "d"),
+    "batchmean": (nk.kl_div, PAIR, {"reduction": "batchmean"}, "d"),
+    "elementwise": (nk.kl_div, {"input": logits, "target": row}, {"reduction": "none"}, "d"),
+    "two passes": (nk.kl_div_logits, {"input": positive, "target": logits}, {"temperature": 2.0}, "f"),
+}
+
+
+@pytest.mark.parametrize("call", CALLS)
+def test_every_shape_gives_the_bits_of_its_own_plan(call):
+    op, builders, options, dtype = CALLS[call]
+    rng = np.random.default_rng(0)
+    for shape in SHAPES:
+        arrays = {name: build(rng, shape, dtype) for name, build in builders.items()}
+        wanted = op(**roundabout(arrays), **options)
+        g = rng.standard_normal(wanted.shape).astype(dtype)
+        for _ in range(2):
+            same_bits(op(**arrays, **options), wanted)
+        for value_first in (False, True):
+            short, long = (nk.linearize(op, **each, **options) for each in (arrays, roundabout(arrays)))
+            if value_first:
+                same_bits(short.value, long.value)
+            same_bits(short.vjp(), long.vjp())
+            same_bits(short.vjp(g), long.vjp(g))
+            same_bits(short.value, long.value)
+
+
+def test_the_other_derivatives_go_on_from_a_shortcuts_state():
+    for n in range(3, 7):
+        x, v = np.arange(n, dtype=float), np.eye(n)
+        linear, p = nk.linearize(nk.logsumexp, x), np.exp(x) / np.exp(x).sum()
+        np.testing.assert_allclose(linear.vjp(2.0), 2 * p, rtol=1e-14)
+        np.testing.assert_allclose(linear.hvp(1, v, stacked=True), np.diag(p) - np.outer(p, p), rtol=1e-13)
+        np.testing.assert_allclose(linear.jvp(v[0]), p[0], rtol=1e-14)
+        assert_array_equal(linear.vjp(out=np.empty(n)), linear.vjp())
+
+
+def test_a_known_pattern_hides_no_error():
+    for n in (3, 4):
+        nk.kl_div(np.zeros(n), np.ones(n))
+        linear = nk.linearize(nk.softmax, np.zeros(n))
+        linear.vjp(np.ones(n))
+    with pytest.raises(ValueError, match="do not broadcast"):
+        nk.kl_div(np.zeros(3), np.ones(4))
+    with pytest.raises(ValueError, match="g of shape"):
+        linear.vjp(np.ones(3))
+
+
+@pytest.fixture
+def plans(monkeypatch):
+    """The work that gets a plan of its own."""
+    found, plan = [], planning.plan
+    monkeypatch.setattr(planning, "plan", lambda work: found.append(work) or plan(work))
+    return found
+
+
+def test_a_ragged_loop_makes_few_plans(plans):
+    for n in range(300, 400):
+        x = np.zeros((3, n))
+        assert_array_equal(nk.logsumexp(x, 1), nk.logsumexp(x[0]))
+        np.testing.assert_allclose(nk.linearize(nk.logsumexp, x, 1).vjp(), 1 / n, rtol=1e-15)
+    assert len(plans) <= 4
