@@ -104,14 +104,36 @@ class _GaussianCase(Case):
 
 
 @dataclass(frozen=True)
-class _FitCase(Case):
+class _AlgebraCase(_GaussianCase):
     has_derivatives = False
-
-    def timed_shape(self, numbers: int) -> Shape:
-        return numbers // (2 * _TIMED_SIDE), _TIMED_SIDE, _TIMED_SIDE
 
     def calls(self, arrays: dict[str, Any], g: Any, settings: dict[str, Any]) -> Calls:
         return {"value": lambda: (self.op(**arrays, **settings),)}
+
+
+@dataclass(frozen=True)
+class _FitCase(_AlgebraCase):
+    def timed_shape(self, numbers: int) -> Shape:
+        return numbers // (2 * _TIMED_SIDE), _TIMED_SIDE, _TIMED_SIDE
+
+
+# These give a density, which depends on both the mean and the factor of their result.
+
+
+def _split(value: Any, **given: Any) -> Any:
+    whole, odd, last_first = _gaussian(given), slice(1, None, 2), np.arange(value.shape[-1])[::-1]
+    rest = whole.condition(np.arange(value.shape[-1])[odd], value[..., odd])
+    return rest.log_prob(value[..., ::2]) + whole.marginal(last_first).entropy()
+
+
+def _filtered(matrix: Any, value: Any, **given: Any) -> Any:
+    state, error = _gaussian(given, "p."), _gaussian(given, "q.")
+    posterior, log_evidence = state.transform(matrix, error).observe(matrix, error, value)
+    return posterior.log_prob(value) + log_evidence
+
+
+def _matrix(rng: np.random.Generator, shape: Shape) -> np.ndarray:
+    return np.asarray(rng.standard_normal(2 * shape[-1:]) / shape[-1] ** 0.5)
 
 
 def _fitted_covariance(x: Any, weights: Any) -> Any:
@@ -146,6 +168,13 @@ GAUSSIAN_CASES = (
     _case("low-rank kl", _divergence, _pair(_LOW_RANK, _LOW_RANK)),
     _case("diagonal", _log_prob, {"value": _points, **_DIAGONAL}),
     _case("diagonal kl", _divergence, _pair(_DIAGONAL, _TRIL)),
+    _AlgebraCase("gaussian condition", _split, {"value": _points, **_TRIL}, shapes=_SHAPES),
+    _AlgebraCase(
+        "gaussian observe",
+        _filtered,
+        {"matrix": _matrix, "value": _points, **_pair(_TRIL, _DIAGONAL)},
+        shapes=_SHAPES,
+    ),
     _FitCase("gaussian fit", _fitted_covariance, _WEIGHTED, shapes=_FIT_SHAPES),
     _FitCase("gaussian diagonal fit", _fitted_variance, _WEIGHTED, shapes=_FIT_SHAPES),
 )

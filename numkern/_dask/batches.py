@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import dask.array as da
@@ -41,24 +42,49 @@ class Batch(NamedTuple):
         return per_block(self.plain, _placed_with_cores(lined_up, cores, own, len(own)), own)
 
 
-def over_batches(
-    f: Callable[..., Any], batches: dict[str, Batch], points: dict[str, Any], core: Shape, dtype: np.dtype
-) -> Any:
-    """`f(**distributions, **points)` over their broadcast batch, where it gives arrays of shape `core`."""
-    arrays, cores = dict(points), dict.fromkeys(points, 1)
+def _lined_up(batches: dict[str, Batch], points: dict[str, Any], core_ndim: int) -> tuple[Placed, Chunks]:
+    """For a result that has `core_ndim` axes after the batch's."""
+    arrays, cores = dict(points), {name: 2 if name == "matrix" else 1 for name in points}
     for side, batch in batches.items():
         for name, array in batch.parameters.items():
             arrays[f"{side}'s {name}"], cores[f"{side}'s {name}"] = array, batch.cores[name]
     chunks = common_chunks(arrays, cores)
     placed = trailing({side: batch.blocks(chunks) for side, batch in batches.items()}, len(chunks))
-    placed |= _placed_with_cores(points, cores, chunks, len(chunks) + len(core))
+    return placed | _placed_with_cores(points, cores, chunks, len(chunks) + core_ndim), chunks
+
+
+def over_batches(
+    f: Callable[..., Any], batches: dict[str, Batch], points: dict[str, Any], core: Shape, dtype: np.dtype
+) -> Any:
+    """`f(**distributions, **points)` over their broadcast batch, where it gives arrays of shape `core`."""
+    placed, chunks = _lined_up(batches, points, len(core))
     result = per_block(f, placed, (*chunks, *((extent,) for extent in core)), dtype)
     for batch in batches.values():
-        result = _expanded(result, batch.shape + core)
+        result = expanded(result, batch.shape + core)
     return result
 
 
-def _expanded(result: Any, shape: Shape) -> Any:
+def parts_over_batches(
+    f: Callable[..., dict[str, Any]],
+    batches: dict[str, Batch],
+    points: dict[str, Any],
+    cores: dict[str, Shape],
+    dtype: np.dtype,
+) -> dict[str, Any]:
+    """As `over_batches`, for an `f` that gives several arrays by name. They are not expanded."""
+    placed, chunks = _lined_up(batches, points, 0)
+    whole = trailing({"parts": per_block(f, placed, chunks)}, len(chunks))
+    return {
+        name: per_block(partial(_part, name), whole, (*chunks, *((extent,) for extent in core)), dtype)
+        for name, core in cores.items()
+    }
+
+
+def _part(name: str, parts: dict[str, Any]) -> Any:
+    return parts[name]
+
+
+def expanded(result: Any, shape: Shape) -> Any:
     pairs = zip(result.shape[::-1], shape[::-1], strict=False)
     if len(shape) <= result.ndim and all(wanted == 1 for extent, wanted in pairs if extent == 1):
         return result

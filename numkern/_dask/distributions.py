@@ -17,8 +17,12 @@ import numkern as nk
 from .._dispatch import Arguments
 from .._dispatch.dtypes import precision_for
 from .._dispatch.task import Shape
+from .._distributions.algebra import examine_linear, examine_value
+from .._distributions.coordinates import checked_indices
+from .._distributions.dense import COVARIANCE, TRIL
 from .._distributions.frozen import DiagonalProperties, Frozen, LowRankProperties
 from .._distributions.kl import paired_batch, refuse_side
+from .._distributions.low_rank import DIAGONAL
 from .._distributions.parameters import (
     CORES,
     common_dtype,
@@ -30,14 +34,22 @@ from .._distributions.parameters import (
 from .._distributions.stored import as_stored, opens_old_pickles
 from .._distributions.values import as_generator, as_shape, check_noise, examine_points, expanded_shape
 from .arguments import read, require_sizes, shape_of, stand_ins
-from .batches import Batch, over_batches
+from .batches import Batch, expanded, over_batches, parts_over_batches
 from .fitting import fit
 
 G = TypeVar("G", bound="Gaussian")
+_EVIDENCE = "log_evidence"
 
 
 def _examined(check: Callable[..., Any], arrays: dict[str, Any], *options: Any) -> Any:
     return Arguments(stand_ins(arrays), ()).examine(check, *options)
+
+
+def _read_sized(given: dict[str, Any]) -> dict[str, Any]:
+    arrays = read(given, tuple(given))
+    for name, array in arrays.items():
+        require_sizes(name, shape_of(array))
+    return arrays
 
 
 class Gaussian(Frozen):
@@ -46,9 +58,7 @@ class Gaussian(Frozen):
     _batch: Batch
 
     def _start(self, plain: Callable[..., Any], given: dict[str, Any]) -> None:
-        parameters = {name: copy.copy(array) for name, array in read(given, tuple(given)).items()}
-        for name, array in parameters.items():
-            require_sizes(name, shape_of(array))
+        parameters = {name: copy.copy(array) for name, array in _read_sized(given).items()}
         dtype, shape = _examined(examine_parameters, parameters)
         for name, array in parameters.items():
             if not shape_of(array):
@@ -115,6 +125,67 @@ class Gaussian(Frozen):
         return self._lazily(_draw, (d,), _examined(common_dtype, parameters | points), **points)
 
     sample = rsample
+
+    def marginal(self, indices: Any) -> Gaussian:
+        """The Gaussian of the coordinates `indices`, in that order."""
+        chosen = checked_indices(indices, self._d)
+        call = partial(nk.MultivariateNormal.marginal, indices=chosen)
+        return self._derived(call, {}, {}, len(chosen), self._batch.dtype, self.batch_shape)[0]
+
+    def condition(self, indices: Any, value: Any) -> Gaussian:
+        """The Gaussian of the other coordinates, given that those at `indices` equal `value`."""
+        chosen, points = checked_indices(indices, self._d), _read_sized({"value": value})
+        checked = _examined(examine_value, self._batch.parameters | points, len(chosen), self.batch_shape)
+        call = partial(nk.MultivariateNormal.condition, indices=chosen)
+        return self._derived(call, {}, points, self._d - len(chosen), *checked)[0]
+
+    def transform(self, matrix: Any, error: Any = None) -> Gaussian:
+        """The Gaussian of ``matrix @ x + e``. Its `error` may be a plain Gaussian."""
+        return self._linear(nk.MultivariateNormal.transform, error, matrix=matrix)[0]
+
+    def observe(self, matrix: Any, error: Any, value: Any) -> tuple[Gaussian, Any]:
+        """The posterior and the log evidence, once ``matrix @ x + e`` is seen to be `value`."""
+        return self._linear(nk.MultivariateNormal.observe, error, matrix=matrix, value=value)
+
+    def _linear(self, method: Callable[..., Any], error: Any, **given: Any) -> tuple[Gaussian, Any]:
+        points, error = _read_sized(given), None if error is None else _as_lazy("error", error)
+        arrays = self._batch.parameters | points
+        arrays |= {f"error.{name}": x for name, x in error._batch.parameters.items()} if error else {}
+        shapes = (each and each.batch_shape + each.event_shape for each in (self, error))
+        checked = _examined(examine_linear, arrays, *shapes)
+        d = self._d if "value" in points else points["matrix"].shape[-2]
+        if error is None:
+            return self._derived(partial(method, error=None), {}, points, d, *checked)
+        return self._derived(method, {"error": error}, points, d, *checked)
+
+    def _derived(
+        self,
+        method: Callable[..., Any],
+        errors: dict[str, Gaussian],
+        points: dict[str, Any],
+        d: int,
+        dtype: np.dtype,
+        batch: Shape,
+    ) -> tuple[Gaussian, Any]:
+        """A method's Gaussian, and its log evidence if it has one.
+
+        Whether a result is singular is not known yet, so one that may be is built from its covariance.
+        """
+        gaussians, is_linear = {"prior": self, **errors}, "matrix" in points
+        singular = (is_linear and not errors) or any(each._allow_singular for each in gaussians.values())
+        cores: dict[str, Shape] = {"loc": (d,), COVARIANCE if singular else TRIL: (d, d)}
+        if not (is_linear or isinstance(self, MultivariateNormal)):
+            cores = {
+                name: (d, *x.shape[-1:])[: len(CORES[name])] for name, x in self._batch.parameters.items()
+            }
+        evidence: dict[str, Shape] = {_EVIDENCE: ()} if is_linear and "value" in points else {}
+        batches = {name: each._batch for name, each in gaussians.items()}
+        parts = parts_over_batches(
+            partial(_parts, method, tuple(cores)), batches, points, cores | evidence, dtype
+        )
+        make: Any = type(self) if DIAGONAL in cores else partial(MultivariateNormal, allow_singular=singular)
+        log_evidence = expanded(parts.pop(_EVIDENCE), batch) if evidence else None
+        return make(**parts).expand(batch), log_evidence
 
     def _property(self, name: str) -> Any:
         core = (
@@ -234,6 +305,12 @@ def _entropy(distribution: Any) -> Any:
 
 def _draw(distribution: Any, noise: np.ndarray) -> Any:
     return distribution.expand(noise.shape[:-1]).rsample(noise=noise)
+
+
+def _parts(method: Callable[..., Any], names: tuple[str, ...], prior: Any, **blocks: Any) -> dict[str, Any]:
+    result = method(prior, **blocks)
+    gaussian, log_evidence = result if isinstance(result, tuple) else (result, None)
+    return {name: getattr(gaussian, name) for name in names} | {_EVIDENCE: log_evidence}
 
 
 def _attribute(name: str, distribution: Any) -> Any:

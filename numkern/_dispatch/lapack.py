@@ -9,6 +9,7 @@ import numpy as np
 
 from .._runtime.first_use import undisturbed
 
+_REFLECTIONS = 32  # that are applied together
 _STRIP = 64  # rows that are transposed at a time, which stay in the cache
 
 
@@ -51,6 +52,21 @@ def solve_triangular(tril: np.ndarray, rows: np.ndarray, transposed: bool = Fals
         else:
             many(1.0, tril[index].T, solved[index].T, trans_a=not transposed, overwrite_b=True)
     return solved
+
+
+def fold_columns(
+    tril: np.ndarray, columns: np.ndarray, gain: np.ndarray, rest: np.ndarray
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Reflect the columns of `[[tril, columns], [gain, rest]]` until it is lower triangular, in float64."""
+    routines, block = _linalg().lapack, min(_REFLECTIONS, tril.shape[-1])
+    tril, gain, rest = (np.array(each, order="C") for each in (tril, gain, rest))
+    for index in np.ndindex(tril.shape[:-2]):
+        _, vectors, blocks, _ = routines.dtpqrt(0, block, tril[index].T, columns[index].T, overwrite_a=True)
+        if rest.size:
+            below = gain[index].T, rest[index].T
+            routines.dtpmqrt(0, vectors, blocks, *below, trans="T", overwrite_a=True, overwrite_b=True)
+            rest[index] = _linalg().qr(rest[index].T, mode="r", check_finite=False)[0].T
+    return tril, gain, rest
 
 
 def _mirror(matrix: np.ndarray) -> None:

@@ -58,6 +58,11 @@ class Capacitance:
         trusted = (diagonal(matrix).sum(-1) <= most_trace) & (loss <= most_loss)
         return root, np.where(trusted, half_logdet + 0.5 * sum_of_logs(self._wide_noise), np.nan)
 
+    @property
+    def latent_root(self) -> Array:
+        """`latent_root.T @ latent_root` is `inv(K)`, the covariance of the latent factors given a point."""
+        return self._root
+
     def split_half_logdet(self) -> tuple[Array, Array]:
         noise_logs, noise_power = split_sum_of_logs(wide(self._noise))
         root_logs, root_power = split_sum_of_logs(diagonal(self._root))

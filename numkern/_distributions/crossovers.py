@@ -33,6 +33,13 @@ def kernel_solves(device: Device, d: int) -> bool:
     return d <= (256 if device is CPU else _GPU_SIDE)
 
 
+def kernel_rotates(device: Device, rows: int, columns: int, matrices: int) -> bool:
+    """For folding columns into a triangle. A library takes `columns**3` however few the rows."""
+    if device is not CPU:
+        return max(rows, columns) <= _GPU_SIDE
+    return rows <= (96 if matrices >= _FULL_LANES else 24)
+
+
 def kernel_squares_factor(device: Device, d: int, rank: int, matrices: int) -> bool:
     """For the work of `d * rank**2` on each low-rank factor."""
     if device is not CPU:

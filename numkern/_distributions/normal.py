@@ -7,7 +7,9 @@ from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 
-from . import fitting, values
+from .._dispatch.task import Shape
+from . import algebra, fitting, values
+from .algebra import Batched
 from .dense import COVARIANCE, PRECISION, TRIL
 from .frozen import DiagonalProperties, Frozen, LowRankProperties
 from .low_rank import DIAGONAL, FACTOR
@@ -37,11 +39,14 @@ class Gaussian(Frozen):
 
     def _start(self, given: dict[str, Any], allow_singular: bool = False) -> None:
         parameters = Parameters(given, allow_singular)
+        self._hold(parameters, parameters.batch)
+
+    def _hold(self, parameters: Parameters, batch: Shape) -> None:
         vars(self).update(
             _parameters=parameters,
-            _batch_shape=parameters.batch,
+            _batch_shape=batch,
             _d=parameters.d,
-            _allow_singular=allow_singular,
+            _allow_singular=parameters.allow_singular,
         )
 
     def _arguments(self) -> tuple[Any, ...]:
@@ -84,6 +89,80 @@ class Gaussian(Frozen):
 
     sample = rsample
 
+    def marginal(self: G, indices: Any) -> G:
+        """The Gaussian of the coordinates `indices`, in that order. It is of the same class.
+
+        `indices` are 1-D and distinct, and negative ones count from the end.
+
+        Examples
+        --------
+        >>> import numkern as nk
+        >>> nk.DiagonalNormal([1.0, 2.0, 3.0], [4.0, 5.0, 6.0]).marginal([-1, 0]).variance
+        array([6., 4.])
+        """
+        return _made(type(self), algebra.marginal(self._batched(), indices))
+
+    def condition(self: G, indices: Any, value: Any) -> G:
+        """The Gaussian of the other coordinates, in order, given that those at `indices` equal `value`.
+
+        `value` has the shape ``(..., len(indices))``, and its other axes broadcast with the batch. The
+        covariance is updated once for all the values. The result is of the same class.
+
+        Examples
+        --------
+        >>> import numkern as nk
+        >>> given = nk.MultivariateNormal([1.0, 2.0], [[2.0, 1.0], [1.0, 4.0]]).condition([1], [6.0])
+        >>> given.mean.round(6), given.variance.round(6)
+        (array([2.]), array([1.75]))
+        """
+        return _made(type(self), algebra.condition(self._batched(), indices, value))
+
+    def transform(self, matrix: Any, error: Gaussian | None = None) -> MultivariateNormal:
+        """The Gaussian of ``matrix @ x + e``, where `x` follows this one: a Kalman filter's prediction.
+
+        Parameters
+        ----------
+        matrix
+            Of shape ``(..., m, d)``.
+        error
+            The Gaussian of `e`, of any class, with `m` coordinates. Its mean is added too. Without one the
+            result may be singular, and then behaves as with ``allow_singular=True``.
+
+        Examples
+        --------
+        >>> import numkern as nk
+        >>> total = nk.DiagonalNormal([1.0, 2.0], [9.0, 16.0]).transform([[1.0, 1.0]])
+        >>> total.mean, total.stddev
+        (array([3.]), array([5.]))
+        """
+        return _made(MultivariateNormal, algebra.transform(self._batched(), matrix, _as_error(error)))
+
+    def observe(self, matrix: Any, error: Gaussian | None, value: Any) -> tuple[MultivariateNormal, Any]:
+        """Bayes' rule once ``matrix @ x + e`` is seen to be `value`: a Kalman filter's update.
+
+        `matrix` and `error` are as in `transform`, and `value` has the shape ``(..., m)``.
+
+        Returns
+        -------
+        posterior
+            The Gaussian of `x` given `value`. It stays positive definite however precise the measurement.
+        log_evidence
+            The log density of `value` under ``transform(matrix, error)``.
+
+        Examples
+        --------
+        >>> import numkern as nk
+        >>> prior, error = nk.DiagonalNormal([0.0], [3.0]), nk.DiagonalNormal([0.0], [1.0])
+        >>> posterior, log_evidence = prior.observe([[1.0]], error, [2.0])
+        >>> posterior.mean.round(6), posterior.variance.round(6), float(log_evidence.round(6))
+        (array([1.5]), array([0.75]), -2.112086)
+        """
+        posterior, log_evidence = algebra.observe(self._batched(), matrix, _as_error(error), value)
+        return _made(MultivariateNormal, posterior), log_evidence
+
+    def _batched(self) -> Batched:
+        return Batched(self._parameters, self._batch_shape)
+
     def _rank(self) -> Any:
         arguments, rank = self._parameters.arguments, self._parameters.own.factor.rank
         ranks = arguments.device.upload(np.array(rank, np.int64)) if isinstance(rank, int) else rank
@@ -96,6 +175,19 @@ class Gaussian(Frozen):
         with parameters.arguments.device.computing():
             array = operator.attrgetter(_PATHS[name])(parameters.own).astype(parameters.dtype, copy=False)
         return parameters.arguments.give_view(array, self._batch_shape + array.shape[-core_ndim:])
+
+
+def _made(cls: type[G], result: Batched) -> G:
+    gaussian = cls.__new__(cls)
+    gaussian._hold(*result)
+    return gaussian
+
+
+def _as_error(error: Any) -> Batched | None:
+    if error is None or isinstance(error, Gaussian):
+        return error and error._batched()
+    found = f"one of {type(error).__module__}" if isinstance(error, Frozen) else type(error).__name__
+    raise TypeError(f"error must be one of numkern's own Gaussians, or None, not {found}")
 
 
 class MultivariateNormal(Gaussian):

@@ -29,7 +29,7 @@ CORES |= {"variance": "d", "stddev": "d", "rank": ""}
 
 
 @functools.cache
-def _allowed_asymmetry(stored: np.dtype) -> float:
+def allowed_asymmetry(stored: np.dtype) -> float:
     """An inverse, or a matrix that was once float32, has more than its own rounding."""
     return max(math.sqrt(epsilon(stored)), 1e-5)
 
@@ -106,18 +106,30 @@ class Parameters:
     """Shared by a distribution and all that are expanded from it."""
 
     def __init__(self, given: dict[str, Any], allow_singular: bool = False) -> None:
-        arguments, self._allow_singular = Arguments(given, tuple(given)), allow_singular
+        arguments, self.allow_singular = Arguments(given, tuple(given)), allow_singular
         self.dtype, self.batch = arguments.examine(examine_parameters)
         with arguments.device.computing():
             copies = {name: _copy(arguments.device, array) for name, array in arguments.arrays.items()}
             # A Python number takes the others' dtype for good, as it must in a pickle.
             for name in arguments.weak:
                 copies[name] = copies[name].astype(self.dtype)
-        self.arguments = arguments.replaced(copies)
-        self.arguments.weak = ()
-        self.d: int = with_core("loc", copies["loc"].shape)[-1]
+        self._hold(arguments, copies)
+
+    @classmethod
+    def of_result(cls, like: Arguments, arrays: dict[str, Array], dtype: np.dtype) -> Parameters:
+        """For arrays that nobody will change, on the device of `like`. A covariance may be singular."""
+        self = cls.__new__(cls)
+        self.allow_singular, self.dtype = COVARIANCE in arrays, dtype
+        self._hold(like, {name: converted(array, dtype) for name, array in arrays.items()})
+        self.batch = common_shape(self.own.loc.shape[:-1], self.own.factor.batch)
+        return self
+
+    def _hold(self, like: Arguments, arrays: dict[str, Array]) -> None:
+        self.arguments = like.replaced({})
+        self.arguments.arrays, self.arguments.weak = arrays, ()
+        self.d: int = with_core("loc", arrays["loc"].shape)[-1]
         self._factored: dict[tuple[Device, np.dtype], Factored] = {}
-        self.own = self.factored(arguments.device, self.dtype)
+        self.own = self.factored(like.device, self.dtype)
 
     def factored(self, device: Device, dtype: np.dtype) -> Factored:
         """For a result of `dtype`. A wider one needs its own factor, and lists go to any device."""
@@ -142,7 +154,7 @@ class Parameters:
         return Factored(loc, self._full(device, name, matrices, floating(given[name].dtype)))
 
     def _full(self, device: Device, name: str, matrices: Array, stored: np.dtype) -> Factor:
-        tolerance, passed = _allowed_asymmetry(stored), bool(self._factored)
+        tolerance, passed = allowed_asymmetry(stored), bool(self._factored)
         if passed and isinstance(self.own.factor, Degenerate):
             return Degenerate(device, matrices, self.own.factor.on_host, stored)
         least = 0.0 if passed else singular.least_eigenvalue(stored, matrices.dtype)
@@ -153,7 +165,7 @@ class Parameters:
                 tril = self.own.factor.tril
                 tril = tril if device == self.arguments.device else device.upload(tril)
                 return Dense(device, TRIL, converted(tril, matrices.dtype))
-            if self._allow_singular:
+            if self.allow_singular:
                 return Degenerate(device, matrices, find_support(device, matrices, tolerance, stored), stored)
             if (
                 AS_STORED.get()

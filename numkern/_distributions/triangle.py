@@ -36,6 +36,10 @@ class Triangle:
         self._gains, self._pivots, self._root = run(device, kernels.triangularise, self._factor, self._noise)
         self.half_logdet = sum_of_logs(self._pivots)
 
+    @property
+    def latent_root(self) -> Array:
+        return self._root
+
     def split_half_logdet(self) -> tuple[Array, Array]:
         return split_sum_of_logs(self._pivots)
 

@@ -10,6 +10,7 @@ from numba.extending import overload
 from .._ops.loss_op import LossOp
 from .._ops.registry import OPS
 from .._ops.slice_op import SliceOp
+from . import gaussians  # noqa: F401
 from .call import Call
 from .losses import LossCall
 from .products import overload_products

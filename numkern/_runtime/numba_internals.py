@@ -43,11 +43,13 @@ compiler_lock = _required("numba.core.compiler_lock:global_compiler_lock")
 data_models = _required("numba.core.datamodel:default_manager")
 host_features = _required("numba.core.codegen:get_host_cpu_features")
 borrowed = _required("numba.core.imputils:impl_ret_borrowed")
+lower_constant = _required("numba.core.imputils:lower_constant")
 as_dtype = _required("numba.np.numpy_support:as_dtype")
 alloca_once = _required("numba.core.cgutils:alloca_once")
 for_range = _required("numba.core.cgutils:for_range")
 declared_function = _required("numba.core.cgutils:get_or_insert_function")
 unpack_tuple = _required("numba.core.cgutils:unpack_tuple")
+_empty = _required("numba.np.arrayobj:_empty_nd_impl")
 _context = _required("numba.core.registry:cpu_target.target_context")
 
 _codegen = _context.codegen()
@@ -60,6 +62,11 @@ def lean_options(**wanted: bool) -> dict[str, bool]:
     """Those of some undocumented options of `njit` that still exist. They only save compiling time."""
     known = _find("numba.core.registry:cpu_target.options")
     return {name: value for name, value in wanted.items() if hasattr(known, name)}
+
+
+def empty_array(context: Any, builder: Any, kind: Any, shape: list[Any]) -> Any:
+    """The instructions of `numpy.empty`, and its result."""
+    return _empty(context, builder, kind, shape)._getvalue()
 
 
 class Code(NamedTuple):

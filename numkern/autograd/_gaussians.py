@@ -22,6 +22,19 @@ def _turned(matrices: Any) -> Any:
     return anp.swapaxes(matrices, -1, -2)
 
 
+def _refuse_traced(name: str, traced: dict[str, Any]) -> None:
+    if traced:
+        raise NotImplementedError(
+            f"{name} has no derivative for {', '.join(traced)}, which autograd is tracing"
+        )
+
+
+def _wrapped(cls: type[G], plain: Any) -> G:
+    gaussian = cls.__new__(cls)
+    gaussian._hold(plain, {})
+    return gaussian
+
+
 class _Gaussian(Frozen):
     """Wraps a plain Gaussian. Were it a subclass, the plain functions would take it and lose the trace."""
 
@@ -30,7 +43,9 @@ class _Gaussian(Frozen):
 
     def __init__(self, plain: Callable[..., Any], **parameters: Any) -> None:
         traced = traced_among(parameters)
-        made = plain(**parameters | untraced(traced))
+        self._hold(plain(**parameters | untraced(traced)), traced)
+
+    def _hold(self, made: Any, traced: dict[str, Any]) -> None:
         vars(self).update(
             _plain=made,
             _traced=traced,
@@ -41,10 +56,7 @@ class _Gaussian(Frozen):
 
     @classmethod
     def _fitted(cls: type[G], plain: Any, x: Any, weights: Any, ridge: Any) -> G:
-        if traced := traced_among({"x": x, "weights": weights, "ridge": ridge}):
-            raise NotImplementedError(
-                f"fit has no derivative for {', '.join(traced)}, which autograd is tracing"
-            )
+        _refuse_traced("fit", traced_among({"x": x, "weights": weights, "ridge": ridge}))
         return cls(*plain.fit(x, weights, ridge=ridge)._arguments())
 
     def _arguments(self) -> tuple[Any, ...]:
@@ -69,6 +81,28 @@ class _Gaussian(Frozen):
         )
 
     sample = rsample
+
+    def _derived(self, name: str, **given: Any) -> Any:
+        """A plain method's result. It has no derivatives, so it must not be asked to lose a trace."""
+        traced = self._traced | traced_among(given)
+        if isinstance(error := given.get("error"), _Gaussian):
+            given["error"] = error._plain
+            traced |= {f"error.{parameter}": x for parameter, x in error._traced.items()}
+        _refuse_traced(name, traced)
+        return getattr(self._plain, name)(**given)
+
+    def marginal(self: G, indices: Any) -> G:
+        return _wrapped(type(self), self._derived("marginal", indices=indices))
+
+    def condition(self: G, indices: Any, value: Any) -> G:
+        return _wrapped(type(self), self._derived("condition", indices=indices, value=value))
+
+    def transform(self, matrix: Any, error: Any = None) -> MultivariateNormal:
+        return _wrapped(MultivariateNormal, self._derived("transform", matrix=matrix, error=error))
+
+    def observe(self, matrix: Any, error: Any, value: Any) -> tuple[MultivariateNormal, Any]:
+        posterior, log_evidence = self._derived("observe", matrix=matrix, error=error, value=value)
+        return _wrapped(MultivariateNormal, posterior), log_evidence
 
     def _parameter(self, name: str) -> Any:
         """Broadcast to the batch by a sum, which autograd can differentiate in both modes."""

@@ -10,7 +10,7 @@ import numpy as np
 from numkern._lanes import Vector, fma, log, select
 from numkern._lanes.elementary import split_log
 from numkern._lanes.statements import Variable, span, when
-from numkern._lanes.values import Scalar, Word, each
+from numkern._lanes.values import Word, each
 
 from .views import View
 
@@ -18,8 +18,8 @@ _MANTISSAS = 128  # whose product is a normal number
 
 
 def dividing_by(divisor: Vector) -> Callable[[Vector], Vector]:
-    """The CPU multiplies by the reciprocal, which it finds while the dividend is still being summed."""
-    if isinstance(divisor, Scalar):
+    """Many lanes multiply by the reciprocal, which is found while the dividend is still being summed."""
+    if divisor.lanes == 1:
         return lambda x: x / divisor
     reciprocal = 1 / divisor
     return lambda x: x * reciprocal

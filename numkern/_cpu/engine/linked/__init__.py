@@ -6,6 +6,7 @@ not keep. Here the same stages are fused into *sweeps* over whole slices, and ar
 
 from .calls import Plan, extents, launcher
 from .driver import ANY_AXIS, BOTH_AXES
+from .matrices import on_one_item
 from .sweeps import Sweep
 
-__all__ = ["ANY_AXIS", "BOTH_AXES", "Plan", "Sweep", "extents", "launcher"]
+__all__ = ["ANY_AXIS", "BOTH_AXES", "Plan", "Sweep", "extents", "launcher", "on_one_item"]

@@ -30,7 +30,7 @@ class Plan(NamedTuple):
     axis: int
 
 
-def _words(builder: ir.IRBuilder, values: ir.Value) -> list[Word]:
+def words_of(builder: ir.IRBuilder, values: ir.Value) -> list[Word]:
     return [Word(builder, each) for each in unpack_tuple(builder, values)]
 
 
@@ -42,7 +42,7 @@ def extents(typing: Any, inputs: Any) -> Any:
         common = [Word(builder, INT64(1))] * 2
         for kind, value in zip(inputs, unpack_tuple(builder, arguments[0]), strict=True):
             if isinstance(kind, types.Array):
-                shape = _words(builder, context.make_array(kind)(context, builder, value).shape)
+                shape = words_of(builder, context.make_array(kind)(context, builder, value).shape)
                 for k, extent in enumerate(shape, 2 - kind.ndim):
                     fits = extent.equals(1) | extent.equals(common[k])
                     common[k] = select(common[k].equals(1), extent, select(fits, common[k], -1))
@@ -51,7 +51,7 @@ def extents(typing: Any, inputs: Any) -> Any:
     return types.UniTuple(types.int64, 2)(inputs), lower
 
 
-def _symbol(context: Any, builder: ir.IRBuilder, wanted: Code, count: int = 3) -> Word:
+def linked_address(context: Any, builder: ir.IRBuilder, wanted: Code, count: int = 3) -> Word:
     """Link a routine of `count` words into the function being compiled, and give its address there."""
     context.add_linking_libs([wanted.library])
     signature = ir.FunctionType(INT64, [INT64] * count)
@@ -72,7 +72,7 @@ def _array(context: Any, builder: ir.IRBuilder, kind: Any, value: ir.Value, prec
             write(address, context.cast(builder, value, kind, from_dtype(precision)))
         return _Array(address, [zero, zero], precision)
     array = context.make_array(kind)(context, builder, value)
-    axes = zip(_words(builder, array.shape), _words(builder, array.strides), strict=True)
+    axes = zip(words_of(builder, array.shape), words_of(builder, array.strides), strict=True)
     strides = [zero] * (2 - kind.ndim) + [select(extent.equals(1), zero, stride) for extent, stride in axes]
     return _Array(Word(builder, builder.ptrtoint(array.data, INT64)), strides, as_dtype(kind.dtype))
 
@@ -105,7 +105,7 @@ def launcher(sweep: Sweep, precision: np.dtype, ndim: int, driven: bool) -> Any:
             out = out._replace(strides=[select(axis.equals(k), stride, 0) for k in (1, 0)])
         operands = [*inputs, out]
         table, dtypes = _table(builder, operands), tuple(operand.dtype for operand in operands)
-        link = functools.partial(_symbol, context, builder)
+        link = functools.partial(linked_address, context, builder)
         if driven:
             horizontal = link(sweep_routine(sweep, dtypes, True))
             vertical = link(sweep_routine(sweep, dtypes, False)) if ndim == 2 else horizontal

@@ -1,0 +1,167 @@
+"""`marginal`, `condition`, `transform` and `observe`. A result that would be singular raises."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from ..._distributions.factor import HALF_LOG_TAU
+from ..._distributions.normal import DiagonalNormal
+from ..._distributions.semidefinite import lost_in_rounding
+from ..._formulas.matrices import dense, rotations
+from ..call import jit, known
+from .checks import OPTIONS, Kernels, array_of, function, gaussian_of, method, refusal
+from .value import GaussianType, assemble
+
+Implementation = Callable[..., Any]
+
+
+@jit(**OPTIONS)
+def _places(indices: Any, d: int) -> Any:
+    """For each coordinate, where it is among `indices`, or -1."""
+    places = np.full(d, -1)
+    for place, index in enumerate(indices):
+        if not -d <= float(index) < d:
+            raise IndexError("indices holds one that is out of range")
+        if places[index] >= 0:
+            raise ValueError("indices must be distinct")
+        places[index] = place
+    return places
+
+
+@jit(**OPTIONS)
+def _block(matrix: Any, rows: Any, columns: Any) -> Any:
+    block = np.empty((len(rows), len(columns)), matrix.dtype)
+    for i, row in enumerate(rows):
+        for j, column in enumerate(columns):
+            block[i, j] = matrix[row, column]
+    return block
+
+
+@jit(**OPTIONS)
+def _entries(vector: Any, chosen: Any, dtype: Any) -> Any:
+    entries = np.empty(len(chosen), dtype)
+    for i, index in enumerate(chosen):
+        entries[i] = vector[index]
+    return entries
+
+
+def _from_triangle(loc: Any, tril: Any) -> Any:
+    """For `@njit` code only."""
+
+
+@function(_from_triangle)
+def _checked(loc: Any, tril: Any) -> Implementation:
+    half_logdet_of = Kernels(array_of("tril", tril, 2))[dense.half_logdet]
+
+    def made(loc: Any, tril: Any) -> Any:
+        half_logdet = half_logdet_of((tril,))
+        if not math.isfinite(half_logdet):
+            raise ValueError("matrix is not finite, or the result is not finite and positive definite")
+        return assemble(loc, tril, half_logdet, False)
+
+    return made
+
+
+def _check_indices(indices: Any) -> None:
+    if array_of("indices", indices, 1).dtype.kind not in "iu":
+        raise refusal(f"indices must be integers, not {indices}")
+
+
+@method("marginal")
+def _marginal(self: GaussianType, indices: Any) -> Implementation:
+    _check_indices(indices)
+    add_columns, dtype = Kernels(gaussian_of("self", self))[rotations.add_columns], self.precision
+
+    def marginal(self: Any, indices: Any) -> Any:
+        chosen, d = np.asarray(indices), len(self.loc)
+        _places(chosen, d)
+        loc = _entries(self.loc, chosen, dtype)
+        if self._is_diagonal:
+            return DiagonalNormal(loc, _entries(self.cov_diag, chosen, dtype))
+        nothing = np.zeros((len(chosen), len(chosen)), dtype)
+        return _from_triangle(loc, add_columns((nothing, _block(self._spread, chosen, np.arange(d)))))
+
+    return marginal
+
+
+@method("condition")
+def _condition(self: GaussianType, indices: Any, value: Any) -> Implementation:
+    _check_indices(indices)
+    kernels = Kernels(gaussian_of("self", self), array_of("value", value, 1))
+    rotate, whiten, affine = kernels[rotations.condition], kernels[dense.whiten], kernels[rotations.affine]
+    dtype = kernels.dtype
+
+    def condition(self: Any, indices: Any, value: Any) -> Any:
+        places, given, tril = _places(np.asarray(indices), len(self.loc)), np.asarray(value), self._spread
+        if len(given) != len(indices):
+            raise ValueError("value must have an entry for each of indices")
+        chosen, free = np.flatnonzero(places >= 0), np.flatnonzero(places < 0)
+        loc = _entries(self.loc, free, dtype)
+        if self._is_diagonal:
+            return DiagonalNormal(loc, _entries(self.cov_diag, free, dtype))
+        above = _block(tril, chosen, chosen), _block(tril, chosen, free)
+        seen, gain, rest = rotate((*above, _block(tril, free, chosen), _block(tril, free, free)))
+        in_order = _entries(given, _entries(places, chosen, np.int64), dtype)
+        draws = whiten((seen, in_order, _entries(self.loc, chosen, dtype)))
+        return _from_triangle(affine((gain, draws, loc)), rest)
+
+    return condition
+
+
+@jit(**OPTIONS)
+def _check_shapes(prior: Any, matrix: Any, error_loc: Any) -> None:
+    if matrix.shape[1] != len(prior.loc):
+        raise ValueError("matrix must have shape (m, d), with d as in loc")
+    if len(matrix) != len(error_loc):
+        raise ValueError("error must have an entry for each row of matrix")
+
+
+@method("transform")
+def _transform(self: GaussianType, matrix: Any, error: Any = None) -> Implementation:
+    errors = [] if known(error) is None else [gaussian_of("error", error)]
+    kernels = Kernels(gaussian_of("self", self), array_of("matrix", matrix, 2), *errors)
+    rotate, affine = kernels[rotations.transform], kernels[rotations.affine]
+    dtype, lost = kernels.dtype, lost_in_rounding(kernels.dtype)
+
+    def with_error(self: Any, matrix: Any, error: Any = None) -> Any:
+        rows = np.asarray(matrix)
+        _check_shapes(self, rows, error.loc)
+        return _from_triangle(
+            affine((rows, self.loc, error.loc)), rotate((self.scale_tril, rows, error.scale_tril))
+        )
+
+    def without_error(self: Any, matrix: Any, error: Any = None) -> Any:
+        rows = np.asarray(matrix)
+        origin, nothing = np.zeros(len(rows), dtype), np.zeros((len(rows), len(rows)), dtype)
+        _check_shapes(self, rows, origin)
+        tril, scales = rotate((self.scale_tril, rows, nothing)), affine((np.abs(rows), self.stddev, origin))
+        for i, scale in enumerate(scales):
+            if tril[i, i] <= lost * scale:
+                raise ValueError("the rows of matrix are dependent, so the result is not positive definite")
+        return _from_triangle(affine((rows, self.loc, origin)), tril)
+
+    return with_error if errors else without_error
+
+
+@method("observe")
+def _observe(self: GaussianType, matrix: Any, error: Any, value: Any) -> Implementation:
+    arrays = array_of("matrix", matrix, 2), array_of("value", value, 1)
+    kernels = Kernels(gaussian_of("self", self), gaussian_of("error", error), *arrays)
+    rotate, whiten, affine = kernels[rotations.observe], kernels[dense.whiten], kernels[rotations.affine]
+    log_density = kernels[dense.log_density]
+
+    def observe(self: Any, matrix: Any, error: Any, value: Any) -> Any:
+        rows, given = np.asarray(matrix), np.asarray(value)
+        _check_shapes(self, rows, error.loc)
+        if len(given) != len(rows):
+            raise ValueError("value must have an entry for each row of matrix")
+        tril, gain, rest = rotate((self.scale_tril, rows, error.scale_tril))
+        seen = _from_triangle(affine((rows, self.loc, error.loc)), tril)
+        posterior = _from_triangle(affine((gain, whiten((tril, given, seen.loc)), self.loc)), rest)
+        return posterior, log_density((tril, given, seen.loc, seen._half_logdet, len(given) * HALF_LOG_TAU))
+
+    return observe

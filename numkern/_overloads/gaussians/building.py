@@ -1,0 +1,132 @@
+"""The constructors."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numba import types
+from numba.extending import overload_attribute
+
+from ..._dispatch.dtypes import floating
+from ..._distributions import singular
+from ..._distributions.dense import COVARIANCE, PRECISION, TRIL
+from ..._distributions.normal import DiagonalNormal, LowRankMultivariateNormal, MultivariateNormal
+from ..._distributions.parameters import allowed_asymmetry, one_matrix
+from ..._formulas.matrices import dense, diagonal
+from ..call import jit, known
+from .checks import OPTIONS, Kernels, array_of, function, refusal
+from .value import assemble
+
+
+def _factoriser(name: str, kernels: Kernels, stored: np.dtype) -> Callable[[Any], Any]:
+    """From the parameter `name`, the Cholesky factor and half the log-determinant."""
+    cholesky, half_logdet, whiten = kernels[dense.cholesky], kernels[dense.half_logdet], kernels[dense.whiten]
+    tolerance, least, dtype = (
+        allowed_asymmetry(stored),
+        singular.least_eigenvalue(stored, kernels.dtype),
+        kernels.dtype,
+    )
+
+    def from_tril(matrix: Any) -> Any:
+        return np.ascontiguousarray(matrix.astype(dtype)), half_logdet((matrix,))
+
+    def from_covariance(matrix: Any) -> Any:
+        return cholesky((matrix, tolerance, least))
+
+    def from_precision(matrix: Any) -> Any:
+        """Turned about its other diagonal, its factor is the inverse of the covariance's, turned too."""
+        turned, half = cholesky((matrix[::-1, ::-1], tolerance, least))
+        tril, origin = np.eye(len(matrix), dtype=dtype), np.zeros(len(matrix), dtype)
+        for row in tril:
+            for j, entry in enumerate(whiten((turned, row[::-1], origin))[::-1]):
+                row[j] = entry
+        return tril, -half
+
+    factorise: Callable[[Any], Any] = jit(
+        {TRIL: from_tril, COVARIANCE: from_covariance, PRECISION: from_precision}[name], **OPTIONS
+    )
+    return factorise
+
+
+@function(MultivariateNormal, prefer_literal=True)
+def _full(
+    loc: Any,
+    covariance_matrix: Any = None,
+    precision_matrix: Any = None,
+    scale_tril: Any = None,
+    allow_singular: Any = False,
+) -> Callable[..., Any]:
+    if known(allow_singular) is not False:
+        raise refusal("allow_singular is not supported")
+    try:
+        (name,) = one_matrix(*map(known, (covariance_matrix, precision_matrix, scale_tril)))
+    except ValueError as error:
+        raise refusal(str(error)) from None
+    kind = {COVARIANCE: covariance_matrix, PRECISION: precision_matrix, TRIL: scale_tril}[name]
+    layout = array_of(name, kind, 2, or_number=True)
+    kernels = Kernels(array_of("loc", loc, 1, or_number=True), layout)
+    factorise, dtype = _factoriser(name, kernels, floating(layout.dtype)), kernels.dtype
+    position, misshapen = (
+        (COVARIANCE, PRECISION, TRIL).index(name),
+        f"{name} must have shape (d, d), with d as in loc",
+    )
+    invalid = f"{name} is not finite, symmetric and positive definite"
+    if name == TRIL:
+        invalid = f"{name} is not finite and lower triangular with a positive diagonal"
+
+    def build(
+        loc: Any,
+        covariance_matrix: Any = None,
+        precision_matrix: Any = None,
+        scale_tril: Any = None,
+        allow_singular: Any = False,
+    ) -> Any:
+        mean = np.asarray(loc).astype(dtype).reshape(-1)
+        matrix = np.atleast_2d(np.asarray((covariance_matrix, precision_matrix, scale_tril)[position]))
+        if matrix.shape != (len(mean), len(mean)):
+            raise ValueError(misshapen)
+        tril, half_logdet = factorise(matrix)
+        if not math.isfinite(half_logdet):
+            raise ValueError(invalid)
+        return assemble(mean, tril, half_logdet, False)
+
+    return build
+
+
+@function(DiagonalNormal)
+def _diagonal(loc: Any, cov_diag: Any) -> Callable[..., Any]:
+    kernels = Kernels(
+        array_of("loc", loc, 1, or_number=True), array_of("cov_diag", cov_diag, 1, or_number=True)
+    )
+    factorise, dtype = kernels[diagonal.factorise], kernels.dtype
+
+    def build(loc: Any, cov_diag: Any) -> Any:
+        mean, noise = (
+            np.asarray(loc).astype(dtype).reshape(-1),
+            np.asarray(cov_diag).astype(dtype).reshape(-1),
+        )
+        if len(noise) != len(mean):
+            raise ValueError("cov_diag must have shape (d,), with d as in loc")
+        scales, half_logdet = factorise((noise,))
+        if not math.isfinite(half_logdet):
+            raise ValueError("cov_diag is not positive and finite")
+        spread = np.empty((2, len(mean)), dtype)
+        for i in range(len(mean)):
+            spread[0, i], spread[1, i] = noise[i], scales[i]
+        return assemble(mean, spread, half_logdet, True)
+
+    return build
+
+
+@function(LowRankMultivariateNormal)
+def _low_rank(loc: Any, cov_factor: Any, cov_diag: Any) -> None:
+    raise refusal("LowRankMultivariateNormal is not supported; use MultivariateNormal or DiagonalNormal")
+
+
+@overload_attribute(types.Function, "fit")
+def _fit(owner: Any) -> None:
+    if owner.typing_key in (MultivariateNormal, DiagonalNormal):
+        raise refusal("fit is not supported; call it from Python, and pass the result in")

@@ -1,0 +1,60 @@
+"""The checks on a Gaussian's arguments while `@njit` code compiles, and the pieces that its methods share."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numba import types
+from numba.core.errors import TypingError
+from numba.extending import overload, overload_attribute, overload_method
+
+from ..._cpu.engine.linked import on_one_item
+from ..._dispatch import Layout
+from ..._dispatch.dtypes import promote
+from ..._ir.matrices import MatrixKernel
+from ..._runtime.numba_internals import as_dtype
+from .value import GaussianType
+
+# A caller's `fastmath` would otherwise leak in, and delete the tests for infinity and NaN.
+OPTIONS = {"fastmath": False, "error_model": "numpy"}
+function = functools.partial(overload, target="cpu", jit_options=OPTIONS, strict=False)
+method = functools.partial(overload_method, GaussianType, jit_options=OPTIONS, strict=False)
+attribute = functools.partial(overload_attribute, GaussianType, jit_options=OPTIONS, strict=False)
+
+
+def refusal(message: str) -> Exception:
+    error: Exception = TypingError(f"numkern's Gaussians in @njit code: {message}")
+    return error
+
+
+def array_of(name: str, kind: Any, ndim: int, or_number: bool = False) -> Layout:
+    """Check the type of an array, or of the lists or tuples that `numpy.asarray` would make one of."""
+    found, entry = 0, types.unliteral(kind)
+    while isinstance(entry, types.Array | types.List | types.UniTuple):
+        found, entry = found + getattr(entry, "ndim", 1), types.unliteral(entry.dtype)
+    if not (
+        isinstance(entry, types.Boolean | types.Integer | types.Float)
+        and (found == ndim or (or_number and not found))
+    ):
+        raise refusal(f"{name} must be a real {ndim}-D array, since there are no batches, not {kind}")
+    return Layout((), (), as_dtype(entry), weak=isinstance(kind, types.Number))
+
+
+def gaussian_of(name: str, kind: Any) -> Layout:
+    if not isinstance(kind, GaussianType):
+        raise refusal(f"{name} must be a Gaussian, not {kind}")
+    return Layout((), (), kind.precision)
+
+
+class Kernels:
+    """In the precision that some arguments promote to."""
+
+    def __init__(self, *arguments: Layout) -> None:
+        self.dtype: np.dtype = promote(list(arguments))
+
+    def __getitem__(self, kernel: MatrixKernel) -> Callable[[tuple[Any, ...]], Any]:
+        run: Callable[[tuple[Any, ...]], Any] = on_one_item(kernel, self.dtype)
+        return run
