@@ -51,7 +51,8 @@ def _textbook_step(xp: Any, model: Model, state: tuple[Any, Any], value: Any) ->
     evidence = -(distance + xp.linalg.slogdet(2 * np.pi * spread)[1]) / 2
     change = cross.mT @ solved
     mean, covariance = mean + change[..., -1], covariance - change[..., :-1]
-    return (mean @ move.T, move @ covariance @ move.T + drift), evidence
+    covariance = move @ covariance @ move.T + drift
+    return (mean @ move.T, (covariance + covariance.mT) / 2), evidence  # or its asymmetry would grow
 
 
 @numba.njit

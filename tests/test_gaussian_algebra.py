@@ -14,7 +14,6 @@ from numpy import inf, nan
 import numkern as nk
 import numkern.autograd as nka
 import numkern.dask as nkd
-from numkern._distributions import rotations
 
 from .kit import gaussians
 from .kit.gaussian_algebra import (
@@ -193,11 +192,11 @@ def test_factors_whose_squares_are_out_of_range(device, dtype, power, rng):
 
 
 def test_an_items_bits_do_not_depend_on_its_neighbours(rng):
-    tril, columns = np.tril(rng.random((8, 3, 3))), rng.standard_normal((8, 3, 4))
-    alone = rotations.add_columns(nk.DiagonalNormal([0], [1])._parameters.arguments.device, tril, columns)
-    tril[0], columns[0] = 0, 0
-    beside = rotations.add_columns(nk.DiagonalNormal([0], [1])._parameters.arguments.device, tril, columns)
-    np.testing.assert_array_equal(alone[1:], beside[1:])
+    given, matrix = random_parameters(rng, "scale_tril", 4, (8,)), rng.standard_normal((3, 4))
+    error = nk.MultivariateNormal(np.zeros(3), scale_tril=1e-300 * np.eye(3))
+    alone = build(**given).transform(matrix, error).scale_tril
+    given["scale_tril"][0] *= 1e200
+    np.testing.assert_array_equal(build(**given).transform(matrix, error).scale_tril[1:], alone[1:])
 
 
 class TestSingular:

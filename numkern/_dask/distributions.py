@@ -17,11 +17,11 @@ import numkern as nk
 from .._dispatch import Arguments
 from .._dispatch.dtypes import precision_for
 from .._dispatch.task import Shape
-from .._distributions.algebra import examine_linear, examine_value
-from .._distributions.coordinates import checked_indices
+from .._distributions.coordinates import checked_indices, examine_value
 from .._distributions.dense import COVARIANCE, TRIL
 from .._distributions.frozen import DiagonalProperties, Frozen, LowRankProperties
 from .._distributions.kl import paired_batch, refuse_side
+from .._distributions.linear import examine_linear
 from .._distributions.low_rank import DIAGONAL
 from .._distributions.parameters import (
     CORES,

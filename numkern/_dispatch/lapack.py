@@ -59,13 +59,18 @@ def fold_columns(
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Reflect the columns of `[[tril, columns], [gain, rest]]` until it is lower triangular, in float64."""
     routines, block = _linalg().lapack, min(_REFLECTIONS, tril.shape[-1])
-    tril, gain, rest = (np.array(each, order="C") for each in (tril, gain, rest))
+    # A reflection changes its pivot's sign, so starting from negative ones leaves few to put right.
+    tril, gain, rest = np.negative(tril, order="C"), np.negative(gain, order="C"), np.array(rest, order="C")
     for index in np.ndindex(tril.shape[:-2]):
         _, vectors, blocks, _ = routines.dtpqrt(0, block, tril[index].T, columns[index].T, overwrite_a=True)
         if rest.size:
             below = gain[index].T, rest[index].T
             routines.dtpmqrt(0, vectors, blocks, *below, trans="T", overwrite_a=True, overwrite_b=True)
-            rest[index] = _linalg().qr(rest[index].T, mode="r", check_finite=False)[0].T
+            upper = _linalg().qr(rest[index].T, mode="r", check_finite=False)[0]
+            rest[index] = upper.T * np.copysign(1, upper.diagonal())
+        negative = np.flatnonzero(tril[index].diagonal() < 0)
+        tril[index][:, negative] *= -1
+        gain[index][:, negative] *= -1
     return tril, gain, rest
 
 

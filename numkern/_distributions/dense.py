@@ -87,6 +87,14 @@ class Dense(Factor):
         self.root = self.tril = tril
         self.half_logdet = half_logdet
 
+    @classmethod
+    def of_triangle(cls, device: Device, tril: Array, half_logdet: Array) -> Dense:
+        """For a Cholesky factor that is known to be valid."""
+        self = cls.__new__(cls)
+        self.device, self.batch, self._given = device, tril.shape[:-2], {TRIL: tril}
+        self.root, self.tril, self.half_logdet = tril, tril, half_logdet
+        return self
+
     @cached_property
     def covariance(self) -> Array:
         given = self._given.get(COVARIANCE)

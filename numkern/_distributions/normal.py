@@ -8,12 +8,12 @@ from typing import Any, ClassVar, TypeVar
 import numpy as np
 
 from .._dispatch.task import Shape
-from . import algebra, fitting, values
-from .algebra import Batched
+from . import coordinates, fitting, linear, values
 from .dense import COVARIANCE, PRECISION, TRIL
 from .frozen import DiagonalProperties, Frozen, LowRankProperties
 from .low_rank import DIAGONAL, FACTOR
 from .parameters import CORES, Parameters, one_matrix, singular_allowed
+from .results import Batched
 from .stored import opens_old_pickles
 
 G = TypeVar("G", bound="Gaussian")
@@ -100,7 +100,7 @@ class Gaussian(Frozen):
         >>> nk.DiagonalNormal([1.0, 2.0, 3.0], [4.0, 5.0, 6.0]).marginal([-1, 0]).variance
         array([6., 4.])
         """
-        return _made(type(self), algebra.marginal(self._batched(), indices))
+        return _made(type(self), coordinates.marginal(self._batched(), indices))
 
     def condition(self: G, indices: Any, value: Any) -> G:
         """The Gaussian of the other coordinates, in order, given that those at `indices` equal `value`.
@@ -115,7 +115,7 @@ class Gaussian(Frozen):
         >>> given.mean.round(6), given.variance.round(6)
         (array([2.]), array([1.75]))
         """
-        return _made(type(self), algebra.condition(self._batched(), indices, value))
+        return _made(type(self), coordinates.condition(self._batched(), indices, value))
 
     def transform(self, matrix: Any, error: Gaussian | None = None) -> MultivariateNormal:
         """The Gaussian of ``matrix @ x + e``, where `x` follows this one: a Kalman filter's prediction.
@@ -135,7 +135,7 @@ class Gaussian(Frozen):
         >>> total.mean, total.stddev
         (array([3.]), array([5.]))
         """
-        return _made(MultivariateNormal, algebra.transform(self._batched(), matrix, _as_error(error)))
+        return _made(MultivariateNormal, linear.transform(self._batched(), matrix, _as_error(error)))
 
     def observe(self, matrix: Any, error: Gaussian | None, value: Any) -> tuple[MultivariateNormal, Any]:
         """Bayes' rule once ``matrix @ x + e`` is seen to be `value`: a Kalman filter's update.
@@ -157,7 +157,7 @@ class Gaussian(Frozen):
         >>> posterior.mean.round(6), posterior.variance.round(6), float(log_evidence.round(6))
         (array([1.5]), array([0.75]), -2.112086)
         """
-        posterior, log_evidence = algebra.observe(self._batched(), matrix, _as_error(error), value)
+        posterior, log_evidence = linear.observe(self._batched(), matrix, _as_error(error), value)
         return _made(MultivariateNormal, posterior), log_evidence
 
     def _batched(self) -> Batched:

@@ -116,19 +116,24 @@ class Parameters:
         self._hold(arguments, copies)
 
     @classmethod
-    def of_result(cls, like: Arguments, arrays: dict[str, Array], dtype: np.dtype) -> Parameters:
-        """For arrays that nobody will change, on the device of `like`. A covariance may be singular."""
+    def of_result(
+        cls, like: Arguments, arrays: dict[str, Array], dtype: np.dtype, factor: Factor | None = None
+    ) -> Parameters:
+        """For arrays that nobody will change, on the device of `like`. A covariance may be singular.
+
+        Their `factor`, if it is known, is kept unless they have to be rounded to `dtype`.
+        """
         self = cls.__new__(cls)
         self.allow_singular, self.dtype = COVARIANCE in arrays, dtype
-        self._hold(like, {name: converted(array, dtype) for name, array in arrays.items()})
-        self.batch = common_shape(self.own.loc.shape[:-1], self.own.factor.batch)
+        stored = {name: converted(array, dtype) for name, array in arrays.items()}
+        self._hold(like, stored, factor if factor and factor.root.dtype == dtype else None)
         return self
 
-    def _hold(self, like: Arguments, arrays: dict[str, Array]) -> None:
+    def _hold(self, like: Arguments, arrays: dict[str, Array], factor: Factor | None = None) -> None:
         self.arguments = like.replaced({})
         self.arguments.arrays, self.arguments.weak = arrays, ()
         self.d: int = with_core("loc", arrays["loc"].shape)[-1]
-        self._factored: dict[tuple[Device, np.dtype], Factored] = {}
+        self._factored = {(like.device, self.dtype): Factored(arrays["loc"], factor)} if factor else {}
         self.own = self.factored(like.device, self.dtype)
 
     def factored(self, device: Device, dtype: np.dtype) -> Factored:

@@ -13,12 +13,14 @@ is subtracted from a pivot of `rest`, which is only multiplied by cosines, so it
 from __future__ import annotations
 
 from collections.abc import Iterator
+from math import inf, log, nan, tau
 
 import numpy as np
 
 from numkern._lanes import Vector, fma, if_any, maximum, select, sqrt
 
-from . import Variable, View, Word, each, matrix_kernel, row_products, span
+from . import Variable, View, Word, dot, each, matrix_kernel, row_products, span, sum_of_logs
+from .dense import density_at, half_gap, half_logdet
 
 
 def _backwards(count: Word) -> Iterator[Word]:
@@ -91,41 +93,62 @@ def _multiply_by_triangle(matrix: View, tril: View, product: View) -> None:
             product[i, j] = total
 
 
-@matrix_kernel("(m,m),(m,d)->(m,m)", scratch="(m,d),(d,2)")
-def add_columns(tril: View, columns: View, result: View, work: View, turns: View) -> None:
-    """The factor of `tril @ tril.T + columns @ columns.T`."""
+def _half_logdet(tril: View) -> Vector:
+    """NaN unless it is a valid factor."""
+    number: Vector = half_logdet.formula(tril)
+    return number
+
+
+@matrix_kernel("(m,m),(m,d)->(m,m),()", scratch="(m,d),(d,2)")
+def add_columns(tril: View, columns: View, result: View, work: View, turns: View) -> Vector:
+    """The factor of `tril @ tril.T + columns @ columns.T`, and half its log-determinant."""
     _copy(tril, result)
     _copy(columns, work)
     _fold(result, work, turns)
+    return _half_logdet(result)
 
 
-@matrix_kernel("(d,d),(m,d),(m,m)->(m,m)", scratch="(m,d),(d,2)")
-def transform(tril: View, matrix: View, error: View, result: View, columns: View, turns: View) -> None:
+@matrix_kernel("(d,d),(m,d),(m,m)->(m,m),()", scratch="(m,d),(d,2)")
+def transform(tril: View, matrix: View, error: View, result: View, columns: View, turns: View) -> Vector:
     """The factor of `matrix @ x + e`, from those of `x` and `e`."""
     _copy(error, result)
     _multiply_by_triangle(matrix, tril, columns)
     _fold(result, columns, turns)
+    return _half_logdet(result)
 
 
-@matrix_kernel("(d,d),(m,d),(m,m)->(m,m),(d,m),(d,d)", scratch="(m,d),(d,2)")
+@matrix_kernel("(d,d),(m,d),(m,m)->(m,m),(d,m),(d,d),()", scratch="(m,d),(d,2)")
 def observe(
     tril: View, matrix: View, error: View, seen: View, gain: View, rest: View, columns: View, turns: View
-) -> None:
+) -> Vector:
     """As `transform`, and also the gain and the factor of `x` once that is seen."""
     _copy(error, seen)
     _multiply_by_triangle(matrix, tril, columns)
     gain.fill(0)
     _copy(tril, rest)
     _fold(seen, columns, turns, gain, rest)
+    return select(_half_logdet(seen) < inf, _half_logdet(rest), nan)
 
 
-@matrix_kernel("(m,m),(m,d),(d,m),(d,d)->(m,m),(d,m),(d,d)", scratch="(m,d),(d,2)")
-def condition(*views: View) -> None:
+@matrix_kernel("(m,m),(m,d),(d,m),(d,d)->(m,m),(d,m),(d,d),()", scratch="(m,d),(d,2)")
+def condition(*views: View) -> Vector:
     """From the four blocks of one factor whose coordinates were split in two, each part keeping its order."""
     *blocks, seen, gain, rest, columns, turns = views
     for block, copy in zip(blocks, (seen, columns, gain, rest), strict=True):
         _copy(block, copy)
     _fold(seen, columns, turns, gain, rest)
+    return _half_logdet(rest)
+
+
+@matrix_kernel("(m,m),(d,m),(m),(m),(d)->(d),()", scratch="(m)")
+def update(seen: View, gain: View, value: View, mean: View, loc: View, moved: View, z: View) -> Vector:
+    """The second vector's mean once the first, which had this `mean`, is `value`. Gives the log evidence."""
+    for i in each(z.length):  # a pivot may be too small to have a reciprocal
+        z[i] = (half_gap(value, mean, i) - dot(seen[i], z, i)) / seen[i, i]
+    for i, total in row_products(gain, z, z.length):
+        moved[i] = fma(total, 2, loc[i])
+    offset = fma(z.zero.like(z.length), 0.5 * log(tau), sum_of_logs(seen.diagonal()))
+    return density_at(dot(z, z, z.length), value, mean, offset)
 
 
 @matrix_kernel("(m,d),(d),(m)->(m)")

@@ -8,12 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from ..._distributions.factor import HALF_LOG_TAU
 from ..._distributions.normal import DiagonalNormal
 from ..._distributions.semidefinite import lost_in_rounding
-from ..._formulas.matrices import dense, rotations
+from ..._formulas.matrices import rotations
 from ..call import jit, known
-from .checks import OPTIONS, Kernels, array_of, function, gaussian_of, method, refusal
+from .checks import OPTIONS, Kernels, array_of, gaussian_of, method, refusal
 from .value import GaussianType, assemble
 
 Implementation = Callable[..., Any]
@@ -49,21 +48,11 @@ def _entries(vector: Any, chosen: Any, dtype: Any) -> Any:
     return entries
 
 
-def _from_triangle(loc: Any, tril: Any) -> Any:
-    """For `@njit` code only."""
-
-
-@function(_from_triangle)
-def _checked(loc: Any, tril: Any) -> Implementation:
-    half_logdet_of = Kernels(array_of("tril", tril, 2))[dense.half_logdet]
-
-    def made(loc: Any, tril: Any) -> Any:
-        half_logdet = half_logdet_of((tril,))
-        if not math.isfinite(half_logdet):
-            raise ValueError("matrix is not finite, or the result is not finite and positive definite")
-        return assemble(loc, tril, half_logdet, False)
-
-    return made
+@jit(**OPTIONS)
+def _from_triangle(loc: Any, tril: Any, half_logdet: float) -> Any:
+    if not math.isfinite(half_logdet):
+        raise ValueError("matrix is not finite, or the result is not finite and positive definite")
+    return assemble(loc, tril, half_logdet, False)
 
 
 def _check_indices(indices: Any) -> None:
@@ -83,7 +72,7 @@ def _marginal(self: GaussianType, indices: Any) -> Implementation:
         if self._is_diagonal:
             return DiagonalNormal(loc, _entries(self.cov_diag, chosen, dtype))
         nothing = np.zeros((len(chosen), len(chosen)), dtype)
-        return _from_triangle(loc, add_columns((nothing, _block(self._spread, chosen, np.arange(d)))))
+        return _from_triangle(loc, *add_columns((nothing, _block(self._spread, chosen, np.arange(d)))))
 
     return marginal
 
@@ -92,8 +81,7 @@ def _marginal(self: GaussianType, indices: Any) -> Implementation:
 def _condition(self: GaussianType, indices: Any, value: Any) -> Implementation:
     _check_indices(indices)
     kernels = Kernels(gaussian_of("self", self), array_of("value", value, 1))
-    rotate, whiten, affine = kernels[rotations.condition], kernels[dense.whiten], kernels[rotations.affine]
-    dtype = kernels.dtype
+    rotate, update, dtype = kernels[rotations.condition], kernels[rotations.update], kernels.dtype
 
     def condition(self: Any, indices: Any, value: Any) -> Any:
         places, given, tril = _places(np.asarray(indices), len(self.loc)), np.asarray(value), self._spread
@@ -104,10 +92,10 @@ def _condition(self: GaussianType, indices: Any, value: Any) -> Implementation:
         if self._is_diagonal:
             return DiagonalNormal(loc, _entries(self.cov_diag, free, dtype))
         above = _block(tril, chosen, chosen), _block(tril, chosen, free)
-        seen, gain, rest = rotate((*above, _block(tril, free, chosen), _block(tril, free, free)))
+        seen, gain, rest, half_logdet = rotate((*above, _block(tril, free, chosen), _block(tril, free, free)))
         in_order = _entries(given, _entries(places, chosen, np.int64), dtype)
-        draws = whiten((seen, in_order, _entries(self.loc, chosen, dtype)))
-        return _from_triangle(affine((gain, draws, loc)), rest)
+        moved, _ = update((seen, gain, in_order, _entries(self.loc, chosen, dtype), loc))
+        return _from_triangle(moved, rest, half_logdet)
 
     return condition
 
@@ -131,18 +119,18 @@ def _transform(self: GaussianType, matrix: Any, error: Any = None) -> Implementa
         rows = np.asarray(matrix)
         _check_shapes(self, rows, error.loc)
         return _from_triangle(
-            affine((rows, self.loc, error.loc)), rotate((self.scale_tril, rows, error.scale_tril))
+            affine((rows, self.loc, error.loc)), *rotate((self.scale_tril, rows, error.scale_tril))
         )
 
     def without_error(self: Any, matrix: Any, error: Any = None) -> Any:
         rows = np.asarray(matrix)
         origin, nothing = np.zeros(len(rows), dtype), np.zeros((len(rows), len(rows)), dtype)
         _check_shapes(self, rows, origin)
-        tril, scales = rotate((self.scale_tril, rows, nothing)), affine((np.abs(rows), self.stddev, origin))
-        for i, scale in enumerate(scales):
+        tril, half_logdet = rotate((self.scale_tril, rows, nothing))
+        for i, scale in enumerate(affine((np.abs(rows), self.stddev, origin))):
             if tril[i, i] <= lost * scale:
                 raise ValueError("the rows of matrix are dependent, so the result is not positive definite")
-        return _from_triangle(affine((rows, self.loc, origin)), tril)
+        return _from_triangle(affine((rows, self.loc, origin)), tril, half_logdet)
 
     return with_error if errors else without_error
 
@@ -151,17 +139,15 @@ def _transform(self: GaussianType, matrix: Any, error: Any = None) -> Implementa
 def _observe(self: GaussianType, matrix: Any, error: Any, value: Any) -> Implementation:
     arrays = array_of("matrix", matrix, 2), array_of("value", value, 1)
     kernels = Kernels(gaussian_of("self", self), gaussian_of("error", error), *arrays)
-    rotate, whiten, affine = kernels[rotations.observe], kernels[dense.whiten], kernels[rotations.affine]
-    log_density = kernels[dense.log_density]
+    rotate, update, affine = kernels[rotations.observe], kernels[rotations.update], kernels[rotations.affine]
 
     def observe(self: Any, matrix: Any, error: Any, value: Any) -> Any:
         rows, given = np.asarray(matrix), np.asarray(value)
         _check_shapes(self, rows, error.loc)
         if len(given) != len(rows):
             raise ValueError("value must have an entry for each row of matrix")
-        tril, gain, rest = rotate((self.scale_tril, rows, error.scale_tril))
-        seen = _from_triangle(affine((rows, self.loc, error.loc)), tril)
-        posterior = _from_triangle(affine((gain, whiten((tril, given, seen.loc)), self.loc)), rest)
-        return posterior, log_density((tril, given, seen.loc, seen._half_logdet, len(given) * HALF_LOG_TAU))
+        seen, gain, rest, half_logdet = rotate((self.scale_tril, rows, error.scale_tril))
+        moved, log_evidence = update((seen, gain, given, affine((rows, self.loc, error.loc)), self.loc))
+        return _from_triangle(moved, rest, half_logdet), log_evidence
 
     return observe

@@ -44,7 +44,11 @@ class _Model(models.StructModel):
     """It is laid out as the tuple of its fields is."""
 
     def __init__(self, manager: Any, kind: GaussianType) -> None:
-        super().__init__(manager, kind, [(name.lstrip("_"), field) for name, field in zip(_FIELDS, kind.fields, strict=True)])
+        super().__init__(
+            manager,
+            kind,
+            [(name.lstrip("_"), field) for name, field in zip(_FIELDS, kind.fields, strict=True)],
+        )
 
 
 for _name in _FIELDS:

@@ -13,7 +13,7 @@ from numba.extending import intrinsic
 
 from numkern._cpu.runtime.compiler import traced_routine
 from numkern._cpu.runtime.memory import on_stack, read, write
-from numkern._cpu.runtime.native import WORD, allocate, invoke, read_fields, release
+from numkern._cpu.runtime.native import allocate, invoke, read_fields, release, write_fields
 from numkern._formulas.matrices import View, when
 from numkern._ir.matrices import MatrixKernel
 from numkern._lanes import Vector
@@ -39,11 +39,11 @@ def _routine(kernel: MatrixKernel, precision: np.dtype, dtypes: tuple[np.dtype, 
     constants = [()] * (len(dtypes) - len(kernel.inputs + kernel.results + kernel.scratch))
     axes = kernel.inputs + constants + kernel.results + kernel.scratch
 
-    def emit(table: Word, _: Word, __: Word) -> None:
+    def emit(table: Word) -> None:
         operands: list[View | Vector] = []
         targets = []
         for k, (names, dtype) in enumerate(zip(axes, dtypes, strict=True)):
-            core, ndim = read_fields(_Core, table + k * len(_Core._fields) * WORD), len(names)
+            core, ndim = read_fields(_Core, table, k), len(names)
             storage = InLanes(precision, dtype, dtype != precision, entry_bytes=precision.itemsize)
             if ndim:
                 operands.append(View(storage, core.address, core[1 : 1 + ndim], core[3 : 3 + ndim]))
@@ -111,10 +111,9 @@ class _Call:
     def run(self, kernel: MatrixKernel) -> None:
         cells = [cell for core in self.cores for cell in core]
         table = on_stack(self._builder, ir.ArrayType(INT64, len(cells)))
-        for k, cell in enumerate(cells):
-            write(table + k * WORD, cell.llvm)
+        write_fields(table, cells)
         code = _routine(kernel, self._precision, tuple(self.dtypes))
-        invoke(linked_address(self._context, self._builder, code), (table, self._zero, self._zero))
+        invoke(linked_address(self._context, self._builder, code, 1), (table,))
 
 
 @functools.cache
