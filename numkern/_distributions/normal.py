@@ -185,7 +185,7 @@ def _made(cls: type[G], result: Batched) -> G:
 
 def _as_error(error: Any) -> Batched | None:
     if error is None or isinstance(error, Gaussian):
-        return error and error._batched()
+        return None if error is None else error._batched()
     found = f"one of {type(error).__module__}" if isinstance(error, Frozen) else type(error).__name__
     raise TypeError(f"error must be one of numkern's own Gaussians, or None, not {found}")
 

@@ -60,8 +60,8 @@ def directions_of(call: Call, root: Array, scales: Array | None = None) -> Direc
     """By default the root is taken to be as accurate as its rows are long."""
     require_finite(call, root)
     arrays = root, _own_scales(root) if scales is None else scales
-    on_host = (call.arguments.device.download(wide(each)) for each in arrays)
-    return semidefinite.directions_of(*on_host, precision_for(call.dtype))
+    root, scales = (call.arguments.device.download(wide(each)) for each in arrays)
+    return semidefinite.directions_of(root, scales, precision_for(call.dtype))
 
 
 def from_directions(call: Call, loc: Array, found: Directions) -> Batched:

@@ -83,7 +83,7 @@ def _type_of(gaussian: Gaussian, context: Any) -> GaussianType:
 def _fields_of(gaussian: Gaussian) -> tuple[Any, ...]:
     loc, factor = gaussian._parameters.own
     spread = np.stack([factor.noise, factor.scales]) if isinstance(factor, Diagonal) else factor.tril
-    arrays = (np.require(each, requirements="CA") for each in (loc, spread))
+    arrays = (np.require(each, requirements=("C", "A")) for each in (loc, spread))
     return *arrays, factor.half_logdet[()], isinstance(factor, Diagonal)
 
 

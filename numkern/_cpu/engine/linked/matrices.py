@@ -102,7 +102,8 @@ class _Call:
     def add_scratch(self, cores: list[tuple[str, ...]]) -> Word:
         """Gives the memory to release, which is 0 if there was none to be had."""
         size, shapes = self._zero.like(self._precision.itemsize), list(map(self._shape, cores))
-        address = memory = allocate(sum((math.prod(shape, start=size) for shape in shapes), size))
+        memory: Word = allocate(sum((math.prod(shape, start=size) for shape in shapes), size))
+        address = memory
         for shape in shapes:
             self._add(address, shape, [size * shape[-1], size][-len(shape) :], self._precision)
             address += math.prod(shape, start=size)
