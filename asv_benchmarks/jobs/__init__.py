@@ -5,10 +5,9 @@
 
 from __future__ import annotations
 
-import importlib.metadata
 from typing import ClassVar
 
-from . import classifier, cox, hidden_markov, mixture, ranking, transport
+from . import classifier, cox, gaussian_process, hidden_markov, kalman, mixture, ranking, transport
 
 JOBS = {
     "Gaussian mixture": mixture.JOB,
@@ -18,6 +17,8 @@ JOBS = {
     "Transport, sharp": transport.SHARP,
     "Transport, blurred": transport.BLURRED,
     "Classifier": classifier.JOB,
+    "Gaussian process": gaussian_process.JOB,
+    "Kalman filter": kalman.JOB,
 }
 
 
@@ -27,12 +28,11 @@ class Whole:
 
     def setup(self, name: str, library: str) -> None:
         package = JOBS[name].specialist if library == "specialist" else library
-        try:
-            importlib.metadata.version(package)
-        except importlib.metadata.PackageNotFoundError:
-            raise NotImplementedError from None  # asv's way to skip
         self.run = JOBS[name].prepare(package)
-        self.run()
+        try:
+            self.run()
+        except ModuleNotFoundError:
+            raise NotImplementedError from None  # asv's way to skip
 
     def time_job(self, name: str, library: str) -> None:
         self.run()
