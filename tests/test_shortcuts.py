@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
+from scipy.stats import norm
 
 import numkern as nk
 from numkern._cpu import planning
@@ -114,3 +115,41 @@ def test_a_ragged_loop_makes_few_plans(plans):
         assert_array_equal(nk.logsumexp(x, 1), nk.logsumexp(x[0]))
         np.testing.assert_allclose(nk.linearize(nk.logsumexp, x, 1).vjp(), 1 / n, rtol=1e-15)
     assert len(plans) <= 4
+
+
+@pytest.mark.parametrize("rows", [7, 40])
+def test_any_number_of_indices_and_bags(rows, plans):
+    rng = np.random.default_rng(0)
+    weight = rng.integers(-9, 9, (rows, 5)).astype(np.float32)
+    padded = np.where(np.arange(rows)[:, None] == rows - 2, 0, weight)
+    for n in range(8, 120):
+        indices, first = rng.integers(0, rows, (n, n // 4)), np.array([0, n // 2])
+        assert_array_equal(nk.embedding(indices, weight, -2), padded[indices])
+        assert_array_equal(nk.embedding_bag(indices[:9], weight, mode="max"), weight[indices[:9]].max(1))
+        flat = indices[:, 0].copy()
+        sums = nk.embedding_bag(flat, weight, first, mode="sum")
+        assert_array_equal(sums, np.add.reduceat(weight[flat], first))
+    assert len(plans) < 50
+    with pytest.raises(IndexError, match=rf"indices\[0, 0\] is {rows}"):
+        nk.embedding(np.full((130, 3), rows), weight, -2)
+
+
+def test_padding_is_checked_against_each_table():
+    indices = np.zeros(9, int)
+    for rows in (7, 6):
+        nk.embedding(indices, np.ones((rows, 3)), 5)
+    with pytest.raises(IndexError, match="padding_idx"):
+        nk.embedding(indices, np.ones((5, 3)), 5)
+
+
+@pytest.mark.parametrize("components", [(), (3,), (8,)])
+def test_any_number_of_points(components, plans):
+    rng = np.random.default_rng(0)
+    loc, scales = rng.standard_normal((*components, 2)), rng.uniform(1, 2, (*components, 2))
+    dist = nk.MultivariateNormal(loc, scale_tril=scales[..., None] * np.eye(2))
+    for n in range(130):
+        x = rng.standard_normal((n, *(1,) * len(components), 2))
+        found = dist.log_prob(x)
+        np.testing.assert_allclose(found, norm.logpdf(x, loc, scales).sum(-1), rtol=1e-14)
+        same_bits(found, dist.log_prob(x.view(Roundabout)))
+    assert len(plans) < 15

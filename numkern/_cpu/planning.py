@@ -14,6 +14,9 @@ from .engine.rows import plan_rows
 from .engine.tiles import any_size, jobs
 from .kernels.complex_logsumexp import ComplexKernel
 from .kernels.indices import plan_sort
+from .runtime.parallel import SERIAL_BYTES
+
+__all__ = ["SERIAL_BYTES", "plan", "plan_any_size"]
 
 
 def plan(work: Work | RowWork | MatrixWork) -> Launcher:
@@ -25,4 +28,4 @@ def plan(work: Work | RowWork | MatrixWork) -> Launcher:
 
 
 def plan_any_size(work: Work) -> Callable[[int, int], OpenLauncher | None] | None:
-    return None if isinstance(work.kernel, ComplexKernel) else any_size.plan_any_size(work)
+    return None if isinstance(work.kernel, ComplexKernel) else any_size.launchers(work)

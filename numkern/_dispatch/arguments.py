@@ -63,6 +63,11 @@ class Arguments:
         arguments.arrays = arrays
         return arguments
 
+    @property
+    def are_numpy(self) -> bool:
+        """Whether results go back as NumPy's arrays."""
+        return self._restore is None and self.device is CPU
+
     def _add(self, given: dict[str, Any], required: tuple[str, ...]) -> None:
         loose = []
         for name, value in given.items():
@@ -145,7 +150,7 @@ class Arguments:
 
     def give_view(self, array: Any, shape: Shape) -> Any:
         """An array that we keep, broadcast. Only NumPy's can be read-only, so other kinds view a copy."""
-        if self.device is CPU and self._restore is None:
+        if self.are_numpy:
             for each in (array, array if array.base is None else array.base):
                 each.flags.writeable = False
             return np.broadcast_to(array, shape)

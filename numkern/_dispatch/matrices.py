@@ -4,14 +4,23 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
+import numpy as np
+
+from .._cpu.planning import SERIAL_BYTES
+from .._ir.blanks import Blank, OpenLauncher, power_of_two_from
 from .._ir.matrices import MatrixKernel, MatrixOperand, MatrixWork, packed_strides
 from .._ir.slices import Axis, Launcher
 from .arguments import PLANS_KEPT
 from .axes import broadcast_strides, common_shape, merged
-from .devices import Device
+from .devices import CPU, Device
 from .task import Layout, Shape
+
+Described = tuple[Any, ...]  # each input's shape, strides and dtype in turn
+Makers = list[Callable[[], Any]]
+_SCALARS = frozenset(np.sctypeDict.values())  # which NumPy's arithmetic gives in place of 0-d arrays
 
 
 def _batch_strides(layout: Layout, core_ndim: int, ndim: int) -> Shape:
@@ -19,11 +28,10 @@ def _batch_strides(layout: Layout, core_ndim: int, ndim: int) -> Shape:
     return broadcast_strides(layout.shape[:split], layout.strides[:split], ndim)
 
 
-@functools.lru_cache(PLANS_KEPT)
-def _plan(
-    device: Device, kernel: MatrixKernel, constants: tuple[float, ...], *described: tuple[Any, ...]
-) -> tuple[Launcher, list[Callable[[], Any]]]:
-    inputs = [Layout(*each) for each in described]
+def _work(
+    kernel: MatrixKernel, constants: tuple[float, ...], inputs: list[Layout]
+) -> tuple[MatrixWork, list[Layout]]:
+    """With the layouts of the results."""
     precision, batches = kernel.precision or inputs[0].dtype, []
     sizes: dict[str, int] = {}
     for layout, core in zip(inputs, kernel.inputs, strict=True):
@@ -33,9 +41,6 @@ def _plan(
     batch = common_shape(*batches)
     shapes = [batch + tuple(sizes[axis] for axis in core) for core in kernel.results]
     results = [Layout(shape, packed_strides(shape, precision.itemsize), precision) for shape in shapes]
-    makers = list(map(device.allocator, results))
-    if 0 in batch:
-        return lambda arrays: None, makers
     pairs = list(zip(inputs + results, map(len, kernel.inputs + kernel.results), strict=True))
     steps = zip(*(_batch_strides(layout, ndim, len(batch)) for layout, ndim in pairs), strict=True)
     axes = merged([Axis(n, False, each) for n, each in zip(batch, steps, strict=True)][::-1])[::-1]
@@ -47,8 +52,50 @@ def _plan(
             MatrixOperand(layout.dtype, k >= len(inputs), layout.shape[last], layout.strides[last], strides)
         )
     extents = tuple(axis.extent for axis in axes)
-    work = MatrixWork(kernel, precision, tuple(operands), extents, sizes, constants)
-    return device.plan(work), makers
+    return MatrixWork(kernel, precision, tuple(operands), extents, sizes, constants), results
+
+
+def _layouts(described: Described) -> list[Layout]:
+    return [Layout(*described[k : k + 3]) for k in range(0, len(described), 3)]
+
+
+@functools.lru_cache(PLANS_KEPT)
+def _open_plan(
+    kernel: MatrixKernel, constants: tuple[float, ...], described: Described, stand_in: int
+) -> tuple[OpenLauncher, list[tuple[Shape, np.dtype]]] | None:
+    """For up to `stand_in` items along the batch's first axis, with the results' other axes, if small."""
+    work, results = _work(kernel, constants, _layouts(described))
+    if not work.items or work.cost > SERIAL_BYTES:
+        return None
+    first = Blank(stand_in, 0, work.extents[0] // stand_in)  # it may have been merged with the next
+    launch = CPU.plan(work._replace(extents=(first, *work.extents[1:])))
+    return launch, [(each.shape[1:], each.dtype) for each in results]
+
+
+def _plan_any_count(
+    kernel: MatrixKernel, constants: tuple[float, ...], described: Described
+) -> tuple[Launcher, Makers] | None:
+    """Small batches share a plan for each power of two, so that a new number of points costs little."""
+    ranks = [len(shape) - len(core) for shape, core in zip(described[::3], kernel.inputs, strict=True)]
+    rank, rounded, count = max(ranks), list(described), 0
+    for k, shape in enumerate(described[::3] if rank else ()):
+        if ranks[k] == rank and shape[0] > 1:
+            count = shape[0]
+            rounded[3 * k] = power_of_two_from(count), *shape[1:]
+    if not count or not (plan := _open_plan(kernel, constants, tuple(rounded), power_of_two_from(count))):
+        return None
+    launch, results = plan
+    return partial(launch, count), [partial(np.empty, (count, *rest), dtype) for rest, dtype in results]
+
+
+@functools.lru_cache(PLANS_KEPT)
+def _plan(
+    device: Device, kernel: MatrixKernel, constants: tuple[float, ...], described: Described
+) -> tuple[Launcher, Makers]:
+    if device is CPU and (shared := _plan_any_count(kernel, constants, described)):
+        return shared
+    work, results = _work(kernel, constants, _layouts(described))
+    return device.plan(work) if work.items else lambda arrays: None, list(map(device.allocator, results))
 
 
 def run(device: Device, kernel: MatrixKernel, *inputs: Any, constants: tuple[float, ...] = ()) -> Any:
@@ -56,8 +103,14 @@ def run(device: Device, kernel: MatrixKernel, *inputs: Any, constants: tuple[flo
 
     Inputs are float32 or float64, and their shapes must fit: kernels check nothing.
     """
-    inputs = tuple([x if x.shape else x[...] for x in inputs])  # NumPy's arithmetic may give a scalar
-    launch, makers = _plan(device, kernel, constants, *[(x.shape, x.strides, x.dtype) for x in inputs])
-    results = tuple([make() for make in makers])
-    launch(inputs + results)
-    return results if len(results) > 1 else results[0]
+    described: Described = ()
+    for x in inputs:
+        described += x.shape, x.strides, x.dtype
+    if not _SCALARS.isdisjoint(map(type, inputs)):
+        inputs = tuple([x if x.shape else x[...] for x in inputs])
+    launch, makers = _plan(device, kernel, constants, described)
+    if len(makers) == 1:
+        launch((*inputs, result := makers[0]()))
+        return result
+    launch(inputs + (results := tuple([make() for make in makers])))
+    return results

@@ -9,11 +9,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._formulas.embedding import Clear
+from .._ir.blanks import Blank, OpenLauncher
 from .._ir.matrices import packed_strides
 from .._ir.rows import Constants, RowKernel, RowOperand, RowWork
 from .._ir.slices import Axis, Launcher
 from .axes import broadcast_strides, merged
-from .devices import Device
+from .devices import CPU, Device
 from .lowering import check_out
 from .task import Layout, Layouts, Shape
 
@@ -77,11 +78,12 @@ def _after_clearing(device: Device, work: RowWork, shape: Shape, place: int) -> 
     return both
 
 
-def _raising_faults(device: Device, launch: Launcher) -> Launcher:
+def _raising_faults(device: Device, launch: OpenLauncher) -> Callable[..., None]:
+    """Numbers for the plan's blanks come after the arrays."""
     new_flag = device.zeros(_FAULT)
 
-    def checked(arrays: tuple[Any, ...]) -> None:
-        launch((*arrays, fault := new_flag()))
+    def checked(arrays: tuple[Any, ...], *numbers: int) -> None:
+        launch(*numbers, (*arrays, fault := new_flag()))
         if device.download(fault)[0]:
             raise FaultError
 
@@ -114,3 +116,12 @@ def plan_rows(
         for each in task.results[has_out:]
     ]
     return _raising_faults(device, launch) if task.checks else launch, inputs, makers
+
+
+def plan_any_count(task: RowTask, layouts: Layouts) -> Callable[..., None]:
+    """A function `(arrays, *n)` on one CPU thread, for a task that checks and any `n` of the same columns.
+
+    The arrays must be laid out as these are, apart from their number of items.
+    """
+    blanks = Constants(*(Blank(number, k) for k, number in enumerate(task.n)))
+    return plan_rows(CPU, task._replace(n=blanks._replace(columns=task.n.columns)), layouts)[0]

@@ -53,7 +53,7 @@ def like(shape: Iterable[int], extents: Shape) -> Callable[[Shape], Shape]:
     return picker(map(extents.index, shape))
 
 
-def _remember(known: dict[Any, Any], key: Any, value: Any) -> None:
+def remember(known: dict[Any, Any], key: Any, value: Any) -> None:
     if len(known) >= PLANS_KEPT:
         known.clear()
     known[key] = value
@@ -79,11 +79,11 @@ def with_shortcuts(
             return shortcut(values)
         pattern, extents = pattern_of(values)
         if family := families.get(pattern := (pattern, *keywords)):
-            _remember(shortcuts, key, shortcut := family(values, extents))
+            remember(shortcuts, key, shortcut := family(values, extents))
             return shortcut(values)
         result = function(*args, **keywords)
         if pattern not in families:
-            _remember(families, pattern, family_of(*args, **keywords))
+            remember(families, pattern, family_of(*args, **keywords))
         return result
 
     return call

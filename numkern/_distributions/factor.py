@@ -24,7 +24,7 @@ _LEAST_EXACT_VARIANCE = 2.0**-960  # squares that underflow do not matter to a l
 
 def all_finite(device: Device, numbers: Array) -> bool:
     """A quick test, which also fails if their sum overflows."""
-    return math.isfinite(device.download(numbers.sum()))
+    return math.isfinite(device.download(numbers.sum() if numbers.ndim else numbers))
 
 
 def refuse_first(

@@ -63,9 +63,7 @@ class Gaussian(Frozen):
 
     def log_prob(self, value: Any) -> Any:
         """The log density at points of shape ``(..., d)``, whose other axes broadcast with the batch."""
-        return values.log_prob(
-            self._parameters, values.log_prob_call(self._parameters, self._batch_shape, value)
-        )
+        return values.evaluated_log_prob(self._parameters, self._batch_shape, value)
 
     def entropy(self) -> Any:
         """The differential entropy in nats, of shape `batch_shape`."""

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 from typing import Any
 
 import numpy as np
+from numpy import ndarray
 
 from .._dispatch import Arguments, Layouts
-from .._dispatch.axes import broadcasts_to
+from .._dispatch.axes import broadcasts_to, common_shape
 from .._dispatch.dtypes import precision_for
 from .._dispatch.out import deliver
 from .._dispatch.task import Shape
@@ -75,6 +77,28 @@ def log_prob(parameters: Parameters, call: Call) -> Any:
     loc, factor = parameters.factored(call.arguments.device, call.dtype)
     with factor.device.computing():
         return call.deliver(factor.log_density(call.input("value"), loc))
+
+
+@functools.lru_cache
+def _broadcast(points: Shape, batch: Shape) -> Shape | None:
+    common = common_shape(points, batch)
+    return common if broadcasts_to(points, common) and broadcasts_to(batch, common) else None
+
+
+@np.errstate(all="ignore")
+def evaluated_log_prob(parameters: Parameters, batch: Shape, value: Any) -> Any:
+    """`log_prob`, with a shortcut for NumPy points in the precision of a Gaussian on NumPy's arrays."""
+    dtype, arguments = parameters.dtype, parameters.arguments
+    if type(value) is ndarray and value.dtype == dtype and dtype.char in "fd" and arguments.are_numpy:
+        shape, cut = value.shape, -1 - len(batch)
+        last = _broadcast(shape[cut:-1], batch) if batch else ()
+        if shape and shape[-1] == parameters.d and last is not None:
+            loc, factor = parameters.own
+            result, shape = factor.log_density(value, loc), shape[:cut] + last
+            if result.shape == shape and result.dtype == dtype and result.flags.c_contiguous:
+                return result if shape else result[()]
+            return Call(arguments, dtype, shape).deliver(result)
+    return log_prob(parameters, log_prob_call(parameters, batch, value))
 
 
 def entropy_call(parameters: Parameters, batch: Shape) -> Call:

@@ -2,23 +2,53 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any
+import math
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+from .slices import ceil_div
 
 # A plan with blanks takes the numbers that fill them, and then the tuple of arrays.
 OpenLauncher = Callable[..., None]
 
 
-class Blank(int):
-    """An integer that each launch fills in, as `(numbers[index] * scale + shift) // divisor`.
+class Rule(NamedTuple):
+    """How a launch finds a blank: `(numbers[number] * scale + shift) // divisor * factor`."""
 
-    While planning, `stand_in` counts as that number. A blank stays open only where it is handed on as it is.
-    Arithmetic gives a plain integer, which can size a buffer if no number exceeds its stand-in.
+    number: Any
+    scale: Any = 1
+    shift: Any = 0
+    divisor: Any = 1
+    factor: Any = 1
+
+
+class Blank(int):
+    """An integer that each launch fills in, by the `Rule` of these arguments.
+
+    While planning, `stand_in` counts as the launch's number. A blank stays open only where it is handed on as
+    it is. Arithmetic gives a plain integer, which can size a buffer if no number exceeds its stand-in.
     """
 
-    rule: tuple[int, int, int, int]
+    stand_in: int
+    rule: Rule
 
-    def __new__(cls, stand_in: int, index: int, scale: int = 1, shift: int = 0, divisor: int = 1) -> Any:
-        blank = super().__new__(cls, (stand_in * scale + shift) // divisor)
-        blank.rule = index, scale, shift, divisor
+    def __new__(cls, stand_in: int, *arguments: int) -> Blank:
+        rule = Rule(*arguments)
+        blank = super().__new__(cls, (stand_in * rule.scale + rule.shift) // rule.divisor * rule.factor)
+        blank.stand_in, blank.rule = stand_in, rule
         return blank
+
+
+def count_pieces(extent: int, chunk: int, others: Iterable[int] = ()) -> int:
+    """The chunks of one axis times the extents of the others. One extent may be a multiple of a number."""
+    chunks, extents = ceil_div(extent, chunk), list(others)
+    if isinstance(extent, Blank):
+        return Blank(extent.stand_in, *extent.rule[:2], chunk - 1, chunk, math.prod(extents))
+    count = chunks * math.prod(extents)
+    for blank in (each for each in extents if isinstance(each, Blank)):
+        return Blank(blank.stand_in, blank.rule.number, count // blank.stand_in)
+    return count
+
+
+def power_of_two_from(count: int) -> int:
+    return 1 << (count - 1).bit_length()

@@ -83,6 +83,11 @@ class MatrixWork(NamedTuple):
     def items(self) -> int:
         return math.prod(self.extents)
 
+    @property
+    def cost(self) -> int:
+        """In bytes through an exp, of whose time a product takes about a quarter."""
+        return self.items * sum(operand.size for operand in self.operands) * self.precision.itemsize // 4
+
     def scratch_shapes(self, block: int) -> list[Shape]:
         sizes = self.sizes | {"block": block}
         return [tuple(int(sizes.get(axis, axis)) for axis in core) for core in self.kernel.scratch]

@@ -213,6 +213,7 @@ class Kernel:
         summary: Summary | None = None,
     ) -> None:
         self.name, self.state, self.summary, self._stages, self._whole = name, state, summary, stages, whole
+        self._resolved: dict[tuple[Any, ...], list[Stage]] = {}
         self.names = {"g", *inputs, *(f"v_{each}" for each in inputs)}
         for stage in stages:
             if unknown := {name for name in stage.takes if name} - self.names:
@@ -234,6 +235,13 @@ class Kernel:
         whole: bool = False,
     ) -> list[Stage]:
         """The stages that make `wanted` from `given`. `entries` are those of both that are not per slice."""
+        if (key := (tuple(given), tuple(wanted), tuple(entries), whole)) not in self._resolved:
+            self._resolved[key] = self._resolve(*key)
+        return self._resolved[key].copy()
+
+    def _resolve(
+        self, given: Collection[str], wanted: Collection[str], entries: Collection[str], whole: bool
+    ) -> list[Stage]:
         if unknown := {*given, *wanted} - self.names:
             raise NameError(f"{self.name} has no operand {', '.join(unknown)}")
         quicker = whole and self._whole and "value" in wanted and not set(self.state).intersection(given)

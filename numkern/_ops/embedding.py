@@ -6,13 +6,14 @@ from typing import Any
 
 from numpy import ndarray
 
-from .._dispatch import Arguments, Layouts, as_flag, dispatch
-from .._dispatch.rows import FaultError, RowTask
+from .._dispatch import Arguments, Layouts, as_flag
+from .._dispatch.rows import FaultError
 from .._formulas.embedding import Gather
 from .._ir.rows import PADDING
 from .linearize import rule_of, tangent
 from .tables.entries import Entries
 from .tables.lookups import Lookups, answer, as_padding, lookups_of
+from .tables.one_launch import one_launch
 from .tables.rule import TableRule
 
 _REQUIRED = "weight", "indices"
@@ -54,17 +55,15 @@ def embedding(
     array([[3., 3.],
            [0., 0.]])
     """
-    given, padding = {"weight": weight, "indices": indices}, as_padding(padding_idx)
-    zero_padding = as_flag("zero_padding", zero_padding)
+    padding, zero_padding = as_padding(padding_idx), as_flag("zero_padding", zero_padding)
     as_flag("scale_grad_by_freq", scale_grad_by_freq)
     as_flag("sparse", sparse)
-    # A new array on the CPU is dropped if an index is bad, so one launch can both check and gather.
     if out is None and type(weight) is ndarray and weight.size:
         try:
-            return dispatch(_describe_one_launch, (padding, zero_padding), given, _REQUIRED, None)
+            return _in_one_launch(weight, indices, None, None, padding, zero_padding)
         except FaultError:
             pass  # the check below names the index
-    arguments = Arguments(given, _REQUIRED)
+    arguments = Arguments({"weight": weight, "indices": indices}, _REQUIRED)
     return _value(arguments, arguments.examine(_zeroed_lookups, padding, zero_padding), out)
 
 
@@ -74,8 +73,7 @@ def _zeroed_lookups(layouts: Layouts, padding: int | None, zero_padding: bool) -
     return lookups if zero_padding else lookups._replace(padding=PADDING)
 
 
-def _describe_one_launch(layouts: Layouts, padding: int | None, zero_padding: bool) -> RowTask:
-    return _zeroed_lookups(layouts, padding, zero_padding).checking_task(Gather)
+_in_one_launch = one_launch(_zeroed_lookups, lambda lookups, *options: lookups.checking_task(Gather))
 
 
 def _value(arguments: Arguments, lookups: Lookups, out: Any) -> Any:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy import ndarray
 
-from .._dispatch import Arguments, Layouts, as_flag, dispatch
+from .._dispatch import Arguments, Layouts, as_flag
 from .._dispatch.kinds import Portable
 from .._dispatch.rows import FaultError, RowResult, RowTask
 from .._formulas.embedding import Dots, Max, Pool
@@ -16,6 +16,7 @@ from .groups import Groups, run_starts
 from .linearize import rule_of, tangent
 from .tables.entries import Entries
 from .tables.lookups import SAMPLE, Lookups, answer, as_padding, check_integers, lookups_of, run
+from .tables.one_launch import one_launch
 from .tables.pooling import needs_chunks, pooled, zeros
 from .tables.rule import TableRule, gradient_precision
 
@@ -76,7 +77,6 @@ def embedding_bag(
     _check_mode(mode, per_sample_weights)
     as_flag("scale_grad_by_freq", scale_grad_by_freq)
     as_flag("sparse", sparse)
-    # A new array on the CPU is dropped if an index is bad, so one launch can both check and pool.
     if (
         out is None
         and type(weight) is type(indices) is ndarray
@@ -84,7 +84,7 @@ def embedding_bag(
         and _fits_one_launch(indices, mode)
     ):
         try:
-            return dispatch(_describe_one_launch, (padding, mode), given, _REQUIRED, None)
+            return _in_one_launch(weight, indices, given["offsets"], per_sample_weights, padding, mode)
         except FaultError:
             pass  # the check below names the index or offset
     arguments = Arguments(given, _REQUIRED)
@@ -127,9 +127,11 @@ def _fits_one_launch(indices: ndarray, mode: str) -> bool:
     return mode == "max" or not needs_chunks(indices.size, indices.shape[1] if indices.ndim == 2 else 0)
 
 
-def _describe_one_launch(layouts: Layouts, padding: int | None, mode: str) -> RowTask:
-    task = _bags(layouts, padding).checking_task(Max if mode == "max" else Pool)
-    return task._replace(n=task.n._replace(mean=int(mode == "mean")))
+def _checking_task(lookups: Lookups, padding: int | None, mode: str) -> RowTask:
+    return lookups.checking_task(Max if mode == "max" else Pool, mean=int(mode == "mean"))
+
+
+_in_one_launch = one_launch(lambda layouts, padding, mode: _bags(layouts, padding), _checking_task)
 
 
 def _divisors(entries: Entries, mode: str) -> Any:

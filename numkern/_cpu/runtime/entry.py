@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from llvmlite import ir
 
-from numkern._ir.blanks import Blank, OpenLauncher
+from numkern._ir.blanks import Blank, OpenLauncher, Rule
 from numkern._lanes.statements import rolled
 from numkern._lanes.values import INT64, Word, branch, call_llvm
 
@@ -37,29 +37,20 @@ class Launch(NamedTuple):
 class _Form(NamedTuple):
     words: Any  # a `Launch`, and after it each table that has blanks
     word_count: Any
-    blanks: Any
+    places: Any  # of the blanks among the words
+    rules: Any  # where the number -1 is the copy's own address
     blank_count: Any
 
 
-class _Filling(NamedTuple):
-    """A blank's place among the words, and its rule. The number with index -1 is the copy's own address."""
-
-    place: Any
-    number: Any
-    scale: Any
-    shift: Any
-    divisor: Any
-
-
 def _form(launch: Table) -> Table:
-    words, fillings = list(launch.cells), []
-    for place, cell in enumerate(words):  # which grows meanwhile
+    words, rules = list(launch.cells), {}
+    for place, cell in enumerate(words):  # which grow meanwhile
         if isinstance(cell, Blank):
-            fillings.append(_Filling(place, *cell.rule))
+            rules[place] = cell.rule
         elif isinstance(cell, Table) and cell.has_blanks:
-            fillings.append(_Filling(place, -1, 1, len(words) * WORD, 1))
+            rules[place] = Rule(-1, shift=len(words) * WORD)
             words += cell.cells
-    return Table([_Form(Table([words]), len(words), Table(fillings), len(fillings))])
+    return Table([_Form(Table([words]), len(words), Table([rules]), Table(rules.values()), len(rules))])
 
 
 def _room(count: Word) -> Words:
@@ -72,8 +63,8 @@ def _filled(form: _Form, numbers: Words) -> Launch:
     for k in rolled(form.word_count):
         copy[k] = Words(form.words)[k]
     for k in rolled(form.blank_count):
-        blank = read_fields(_Filling, form.blanks, k)
-        copy[blank.place] = divmod(numbers[blank.number] * blank.scale + blank.shift, blank.divisor)[0]
+        number, scale, shift, divisor, factor = read_fields(Rule, form.rules, k)
+        copy[Words(form.places)[k]] = divmod(numbers[number] * scale + shift, divisor)[0] * factor
     return read_fields(Launch, copy.address)
 
 

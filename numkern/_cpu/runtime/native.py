@@ -30,12 +30,18 @@ class Table:
 
     def __init__(self, rows: Iterable[Iterable[int | Table]]) -> None:
         self.cells = [cell for row in rows for cell in row]
-        self._inner = [cell for cell in self.cells if isinstance(cell, Table)]
-        self._array = array.array(
-            "q", [cell.address if isinstance(cell, Table) else cell for cell in self.cells]
-        )
+        self._inner: list[Table] = []
+        self.has_blanks = False
+        words: list[Any] = self.cells.copy()
+        for place, cell in enumerate(words):
+            if type(cell) is Table:
+                self._inner.append(cell)
+                words[place] = cell.address
+                self.has_blanks |= cell.has_blanks
+            elif type(cell) is Blank:
+                self.has_blanks = True
+        self._array = array.array("q", words)
         self.address: int = self._array.buffer_info()[0]
-        self.has_blanks: bool = Blank in map(type, self.cells) or any(each.has_blanks for each in self._inner)
 
     def spans(self) -> Iterator[tuple[int, int]]:
         """Where this table starts and ends, and each one that it holds."""

@@ -37,21 +37,21 @@ class Lookups(NamedTuple):
     def value_shape(self) -> Shape:
         return (*(self.shape if self.bags is None else (self.bags,)), self.table[1])
 
-    @remembered
-    def constants(self) -> Constants:
+    def constants(self, mean: int = 0) -> Constants:
         """With an item for each bag or, in a plain lookup, for each entry."""
         entries, length = self.entries, self.shape[1] if len(self.shape) == 2 else 0
         items = entries if self.bags is None else self.bags
-        return Constants(items, self.table[1], entries, items, length, self.table[0], self.padding)
+        return Constants(items, self.table[1], entries, items, length, self.table[0], self.padding, mean)
 
     def task(self, kernel: type[RowKernel]) -> RowTask:
         """A kernel whose result is like the value."""
         out = RowResult("out", self.value_shape, self.dtype)
         return RowTask(kernel, precision_for(self.dtype), self.constants(), (out,))
 
-    def checking_task(self, kernel: type[RowKernel]) -> RowTask:
+    def checking_task(self, kernel: type[RowKernel], mean: int = 0) -> RowTask:
         """The same on the user's own arguments, whose indices the kernel checks as it goes."""
-        return self.task(kernel)._replace(renamed=_OPERAND_OF, checks=True)
+        results, precision = (RowResult("out", self.value_shape, self.dtype),), precision_for(self.dtype)
+        return RowTask(kernel, precision, self.constants(mean), results, (), _OPERAND_OF, True)
 
 
 def _as_given(layouts: Layouts, task: RowTask) -> RowTask:

@@ -130,6 +130,4 @@ def plan(work: MatrixWork) -> Launcher:
         storage = InLanes(precision, operand.dtype if shared else None, operand.dtype != precision, size)
         cores.append(_Core(storage, len(operand.core), operand.dtype, operand.written))
     cores += [_Core(InLanes(precision, None, False, size), len(shape), precision, True) for shape in scratch]
-    # A product takes about a quarter of the time of the exp that the launcher counts in.
-    nbytes = work.items * sum(operand.size for operand in work.operands) * precision.itemsize // 4
-    return parallel.launcher(_task(work.kernel, tuple(cores), len(work.constants)), job, pieces, nbytes)
+    return parallel.launcher(_task(work.kernel, tuple(cores), len(work.constants)), job, pieces, work.cost)

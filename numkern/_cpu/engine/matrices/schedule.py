@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from numkern._cpu.runtime.native import Table
+from numkern._ir.blanks import count_pieces
 from numkern._ir.matrices import MatrixOperand, MatrixWork, Shape
 from numkern._ir.slices import ceil_div
 from numkern._lanes.target import REGISTER_BYTES
@@ -127,7 +128,5 @@ def schedule(work: MatrixWork, scratch: list[Shape]) -> Schedule:
     bits = np.array(work.constants, work.precision).view(f"i{work.precision.itemsize}").tolist()
     tables = Table([(axis.extent, *axis.strides) for axis in outer]), Table(layouts), Table([bits])
     job = Job(space + ENTRY_BYTES, across.extent, along.extent, len(outer), *tables)
-    pieces = ceil_div(across.extent * work.precision.itemsize, entry) * math.prod(
-        axis.extent for axis in outer
-    )
+    pieces = count_pieces(across.extent, entry // work.precision.itemsize, (axis.extent for axis in outer))
     return Schedule(Table([job]), pieces, tuple(stride == 0 for stride in across.strides), entry)

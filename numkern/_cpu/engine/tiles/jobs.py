@@ -1,59 +1,23 @@
-"""Plan a kernel for one layout, and write the plan out for the driver."""
+"""Plan a kernel for one layout."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-
 from numkern._cpu.runtime import parallel
 from numkern._cpu.runtime.compiler import traced_routine
-from numkern._cpu.runtime.native import Table
-from numkern._ir.slices import Axis, Launcher, Work, ceil_div
+from numkern._ir.slices import Launcher, Work, ceil_div
 from numkern._ir.stages import Kind
 
-from . import driver
-from .records import FIRST_ARRAY, AxisRecord, Job, PhaseRecord, StepRecord
-from .schedule import Phase, Schedule, Step
-from .tiling import Tiling, choose, tiles
+from . import any_size, driver
+from .schedule import Schedule
+from .tiling import choose
+from .writing import written_out
 
 _PIECES_PER_THREAD = 8  # enough that an odd one out costs little
 
 
-def _steps(steps: Iterable[Step]) -> Table:
-    return Table(StepRecord(step.routine, Table(step.views), step.lines, step.width) for step in steps)
-
-
-def _phase(phase: Phase) -> PhaseRecord:
-    combine = _steps([phase.combine]) if phase.combine else 0
-    return PhaseRecord(
-        phase.kind, _steps(phase.steps), len(phase.steps), combine, phase.result_offset, phase.result_bytes
-    )
-
-
-def _axis(axis: Axis, chunk: int) -> AxisRecord:
-    jumps = Table([[0] * FIRST_ARRAY + [stride * chunk for stride in axis.strides]])
-    return AxisRecord(tiles(axis, chunk), chunk, axis.extent, jumps)
-
-
-def written_out(tiling: Tiling, schedule: Schedule, **settled: int | Table) -> Table:
-    """A schedule as the driver's tables. The caller may have `settled` some of the job's fields."""
-    column_tiles = tiling.count(reduced=True)
-    fields: dict[str, int | Table] = {
-        "origins": FIRST_ARRAY + len(tiling.work.operands),
-        "column_tiles": column_tiles,
-        "length": tiling.length,
-        "phases": Table(map(_phase, schedule.phases)),
-        "phase_count": len(schedule.phases),
-        "state_bytes": schedule.state_bytes,
-        "scratch_bytes": schedule.scratch_bytes,
-        "stack_bytes": column_tiles.bit_length() * max(phase.result_bytes for phase in schedule.phases),
-    }
-    for name, reduced in (("row_tile", False), ("column_tile", True)):
-        grid = tiling.grid(reduced)
-        fields[f"{name}_rank"], fields[f"{name}_axes"] = len(grid), Table(_axis(*each) for each in grid)
-    return Table([Job(**fields | settled)])
-
-
 def plan(work: Work) -> Launcher:
+    if small := any_size.plan(work):
+        return small
     scanning = any(stage.kind is Kind.SCAN for stage in work.stages())
     tiling = choose(work, scanning)
     row_tiles, column_tiles = tiling.count(reduced=False), tiling.count(reduced=True)
