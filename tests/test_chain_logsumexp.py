@@ -12,7 +12,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import numkern as nk
 import numkern.autograd
 import numkern.dask
-from numkern._ops.products import chain, sequences
+from numkern._ops.products import chain, sequences, sweeps
 
 from .kit.derivatives import check_op
 from .kit.devices import Cpu
@@ -20,10 +20,13 @@ from .kit.devices import Cpu
 NAMES = "emission", "transition", "initial"
 
 
-@pytest.fixture(params=["whole", "pieces"])
-def cutting(request, monkeypatch):
+@pytest.fixture(params=["whole", "pieces", "wide"])
+def route(request, monkeypatch):
     if request.param == "pieces":
         monkeypatch.setattr(sequences, "piece_steps", lambda device, count, steps, states: min(steps, 2))
+    if request.param == "wide":
+        monkeypatch.setattr(sweeps, "FEW_STATES", 0)
+        monkeypatch.setattr(sweeps, "is_wide", lambda device, count, states: True)
 
 
 def model(rng, steps, states, scale=1.0, batch=()):
@@ -73,7 +76,7 @@ def assert_close(got, want, tolerance):
 
 
 @pytest.mark.parametrize("forbidden", [0, 0.3])
-def test_against_every_path_as_the_range_grows(cutting, forbidden, dtype, rng):
+def test_against_every_path_as_the_range_grows(route, forbidden, dtype, rng):
     for scale in np.geomspace(0.3, 1000, 14):
         arrays = [
             np.where(rng.random(x.shape) < forbidden, -inf, x).astype(dtype) for x in model(rng, 5, 3, scale)
@@ -81,7 +84,7 @@ def test_against_every_path_as_the_range_grows(cutting, forbidden, dtype, rng):
         assert_close(results(arrays), by_every_path(*arrays), 8 * np.finfo(dtype).eps * max(1, scale))
 
 
-def test_state_that_falls_behind_and_comes_back(cutting, dtype):
+def test_state_that_falls_behind_and_comes_back(route, dtype):
     """In one batch, so that sequences on either side of the switch share a vector."""
     depths = np.geomspace(1, 3000, 100).astype(dtype)
     emission = np.zeros((100, 6, 2), dtype)
@@ -94,7 +97,7 @@ def test_state_that_falls_behind_and_comes_back(cutting, dtype):
     assert counts[0, 1] == counts[1, 0] == 0
 
 
-@pytest.mark.parametrize(("steps", "states"), [(1, 1), (1, 4), (700, 2), (701, 9), (80, 37)])
+@pytest.mark.parametrize(("steps", "states"), [(1, 1), (1, 4), (700, 2), (701, 5), (80, 37), (9, 64)])
 @pytest.mark.parametrize("scale", [1, 40], ids=["scaled", "logs"])
 def test_sizes(steps, states, scale, dtype, rng):
     arrays = [x.astype(dtype) for x in model(rng, steps, states, scale)]
@@ -133,8 +136,9 @@ def test_against_hmmlearn(rng):
 
 
 @pytest.mark.parametrize("scale", [1, 300], ids=["scaled", "logs"])
-def test_runs_of_any_length(cutting, scale, rng, monkeypatch):
+def test_runs_of_any_length(route, scale, rng, monkeypatch):
     monkeypatch.setattr(chain, "_MOST_COUNTS", 20)
+    monkeypatch.setattr(chain, "_LEAST_RUNS", 1)
     lengths = [3, 0, 1, 11, 9, 1, 1, 10, 4, 0]
     emission, *rest = model(rng, sum(lengths), 3, scale, (2,))
     emission[1, 5] = nan  # in the run of 11, and in the padding of no other
@@ -147,7 +151,7 @@ def test_runs_of_any_length(cutting, scale, rng, monkeypatch):
     assert (np.isnan(value).sum(), value[0, 1], value[0, 8]) == (1, 0, -inf)
 
 
-def test_derivatives_with_groups(cutting, rng):
+def test_derivatives_with_groups(route, rng):
     emission, transition, initial = model(rng, 20, 3)
     transition[0, 1] = emission[2, 2] = -inf
     point = dict(zip(NAMES, (emission, transition, np.stack([initial, -initial])), strict=True))
@@ -170,7 +174,38 @@ def test_runs_on_both_devices(device, rng):
     check_op(device, nk.chain_logsumexp, dict(zip(NAMES, arrays, strict=True)), groups=groups)
 
 
-def test_special_values(cutting):
+@pytest.mark.parametrize("shared", [True, False], ids=["one transition", "a transition each"])
+def test_counts_as_a_product_where_some_sequences_need_logs(device, shared, rng, monkeypatch):
+    monkeypatch.setattr(sweeps, "MANY_STATES", 0)
+    emission, transition, initial = model(rng, 4, 3, batch=(5,))
+    transition[1:, 0], emission[1, 1, 0], emission[4, 2] = -inf, -900, -inf
+    emission[1, 2:, 0] += 450
+    given, g = transition if shared else np.stack([transition] * 5), np.array([1, 2, 0, 1e-250, nan])
+    got = device.linearize(nk.chain_logsumexp, emission, given, initial, wrt=NAMES[:2]).vjp(g)
+    _, posterior, counts, _ = zip(
+        *(by_every_path(each, transition, initial) for each in emission), strict=True
+    )
+    posterior, counts = (np.nan_to_num(g)[:, None, None] * x for x in (posterior, counts))
+    assert_allclose(got[0], posterior, 1e-12)
+    assert_allclose(got[1], counts.sum(0) if shared else counts, 1e-12)
+
+
+def test_hvp_of_a_long_chain_runs_in_pieces_and_keeps_its_accuracy(rng, monkeypatch):
+    """The chain hardly mixes, so a tangent reaches far beyond its own piece."""
+    emission, _, initial = model(rng, 1500, 3, 0.05)
+    arrays, v = (emission, 7 * (np.eye(3) - 1), initial), tuple(model(rng, 1500, 3))
+    # The textbook sweeps have extended precision, so their central difference is good to about 1e-9.
+    ahead, behind = (
+        in_logs(*(x + np.longdouble(step) * own for x, own in zip(arrays, v, strict=True)))[1:]
+        for step in (1e-6, -1e-6)
+    )
+    want, steps, run = [(x - y) / 2e-6 for x, y in zip(ahead, behind, strict=True)], [], sweeps.run
+    monkeypatch.setattr(sweeps, "run", lambda *call: steps.append(call[2].shape[-2]) or run(*call))
+    assert_close(nk.linearize(nk.chain_logsumexp, *arrays, wrt=NAMES).hvp(1, v), want, 1e-6)
+    assert max(steps) < 100
+
+
+def test_special_values(route):
     emission, stay = np.zeros((5, 4, 2)), np.array([[0, -inf], [-inf, 0]])
     emission[0, 1, 0] = emission[0, 3, 1] = -inf  # no path
     emission[1, 0, 0], emission[1, 2, 0] = nan, -inf  # NaN on a dropped path
@@ -185,7 +220,7 @@ def test_special_values(cutting):
     assert_array_equal(linear.hvp([nan, 1, 1, 1, 1], v), 0 * want)
 
 
-def test_huge_masks_hide_no_small_scores(cutting):
+def test_huge_masks_hide_no_small_scores(route):
     emission, transition = np.full((3, 2), -1e9, "f4"), np.log([[1, 3], [1, 3]], dtype="f4")
     emission[2] = np.finfo("f4").min
     assert_allclose(results([emission, transition, transition[0]])[1], [[0.25, 0.75]] * 3, 1e-6)
@@ -200,7 +235,7 @@ def test_nothing_to_sum(shape, want):
         assert_array_equal(gradient, zeros, strict=True)
 
 
-def test_results_are_the_users_own(cutting, rng):
+def test_results_are_the_users_own(route, rng):
     arrays = model(rng, 5, 3)
     linear, want = nk.linearize(nk.chain_logsumexp, *arrays, wrt=NAMES), by_every_path(*arrays)[1:]
     linear.vjp()[0][...] = nan

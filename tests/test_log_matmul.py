@@ -13,16 +13,18 @@ from numpy.testing import assert_allclose, assert_array_equal
 import numkern as nk
 import numkern.autograd
 import numkern.dask
+from numkern._dispatch.devices import CPU
 from numkern._formulas.matrices import products
-from numkern._ops.products import matmul
+from numkern._ops.products import matmul, multiplying
 
 from .kit.derivatives import check_op
 from .kit.devices import Cpu
 
 
-@pytest.fixture(params=["lanes", "library"])
+@pytest.fixture(params=["lanes", "tiles", "library"])
 def route(request, monkeypatch):
-    monkeypatch.setattr(matmul, "SMALL", 100 if request.param == "lanes" else 0)
+    monkeypatch.setattr(matmul.Product, "in_lanes", request.param == "lanes")
+    monkeypatch.setattr(multiplying, "_LEAST_LINES", 0 if request.param == "tiles" else inf)
 
 
 def terms_of(a, b):
@@ -53,6 +55,22 @@ def test_range_that_grows_through_the_switch(route, dtype, rng):
     assert_within_the_bound(nk.log_matmul(a, b), a, b)
 
 
+@pytest.mark.parametrize(("n", "k", "m"), [(1, 1, 9), (33, 129, 17), (70, 5, 49), (9, 300, 2)])
+def test_tiles_at_every_edge_and_in_any_layout(n, k, m, dtype, rng):
+    a, b = rng.normal(0, 3, (2, 1, n, k)).astype(dtype), rng.normal(0, 3, (3, k, m)).astype(dtype)
+    for left, right in (
+        (a, b),
+        (np.asfortranarray(a), np.asfortranarray(b)),
+        (a[::-1, :, ::-1], b[0, ::-1, ::-1]),
+    ):
+        assert_within_the_bound(multiplying.log_product(CPU, left, right), left, right)
+
+
+def test_long_sums_of_equal_terms_do_not_drift(dtype):
+    a = np.zeros((9, 8000), dtype) + np.linspace(0.1, 0.9, 9, dtype=dtype)[:, None]
+    assert_within_the_bound(nk.log_matmul(a, a.T), a, a.T)
+
+
 def test_maxima_that_take_no_part_cost_no_accuracy(route, dtype, rng):
     a, b = rng.uniform(-1, 1, (2, 900, 3, 3)).astype(dtype)
     a[:, :, 0], b[:, 0] = np.linspace(0, 900, 900)[:, None], -inf
@@ -70,17 +88,9 @@ def test_patterns_of_minus_infinity_stay_on_the_quick_path(width, dtype, rng, mo
     i, j = np.indices((40, 40))
     a = np.where((j >= i) & (j <= i + width), rng.standard_normal(i.shape), -inf).astype(dtype)
     assert_within_the_bound(nk.log_matmul(a, a), a, a)
-    # If the exact path reads the operands after their factors are made, it now finds NaN.
-    run, spoilt = matmul.run, (a.copy(), a.copy())
-
-    def spoiling(device, kernel, x):
-        result = run(device, kernel, x)
-        x[...] = nan
-        return result
-
     with monkeypatch.context() as patch:
-        patch.setattr(matmul, "run", spoiling)
-        assert_within_the_bound(nk.log_matmul(*spoilt), a, a)
+        patch.delattr(multiplying, "_finish")
+        nk.log_matmul(a, a)
     monkeypatch.delattr(products, "exact_gradient")
     assert (nk.linearize(nk.log_matmul, a, a).vjp()[a == -inf] == 0).all()
 
@@ -128,7 +138,9 @@ def test_derivatives(device, depth, rng):
 
 
 @pytest.mark.parametrize("scale", [1, 5, 12, 100])
-def test_small_gradients_keep_their_relative_accuracy(scale, rng):
+def test_small_gradients_keep_their_relative_accuracy(route, scale, rng, monkeypatch):
+    if scale < 100:  # float64 then has room for the factors
+        monkeypatch.delattr(products, "exact_gradient")
     a, b = rng.normal(0, scale, (2, 9, 9)).astype("f4")
     weights = scipy.special.softmax(terms_of(a, b)[0].astype(float), 1)
     got = nk.linearize(nk.log_matmul, a, b, wrt=("a", "b")).vjp()
@@ -136,12 +148,12 @@ def test_small_gradients_keep_their_relative_accuracy(scale, rng):
         assert_allclose(gradient, want, 1e-5, 1e-36)
 
 
-def test_weights_beside_a_huge_mask():
+def test_weights_beside_a_huge_mask(route):
     a, b = np.float32([[-1e9, -1e9, -1e9]]), np.float32([[0], [np.log(3)], [-100]])
     assert_allclose(nk.linearize(nk.log_matmul, a, b).vjp(), [[0.25, 0.75, 0]], 1e-6, 1e-37)
 
 
-def test_nan_reaches_only_what_depends_on_it():
+def test_nan_reaches_only_what_depends_on_it(route):
     a, b = np.array([[0, -inf], [-inf, -inf], [nan, 0]]), np.array([[0, -inf], [nan, 0.0]])
     linear = nk.linearize(nk.log_matmul, a, b)
     assert_array_equal(linear.value, [[0, -inf], [-inf, -inf], [nan, 0]])

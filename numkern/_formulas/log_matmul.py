@@ -9,12 +9,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator
-from math import inf
+from math import inf, nan
 
 import numpy as np
 
 from .._ir.rows import Numbers, RowKernel, Rows
-from .._lanes import Mask, Vector, exp_nonpositive, fma, maximum, select
+from .._ir.stages import LOWEST, Entries, Kernel, Part, State, elementwise, reduction, slicewise
+from .._lanes import Mask, Vector, exp_nonpositive, floor, fma, maximum, select
 from .._lanes.elementary import log_shifted
 from .._lanes.statements import Variable, steps, when
 from .._lanes.values import Word
@@ -47,6 +48,37 @@ def factor(x: Vector, shift: Vector) -> Vector:
     return select(x == -inf, 0, shifted_exp(x, shift, lowest) * 2.0 ** _headroom(x))
 
 
+def plain_factor(x: Vector, shift: Vector) -> Vector:
+    """`exp(x - shift)` for the derivatives, which need even the small factors to be accurate.
+
+    It is NaN where the product of two might underflow, and 0 where no weight could be a normal number.
+    """
+    below, lowest = x - shift, math.log(np.finfo(x.dtype).tiny)
+    unusual = select(below < 2 * lowest, x.like(0), nan)
+    return select(below > 0.45 * lowest, shifted_exp(x, shift, lowest), unusual)
+
+
+def _larger(earlier: State, later: State) -> State:
+    return (maximum(earlier[0], later[0]),)
+
+
+@reduction("x_max", combine=_larger, identity=(LOWEST,))
+def _largest(part: Part, x: Entries) -> State:
+    return (part.max(lambda x: x, x),)
+
+
+@slicewise("shift")
+def _shift(x_max: Vector) -> Vector:
+    return floor(x_max)
+
+
+FACTORS = Kernel(
+    "factors",
+    *(_largest, _shift, elementwise("factor")(factor), elementwise("plain_factor")(plain_factor)),
+    inputs=("x",),
+)
+
+
 def quick_entry(product: Vector, shift: Vector, terms: Word) -> tuple[Vector, Mask]:
     """The entry from a sum of products of factors, and whether raised factors may have spoilt it."""
     least = product.like(terms) * (16 * 2.0**-_SPARE_BITS / float(np.finfo(product.dtype).eps))
@@ -67,14 +99,17 @@ def exact_entry(pairs: Pairs, zero: Vector, any_lane: Callable[[Mask], Mask]) ->
 
 
 class Finish(RowKernel):
-    """The entries, from a library's product of the factors. `a` has `n.rows` rows of `n.length` numbers."""
+    """The entries, from a library's product of the factors. `a` has `n.rows` rows of `n.length` numbers.
+
+    With no `product`, `out` already holds them, apart from NaN for those in doubt.
+    """
 
     a: Numbers
     b: Rows
-    row_shifts: Numbers
-    column_shifts: Rows
-    product: Rows
     out: Rows
+    row_shifts: Numbers | None = None
+    column_shifts: Rows | None = None
+    product: Rows | None = None
 
     def _exact(self, row: Word, matrix: Word, column: Word) -> Vector:
         def pairs() -> Iterator[tuple[Vector, Vector]]:
@@ -83,12 +118,18 @@ class Finish(RowKernel):
 
         return exact_entry(pairs, self.thread.zero, self.thread.any_lane)
 
+    def _quick(self, row: Word, matrix: Word, column: Word) -> tuple[Vector, Mask]:
+        if self.product and self.row_shifts and self.column_shifts:
+            shift = self.row_shifts.number(row) + self.column_shifts.load(matrix, column)
+            return quick_entry(self.product.load(row, column), shift, self.n.length)
+        entry = self.out.load(row, column)
+        return entry, entry != entry
+
     def run(self) -> None:
         for row in self.thread.items():
-            matrix, row_shift = divmod(row, self.n.rows)[0], self.row_shifts.number(row)
+            matrix = divmod(row, self.n.rows)[0]
             for column in self.thread.columns():
-                shift = row_shift + self.column_shifts.load(matrix, column)
-                quick, doubtful = quick_entry(self.product.load(row, column), shift, self.n.length)
+                quick, doubtful = self._quick(row, matrix, column)
                 entry = Variable(quick)
                 with when(self.thread.any_lane(doubtful)):
                     entry.value = select(doubtful, self._exact(row, matrix, column), quick)

@@ -5,6 +5,7 @@ A *core* is the matrix, vector or number that an array holds for one *item* of t
 
 from __future__ import annotations
 
+import copy
 import functools
 import math
 import re
@@ -14,6 +15,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 Shape = tuple[int, ...]
+
+WIDE_BYTES = 64  # of a row, that the wide form of a kernel takes at a time
 
 
 def _parse_cores(text: str) -> list[tuple[str, ...]]:
@@ -28,16 +31,30 @@ def packed_strides(shape: Shape, itemsize: int) -> Shape:
 class MatrixKernel:
     """A formula for one item, with what it takes and gives. See `matrix_kernel`."""
 
+    is_wide = False
+
     def __init__(
-        self, formula: Callable[..., Any], signature: str, scratch: str, precision: np.dtype | None
+        self,
+        formula: Callable[..., Any],
+        signature: str,
+        scratch: str,
+        precision: np.dtype | None,
+        large: bool,
     ) -> None:
-        self.formula, self.precision = formula, precision
+        self.formula, self.precision, self.large = formula, precision, large
         self.name = f"{formula.__module__.rpartition('.')[2]}_{formula.__name__}"
         self.inputs, self.results = map(_parse_cores, signature.split("->"))
         self.scratch = _parse_cores(scratch)
 
     def __repr__(self) -> str:
         return self.name
+
+    @functools.cached_property
+    def wide(self) -> MatrixKernel:
+        """The CPU's form for a few large items, of a formula written with `_formulas/matrices/wide.py`."""
+        other = copy.copy(self)
+        other.is_wide, other.name = True, f"{self.name}_wide"
+        return other
 
     def trace(self, arguments: list[Any]) -> tuple[Any, ...]:
         """Write the formula's instructions, and give the results that are numbers."""
@@ -46,15 +63,18 @@ class MatrixKernel:
 
 
 def matrix_kernel(
-    signature: str, scratch: str = "", precision: np.dtype | None = None
+    signature: str, scratch: str = "", precision: np.dtype | None = None, large: bool = False
 ) -> Callable[[Callable[..., Any]], MatrixKernel]:
     """Make a kernel for both devices of a formula whose `signature` is like "(d,d),(d)->(d),()".
 
     The formula takes the inputs, the matrices and vectors to fill, the cores `scratch`, and the call's
     constants. It returns the results that are numbers. A scratch axis may be a number, or `block` for the
     device's `Storage.block`. The work and its results are in `precision`, or else in the first input's.
+    With `large`, the CPU puts items side by side in its lanes however much memory that takes.
     """
-    return functools.partial(MatrixKernel, signature=signature, scratch=scratch, precision=precision)
+    return functools.partial(
+        MatrixKernel, signature=signature, scratch=scratch, precision=precision, large=large
+    )
 
 
 class MatrixOperand(NamedTuple):

@@ -101,6 +101,13 @@ def _transition(rng: np.random.Generator, shape: Shape) -> np.ndarray:
     return log_probabilities(rng, (shape[-1], shape[-1]))
 
 
+def _transition_to_a_faint_state(rng: np.random.Generator, shape: Shape) -> np.ndarray:
+    """Only the sweeps in logs can tell how improbable that state is."""
+    transition = _transition(rng, shape)
+    transition[:, 0] -= 300
+    return transition
+
+
 def _initial(rng: np.random.Generator, shape: Shape) -> np.ndarray:
     return logits(rng, shape[-1:])
 
@@ -110,7 +117,13 @@ declare(
     # A batch of short sequences, and one that is cut into pieces.
     Example(
         {"emission": logits, "transition": _transition, "initial": _initial},
-        shapes=((20, 9, 5), (300, 3)),
+        shapes=((20, 9, 5), (600, 3)),
         timed_core=(64, 8),
+    ),
+    Example(
+        {"emission": logits, "transition": _transition_to_a_faint_state},
+        label="many states",
+        shapes=((3, 60),),
+        timed_core=(16, 64),
     ),
 )

@@ -18,6 +18,7 @@ from numkern._lanes.elementary import log_of_normal
 from ..sums import CompensatedSum, empty_sum
 from . import Variable, View, Word, each, row_products, span
 from .chain_logs import Counts, assign, backwards, before, carried, is_last, rebase
+from .wide import along, fill, max_over, min_over, products, sum_over
 
 
 def _near_underflow(x: Vector) -> float:
@@ -30,20 +31,24 @@ def _trusted(x: Vector) -> float:
     return math.pow(np.finfo(x.dtype).tiny, 0.35)
 
 
-def exponentiate(transition: View, leaving: View, entering: View) -> tuple[Vector, Vector]:
+def is_moderate(g: Vector) -> Mask:
+    """Whether the factors of the counts can take this cotangent without overflow or underflow."""
+    return (g == 0) | (abs(g) > _trusted(g)) & (abs(g) < 1 / _trusted(g))
+
+
+def exponentiate(arriving: View, entering: View) -> tuple[Vector, Vector]:
     """Fill in `Moves`."""
-    zero = leaving.zero
-    top, least, usual = Variable(zero.like(-inf)), Variable(zero.like(1)), Variable(zero == 0)
-    for i in each(transition.length):
-        for j in each(transition.length):
-            top.value = maximum(top.value, transition[i, j])
-            usual.value &= transition[i, j] < inf
-    shift = select(top.value > -inf, top.value, 0)
-    for i in each(transition.length):
-        for j in each(transition.length):
-            leaving[i, j] = entering[j, i] = move = exp_nonpositive(transition[i, j] - shift)
-            least.value = minimum(least.value, select(transition[i, j] > -inf, move, 1))
-    return select(usual.value, shift, nan), least.value
+    part, least = Variable(entering.zero.like(-inf)), Variable(entering.zero.like(1))
+    for j in each(arriving.length):
+        for i in along(arriving[j], each):
+            part.value = maximum(part.value, select(arriving[j, i] < inf, arriving[j, i], inf))
+    top = max_over(arriving, part.value)
+    shift = select(top > -inf, top, 0)
+    for j in each(arriving.length):
+        for i in along(arriving[j], each):
+            entering[j, i] = move = exp_nonpositive(arriving[j, i] - shift)
+            least.value = minimum(least.value, select(arriving[j, i] > -inf, move, 1))
+    return select(top < inf, shift, nan), min_over(arriving, least.value)
 
 
 class Moves(NamedTuple):
@@ -62,17 +67,18 @@ class Scaled:
     def _observe(self, t: Word) -> tuple[Vector, Vector, Vector]:
         """Fill `joint`. Gives the shift in its exps, its sum, and its least entry for a possible state."""
         joint, zero = self.joint, self.joint.zero
-        top, total, least = Variable(zero.like(-inf)), Variable(zero), Variable(zero.like(1))
-        for j in each(joint.length):
+        part, total, least = Variable(zero.like(-inf)), Variable(zero), Variable(zero.like(1))
+        for j in along(joint, each):
             score = select(t.equals(0), self._first[j], self.emission[t, j])
             joint[j] = score = select(self.predicted[j] > 0, score, -inf)
-            top.value = maximum(top.value, score)
-        for j in each(joint.length):
+            part.value = maximum(part.value, score)
+        top = max_over(joint, part.value)
+        for j in along(joint, each):
             score = joint[j]
-            joint[j] = x = self.predicted[j] * exp_nonpositive(score - top.value)
+            joint[j] = x = self.predicted[j] * exp_nonpositive(score - top)
             total.value += x
             least.value = minimum(least.value, select(score > -inf, x, 1))
-        return top.value, total.value, least.value
+        return top, sum_over(joint, total.value), min_over(joint, least.value)
 
     def forward(self, moves: Moves, initial: View, kept: View | None) -> tuple[CompensatedSum, Mask]:
         """The evidence, and whether it is in doubt. `kept` gets each step's `predicted`."""
@@ -81,33 +87,44 @@ class Scaled:
         # The first step is taken in logs, since a fitted model's start has states far behind.
         for lead in rebase(initial, self.emission[0], self._first):
             evidence.add(select(length > 0, lead, 0))
-        predicted.fill(1)
+        fill(predicted, 1)
         for t in each(self.emission.length):
             if kept:
                 assign(kept[t], predicted)
             top, total, least = self._observe(t)
             scale, lowest = 1 / total, Variable(zero.like(1))
             if_zero = select(minimum(least, moves.least) < _near_underflow(zero), zero, 1)
-            for j, x in row_products(moves.entering, self.joint, predicted.length):
+            for j, x in products(moves.entering, self.joint, predicted):
                 predicted[j] = x * scale
                 lowest.value = minimum(lowest.value, select(x == 0, if_zero, x))
             live, moving = before(t, length), before(t + 1, length)
-            doubtful.value |= live & ~(total > 0) | moving & (lowest.value * scale < _trusted(zero))
+            faint = min_over(predicted, lowest.value) * scale < _trusted(zero)
+            doubtful.value |= live & ~(total > 0) | moving & faint
             evidence.add(select(live, top, 0))
             evidence.add(select(live, log_of_normal(total), 0) + select(moving, moves.shift, 0))
         return evidence, doubtful.value
 
-    def _retreat(self, t: Word, leaving: View, later: View, ratios: View, filtered: View) -> None:
-        """Make `later` step `t`'s posterior. That of a move is `filtered[i] * leaving[i, j] * ratios[j]`."""
-        length, total = self.length, Variable(later.zero)
+    def retreat(
+        self, t: Word, leaving: View, g: Vector, later: View, posterior: View, ratios: View, filtered: View
+    ) -> None:
+        """Make `later` step `t`'s posterior, and put `g` times that in place of what `forward` kept.
+
+        The posterior of a move is `filtered[i] * leaving[i, j] * ratios[j]`.
+        """
+        length, part = self.length, Variable(later.zero)
+        for j in along(later, each):
+            ratios[j] = select(later[j] > 0, later[j] / self.predicted[j], 0)
+            self.predicted[j] = posterior[t, j]
         self._observe(t)
         ending = select(is_last(t, length), 1, later.zero)
-        for i, x in row_products(leaving, ratios, later.length):
+        for i, x in products(leaving, ratios, later):
             later[i] = weight = select(before(t, length), self.joint[i] * (x + ending), 0)
-            total.value += weight
-        scale = select(total.value > 0, 1 / total.value, 0)
-        for i in each(later.length):
-            later[i] *= scale
+            part.value += weight
+        total = sum_over(later, part.value)
+        scale = select(total > 0, 1 / total, 0)
+        for i in along(later, each):
+            later[i] = weight = later[i] * scale
+            posterior[t, i] = carried(weight, g)
             filtered[i] = select(before(t + 1, length), self.joint[i] * scale, 0)
 
     def backward(
@@ -120,18 +137,14 @@ class Scaled:
         ratios: View,
         filtered: View,
     ) -> None:
-        """Replace what `forward` kept by `g` times the posterior. Counts are added by blocks of steps."""
+        """`retreat` through all steps. Counts are added by blocks of steps."""
         steps, block = posterior.length, later.storage.block
         for done in span(0, steps, block):
             count = (steps - done).minimum(block)
             for k in backwards(count):
-                t = steps - done - count + k
-                for j in each(later.length):
-                    ratios[j, k] = select(later[j] > 0, later[j] / self.predicted[j], 0)
-                    self.predicted[j] = posterior[t, j]
-                self._retreat(t, leaving, later, ratios.T[k], filtered.T[k])
-                for i in each(later.length):
-                    posterior[t, i] = carried(later[i], g)
+                self.retreat(
+                    steps - done - count + k, leaving, g, later, posterior, ratios.T[k], filtered.T[k]
+                )
             for i in each(later.length):
                 for j, x in row_products(ratios, filtered[i], count):
                     counts.add(i, j, leaving[i, j] * x)

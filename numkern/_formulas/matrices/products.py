@@ -1,17 +1,16 @@
-"""log_matmul on small matrices, the factors of large ones, and its derivatives term by term."""
+"""log_matmul and its gradients on small matrices, and its derivatives term by term."""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
-from math import inf, nan
+from math import inf
 
 import numpy as np
 
 from numkern._lanes import Vector, any_lane, exp_nonpositive, floor, maximum, product, select, two_sum
 
-from ..log_matmul import exact_entry, factor, quick_entry, shifted_exp
+from ..log_matmul import exact_entry, factor, plain_factor, quick_entry
 from ..log_terms import finite_or_zero, gap, log_times
 from ..sums import empty_sum
 from . import Variable, View, each, matrix_kernel, row_products, when
@@ -24,12 +23,11 @@ def _shift(x: View) -> Vector:
     return floor(top.value)
 
 
-@matrix_kernel("(k)->(k),()")
-def factors(x: View, found: View) -> Vector:
+def factors_of(x: View, found: View, form: Callable[[Vector, Vector], Vector] = factor) -> Vector:
     """Of a row or a column. Gives its shift."""
     shift = _shift(x)
     for k in each(x.length):
-        found[k] = factor(x[k], shift)
+        found[k] = form(x[k], shift)
     return shift
 
 
@@ -41,9 +39,9 @@ def _pairs(row: View, column: View) -> Iterator[tuple[Vector, Vector]]:
 @matrix_kernel("(n,k),(k,m)->(n,m)", scratch="(k),(m,k),(m),(m)")
 def small_product(a: View, b: View, c: View, row: View, columns: View, shifts: View, sums: View) -> None:
     for j in each(columns.length):
-        shifts[j] = factors.formula(b.T[j], columns[j])
+        shifts[j] = factors_of(b.T[j], columns[j])
     for i in each(a.length):
-        shift = factors.formula(a[i], row)
+        shift = factors_of(a[i], row)
         for j, total in row_products(columns, row, row.length):
             sums[j] = total
         for j in each(columns.length):
@@ -55,17 +53,32 @@ def small_product(a: View, b: View, c: View, row: View, columns: View, shifts: V
                 )
 
 
-@matrix_kernel("(k)->(k)")
-def plain_factors(x: View, found: View) -> None:
-    """`exp(x - shift)` for the derivatives, which need even the small factors to be accurate.
-
-    It is NaN where the product of two might underflow, and 0 where no weight could be a normal number.
-    """
-    shift, lowest = _shift(x), math.log(np.finfo(x.zero.dtype).tiny)
-    for k in each(x.length):
-        below = x[k] - shift
-        unusual = select(below < 2 * lowest, x.zero, nan)
-        found[k] = select(below > 0.45 * lowest, shifted_exp(x[k], shift, lowest), unusual)
+@matrix_kernel("(n,k),(k,m),(n,m)->(n,k),(k,m),()", scratch="(n,k),(m,k),(n,m)")
+def small_gradients(
+    a: View, b: View, g: View, for_a: View, for_b: View, rows: View, columns: View, scaled: View
+) -> Vector:
+    """Both vjps, as products of the plain factors. Gives 0, or NaN if they must go term by term instead."""
+    check = Variable(a.zero)
+    for j in each(columns.length):
+        factors_of(b.T[j], columns[j], plain_factor)
+    for i in each(rows.length):
+        factors_of(a[i], rows[i], plain_factor)
+        for j, total in row_products(columns, rows[i], b.length):
+            scaled[i, j] = total
+        for j in each(columns.length):
+            total = scaled[i, j]
+            scaled[i, j] = ratio = g[i, j] / total
+            with when(any_lane(total == 0)):  # the terms may all be dropped, or all lie far below the maxima
+                dropped = Variable(total == 0)
+                for x, y in _pairs(a[i], b.T[j]):
+                    dropped.value &= log_times(x, y) == -inf
+                scaled[i, j] = select(dropped.value, 0, ratio)
+    for gradient, own, other, weights in (for_a, rows, columns, scaled), (for_b.T, columns, rows, scaled.T):
+        for i in each(own.length):
+            for k, total in row_products(other.T, weights[i], other.length):
+                gradient[i, k] = entry = own[i, k] * total
+                check.value += entry - entry
+    return check.value
 
 
 def _term(x: Vector, y: Vector) -> tuple[Vector, Vector]:

@@ -10,6 +10,10 @@ from numkern._lanes import Vector, fma
 from numkern._lanes.values import Word, each
 
 
+class Stretch(Word):
+    """An index that stands for `Storage.width` neighbouring entries. See `wide.py`."""
+
+
 class Storage(abc.ABC):
     """How a device holds the entries of one view."""
 
@@ -25,6 +29,21 @@ class Storage(abc.ABC):
 
     @abc.abstractmethod
     def write(self, address: Word, x: Vector) -> None: ...
+
+    @property
+    def width(self) -> int:
+        """Entries of a row in one `Vector`. A storage of more than one has the next three methods."""
+        return 1
+
+    def read_stretch(self, address: Word) -> Vector:
+        raise NotImplementedError
+
+    def write_stretch(self, address: Word, x: Vector) -> None:
+        raise NotImplementedError
+
+    def multiply(self, matrix: View, x: View, y: View) -> None:
+        """`y = matrix @ x`."""
+        raise NotImplementedError
 
     def add_outer_products(self, matrix: View, rows: View, weights: View, count: Word) -> None:
         for i in each(count):
@@ -61,11 +80,12 @@ class View:
         address, taken = self._address_of(indices), len(indices)
         if taken < len(self.shape):
             return View(self.storage, address, self.shape[taken:], self.strides[taken:])
-        return self.storage.read(address)
+        return (self.storage.read_stretch if isinstance(indices[-1], Stretch) else self.storage.read)(address)
 
     def __setitem__(self, index: Any, x: Vector | float) -> None:
         indices = index if isinstance(index, tuple) else (index,)
-        self.storage.write(self._address_of(indices), self.zero.like(x))
+        write = self.storage.write_stretch if isinstance(indices[-1], Stretch) else self.storage.write
+        write(self._address_of(indices), self.zero.like(x))
 
     @property
     def T(self) -> View:

@@ -13,9 +13,11 @@ from ..._dispatch.task import Shape
 from ..buckets import Bucket
 from ..groups import Groups
 from .rule import Arrays, filled
-from .sequences import Chains, Sequences, moves_of, summed_to, with_axis
+from .sequences import sequences_of, summed_to
+from .sweeps import Chains, Moves, with_axis
 
 _MOST_COUNTS = 2**22  # numbers in the matrices of counts that one launch gives, unless its emissions are more
+_LEAST_RUNS = 16  # of a launch, which fill the CPU's lanes
 
 
 class Chain(abc.ABC):
@@ -39,7 +41,8 @@ class Chain(abc.ABC):
         if g is not latest or name not in gradients:
             gradients = self.gradients(g, v and self.completed(v))
             self._latest = g, gradients
-        return summed_to(gradients.pop(name), self.arrays[name].shape)
+        gradient = summed_to(gradients.pop(name), self.arrays[name].shape)
+        return gradient.copy() if name == "transition" else gradient  # the counts lie transposed
 
 
 class Stepless(Chain):
@@ -63,8 +66,10 @@ class Whole(Chain):
     def __init__(self, device: Device, arrays: Arrays, shape: Shape) -> None:
         super().__init__(device, arrays, shape)
         lengths = filled(device, arrays["emission"].shape[-2], (), self.dtype)
-        moves = moves_of(device, arrays["transition"])
-        self._sequences = Sequences(device, Chains(**self.arrays, length=lengths, **moves))
+        moves = Moves.of(device, arrays["transition"])
+        self._sequences = sequences_of(
+            Chains(device, arrays["emission"], self.arrays["initial"], lengths, moves)
+        )
 
     def value(self) -> Any:
         return self._sequences.value()
@@ -83,7 +88,7 @@ def _taken(x: Any, picks: Any, axis: int) -> Any:
 
 def _slabs(bucket: Bucket, states: int) -> Iterator[Bucket]:
     """Each run has a matrix of counts, so short runs of many states go a few at a time."""
-    most = bucket.slices if bucket.length >= states else max(_MOST_COUNTS // states**2, 1)
+    most = bucket.slices if bucket.length >= states else max(_MOST_COUNTS // states**2, _LEAST_RUNS)
     for done in range(0, bucket.slices, most):
         count = min(most, bucket.slices - done)
         group, entry = bucket.groups.start + done, bucket.entries.start + done * bucket.length
@@ -100,9 +105,9 @@ class Runs(Chain):
         self._picks, self._empty = buckets.picks_on(device), int((groups.lengths == 0).sum())
         self._slabs = [slab for bucket in buckets.each if bucket.length for slab in _slabs(bucket, states)]
         lengths = device.upload(groups.lengths[buckets.picks.packed_groups].astype(self.dtype))
-        moves = moves_of(device, with_axis(arrays["transition"], 2))
+        moves = Moves.of(device, with_axis(arrays["transition"], 2))
         self._sequences = [
-            Sequences(device, Chains(**own, length=lengths[slab.groups], **moves))
+            sequences_of(Chains(device, own["emission"], own["initial"], lengths[slab.groups], moves))
             for slab, own in zip(self._slabs, self._split(self.arrays), strict=True)
         ]
 
@@ -126,7 +131,8 @@ class Runs(Chain):
         return self._by_run([each.value() for each in self._sequences])
 
     def jvp(self, v: Arrays) -> Any:
-        return self._by_run(list(map(Sequences.jvp, self._sequences, self._split(self.completed(v)))))
+        tangents = self._split(self.completed(v))
+        return self._by_run([each.jvp(own) for each, own in zip(self._sequences, tangents, strict=True)])
 
     def gradients(self, g: Any, v: Arrays | None) -> Arrays:
         g, tangents = _taken(g, self._picks.packed_groups, -1), self._split(v) if v else None

@@ -4,27 +4,23 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
-from ..._dispatch.arguments import PLANS_KEPT, layouts_from, layouts_key
 from ..._dispatch.axes import common_shape
 from ..._dispatch.devices import Device
+from ..._dispatch.dtypes import FLOAT64
 from ..._dispatch.matrices import run
-from ..._dispatch.rows import RowResult, RowTask, plan_rows
 from ..._dispatch.task import Shape
-from ..._formulas.log_matmul import Finish
 from ..._formulas.matrices import products as kernels
-from ..._ir.rows import Constants
 from ..logsumexp import logsumexp
+from .multiplying import factored, in_tiles, log_product, matmul, transposed
 from .rule import Arrays, filled
 
-SMALL = 32  # matrices with no longer side go in our lanes, and others to BLAS
-
-
-def _transposed(x: Any) -> Any:
-    return np.swapaxes(x, -1, -2)
+SMALL = 32  # matrices with no longer side go in our lanes, several at a time
+_FEW = 4  # of them, which would leave most of the CPU's lanes idle
 
 
 def _rows(x: Any) -> Any:
@@ -33,22 +29,7 @@ def _rows(x: Any) -> Any:
 
 
 def _columns(x: Any) -> Any:
-    return _transposed(x)[..., None, :, :]
-
-
-@functools.lru_cache(PLANS_KEPT)
-def _finishing(device: Device, described: tuple[Any, ...]) -> Any:
-    layouts = layouts_from((), described)
-    (*batch, n, m), dtype, k = layouts["product"].shape, layouts["product"].dtype, layouts["a"].shape[-1]
-    shapes = {"a": (n, k), "b": (k, m), "row_shifts": (n,), "column_shifts": (m,)}
-    task = RowTask(
-        Finish,
-        dtype,
-        Constants(math.prod(batch) * n, m, length=k, rows=n),
-        (RowResult("out", (*batch, n, m), dtype),),
-        tuple((name, (*batch, *core)) for name, core in shapes.items()),
-    )
-    return plan_rows(device, task, layouts)
+    return transposed(x)[..., None, :, :]
 
 
 def _folded(x: Any, axes: list[int], ndim: int) -> Any:
@@ -61,51 +42,66 @@ def _folded(x: Any, axes: list[int], ndim: int) -> Any:
 class Product:
     """Its derivatives are products of the factors too. If those are not finite, they go term by term."""
 
-    def __init__(self, device: Device, a: Any, b: Any) -> None:
-        self.device, self.a, self.b = device, a, b
+    def __init__(self, device: Device, a: Any, b: Any, is_transposed: bool = False) -> None:
+        self.device, self.a, self.b, self._is_transposed = device, a, b, is_transposed
         self.shape: Shape = (*common_shape(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1])
         self.has_terms = 0 not in (*self.shape, a.shape[-1])
 
     def _filled(self, number: float, shape: Shape) -> Any:
         return filled(self.device, number, shape, self.a.dtype)
 
+    @property
+    def in_lanes(self) -> bool:
+        few = math.prod(self.shape[:-2]) <= _FEW and in_tiles(self.device, self.a, self.b)
+        return max(*self.a.shape[-2:], self.b.shape[-1]) <= SMALL and not few
+
     def value(self) -> Any:
-        device, a, b = self.device, self.a, self.b
         if not self.has_terms:
             return self._filled(-math.inf, self.shape).copy()
-        if max(*a.shape[-2:], b.shape[-1]) <= SMALL:
-            return run(device, kernels.small_product, a, b)
-        rows, row_shifts = run(device, kernels.factors, a)
-        columns, column_shifts = run(device, kernels.factors, _transposed(b))
-        arrays = {"a": a, "b": b, "row_shifts": row_shifts, "column_shifts": column_shifts}
-        arrays["product"] = rows @ _transposed(columns)
-        del rows, columns  # the result can then have their memory
-        launch, names, (make,) = _finishing(device, layouts_key(arrays))
-        launch((*(arrays[name] for name in names), result := make()))
-        return result
+        if self.in_lanes:
+            return run(self.device, kernels.small_product, self.a, self.b)
+        return log_product(self.device, self.a, self.b)
+
+    def _times(self, x: Any, y: Any) -> Any:
+        """`x @ y`, in the order of the other arrays in memory. Arithmetic between the two orders is slow."""
+        if self._is_transposed:
+            return transposed(matmul(self.device, transposed(y), transposed(x)))
+        return matmul(self.device, x, y)
 
     @functools.cached_property
     def _factors(self) -> tuple[Any, Any, Any, Any]:
-        """Both operands' factors, their product, and where the value is `-inf`."""
-        left = run(self.device, kernels.plain_factors, self.a)
-        right = _transposed(run(self.device, kernels.plain_factors, _transposed(self.b)))
-        product = left @ right
+        """Both operands' factors, their product, and where the value is `-inf` if it is anywhere."""
+        (left,) = factored(self.device, self.a, -1, "plain_factor")
+        (right,) = factored(self.device, self.b, -2, "plain_factor")
+        product = self._times(left, right)
         # A product of 0 may also come from terms that are all far below the maxima.
-        dropped = product == 0
-        if self.device.download(dropped.any()):
-            dropped = self.value() == -math.inf
+        dropped = self.value() == -math.inf if self.device.download((product == 0).any()) else None
         return left, right, product, dropped
+
+    @functools.cached_property
+    def _widened(self) -> Product:
+        a, b = (self.device.convert(x, FLOAT64) for x in (self.a, self.b))
+        return Product(self.device, a, b, self._is_transposed)
+
+    def _tries(self) -> Iterator[Product]:
+        """What lies too far down for float32's factors may still suit float64's, at twice the cost."""
+        yield self
+        if self.a.dtype != FLOAT64:
+            yield self._widened
+
+    def _own(self, *arrays: Any) -> tuple[Any, ...]:
+        return tuple(self.device.convert(x, self.a.dtype) for x in arrays)
 
     def _is_finite(self, x: Any) -> bool:
         return bool(self.device.download(np.isfinite(x).all()))
 
     def _over_product(self, x: Any) -> Any:
         _, _, product, dropped = self._factors
-        return np.where(dropped, 0, x / product)
+        return x / product if dropped is None else np.where(dropped, 0, x / product)
 
     def _quick_jvp(self, v_a: Any, v_b: Any) -> Any:
         left, right, _, _ = self._factors
-        return self._over_product((left * v_a) @ right + left @ (right * v_b))
+        return self._over_product(self._times(left * v_a, right) + self._times(left, right * v_b))
 
     def _exact_jvp(self, v_a: Any, v_b: Any) -> Any:
         """What the weights are relative to, and then the tangent."""
@@ -115,16 +111,20 @@ class Product:
     def jvp(self, v_a: Any, v_b: Any) -> Any:
         if not self.has_terms:
             return self._filled(0, self.shape).copy()
-        quick = self._quick_jvp(v_a, v_b)
-        return quick if self._is_finite(quick) else self._exact_jvp(v_a, v_b)[-1]
+        for product in self._tries():
+            if self._is_finite(quick := product._quick_jvp(*product._own(v_a, v_b))):
+                return quick
+        return self._exact_jvp(v_a, v_b)[-1]
 
     def _quick_gradient(self, g: Any, v: tuple[Any, ...]) -> Any:
         left, right, _, _ = self._factors
         scaled = self._over_product(g)
-        gradient = scaled @ _transposed(right)
+        gradient = self._times(scaled, transposed(right))
         if v:
-            moved = scaled @ _transposed(right * v[1]) - (scaled * self._quick_jvp(*v)) @ _transposed(right)
-            gradient = gradient * v[0] + moved
+            moved = self._times(scaled, transposed(right * v[1]))
+            gradient = gradient * v[0] + (
+                moved - self._times(scaled * self._quick_jvp(*v), transposed(right))
+            )
         return left * gradient
 
     def _exact_gradient(self, g: Any, v: tuple[Any, ...]) -> Any:
@@ -146,15 +146,29 @@ class Product:
             # The matrices that share an `a` are more columns of one `b`, so the product sums over them.
             wide = Product(self.device, self.a, _folded(self.b, shared, ndim))
             return wide.left_gradient(_folded(g, shared, ndim), v and (v[0], _folded(v[1], shared, ndim)))
-        quick = self._quick_gradient(g, v)
-        return quick if self._is_finite(quick) else self._exact_gradient(g, v)
+        for product in self._tries():
+            if self._is_finite(quick := product._quick_gradient(product._own(g)[0], product._own(*v))):
+                return quick
+        return self._exact_gradient(g, v)
 
     def transposed(self) -> Product:
-        other = Product(self.device, _transposed(self.b), _transposed(self.a))
+        other = Product(self.device, transposed(self.b), transposed(self.a), not self._is_transposed)
         if "_factors" in vars(self):
-            left, right, product, dropped = map(_transposed, self._factors)
+            left, right, product, dropped = (x if x is None else transposed(x) for x in self._factors)
             other._factors = right, left, product, dropped
         return other
+
+    def small_gradients(self, g: Any) -> Arrays:
+        """Both vjps from one launch, or neither if that does not serve."""
+        if not (self.has_terms and self.in_lanes and self.a.shape[:-2] == self.b.shape[:-2]):
+            return {}
+        for product in self._tries():
+            for_a, for_b, check = run(
+                self.device, kernels.small_gradients, product.a, product.b, *product._own(g)
+            )
+            if self._is_finite(check):
+                return {"a": for_a, "b": for_b}
+        return {}
 
 
 def _as_matrices(a: Any, b: Any) -> tuple[Any, Any]:
@@ -166,6 +180,7 @@ class MatmulPoint:
 
     def __init__(self, device: Device, a: Any, b: Any) -> None:
         self._a, self._b, self._product = a, b, Product(device, *_as_matrices(a, b))
+        self._latest: tuple[Any, Arrays] = None, {}  # a cotangent, and its small gradients that are left
 
     def value(self) -> Any:
         if self._b.ndim == 1:
@@ -178,8 +193,14 @@ class MatmulPoint:
         return self._product.jvp(*_as_matrices(**v))
 
     def gradient(self, name: str, g: Any, v: Arrays | None) -> Any:
+        if not v:
+            latest = self._latest  # read once, since another thread may replace it
+            if latest[0] is not g:
+                self._latest = latest = g, self._product.small_gradients(g.reshape(self._product.shape))
+            if name in latest[1]:
+                return latest[1].pop(name)
         g, tangents = g.reshape(self._product.shape), _as_matrices(**v) if v else ()
         if name == "a":
             return self._product.left_gradient(g, tangents)
-        tangents = tuple(map(_transposed, tangents[::-1]))
-        return _transposed(self._product.transposed().left_gradient(_transposed(g), tangents))
+        tangents = tuple(map(transposed, tangents[::-1]))
+        return transposed(self._product.transposed().left_gradient(transposed(g), tangents))

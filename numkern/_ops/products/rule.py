@@ -8,7 +8,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from ..._dispatch import Arguments, Layouts
-from ..._dispatch.devices import Device
+from ..._dispatch.devices import CPU, Device
 from ..._dispatch.dtypes import FLOAT32, check_real, floating, precision_for, promote
 from ..._dispatch.out import deliver
 from ..._dispatch.task import Shape
@@ -36,6 +36,8 @@ def real_dtype(layouts: Layouts) -> np.dtype:
 
 def filled(device: Device, number: float, shape: Shape, dtype: np.dtype) -> Any:
     """A constant array that takes no memory."""
+    if device is CPU:  # in a fifth of the time
+        return np.ndarray(shape, dtype, dtype.type(number).tobytes(), 0, (0,) * len(shape))
     return np.broadcast_to(device.upload(np.full((), number, dtype)), shape)
 
 

@@ -20,6 +20,7 @@ from numkern._lanes.values import Word, branch, counted, each
 from .buffers import gather, item_addresses, scatter
 from .schedule import CoreLayout, Job, schedule
 from .storage import ENTRY_BYTES, InLanes
+from .wide import AlongRows
 
 
 class _Core(NamedTuple):
@@ -85,7 +86,7 @@ def _task(kernel: MatrixKernel, cores: tuple[_Core, ...], constants: int) -> int
         arguments: list[View | Vector] = []
         for k, core in enumerate(cores):
             layout = _layout(job, k)
-            address = origins[k] + step * layout.step_stride if k < operands else space
+            address = origins[k] + step * layout.step_stride if k < operands else space + layout.buffer
             if core.ndim:
                 if core.storage.shared is None and not core.written:
                     with when(step.equals(0) | ~layout.step_stride.equals(0)):
@@ -130,4 +131,6 @@ def plan(work: MatrixWork) -> Launcher:
         storage = InLanes(precision, operand.dtype if shared else None, operand.dtype != precision, size)
         cores.append(_Core(storage, len(operand.core), operand.dtype, operand.written))
     cores += [_Core(InLanes(precision, None, False, size), len(shape), precision, True) for shape in scratch]
+    if work.kernel.is_wide:
+        cores = [core._replace(storage=AlongRows(precision, precision, False)) for core in cores]
     return parallel.launcher(_task(work.kernel, tuple(cores), len(work.constants)), job, pieces, work.cost)

@@ -13,7 +13,7 @@ import numpy as np
 
 from numkern._cpu.runtime.native import Table
 from numkern._ir.blanks import count_pieces
-from numkern._ir.matrices import MatrixOperand, MatrixWork, Shape
+from numkern._ir.matrices import MatrixOperand, MatrixWork, Shape, packed_strides
 from numkern._ir.slices import ceil_div
 from numkern._lanes.target import REGISTER_BYTES
 
@@ -68,7 +68,7 @@ def _buffered(work: MatrixWork, axis: _Axis) -> list[int]:
 
 def _cost_in_lanes(work: MatrixWork, axis: _Axis, lanes: int) -> float:
     buffered = sum(_buffered(work, axis))
-    if buffered * ENTRY_BYTES > _MOST_BUFFER_BYTES:
+    if buffered * ENTRY_BYTES > _MOST_BUFFER_BYTES and not work.kernel.large:
         return math.inf
     used = sum(operand.size for operand in work.operands)
     return (used + _BUFFERING_COST * buffered) * ceil_div(axis.extent, lanes) / axis.extent
@@ -105,7 +105,8 @@ def _runs(operand: MatrixOperand, lane_stride: int) -> Runs:
 def schedule(work: MatrixWork, scratch: list[Shape]) -> Schedule:
     lanes, still = ENTRY_BYTES // work.precision.itemsize, _Axis(1, (0,) * len(work.operands))
     axes = [_Axis(n, tuple(each.strides[k] for each in work.operands)) for k, n in enumerate(work.extents)]
-    across = min([still, *axes], key=lambda axis: _cost_in_lanes(work, axis, lanes))
+    choices = [still] if work.kernel.is_wide else [still, *axes]
+    across = min(choices, key=lambda axis: _cost_in_lanes(work, axis, lanes))
     buffered, entry = _buffered(work, across), _entry_bytes(work, across, scratch)
     others = [axis for axis in axes[::-1] if axis is not across]
     largest = buffered.index(max(buffered))
@@ -122,7 +123,8 @@ def schedule(work: MatrixWork, scratch: list[Shape]) -> Schedule:
         layouts.append(CoreLayout(lane_stride, step, space, move, runs, *core))
         space += size * entry
     for shape in scratch:
-        layouts.append(CoreLayout(0, 0, space, 0, 0, *_as_matrix(shape, ())))
+        strides = packed_strides(shape, work.precision.itemsize)  # which only the wide form uses
+        layouts.append(CoreLayout(0, 0, space, 0, 0, *_as_matrix(shape, strides)))
         space += math.prod(shape) * entry
 
     bits = np.array(work.constants, work.precision).view(f"i{work.precision.itemsize}").tolist()

@@ -8,11 +8,12 @@ from typing import Any
 import numpy as np
 from llvmlite import ir
 
+from numkern._cpu.runtime.memory import load_splat, write
 from numkern._formulas.matrices import Storage, Variable, View, Word, span, when
 from numkern._lanes import Vector, fma
 from numkern._lanes.statements import rolled
 from numkern._lanes.target import REGISTER_BYTES
-from numkern._lanes.values import FLOAT_TYPES
+from numkern._lanes.values import FLOAT_TYPES, INT32
 
 from ..formats import read_as, write_as
 
@@ -45,10 +46,15 @@ class InLanes(Storage):
     def read(self, address: Word) -> Vector:
         if self.shared is None:
             return read_as(address, self.lanes, self.precision, self.precision)
+        if self.shared == self.precision:
+            return load_splat(address, self.zero(address.builder))
         return read_as(address, 1, self.shared, self.precision).pick([0] * self.lanes)
 
     def write(self, address: Word, x: Vector) -> None:
-        write_as(address, x if self.shared is None else x.pick([0]), self.precision)
+        if self.shared is None:
+            write_as(address, x, self.precision)
+        else:  # not as a vector of one lane, which LLVM 22 may abort on when it comes from a `select`
+            write(address, x.builder.extract_element(x.llvm, INT32(0)))
 
     def add_outer_products(self, matrix: View, rows: View, weights: View, count: Word) -> None:
         """A register's lanes at a time, which leaves room for a tile of sums that share their loads."""
