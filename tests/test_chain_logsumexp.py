@@ -190,6 +190,17 @@ def test_counts_as_a_product_where_some_sequences_need_logs(device, shared, rng,
     assert_allclose(got[1], counts.sum(0) if shared else counts, 1e-12)
 
 
+@pytest.mark.parametrize("states", [19, pytest.param(300, marks=pytest.mark.slow)])
+def test_many_states_on_both_devices(device, states, rng):
+    """The second sequence needs logs, since only the first state leads to itself."""
+    emission, transition, initial = model(rng, 3, states, batch=(2,))
+    transition[1:, 0], emission[1, 0, 0], emission[1, 2, 0] = -inf, -900, 900
+    value, *gradients = zip(*(in_logs(each, transition, initial) for each in emission), strict=True)
+    want = value, gradients[0], sum(gradients[1]), sum(gradients[2])
+    assert_close(results([emission, transition, initial], device), want, 1e-12)
+    check_op(device, nk.chain_logsumexp, {"emission": emission, "transition": transition})
+
+
 def test_hvp_of_a_long_chain_runs_in_pieces_and_keeps_its_accuracy(rng, monkeypatch):
     """The chain hardly mixes, so a tangent reaches far beyond its own piece."""
     emission, _, initial = model(rng, 1500, 3, 0.05)

@@ -16,7 +16,7 @@ import numpy as np
 
 Shape = tuple[int, ...]
 
-WIDE_BYTES = 64  # of a row, that the wide form of a kernel takes at a time
+WIDE_BYTES = 64  # of a row, that the CPU's wide form of a kernel takes at a time
 
 
 def _parse_cores(text: str) -> list[tuple[str, ...]]:
@@ -51,9 +51,9 @@ class MatrixKernel:
 
     @functools.cached_property
     def wide(self) -> MatrixKernel:
-        """The CPU's form for a few large items, of a formula written with `_formulas/matrices/wide.py`."""
+        """The form for a few large items, of a formula written with `_formulas/matrices/wide.py`."""
         other = copy.copy(self)
-        other.is_wide, other.name = True, f"{self.name}_wide"
+        other.is_wide = True
         return other
 
     def trace(self, arguments: list[Any]) -> tuple[Any, ...]:

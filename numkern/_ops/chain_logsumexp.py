@@ -122,7 +122,7 @@ declare(
     ),
     Example(
         {"emission": logits, "transition": _transition_to_a_faint_state},
-        label="many states",
+        label="large",
         shapes=((3, 60),),
         timed_core=(16, 64),
     ),

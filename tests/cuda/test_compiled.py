@@ -84,7 +84,9 @@ def test_no_kernel_leaves_the_assembler_anything_to_fuse(binaries):
 def test_kernels_load_128_bits_at_a_time(binaries):
     for binary in (each for each in binaries if "ld.global" in each.ptx):  # a derivative may be plain zeros
         # A thread has one number or matrix.
-        if re.match(r"(indices|packing_\w+_numbers|dense|diagonal|low_rank|products|chain[a-z]*)_", binary.name):
+        if re.match(
+            r"(indices|packing_\w+_numbers|dense|diagonal|low_rank|products|chain[a-z]*)_", binary.name
+        ):
             continue
         assert re.search(r"ld\.global\.(nc\.)?(v4\.[ubf]32|v2\.[ubf]64)", binary.ptx), binary.name
 

@@ -1,10 +1,10 @@
-"""Run a formula for one matrix over a batch, with a thread for each item."""
+"""Run a formula for one matrix over a batch, with a thread for each item or, in its wide form, a block."""
 
 from __future__ import annotations
 
 import functools
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -19,6 +19,8 @@ from numkern._lanes.values import FLOAT_TYPES, Scalar, Word, branch
 
 from ..runtime import toolkit
 from ..runtime.toolkit import cuda, intrinsic, types
+from .geometry import LARGEST_BLOCK
+from .wide import Block, block_size
 
 _THREADS = 128
 _MOST_BLOCKS = 1024  # they fill any GPU, and bound the scratch memory
@@ -45,6 +47,7 @@ class _Core(Storage):
     widened: bool
     ndim: int
     written: bool
+    sharers: Block | None = field(default=None, repr=False)  # while a wide form is traced
 
     def _pointer(self, address: Word) -> ir.Value:
         return address.builder.inttoptr(address.llvm, FLOAT_TYPES[self.dtype].as_pointer(_GLOBAL_MEMORY))
@@ -84,23 +87,30 @@ def _limit_unrolling(function: ir.Function) -> None:
         set_unrolling(jump_back, 2 if short else 1)
 
 
-def _write_kernel(work: MatrixWork, cores: tuple[_Core, ...]) -> Any:
+def _write_kernel(work: MatrixWork, cores: tuple[_Core, ...], block_threads: int) -> Any:
+    item_threads = block_threads if work.kernel.is_wide else 1
+    real = types.float32 if work.precision == np.float32 else types.float64
+
     def lower(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> ir.Value:
         def words(aggregate: ir.Value) -> list[Word]:
             return [Word(builder, each) for each in _unpack(builder, aggregate)]
 
-        item, thread, extents, layouts, constants = values
+        item, seat, member, shared_memory, extents, layouts, constants = values
+        block = Block(context, item_threads, Word(builder, member), (signature.args[3], shared_memory))
         position = _position(Word(builder, item), words(extents))
         arguments: list[View | Vector] = []
         targets = []
         for k, (core, layout) in enumerate(zip(cores, _unpack(builder, layouts), strict=True)):
             # An address, the core's extents and strides, and the strides from one item to the next.
             address, *fields = words(layout)
-            indices = position if k < len(work.operands) else [Word(builder, thread)]
+            indices = position if k < len(work.operands) else [Word(builder, seat)]
             for index, stride in zip(indices, fields[2 * core.ndim :], strict=True):
                 address += index * stride
             if core.ndim:
-                arguments.append(View(core, address, fields[: core.ndim], fields[core.ndim : 2 * core.ndim]))
+                storage = replace(core, sharers=block) if work.kernel.is_wide else core
+                arguments.append(
+                    View(storage, address, fields[: core.ndim], fields[core.ndim : 2 * core.ndim])
+                )
             elif core.written:
                 targets.append((core, address))
             else:
@@ -114,21 +124,36 @@ def _write_kernel(work: MatrixWork, cores: tuple[_Core, ...]) -> Any:
         return context.get_dummy_value()
 
     @intrinsic
-    def run(context: Any, item: Any, thread: Any, extents: Any, layouts: Any, constants: Any) -> Any:
-        return types.none(item, thread, extents, layouts, constants), lower
+    def run(
+        context: Any,
+        item: Any,
+        seat: Any,
+        member: Any,
+        memory: Any,
+        extents: Any,
+        layouts: Any,
+        constants: Any,
+    ) -> Any:
+        return types.none(item, seat, member, memory, extents, layouts, constants), lower
+
+    seats = block_threads // item_threads  # for items, in a block
 
     @cuda.jit
     def kernel(items: int, extents: Any, layouts: Any, constants: Any) -> None:
-        item = thread = types.int64(cuda.blockIdx.x) * _THREADS + cuda.threadIdx.x
+        shared_memory, thread = cuda.shared.array(LARGEST_BLOCK, real), types.int64(cuda.threadIdx.x)
+        item = seat = types.int64(cuda.blockIdx.x) * seats + (thread if seats > 1 else 0)
         while item < items:
-            run(item, thread, extents, layouts, constants)
-            item += types.int64(cuda.gridDim.x) * _THREADS
+            run(item, seat, thread, shared_memory, extents, layouts, constants)
+            item += types.int64(cuda.gridDim.x) * seats
 
     return kernel
 
 
 def plan(work: MatrixWork, gpu: Any) -> Launcher:
-    blocks, precision = min(ceil_div(work.items, _THREADS), _MOST_BLOCKS), work.precision
+    wide, precision = work.kernel.is_wide, work.precision
+    block_threads = block_size(work.operands[0].core[-1]) if wide else _THREADS
+    block_seats = 1 if wide else block_threads
+    blocks = min(ceil_div(work.items, block_seats), _MOST_BLOCKS)
     padding, scratch = max(_LEAST_RANK - len(work.extents), 0), work.scratch_shapes(_Core.block)
     extents = (1,) * padding + work.extents
     cores = tuple(
@@ -137,24 +162,29 @@ def plan(work: MatrixWork, gpu: Any) -> Launcher:
     ) + tuple(_Core(precision, precision, False, len(shape), True) for shape in scratch)
     layouts = [(*each.core, *each.core_strides, *(0,) * padding, *each.strides) for each in work.operands]
     # Neighbouring threads' scratch numbers are neighbours in memory.
-    threads, itemsize = min(work.items, blocks * _THREADS), precision.itemsize
-    layouts += [(*shape, *packed_strides(shape, threads * itemsize), itemsize) for shape in scratch]
+    seats, itemsize = min(work.items, blocks * block_seats), precision.itemsize
+    for shape in scratch:
+        entry, seat = (itemsize, math.prod(shape) * itemsize) if wide else (seats * itemsize, itemsize)
+        layouts.append((*shape, *packed_strides(shape, entry), seat))
     constants = *map(float, work.constants), 0.0  # an empty tuple would be no parameter
 
-    variant = work.kernel, cores, len(extents), len(constants)
+    variant = work.kernel, block_threads, cores, len(extents), len(constants)
     if (gpu, variant) not in _loaded:
-        label, write = f"{work.kernel.name}_{precision}", functools.partial(_write_kernel, work, cores)
+        label, write = (
+            f"{work.kernel.name}_{precision}",
+            functools.partial(_write_kernel, work, cores, block_threads),
+        )
         like = 0, extents, tuple((0, *each) for each in layouts), constants
         _loaded[gpu, variant] = gpu.load(
-            toolkit.build(label, variant, write, like, _THREADS, gpu.capability())
+            toolkit.build(label, variant, write, like, block_threads, gpu.capability())
         )
     function = _loaded[gpu, variant]
 
     def launch(arrays: tuple[Any, ...]) -> None:
-        spaces = [gpu.scratch(math.prod(shape) * threads, precision) for shape in scratch]
+        spaces = [gpu.scratch(math.prod(shape) * seats, precision) for shape in scratch]
         arguments: tuple[int | float, ...] = work.items, *extents
         for array, layout in zip((*arrays, *spaces), layouts, strict=True):
             arguments += (gpu.address(array), *layout)
-        gpu.launch(function, blocks, _THREADS, arguments + constants)
+        gpu.launch(function, blocks, block_threads, arguments + constants)
 
     return launch

@@ -59,7 +59,7 @@ def rebase(prior: View, emission: View, scores: View) -> tuple[Vector, Vector]:
         leads = (score > best.value) & (score < inf)
         for variable, x in ((best, score), (lead_prior, prior[j]), (lead_emission, emission[j])):
             variable.value = select(leads, x, variable.value)
-    if scores.storage.width > 1:  # each lane has a leader, and both parts must come from the same one
+    if scores.storage.sharers:  # each has a leader, and both parts must come from the same one
         leads = best.value == max_over(scores, best.value)
         for variable in (lead_prior, lead_emission):
             own, variable.value = variable.value, max_over(scores, select(leads, variable.value, -inf))

@@ -36,19 +36,19 @@ def is_moderate(g: Vector) -> Mask:
     return (g == 0) | (abs(g) > _trusted(g)) & (abs(g) < 1 / _trusted(g))
 
 
-def exponentiate(arriving: View, entering: View) -> tuple[Vector, Vector]:
+def exponentiate(scores: View, exps: View) -> tuple[Vector, Vector]:
     """Fill in `Moves`."""
-    part, least = Variable(entering.zero.like(-inf)), Variable(entering.zero.like(1))
-    for j in each(arriving.length):
-        for i in along(arriving[j], each):
-            part.value = maximum(part.value, select(arriving[j, i] < inf, arriving[j, i], inf))
-    top = max_over(arriving, part.value)
+    part, least = Variable(exps.zero.like(-inf)), Variable(exps.zero.like(1))
+    for j in each(scores.length):
+        for i in along(scores[j], each):
+            part.value = maximum(part.value, select(scores[j, i] < inf, scores[j, i], inf))
+    top = max_over(scores, part.value)
     shift = select(top > -inf, top, 0)
-    for j in each(arriving.length):
-        for i in along(arriving[j], each):
-            entering[j, i] = move = exp_nonpositive(arriving[j, i] - shift)
-            least.value = minimum(least.value, select(arriving[j, i] > -inf, move, 1))
-    return select(top < inf, shift, nan), min_over(arriving, least.value)
+    for j in each(scores.length):
+        for i in along(scores[j], each):
+            exps[j, i] = move = exp_nonpositive(scores[j, i] - shift)
+            least.value = minimum(least.value, select(scores[j, i] > -inf, move, 1))
+    return select(top < inf, shift, nan), min_over(scores, least.value)
 
 
 class Moves(NamedTuple):

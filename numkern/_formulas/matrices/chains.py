@@ -19,8 +19,9 @@ from .wide import along
 
 
 @matrix_kernel("(s,s)->(s,s),(),()")
-def moves(arriving: View, entering: View) -> tuple[Vector, Vector]:
-    return exponentiate(arriving, entering)
+def moves(scores: View, exps: View) -> tuple[Vector, Vector]:
+    """Of the transition matrix, or of its transpose."""
+    return exponentiate(scores, exps)
 
 
 @matrix_kernel("(t,s),(s),(),(s,s),(s,s),(),()->(s),(),()", scratch="(3,s)", large=True)

@@ -3,15 +3,23 @@
 from __future__ import annotations
 
 import abc
-from collections.abc import Sequence
-from typing import Any, ClassVar
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, ClassVar, Protocol
 
 from numkern._lanes import Vector, fma
 from numkern._lanes.values import Word, each
 
 
-class Stretch(Word):
-    """An index that stands for `Storage.width` neighbouring entries. See `wide.py`."""
+class Sharers(Protocol):
+    """The lanes or threads that share out a row in a kernel's wide form. See `wide.py`."""
+
+    def along(self, length: Word) -> Iterator[Word]: ...
+
+    def combined(self, part: Vector, combine: Callable[[Vector, Vector], Vector]) -> Vector:
+        """Each one's part, combined and given to all."""
+
+    def multiply(self, matrix: View, x: View, y: View) -> None:
+        """`y = matrix @ x`."""
 
 
 class Storage(abc.ABC):
@@ -31,19 +39,12 @@ class Storage(abc.ABC):
     def write(self, address: Word, x: Vector) -> None: ...
 
     @property
-    def width(self) -> int:
-        """Entries of a row in one `Vector`. A storage of more than one has the next three methods."""
-        return 1
+    def sharers(self) -> Sharers | None:
+        return None
 
-    def read_stretch(self, address: Word) -> Vector:
-        raise NotImplementedError
-
-    def write_stretch(self, address: Word, x: Vector) -> None:
-        raise NotImplementedError
-
-    def multiply(self, matrix: View, x: View, y: View) -> None:
-        """`y = matrix @ x`."""
-        raise NotImplementedError
+    def for_index(self, index: Any) -> Storage:
+        """What reads and writes at this last index."""
+        return self
 
     def add_outer_products(self, matrix: View, rows: View, weights: View, count: Word) -> None:
         for i in each(count):
@@ -80,12 +81,11 @@ class View:
         address, taken = self._address_of(indices), len(indices)
         if taken < len(self.shape):
             return View(self.storage, address, self.shape[taken:], self.strides[taken:])
-        return (self.storage.read_stretch if isinstance(indices[-1], Stretch) else self.storage.read)(address)
+        return self.storage.for_index(indices[-1]).read(address)
 
     def __setitem__(self, index: Any, x: Vector | float) -> None:
         indices = index if isinstance(index, tuple) else (index,)
-        write = self.storage.write_stretch if isinstance(indices[-1], Stretch) else self.storage.write
-        write(self._address_of(indices), self.zero.like(x))
+        self.storage.for_index(indices[-1]).write(self._address_of(indices), self.zero.like(x))
 
     @property
     def T(self) -> View:

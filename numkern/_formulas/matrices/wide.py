@@ -1,7 +1,9 @@
-"""Loops and sums along a row, which serve whether a `Vector` holds many items or many entries of one row.
+"""Loops and sums along a row, for a formula that also has a *wide* form.
 
-The CPU runs a kernel's `wide` form in the second way, which suits a few large items. Its rows must then be
-contiguous, and fill whole vectors. An ordinary index still gives one entry, in every lane.
+Ordinarily each lane of the CPU, or thread of a GPU, has an item of its own. In a kernel's wide form they
+share out the entries of one item's rows instead, which suits a few large items. Inside a loop `along` a row,
+an entry is then only a part of the row, and a sum must be finished by `sum_over`. On the CPU such rows must
+be contiguous, and fill whole vectors.
 """
 
 from __future__ import annotations
@@ -10,25 +12,20 @@ import operator
 from collections.abc import Callable, Iterator
 
 from numkern._lanes import Vector, maximum, minimum
-from numkern._lanes.arithmetic import reduce_lanes
 from numkern._lanes.statements import rolled
 from numkern._lanes.values import Word, each
 
 from .sums import row_products
-from .views import Stretch, View
+from .views import View
 
 
 def along(row: View, loop: Callable[[Word], Iterator[Word]] = rolled) -> Iterator[Word]:
-    """For a `for` statement over all of a row, a `Vector` at a time."""
-    width = row.storage.width
-    if width == 1:
-        return loop(row.length)
-    return (Stretch(k.builder, (k * width).llvm) for k in rolled(divmod(row.length, width)[0]))
+    """For a `for` statement over all of a row. It may not hold another such loop."""
+    return row.storage.sharers.along(row.length) if row.storage.sharers else loop(row.length)
 
 
 def _over(row: View, part: Vector, combine: Callable[[Vector, Vector], Vector]) -> Vector:
-    """Finish what a loop `along` the row has gathered."""
-    return part if row.storage.width == 1 else reduce_lanes(part, combine).pick([0] * part.lanes)
+    return row.storage.sharers.combined(part, combine) if row.storage.sharers else part
 
 
 def sum_over(row: View, part: Vector) -> Vector:
@@ -50,9 +47,8 @@ def fill(row: View, number: float) -> None:
 
 def products(matrix: View, x: View, spare: View) -> Iterator[tuple[Word, Vector]]:
     """For a `for` statement along `matrix @ x`. The wide form keeps that in `spare` meanwhile."""
-    if x.storage.width == 1:
+    if sharers := x.storage.sharers:
+        sharers.multiply(matrix, x, spare)
+        yield from ((i, spare[i]) for i in along(spare))
+    else:
         yield from row_products(matrix, x, x.length)
-        return
-    x.storage.multiply(matrix, x, spare)
-    for i in along(spare):
-        yield i, spare[i]

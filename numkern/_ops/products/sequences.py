@@ -31,7 +31,9 @@ def piece_steps(device: Device, sequences: int, steps: int, states: int) -> int:
         pays = wasteful and states <= 16 and steps >= 16 * max(states, 6) ** 2
         length = min(2 * math.isqrt(steps), _CACHED_STEPS)
     else:
-        pays, length = sequences * states <= _GPU_THREADS, math.isqrt(steps)
+        # Many states keep a block of threads busy, and the pieces' work grows with their cube.
+        pays = sequences * states <= _GPU_THREADS and states <= 256 and steps >= 8 * states**2
+        length = math.isqrt(steps)
     if not pays or steps < _STEPS:
         return steps
     # Pieces that fill the sequence exactly need no padded copy of it.

@@ -1,7 +1,7 @@
-"""One launch of a chain's kernel on a batch: which kernel, and what the CPU's lanes hold.
+"""One launch of a chain's kernel on a batch: which kernel, and in which form.
 
-With many sequences each has a lane. With few, the kernel's wide form spreads one sequence's states over the
-lanes. It needs whole vectors of states, so impossible ones are added.
+With many sequences, each has a lane of the CPU or a thread of a GPU. With few, the kernel's wide form shares
+out one sequence's states. The CPU then needs whole vectors of states, so impossible ones are added.
 """
 
 from __future__ import annotations
@@ -32,7 +32,13 @@ def with_axis(x: Any, core_ndim: int) -> Any:
 
 
 def is_wide(device: Device, sequences: int, states: int) -> bool:
-    return device is CPU and states > FEW_STATES and sequences <= min(states // 5, 8)
+    most = min(states // 5, 8) if device is CPU else min(64 * states, 2**13)
+    return states > FEW_STATES and sequences <= most
+
+
+def _by_rows(device: Device, matrices: Any) -> Any:
+    """A copy for the wide forms."""
+    return padded_matrices(matrices) if device is CPU else matrices.copy()
 
 
 class Moves(NamedTuple):
@@ -46,9 +52,12 @@ class Moves(NamedTuple):
     @classmethod
     def of(cls, device: Device, transition: Any) -> Moves:
         arriving, kernel = transposed(transition), kernels.moves
-        if device is CPU and transition.shape[-1] > FEW_STATES:
-            arriving, kernel = padded_matrices(arriving), kernel.wide
-        return cls(arriving, *run(device, kernel, arriving))
+        if transition.shape[-1] > FEW_STATES:
+            arriving, kernel = _by_rows(device, arriving), kernel.wide
+        if device is CPU:
+            return cls(arriving, *run(device, kernel, arriving))
+        leaving, shift, least = run(device, kernel, transition)  # a GPU's threads read down the columns
+        return cls(arriving, transposed(leaving), shift, least)
 
     def with_axis(self) -> Moves:
         return Moves(*map(with_axis, self, (2, 2, 0, 0)))
@@ -97,7 +106,7 @@ class Chains(NamedTuple):
         tangents = (
             launch.rows(v.emission, 0),
             launch.vector(v.initial, 0),
-            padded_matrices(v_arriving) if launch.wide else v_arriving,
+            _by_rows(self.device, v_arriving) if launch.wide else v_arriving,
             launch.vector(v.following, 0),
         )
         posterior, counts, onward, _ = launch.run(curvature, launch.moves.arriving, *ends, *tangents)
@@ -119,6 +128,7 @@ class _Launch:
         self.states = states = chains.emission.shape[-1]
         moves = chains.moves
         self.wide = is_wide(self._device, math.prod(self._batch), states)
+        self._padded = self.wide and self._device is CPU
         if not self.wide:
             moves = Moves(
                 moves.arriving[..., :states, :states], moves.entering[..., :states, :states], *moves[2:]
@@ -128,13 +138,13 @@ class _Launch:
         self._sequences = emission, initial, chains.spread(chains.length)
 
     def rows(self, x: Any, fill: float) -> Any:
-        return padded_rows(x, fill) if self.wide else x
+        return padded_rows(x, fill) if self._padded else x
 
     def vector(self, x: Any, fill: float) -> Any:
         return self.rows(self._chains.spread(x, self.states), fill)
 
     def trimmed(self, x: Any) -> Any:
-        return np.ascontiguousarray(x[..., : self.states]) if self.wide else x
+        return np.ascontiguousarray(x[..., : self.states]) if self._padded else x
 
     def trimmed_counts(self, counts: Any) -> Any:
         return transposed(counts[..., : self.states, : self.states])
@@ -147,7 +157,8 @@ class _Launch:
 
     def with_counts_by_product(self, following: Any, g: Any, summed: bool) -> tuple[Any, Any]:
         device, (_, entering, shift, least) = self._device, self.moves
-        moves = entering, shift, least, transposed(entering).copy()
+        leaving = transposed(entering).copy() if device is CPU else transposed(entering.copy())
+        moves = entering, shift, least, leaving
         posterior, *factors, doubtful = self.run(kernels.scaled_sweeps, *moves, following, g)
         if summed := summed and shift.size == 1:
             factors = [x.reshape(-1, x.shape[-1]) for x in factors]

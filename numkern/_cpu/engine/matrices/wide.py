@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any
 
 from numkern._formulas.matrices import Variable, View, Word, span
-from numkern._formulas.matrices.wide import along
 from numkern._ir.matrices import WIDE_BYTES
 from numkern._lanes import Vector, fma
+from numkern._lanes.arithmetic import reduce_lanes
+from numkern._lanes.statements import rolled
 from numkern._lanes.target import REGISTER_BYTES
 
-from ..formats import read_as, write_as
+from ..formats import write_as
 from .storage import InLanes
 
 _ROWS = 8 if REGISTER_BYTES == 64 else 4  # whose sums wait for each other least and still fit in registers
@@ -35,24 +38,33 @@ def _lane_sums(parts: list[Vector]) -> Vector:
     return sums
 
 
+class _Stretch(Word):
+    """An index that stands for a vector of neighbouring entries. Any other gives one entry, in every lane."""
+
+
 @dataclass(frozen=True)
 class AlongRows(InLanes):
     entry_bytes: int = WIDE_BYTES
 
     @property
-    def width(self) -> int:
-        return self.lanes
+    def sharers(self) -> AlongRows:
+        return self
 
-    def read_stretch(self, address: Word) -> Vector:
-        return read_as(address, self.lanes, self.precision, self.precision)
+    def for_index(self, index: Any) -> InLanes:
+        return replace(self, shared=None) if isinstance(index, _Stretch) else self
 
-    def write_stretch(self, address: Word, x: Vector) -> None:
-        write_as(address, x, self.precision)
+    def along(self, length: Word) -> Iterator[Word]:
+        return (_Stretch(k.builder, (k * self.lanes).llvm) for k in rolled(divmod(length, self.lanes)[0]))
+
+    def combined(self, part: Vector, combine: Callable[[Vector, Vector], Vector]) -> Vector:
+        return reduce_lanes(part, combine).pick([0] * self.lanes)
 
     def multiply(self, matrix: View, x: View, y: View) -> None:
         for first in span(0, matrix.length, _ROWS):
             totals = [Variable(x.zero) for _ in range(_ROWS)]
-            for j in along(x):
+            for j in self.along(x.length):
                 for k, total in enumerate(totals):
                     total.value = fma(matrix[first + k, j], x[j], total.value)
-            self.write_stretch(y.rows_from(first).address, _lane_sums([total.value for total in totals]))
+            write_as(
+                y.rows_from(first).address, _lane_sums([total.value for total in totals]), self.precision
+            )
