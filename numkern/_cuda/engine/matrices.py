@@ -175,8 +175,9 @@ def plan(work: MatrixWork, gpu: Any) -> Launcher:
             functools.partial(_write_kernel, work, cores, block_threads),
         )
         like = 0, extents, tuple((0, *each) for each in layouts), constants
+        bound = LARGEST_BLOCK if wide else _THREADS  # for a small block the assembler squanders registers
         _loaded[gpu, variant] = gpu.load(
-            toolkit.build(label, variant, write, like, block_threads, gpu.capability())
+            toolkit.build(label, variant, write, like, bound, gpu.capability())
         )
     function = _loaded[gpu, variant]
 
