@@ -16,6 +16,7 @@ from typing import NamedTuple
 
 import matplotlib.pyplot as plt
 import numpy as np
+from pages import measured_on
 
 from numkern._commands.cases import CASES
 
@@ -91,7 +92,7 @@ def main(picture: str = "sweep.png", *names: str) -> None:
         panel.set_title(f"{name}, {dtype}", fontsize=9)
         panel.grid(alpha=0.3)
     figure.legend(*panels[0, 0].get_legend_handles_labels(), loc="outside upper center", ncols=len(CURVES))
-    figure.supxlabel("slice length")
+    figure.supxlabel(f"slice length\n\n{measured_on().strip()}", fontsize=10)
     figure.supylabel("nanoseconds for each element")
     figure.savefig(picture, dpi=80)
 
