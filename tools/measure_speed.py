@@ -43,6 +43,10 @@ ROWS = {
         for layout in ("short rows", "strided axis")
     },
     **{
+        f"log_matmul, {case}": Row("products", "LogMatmul", (case, "value", "float32"))
+        for case in ("large", "many small")
+    },
+    **{
         f"embedding {work}, {table}": Row("embedding", "Time", (work, table))
         for work in ("lookup", "bag", "backward")
         for table in ("narrow", "wide")
