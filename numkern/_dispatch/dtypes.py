@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+
 import numpy as np
 
 from .task import Layout
@@ -30,6 +32,7 @@ def check_real(name: str, dtype: np.dtype) -> None:
         raise ComplexInputError(f"{name} must be real, not {dtype}")
 
 
+@functools.cache
 def floating(dtype: np.dtype) -> np.dtype:
     """The dtype of a result or gradient for input of `dtype`."""
     return FLOAT64 if dtype.kind in "biu" else np.dtype(dtype.type)

@@ -105,9 +105,9 @@ def run(device: Device, kernel: MatrixKernel, *inputs: Any, constants: tuple[flo
     """
     described: Described = ()
     for x in inputs:
+        if type(x) in _SCALARS:
+            return run(device, kernel, *[x if x.shape else x[...] for x in inputs], constants=constants)
         described += x.shape, x.strides, x.dtype
-    if not _SCALARS.isdisjoint(map(type, inputs)):
-        inputs = tuple([x if x.shape else x[...] for x in inputs])
     launch, makers = _plan(device, kernel, constants, described)
     if len(makers) == 1:
         launch((*inputs, result := makers[0]()))

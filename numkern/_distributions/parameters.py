@@ -39,10 +39,10 @@ def with_core(name: str, shape: Shape) -> Shape:
     return shape if shape else (1,) * len(CORES[name])
 
 
-def one_matrix(*matrices: Any) -> dict[str, Any]:
+def one_matrix(covariance: Any, precision: Any, tril: Any) -> dict[str, Any]:
     """Of a covariance, a precision and a Cholesky factor, the one that is not None."""
-    names = COVARIANCE, PRECISION, TRIL
-    given = {name: matrix for name, matrix in zip(names, matrices, strict=True) if matrix is not None}
+    names = {COVARIANCE: covariance, PRECISION: precision, TRIL: tril}
+    given = {name: matrix for name, matrix in names.items() if matrix is not None}
     if len(given) != 1:
         raise ValueError(f"give exactly one of {', '.join(names)}, not {' and '.join(given) or 'none'}")
     return given
@@ -113,7 +113,7 @@ class Parameters:
             # A Python number takes the others' dtype for good, as it must in a pickle.
             for name in arguments.weak:
                 copies[name] = copies[name].astype(self.dtype)
-        self._hold(arguments, copies)
+            self._hold(arguments, copies)
 
     @classmethod
     def of_result(
@@ -125,16 +125,18 @@ class Parameters:
         """
         self = cls.__new__(cls)
         self.allow_singular, self.dtype = COVARIANCE in arrays, dtype
-        stored = {name: converted(array, dtype) for name, array in arrays.items()}
-        self._hold(like, stored, factor if factor and factor.root.dtype == dtype else None)
+        with like.device.computing():
+            stored = {name: converted(array, dtype) for name, array in arrays.items()}
+            self._hold(like.replaced({}), stored, factor if factor and factor.root.dtype == dtype else None)
         return self
 
-    def _hold(self, like: Arguments, arrays: dict[str, Array], factor: Factor | None = None) -> None:
-        self.arguments = like.replaced({})
-        self.arguments.arrays, self.arguments.weak = arrays, ()
+    def _hold(self, arguments: Arguments, arrays: dict[str, Array], factor: Factor | None = None) -> None:
+        """Takes `arguments` for its own, while their device is `computing`."""
+        self.arguments, arguments.arrays, arguments.weak = arguments, arrays, ()
         self.d: int = with_core("loc", arrays["loc"].shape)[-1]
-        self._factored = {(like.device, self.dtype): Factored(arrays["loc"], factor)} if factor else {}
-        self.own = self.factored(like.device, self.dtype)
+        self._factored: dict[tuple[Device, np.dtype], Factored] = {}
+        key = arguments.device, precision_for(self.dtype)
+        self.own = self._factored[key] = Factored(arrays["loc"], factor) if factor else self._factor(*key)
 
     def factored(self, device: Device, dtype: np.dtype) -> Factored:
         """For a result of `dtype`. A wider one needs its own factor, and lists go to any device."""
@@ -148,8 +150,10 @@ class Parameters:
         given = self.arguments.arrays
         if device != self.arguments.device:
             given = {name: device.upload(array) for name, array in given.items()}
-        arrays = {name: converted(array, precision) for name, array in given.items()}
-        arrays |= {name: x.reshape(with_core(name, ())) for name, x in arrays.items() if not x.shape}
+        arrays = {}
+        for name, array in given.items():
+            x = array if array.dtype is precision else converted(array, precision)
+            arrays[name] = x if x.ndim else x.reshape(with_core(name, ()))
         loc = arrays.pop("loc")
         if FACTOR in arrays:
             return Factored(loc, LowRank(device, arrays[FACTOR], arrays[DIAGONAL]))
