@@ -49,6 +49,7 @@ PAIR = {"input": logits, "target": positive}
 CALLS = {
     "logsumexp": (nk.logsumexp, {"a": logits}, {"axis": -1}, "d"),
     "all axes": (nk.logsumexp, {"a": logits}, {"keepdims": True}, "d"),
+    "tuple of axes": (nk.logsumexp, {"a": logits}, {"axis": (-1,)}, "d"),
     "first axis": (nk.logsumexp, {"a": logits}, {"axis": 0}, "d"),
     "bias and mask": (nk.logsumexp, {"a": logits, "bias": row, "where": mask}, {"axis": -1}, "d"),
     "softmax": (nk.softmax, {"x": logits}, {"axis": -1}, "f"),
@@ -90,11 +91,22 @@ def test_the_other_derivatives_go_on_from_a_shortcuts_state():
         assert_array_equal(linear.vjp(out=np.empty(n)), linear.vjp())
 
 
+def test_several_gradients():
+    for n in range(3, 7):
+        x, p = np.linspace(-2, -1, n), np.linspace(0.1, 0.5, n)
+        by_input, by_target = nk.linearize(nk.kl_div, x, p, wrt=("input", "target")).vjp()
+        np.testing.assert_allclose(by_input, -p / n, rtol=1e-14)
+        np.testing.assert_allclose(by_target, (np.log(p) + 1 - x) / n, rtol=1e-14)
+
+
 def test_a_known_pattern_hides_no_error():
     for n in (3, 4):
         nk.kl_div(np.zeros(n), np.ones(n))
         linear = nk.linearize(nk.softmax, np.zeros(n))
         linear.vjp(np.ones(n))
+        nk.logsumexp(np.ones((2, n)), (1,))
+    with pytest.raises(TypeError, match="axis"):
+        nk.logsumexp(np.ones((2, 4)), (True,))
     with pytest.raises(ValueError, match="do not broadcast"):
         nk.kl_div(np.zeros(3), np.ones(4))
     with pytest.raises(ValueError, match="g of shape"):

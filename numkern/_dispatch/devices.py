@@ -122,7 +122,7 @@ class _Cpu:
         return array.astype(dtype, copy=False)
 
     def snapshot(self, array: np.ndarray) -> np.ndarray:
-        return array.astype(array.dtype.type, order="C")
+        return array.copy() if array.dtype.isnative else array.astype(array.dtype.type, order="C")
 
     def standard_normal(self, rng: np.random.Generator, shape: Shape, dtype: np.dtype) -> np.ndarray:
         return np.asarray(rng.standard_normal(shape, dtype))

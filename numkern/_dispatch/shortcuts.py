@@ -1,9 +1,9 @@
 """Repeat a plain call without looking at its arguments again. A small call is otherwise mostly Python.
 
-A call is *plain* if its arguments are NumPy arrays, None, flags, numbers and strings. Its *extents* are 0, 1
-and then the shapes of its arrays, end to end. Its *pattern* is all that can be said of it without those: the
-other arguments, the dtypes, which arrays are in C order, and which extents are equal. The checks of an op on
-slices have the same outcome for all calls of one pattern, so only the first of them needs to be checked.
+A call is *plain* if its arguments are NumPy arrays, None, flags, numbers, strings and tuples of axes. Its
+*extents* are 0, 1 and then the shapes of its arrays, end to end. Its *pattern* is all that can be said of it
+without those: the other arguments, the dtypes, which arrays are in C order, and which extents are equal. The
+checks of an op on slices have the same outcome for all calls of one pattern, so only the first is checked.
 """
 
 from __future__ import annotations
@@ -18,10 +18,16 @@ from .arguments import PLANS_KEPT
 from .task import Shape
 
 _PLAIN = frozenset((type(None), bool, int, float, str))
+_MOST_AXES = 8  # a longer tuple is more likely data, which a key would keep alive
 
 Values = tuple[Any, ...]  # a call's arguments, keywords last
 Shortcut = Callable[[Values], Any]  # gives the result of calls with one set of layouts
 Family = Callable[[Values, Shape], Shortcut]  # gives the shortcut for a call of one pattern, and its extents
+
+
+def _are_axes(items: tuple[Any, ...]) -> bool:
+    """In a key, True and 1.0 would pass for 1."""
+    return len(items) <= _MOST_AXES and all(type(item) is int for item in items)
 
 
 def pattern_of(values: Values) -> tuple[tuple[Any, ...], Shape]:
@@ -71,7 +77,7 @@ def with_shortcuts(
         for value in (values := (*args, *keywords.values()) if keywords else args):
             if (kind := type(value)) is ndarray:
                 key += value.shape, value.strides, value.dtype
-            elif kind in _PLAIN:
+            elif kind in _PLAIN or (kind is tuple and _are_axes(value)):
                 key += kind, value
             else:
                 return function(*args, **keywords)

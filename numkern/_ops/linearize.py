@@ -86,10 +86,10 @@ class Linearization:
         `g` is anything that broadcasts to the value, and ones by default. With `stacked`, its first axis
         runs over several of those, and so does the result's.
         """
-        if stacked is False and out is None and not self._several:
+        if stacked is False and out is None:
             self._check_unchanged()
-            if (gradient := self._rule.plain_vjp(g, self._names[0])) is not None:
-                return gradient
+            if gradients := self._rule.plain_vjp(g, self._names):
+                return gradients if self._several else gradients[0]
         rule, arguments, stack = self._with({"g": 1.0 if g is None else g}, stacked)
         return self._gradients(rule.vjp, arguments, stack, out)
 

@@ -27,7 +27,7 @@ class LossOptions(NamedTuple):
 
 def reads(slicing: Slicing, name: str) -> bool:
     """Whether the kernel gets the operand of this name."""
-    return any(own == name for _, own in slicing.operands)
+    return name in dict(slicing.operands).values()
 
 
 def along_classes(array: Any, slicing: Slicing) -> Any:
@@ -40,12 +40,16 @@ def positions(slicing: Slicing) -> Any:
     return along_classes(np.arange(slicing.length).astype(slicing.precision), slicing)
 
 
+def _can_hold(dtype: np.dtype, label: int) -> bool:
+    limits = np.iinfo(dtype if dtype.kind in "iu" else _INT64)
+    return limits.min <= label <= limits.max
+
+
 def kept_labels(device: Device, target: Any, classes: int, ignore_index: int | None, place: bool) -> Any:
     """Check the labels, and give a mask of those not ignored, or None for all. Errors may give a `place`."""
     labels, kept = device.convert(target, _INT64), None
     bad = (labels < 0) | (labels >= classes)
-    limits = np.iinfo(target.dtype if target.dtype.kind in "iu" else _INT64)
-    if ignore_index is not None and limits.min <= ignore_index <= limits.max:
+    if ignore_index is not None and _can_hold(target.dtype, ignore_index):
         kept = device.convert(target, target.dtype) != ignore_index
         bad = bad & kept
     if device.download(bad.any()):

@@ -102,20 +102,23 @@ class _PlainRule(Rule):
             self._state = dict(zip(kept, state, strict=True))
         return value if value.ndim else value[()]
 
-    def plain_vjp(self, g: Any, name: str) -> Any:
+    def plain_vjp(self, g: Any, names: tuple[str, ...]) -> tuple[Any, ...]:
         family, arrays = self._family, self.arguments.arrays
         g = _ONE if g is None else np.array(g) if type(g) in _NUMBERS else g
         fits = type(g) is ndarray and g.shape in ((), self.value_shape) and g.flags.c_contiguous
-        if not (fits and g.dtype.char in "fd" and name in family.gradients) or self._general:
-            return None
+        if not (fits and g.dtype.char in "fd" and family.gradients.keys() >= {*names}) or self._general:
+            return ()
         if self._state is None:
-            names = family.state_first
-            self._state = dict(zip(names, self._run(arrays, names), strict=True)) if names else {}
-            self._state.pop("value", None)
-        (gradient,) = self._run(
-            {**arrays, "g": g, **self._state}, family.gradients[name], name, g.dtype, g.ndim
-        )
-        return gradient if gradient.ndim else gradient[()]
+            first = family.state_first
+            state = dict(zip(first, self._run(arrays, first), strict=True)) if first else {}
+            state.pop("value", None)
+            self._state = state
+        arrays = {**arrays, "g": g, **self._state}
+        gradients: tuple[Any, ...] = ()
+        for name in names:
+            (gradient,) = self._run(arrays, family.gradients[name], name, g.dtype, g.ndim)
+            gradients += (gradient if gradient.ndim else gradient[()],)
+        return gradients
 
     def _rule(self) -> SliceRule:
         if self._general is None:

@@ -38,9 +38,9 @@ class Rule(abc.ABC):
     @abc.abstractmethod
     def hvp(self, arguments: Arguments, name: str, out: Any) -> Any: ...
 
-    def plain_vjp(self, g: Any, name: str) -> Any:
-        """`vjp` from the user's own unchecked `g`, if the rule has a shortcut for that, or else None."""
-        return None
+    def plain_vjp(self, g: Any, names: tuple[str, ...]) -> tuple[Any, ...]:
+        """Each `vjp` from the user's own unchecked `g`, or nothing if the rule has no shortcut for that."""
+        return ()
 
     def stacked(self, count: int) -> Rule:
         """The rule for `count` directions, along a first axis of `vjp`'s `g` or else of the tangents."""
