@@ -57,6 +57,31 @@ def test_derivatives_with_a_bias_and_a_mask(op, rng):
     check_op(Cpu(), getattr(nk, op), point, axis=0, groups=groups, where=rng.random((groups.size, 2)) < 0.9)
 
 
+def in_runs(rng):
+    """Enough for several pieces, with empty, short and long runs in each."""
+    lengths = np.r_[0, (2 * rng.pareto(0.9, 1500)).astype(int) % 300, 64, 65, 0]
+    return nk.Groups.from_lengths(lengths), np.repeat(np.arange(len(lengths)), lengths)
+
+
+def test_the_gradient_of_a_softmax_over_many_runs(rng):
+    groups, labels = in_runs(rng)
+    x, g = rng.standard_normal((2, 3, groups.size)).astype("f4")
+    linear = nk.linearize(nk.softmax, x, 1, groups=groups)
+    for row, gradient in enumerate(linear.vjp(g)):
+        terms = np.exp(x[row].astype(float))
+        weights = terms / np.bincount(labels, terms)[labels]
+        assert_close(linear.value[row], weights)
+        assert_allclose(gradient, weights * (g[row] - np.bincount(labels, weights * g[row])[labels]), 0, 5e-7)
+    assert_array_equal(linear.vjp(np.stack([g, 2 * g]), stacked=True)[1], 2 * linear.vjp(g))
+
+
+@pytest.mark.parametrize("op", ["logsumexp", *(pytest.param(op, marks=pytest.mark.slow) for op in list(MAIN)[1:4])])
+def test_derivatives_over_runs_with_a_bias_and_a_mask(op, rng):
+    groups = nk.Groups.from_lengths(np.add(LENGTHS * 3, 4))
+    point = {MAIN[op]: rng.standard_normal((2, groups.size)), "bias": rng.standard_normal(groups.size)}
+    check_op(Cpu(), getattr(nk, op), point, axis=1, groups=groups, where=rng.random((2, groups.size)) < 0.9)
+
+
 def test_options_of_the_ops(rng):
     labels = labels_of(rng)
     x, out = rng.standard_normal((2, len(labels)))

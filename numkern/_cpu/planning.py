@@ -8,8 +8,9 @@ from .._formulas.indices import Sort
 from .._ir.blanks import OpenLauncher
 from .._ir.matrices import MatrixWork
 from .._ir.rows import RowWork
+from .._ir.runs import RunWork
 from .._ir.slices import Launcher, Work
-from .engine import matrices
+from .engine import matrices, runs
 from .engine.rows import plan_rows
 from .engine.tiles import any_size, jobs
 from .kernels.complex_logsumexp import ComplexKernel
@@ -25,6 +26,10 @@ def plan(work: Work | RowWork | MatrixWork) -> Launcher:
     if isinstance(work, MatrixWork):
         return matrices.plan(work)
     return work.kernel.plan(work) if isinstance(work.kernel, ComplexKernel) else jobs.plan(work)
+
+
+def plan_runs(work: RunWork) -> Launcher:
+    return runs.plan_runs(work)
 
 
 def plan_any_size(work: Work) -> Callable[[int, int], OpenLauncher | None] | None:

@@ -9,6 +9,8 @@ from typing import Any, NoReturn
 import numpy as np
 
 from .._dispatch import Arguments
+from .._dispatch.runs import runs_of
+from .._ir.runs import Runs
 from .buckets import Buckets
 
 _BYTES_PER_GROUP = 64  # that a call needs, about
@@ -136,6 +138,10 @@ class Groups:
     @functools.cached_property
     def _buckets(self) -> Buckets:
         return Buckets(self._lengths, self._order)
+
+    @functools.cached_property
+    def _runs(self) -> Runs | None:
+        return runs_of(self._lengths) if self._order is None else None
 
     def __repr__(self) -> str:
         return f"Groups(count={self.count}, size={self.size})"

@@ -17,7 +17,9 @@ from .._dispatch.shortcuts import Family, pattern_of, with_shortcuts
 from .._dispatch.task import Shape
 from .grouped import GroupedRule, grouped_axis
 from .groups import as_groups
+from .in_runs import RunsRule, lie_in_runs
 from .linearize import Rule, rule_of
+from .packed import PackedRule
 from .plain_rule import PlainRules
 from .registry import Example, declare
 from .slice_rule import SliceRule
@@ -141,7 +143,8 @@ class SliceOp:
         arguments, groups = Arguments(given, self.required), as_groups(groups)
         slicing = arguments.examine(self.examine, *options)
         axis = grouped_axis(slicing, groups, options[0])
-        return GroupedRule(arguments, slicing, self.differentiable, self.rule, groups, axis)
+        rule = RunsRule if lie_in_runs(arguments, slicing, groups, axis) else PackedRule
+        return rule(arguments, slicing, self.differentiable, self.rule, groups, axis)
 
     def _linearize(self, *args: Any, **keywords: Any) -> Rule:
         given, options, _ = self.bind(*args, **keywords)

@@ -30,7 +30,8 @@ def with_bias_or_groups(draw, point, options, faults):
     if draw.one_in(3):
         point["bias"] = draw.logits(draw.broadcasting_to(shape))
     if "b" not in point and isinstance(axis, int) and shape[axis] and draw.one_in(2):
-        options["groups"] = draw.rng.zipf(1.5, shape[axis]) % draw.choice([1, 3, 40])
+        labels = draw.rng.zipf(1.5, shape[axis]) % draw.choice([1, 3, 40])
+        options["groups"] = np.sort(labels) if draw.one_in(2) else labels
     return point, options, faults
 
 

@@ -69,8 +69,10 @@ def _scan(part: Part, stage: Stage, later: list[Stage], values: dict[str | None,
     counted(vectors_in(part.steps, _SCAN_STEPS), tuple(map(zero.like, identity)), one_stretch)
 
 
-def run_stages(part: Part, stages: list[Stage], given: dict[Any, Any], out: Any) -> None:
-    """Store the stages' `value` in `out`."""
+def run_stages(
+    part: Part, stages: list[Stage], given: dict[Any, Any], out: Any, wanted: str = "value"
+) -> None:
+    """Store the stages' result `wanted` in `out`."""
     values: dict[str | None, Any] = {None: None, **given}
     for k, stage in enumerate(stages):
         operands = [values[name] for name in stage.takes]
@@ -85,7 +87,7 @@ def run_stages(part: Part, stages: list[Stage], given: dict[Any, Any], out: Any)
         else:
             results = several(stage.formula(part, *operands))
         values.update(zip(stage.makes, results, strict=True))
-    value = values["value"]
+    value = values[wanted]
     if isinstance(value, Entries):
         part.store(lambda x: x, [value], [out])
     elif part.horizontal:

@@ -32,15 +32,15 @@ class Runs(NamedTuple):
     stride: Any
 
 
-def _joined(parts: list[Vector]) -> Vector:
+def joined(parts: list[Vector]) -> Vector:
     if len(parts) == 1:
         return parts[0]
-    low, high = _joined(parts[: len(parts) // 2]), _joined(parts[len(parts) // 2 :])
+    low, high = joined(parts[: len(parts) // 2]), joined(parts[len(parts) // 2 :])
     return Vector(low.builder, shuffle(low.builder, low.llvm, high.llvm, range(2 * low.lanes)))
 
 
-def _transpose_parts(rows: list[Vector]) -> list[Vector]:
-    """Transpose the square that each 16 bytes of `rows` form."""
+def transpose_parts(rows: list[Vector]) -> list[Vector]:
+    """Transpose the square that each `len(rows)` lanes of `rows` form."""
     side, lanes = len(rows), rows[0].lanes
     for _ in range(side.bit_length() - 1):
         picks = [
@@ -56,7 +56,7 @@ def item_addresses(address: Word, lane_stride: Any, first: Any, count: Word, lan
 
 
 def gather(addresses: tuple[Word, ...], stored: np.dtype, precision: np.dtype) -> Vector:
-    return with_precision(_joined([read_as(address, 1, stored, stored) for address in addresses]), precision)
+    return with_precision(joined([read_as(address, 1, stored, stored) for address in addresses]), precision)
 
 
 def scatter(addresses: tuple[Word, ...], x: Vector, stored: np.dtype) -> None:
@@ -75,11 +75,11 @@ def mover(stored: np.dtype, precision: np.dtype, inward: bool, entry_bytes: int)
         entries = [entry + k * entry_bytes for k in range(side)]
         if inward:
             parts = [read_as(item + offset, side, stored, stored) for item in items]
-            rows = _transpose_parts([_joined(parts[k::side]) for k in range(side)])
+            rows = transpose_parts([joined(parts[k::side]) for k in range(side)])
             for address, row in zip(entries, rows, strict=True):
                 write_as(address, row, precision)
         else:
-            rows = _transpose_parts([read_as(address, _ITEMS, precision, stored) for address in entries])
+            rows = transpose_parts([read_as(address, _ITEMS, precision, stored) for address in entries])
             for k, item in enumerate(items):
                 write_as(item + offset, rows[k % side].pick(range(k - k % side, k - k % side + side)), stored)
 
