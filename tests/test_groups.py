@@ -75,7 +75,9 @@ def test_the_gradient_of_a_softmax_over_many_runs(rng):
     assert_array_equal(linear.vjp(np.stack([g, 2 * g]), stacked=True)[1], 2 * linear.vjp(g))
 
 
-@pytest.mark.parametrize("op", ["logsumexp", *(pytest.param(op, marks=pytest.mark.slow) for op in list(MAIN)[1:4])])
+@pytest.mark.parametrize(
+    "op", ["logsumexp", *(pytest.param(op, marks=pytest.mark.slow) for op in list(MAIN)[1:4])]
+)
 def test_derivatives_over_runs_with_a_bias_and_a_mask(op, rng):
     groups = nk.Groups.from_lengths(np.add(LENGTHS * 3, 4))
     point = {MAIN[op]: rng.standard_normal((2, groups.size)), "bias": rng.standard_normal(groups.size)}

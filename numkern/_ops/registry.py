@@ -56,6 +56,10 @@ def group_labels(rng: np.random.Generator, shape: Shape) -> np.ndarray:
     return np.asarray(np.unique(rng.zipf(1.5, shape[-1]), return_inverse=True)[1])
 
 
+def run_labels(rng: np.random.Generator, shape: Shape) -> np.ndarray:
+    return np.sort(group_labels(rng, shape))
+
+
 def probabilities(rng: np.random.Generator, shape: Shape) -> np.ndarray:
     return rng.dirichlet(np.ones(shape[-1]), shape[:-1])
 

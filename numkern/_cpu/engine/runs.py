@@ -63,7 +63,8 @@ class _Stages:
         """The last is the longest."""
         longest, precision = runs[-1].length, self._precision
         zero = zeros(longest.builder, precision).pick([0] * _LANES)
-        part, given = Part(zero, longest, longest.like(_LANES), False), {}
+        part = Part(zero, longest, longest.like(_LANES), False)
+        given: dict[str, Any] = {}
         for k, (name, per_run) in enumerate(self._inputs):
             if per_run:
                 given[name] = gather(tuple(run.addresses[k] for run in runs), precision, precision)
@@ -122,10 +123,10 @@ def _task(kernel: Kernel, precision: np.dtype, operands: tuple[RunOperand, ...])
 
         def fetch(row: Word, first: Word, stop: Word, count: Word) -> None:
             """Short runs are taken out of order, where the processor cannot foresee them."""
-            ends = [(row * job.entries + entry) * precision.itemsize for entry in (first, stop)]
+            low, high = ((row * job.entries + entry) * precision.itemsize for entry in (first, stop))
             with when(stop - first < count * SHORT_RUN):
                 for at in (at for at, each in zip(origins, operands, strict=True) if not each.per_run):
-                    for offset in steps(*ends, CACHE_LINE):
+                    for offset in steps(low, high, CACHE_LINE):
                         prefetch_line(at + offset)
 
         def take(row: Word, place: Word, end: Word) -> Word:

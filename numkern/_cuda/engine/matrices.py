@@ -176,9 +176,7 @@ def plan(work: MatrixWork, gpu: Any) -> Launcher:
         )
         like = 0, extents, tuple((0, *each) for each in layouts), constants
         bound = LARGEST_BLOCK if wide else _THREADS  # for a small block the assembler squanders registers
-        _loaded[gpu, variant] = gpu.load(
-            toolkit.build(label, variant, write, like, bound, gpu.capability())
-        )
+        _loaded[gpu, variant] = gpu.load(toolkit.build(label, variant, write, like, bound, gpu.capability()))
     function = _loaded[gpu, variant]
 
     def launch(arrays: tuple[Any, ...]) -> None:

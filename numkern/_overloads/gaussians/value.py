@@ -35,7 +35,8 @@ class GaussianType(types.Type):
     def __init__(self, dtype: np.dtype) -> None:
         self.precision, number = dtype, numba.from_dtype(dtype)
         vector, matrix = (types.Array(number, ndim, "C", readonly=True) for ndim in (1, 2))
-        self.fields = types.Tuple((vector, matrix, number, types.boolean))
+        # Numba cannot hand a structure that holds a boolean to a parallel loop.
+        self.fields = types.Tuple((vector, matrix, number, types.int64))
         super().__init__(f"numkern.Gaussian({dtype})")
 
 
