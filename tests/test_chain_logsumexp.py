@@ -273,6 +273,20 @@ def test_bad_arguments(shapes, groups, message):
             op(*map(np.zeros, shapes), groups=groups)
 
 
+def test_short_chain_in_njit_needs_no_python(rng, monkeypatch):
+    compiled = numba.njit(lambda e, t, i: nk.chain_logsumexp(e, t, i), fastmath=True)
+    long = model(rng, 5000, 3)
+    assert_allclose(compiled(*long), float(in_logs(*long)[0]), 1e-14)
+    assert compiled(long[0][:0], *long[1:]) == 0
+    with pytest.raises(ValueError, match="initial must end in"):
+        compiled(*model(rng, 5, 3)[:2], np.zeros(2))
+    monkeypatch.delattr("numkern._ops.chain_logsumexp.ChainRule")
+    for scale in 1, 1000:
+        arrays = model(rng, 5, 3, scale)
+        arrays[1][0, 1] = -inf
+        assert_allclose(compiled(*arrays), by_every_path(*arrays)[0], 1e-14)
+
+
 def test_njit_autograd_and_dask(rng):
     (emission, transition, initial), labels = model(rng, 4, 3, batch=(3,)), np.array([0, 0, 1, 1])
     want = [[by_every_path(part, transition, initial)[0] for part in np.split(x, 2)] for x in emission]

@@ -198,6 +198,19 @@ def test_bad_arguments(a, b, error, message):
             op(a, b)
 
 
+def test_small_product_in_njit_needs_no_python(rng, monkeypatch):
+    compiled = numba.njit(lambda a, b: nk.log_matmul(a, b), fastmath=True)
+    a, b = rng.normal(0, 100, (2, 50, 50)).astype("f4")
+    a[0], b[1, :2] = -inf, nan
+    with np.errstate(invalid="ignore"):
+        assert_within_the_bound(compiled(a, b), a, b)
+        with pytest.raises(ValueError, match="rows of 50, but b"):
+            compiled(a[:1], b[:3])
+        monkeypatch.delattr("numkern._ops.log_matmul.MatmulRule")
+        a, b = a[:3, :4].copy(), b[:4, :5].copy()
+        assert_within_the_bound(compiled(a, b), a, b)
+
+
 def test_njit_and_autograd(rng):
     @numba.njit
     def both(a, out):
