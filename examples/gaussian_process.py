@@ -1,13 +1,14 @@
 """A Gaussian process for the carbon dioxide at Mauna Loa: fit it, and then `condition` on the data.
 
 The data ship with statsmodels: weekly measurements from 1958 to 2001, by C. D. Keeling and T. P. Whorf of the
-Scripps Institution of Oceanography. The last years are held back, to see how good the forecast is.
+Scripps Institution of Oceanography. The last years are held back from the fit.
 """
 
 from __future__ import annotations
 
 import sys
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import scipy.optimize
@@ -18,39 +19,35 @@ from statsmodels.datasets import co2
 import numkern as nk
 
 HELD_BACK_FROM = 1994
+MIDDLE, SPAN = 1980, 20  # the origin and the unit of time for the trend
 PICTURE = Path("output/gaussian_process.png")
-GUESS = {
-    "trend, ppm": 50.0,
-    "trend, years": 50.0,
-    "seasons, ppm": 2.0,
-    "seasons, years to change": 100.0,
-    "seasons, smoothness": 1.0,
-    "wobble, ppm": 0.5,
-    "wobble, years": 1.0,
-    "noise, ppm": 0.2,
-}
+
+
+class Hyperparameters(NamedTuple):
+    """The defaults are the first guess."""
+
+    trend_ppm: float = 10
+    season_ppm: float = 2
+    season_years: float = 100  # for the shape of the cycle to change
+    smoothness: float = 1
+    wobble_ppm: float = 0.5
+    wobble_years: float = 1
+    wobble_decay: float = 1  # the power of time by which their correlation fades
+    noise_ppm: float = 0.2
 
 
 def covariance(logs: np.ndarray, years: np.ndarray) -> tuple[np.ndarray, list[np.ndarray]]:
-    """A trend, a yearly cycle, wobbles and noise. Also its derivative by the log of each hyperparameter."""
-    trend_size, trend_time, season_size, season_time, smoothness, wobble_size, wobble_time, noise_size = (
-        np.exp(logs)
-    )
-    gaps = years[:, None] - years
-    long, slow, short = ((gaps / time) ** 2 for time in (trend_time, season_time, wobble_time))
-    phase = (2 * np.sin(np.pi * gaps) / smoothness) ** 2
-    trend, seasons = trend_size**2 * np.exp(-long / 2), season_size**2 * np.exp(-(slow + phase) / 2)
-    wobble, noise = wobble_size**2 * np.exp(-short / 2), noise_size**2 * np.eye(len(years))
-    slopes = [
-        2 * trend,
-        trend * long,
-        2 * seasons,
-        seasons * slow,
-        seasons * phase,
-        2 * wobble,
-        wobble * short,
-    ]
-    return trend + seasons + wobble + noise, [*slopes, 2 * noise]
+    """A quadratic trend, a yearly cycle, wobbles and noise, and the derivatives by each of `logs`."""
+    h, gaps = Hyperparameters(*np.exp(logs)), years[:, None] - years
+    slow, short = (gaps / h.season_years) ** 2, (gaps / h.wobble_years) ** 2
+    phase, base = (2 * np.sin(np.pi * gaps) / h.smoothness) ** 2, 1 + short / (2 * h.wobble_decay)
+    trend = (h.trend_ppm * (1 + np.outer(years - MIDDLE, years - MIDDLE) / SPAN**2)) ** 2
+    seasons = h.season_ppm**2 * np.exp(-(slow + phase) / 2)
+    wobble, noise = h.wobble_ppm**2 * base**-h.wobble_decay, h.noise_ppm**2 * np.eye(len(years))
+    by_decay = wobble * (short / (2 * base) - h.wobble_decay * np.log(base))
+    slopes = [2 * trend, 2 * seasons, seasons * slow, seasons * phase]
+    slopes += [2 * wobble, wobble * short / base, by_decay, 2 * noise]
+    return trend + seasons + wobble + noise, slopes
 
 
 def loss(logs: np.ndarray, years: np.ndarray, ppm: np.ndarray) -> tuple[float, np.ndarray]:
@@ -62,13 +59,11 @@ def loss(logs: np.ndarray, years: np.ndarray, ppm: np.ndarray) -> tuple[float, n
     return -linear.value, -np.array([np.vdot(by_matrix, slope) for slope in slopes])
 
 
-def in_scikit_learn(logs: np.ndarray) -> GaussianProcessRegressor:
-    trend_size, trend_time, season_size, season_time, smoothness, wobble_size, wobble_time, noise_size = (
-        np.exp(logs)
-    )
-    kernel = trend_size**2 * kernels.RBF(trend_time) + wobble_size**2 * kernels.RBF(wobble_time)
-    kernel += season_size**2 * kernels.RBF(season_time) * kernels.ExpSineSquared(smoothness, 1.0)
-    return GaussianProcessRegressor(kernel + kernels.WhiteKernel(noise_size**2), alpha=0, optimizer=None)
+def in_scikit_learn(h: Hyperparameters) -> GaussianProcessRegressor:
+    kernel = (h.trend_ppm / SPAN**2) ** 2 * kernels.DotProduct(SPAN) ** 2
+    kernel += h.season_ppm**2 * kernels.RBF(h.season_years) * kernels.ExpSineSquared(h.smoothness, 1.0)
+    kernel += h.wobble_ppm**2 * kernels.RationalQuadratic(h.wobble_years, h.wobble_decay)
+    return GaussianProcessRegressor(kernel + kernels.WhiteKernel(h.noise_ppm**2), alpha=0, optimizer=None)
 
 
 def plot(
@@ -92,13 +87,14 @@ def main() -> None:
     monthly = co2.load_pandas().data["co2"].resample("MS").mean().dropna()
     years, ppm = (monthly.index.year + (monthly.index.month - 1) / 12).to_numpy(), monthly.to_numpy()
     seen = np.flatnonzero(years < HELD_BACK_FROM)
-    level, start = ppm[seen].mean(), np.log(list(GUESS.values()))
-    bounds = scipy.optimize.Bounds(start - 3, start + 3)
+    level, start = ppm[seen].mean(), np.log(Hyperparameters())
+    bounds = scipy.optimize.Bounds(start - 5, start + 5)
     best = scipy.optimize.minimize(
         loss, start, (years[seen], ppm[seen] - level), "L-BFGS-B", True, bounds=bounds
     )
-    for name, value in zip(GUESS, np.exp(best.x), strict=True):
-        print(f"  {name:26}{value:8.2f}")
+    fitted = Hyperparameters(*np.exp(best.x))
+    for name, value in fitted._asdict().items():
+        print(f"  {name:14}{value:8.2f}")
 
     future = np.arange(HELD_BACK_FROM * 12, 2010 * 12) / 12
     every_year = np.concatenate([years[seen], future])
@@ -110,8 +106,8 @@ def main() -> None:
     plot(years, ppm, future, forecast.mean, forecast.stddev)
     print(f"saved {PICTURE}")
 
-    peer = in_scikit_learn(best.x).fit(years[seen, None], ppm[seen] - level)
-    peer_mean, peer_stddev = peer.predict(future[:, None], return_std=True)
+    peer = in_scikit_learn(fitted).fit(years[seen, None] - MIDDLE, ppm[seen] - level)
+    peer_mean, peer_stddev = peer.predict(future[:, None] - MIDDLE, return_std=True)
     print(
         f"log marginal likelihood {-best.fun:.6f}, and {peer.log_marginal_likelihood():.6f} in scikit-learn"
     )
