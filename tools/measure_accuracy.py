@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import jax
 import mpmath
 import numpy as np
+import scipy.linalg
 import scipy.special
 import scipy.stats
 import torch
@@ -270,6 +271,23 @@ def fit_row(dtype: str, d: int = 16) -> Row:
     return Row("``fit``, variances", "mean at 1e4", shares.dot(gaps * gaps), got)
 
 
+def observe_row(precision: str, dtype: str, d: int = 16) -> Row:
+    """The first four coordinates are measured. SciPy's column has the textbook update."""
+    root = np.random.default_rng(0).standard_normal((d, d))
+    covariance, noise = (root @ root.T / d + np.eye(d)).astype(dtype), np.full(4, 1 / float(precision), dtype)
+    prior, error = nk.MultivariateNormal(0 * covariance[0], covariance), nk.DiagonalNormal(0 * noise, noise)
+    cross, spread = covariance[:4], covariance[:4, :4] + np.diag(noise)
+    got = {
+        "numkern": prior.observe(np.eye(4, d, dtype=dtype), error, noise)[0].variance,
+        "SciPy": np.diag(covariance - cross.T @ scipy.linalg.solve(spread, cross, assume_a="pos")),
+    }
+    exact_spread = mpmath.matrix((widened(cross[:, :4]) + np.diag(widened(noise))).tolist())
+    shrinkage = widened(cross).T.dot(np.array((exact_spread**-1).tolist())).dot(widened(cross))
+    return Row(
+        "``observe``, variances", f"precision {precision}", np.diag(widened(covariance) - shrinkage), got
+    )
+
+
 def rows(dtype: str) -> Iterator[Row]:
     for name, label, arrays in op_inputs(np.random.default_rng(0)):
         yield from op_rows(name, label, tuple(x.astype(dtype) for x in arrays))
@@ -280,6 +298,7 @@ def rows(dtype: str) -> Iterator[Row]:
     yield from (dense_row(condition, dtype) for condition in ("10", "1e5"))
     yield from (low_rank_row(least, dtype) for least in ("1", "1e-6", "1e-12"))
     yield from (diagonal_row(dtype), fit_row(dtype))
+    yield from (observe_row(precision, dtype) for precision in ("1", "1e8"))
 
 
 def error(row: Row, library: str, dtype: str) -> str:
