@@ -63,7 +63,7 @@ def test_log_prob_entropy_and_rsample(device, form, d, batch, loc_batch, expand,
 
 @each_form
 @pytest.mark.parametrize(("batch", "loc_batch"), [((), ()), ((2,), (2,)), ((), (2,)), ((2,), ())])
-@pytest.mark.parametrize("points", [(320, 1), (23, 17, 1)])
+@pytest.mark.parametrize("points", [(320, 1), (23, 17, 1), (19, 1)])
 def test_many_points_under_each_gaussian(device, form, batch, loc_batch, points, rng):
     given = random_parameters(rng, form, 5, batch, loc_batch)
     check(device, at_log_prob, (2,), given | {"value": rng.standard_normal((*points, 5))})
@@ -77,6 +77,32 @@ def test_kl(device, first, second, rng):
         random_parameters(rng, second, 4, (3,), (2, 1, 1)),
     )
     check(device, at_kl, (2, 2, 2, 3), pair(p, q))
+
+
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [*zip(FORMS, FORMS, strict=True), ("low_rank", "diagonal"), ("scale_tril", "diagonal")],
+)
+@pytest.mark.parametrize("shared", ["", "p", "q"])
+@pytest.mark.slow_if_emulated
+def test_kl_of_many_pairs(device, first, second, shared, rng):
+    p, q = (
+        random_parameters(rng, form, 5, () if side == shared else (11,))
+        for side, form in (("p", first), ("q", second))
+    )
+    check(device, at_kl, (11,), pair(p, q))
+
+
+@pytest.mark.parametrize(("d", "rank", "count"), [(70, 40, 1), (9, 2, 8300), (900, 33, 300)])
+def test_low_rank_gradients_of_many_sizes(d, rank, count, rng):
+    given, x = random_parameters(rng, "low_rank", d, rank=rank), rng.standard_normal((count, d))
+    given["cov_factor"] /= np.sqrt(d)
+    g, precision = rng.standard_normal(count), np.linalg.inv(reference.covariance(given))
+    solved = (x - given["loc"]) @ precision
+    by_matrix = (g * solved.T) @ solved - g.sum() * precision
+    wanted = g @ solved, by_matrix @ given["cov_factor"], by_matrix.diagonal() / 2
+    for got, want in zip(at_log_prob(tuple(given), (), x, **given).vjp(g), wanted, strict=True):
+        assert abs(got - want).max() <= 100 * np.finfo(float).eps * abs(want).max()
 
 
 def test_factor_and_diagonal_of_different_batches(device, rng):

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import numkern as nk
-from numkern._distributions import factor, slabs
+from numkern._distributions import factor, moments, slabs
 
 from .kit.accuracy import assert_close
 from .kit.gaussians import FORMS, build, pair, random_parameters
@@ -18,7 +18,13 @@ KINDS = "covariance_matrix", "low_rank", "diagonal"
 @pytest.fixture
 def cut_finely(monkeypatch):
     """A function after which slabs are no larger than the inputs."""
-    return lambda: [monkeypatch.setattr(module, "LEAST_NUMBERS", 1) for module in (slabs, factor)]
+
+    def cut():
+        monkeypatch.setattr(moments, "_PARTIAL_NUMBERS", (1, 1))
+        for module in slabs, factor:
+            monkeypatch.setattr(module, "LEAST_NUMBERS", 1)
+
+    return cut
 
 
 def peak_bytes(call):
@@ -76,3 +82,11 @@ def test_mixture(form, linear_algebra, cut_finely, rng):
     cut_finely()
     results = everything(x, g, **given)
     assert peak_bytes(lambda: everything(x, g, **given)) < 5 * sum(each.nbytes for each in results)
+
+
+@pytest.mark.parametrize("form", ["scale_tril", "diagonal"])
+def test_many_points_get_the_bits_that_a_few_do(form, rng):
+    """There the CPU may put twice as many in a vector."""
+    gaussian, x = build(**random_parameters(rng, form, 9, (5,))), rng.standard_normal((9001, 1, 9))
+    few = np.concatenate([gaussian.log_prob(some) for some in np.array_split(x, 60)])
+    np.testing.assert_array_equal(gaussian.log_prob(x), few)

@@ -49,6 +49,14 @@ def _diagonals(rng: np.random.Generator, shape: Shape) -> np.ndarray:
     return rng.uniform(0.5, 2, shape[1:])
 
 
+def _draws(rng: np.random.Generator, shape: Shape) -> np.ndarray:
+    return rng.standard_normal(shape, np.float32)
+
+
+def _low_rank_draws(rng: np.random.Generator, shape: Shape) -> np.ndarray:
+    return rng.standard_normal((*shape[:2], _RANK + shape[2]), np.float32)
+
+
 def _tiny_diagonals(rng: np.random.Generator, shape: Shape) -> np.ndarray:
     diagonals = _diagonals(rng, shape)
     diagonals[:, 0] = 1e-20
@@ -144,9 +152,15 @@ def _fitted_variance(x: Any, weights: Any) -> Any:
     return nk.DiagonalNormal.fit(x, weights).variance
 
 
-def _case(name: str, describe: Callable[..., Call], arrays: dict[str, Build], **fixed: Build) -> Case:
+def _case(
+    name: str,
+    describe: Callable[..., Call],
+    arrays: dict[str, Build],
+    shapes: tuple[Shape, ...] = _SHAPES,
+    **fixed: Build,
+) -> Case:
     op = functools.partial(_evaluate, describe)
-    return _GaussianCase(f"gaussian {name}", op, arrays, fixed=fixed, shapes=_SHAPES, describe=describe)
+    return _GaussianCase(f"gaussian {name}", op, arrays, fixed=fixed, shapes=shapes, describe=describe)
 
 
 def _pair(p: dict[str, Build], q: dict[str, Build]) -> dict[str, Build]:
@@ -154,18 +168,23 @@ def _pair(p: dict[str, Build], q: dict[str, Build]) -> dict[str, Build]:
 
 
 _TRIL: dict[str, Build] = {"loc": _means, "scale_tril": _trils}
+_COVARIANCE: dict[str, Build] = {"loc": _means, "covariance_matrix": covariances}
 _PRECISION: dict[str, Build] = {"loc": _means, "precision_matrix": covariances}
 _LOW_RANK: dict[str, Build] = {"loc": _means, "cov_factor": _factors, "cov_diag": _diagonals}
 _DIAGONAL: dict[str, Build] = {"loc": _means, "cov_diag": _diagonals}
 _WEIGHTED: dict[str, Build] = {"x": _points, "weights": lambda rng, shape: rng.random(shape[:2])}
 
 GAUSSIAN_CASES = (
-    _case("log_prob", _log_prob, {"value": _points, "loc": _means, "covariance_matrix": covariances}),
-    _case("rsample", _sample, _TRIL, noise=lambda rng, shape: rng.standard_normal(shape, np.float32)),
+    _case("log_prob", _log_prob, {"value": _points, **_COVARIANCE}),
+    _case("rsample", _sample, _TRIL, noise=_draws),
+    _case("covariance rsample", _sample, _COVARIANCE, _SHAPES[:1], noise=_draws),
     _case("kl", _divergence, _pair(_TRIL, _PRECISION)),
     _case("low-rank", _log_prob, {"value": _points, **_LOW_RANK}),
     _case("tiny diagonal", _log_prob, {"value": _points, **_LOW_RANK, "cov_diag": _tiny_diagonals}),
     _case("low-rank kl", _divergence, _pair(_LOW_RANK, _LOW_RANK)),
+    _case("low-rank rsample", _sample, _LOW_RANK, _SHAPES[:2], noise=_low_rank_draws),
+    _case("kl to a diagonal", _divergence, _pair(_LOW_RANK, _DIAGONAL), _SHAPES[:1]),
+    _case("kl of diagonals", _divergence, _pair(_DIAGONAL, _DIAGONAL), _SHAPES[:1]),
     _case("diagonal", _log_prob, {"value": _points, **_DIAGONAL}),
     _case("diagonal kl", _divergence, _pair(_DIAGONAL, _TRIL)),
     _AlgebraCase("gaussian condition", _split, {"value": _points, **_TRIL}, shapes=_SHAPES),

@@ -16,7 +16,7 @@ from .._dispatch.cuda import converted
 from .._dispatch.task import Shape
 
 Array = Any
-_SHORT_SUM = 64  # terms. BLAS adds up longer ones with too large an error in float32.
+SHORT_SUM = 64  # terms. BLAS adds up longer ones with too large an error in float32.
 
 
 def wide(array: Array) -> Array:
@@ -114,7 +114,7 @@ def outer_sum(first: Array, second: Array, batch: Shape) -> Array:
     """The sum of `outer(first, second)` over the points under each matrix of `batch`."""
     full = common_shape(batch, first.shape[:-1], second.shape[:-1])
     left, right = transposed(_grouped(first, batch, full)), _grouped(second, batch, full)
-    if right.shape[-2] > _SHORT_SUM:
+    if right.shape[-2] > SHORT_SUM:
         sums = wide(left) @ wide(right)
     else:
         sums = left * right if right.shape[-2] == 1 else left @ right

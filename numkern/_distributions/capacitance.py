@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,11 +12,12 @@ from .._dispatch.devices import Device
 from .._dispatch.dtypes import FLOAT64
 from .._dispatch.matrices import run
 from .._formulas.matrices import low_rank as kernels
+from .._formulas.matrices import low_rank_gradients
 from . import crossovers, triangular
-from .batches import Array, apply, diagonal, row_sums, split_sum_of_logs, sum_of_logs, transposed, wide
+from .batches import Array, apply, diagonal, row_sums, sum_of_logs, transposed, wide
 from .caching import cached_property
-from .factor import all_finite, density_at, half_gap
-from .slabs import Slabs
+from .factor import all_finite, density_at, half_gap, split_logdet
+from .slabs import LEAST_NUMBERS, Slabs
 
 # No density or solve loses more than a factor `trace(K)`, and float32 results have this much to spare.
 _MOST_SINGLE_TRACE = 2.0**26
@@ -24,11 +26,9 @@ _MOST_SINGLE_TRACE = 2.0**26
 _MOST_DOUBLE_TRACE, _MOST_LOSS_PER_DIMENSION, _MOST_SOLVING_LOSS = 2.0**40, 8.0, 16
 
 
-def sandwich_diagonal(weights: Array, inverse_noise: Array, loadings: Array) -> Array:
-    """`diag(P @ diag(weights) @ P)` for `P = diag(inverse_noise) - loadings @ loadings.T`."""
-    inner = transposed(loadings) @ (weights[..., None] * loadings)
-    own = weights * inverse_noise * (inverse_noise - 2 * row_sums(loadings, loadings))
-    return own + row_sums(loadings @ inner, loadings)
+class Gradients(NamedTuple):
+    by_factor: Array
+    by_noise: Array
 
 
 class Capacitance:
@@ -46,12 +46,16 @@ class Capacitance:
         if self._kernel_squares:
             self._root, self.half_logdet = run(device, kernels.capacitance, factor, noise, constants=limits)
         else:
-            self._root, self.half_logdet = self._by_library(*limits)
+            self._root, self.half_logdet = self._by_library(matrices, *limits)
         self.trusted = all_finite(device, self.half_logdet)
 
-    def _by_library(self, most_trace: float, most_loss: float) -> tuple[Array, Array]:
-        scaled = self._factor / np.sqrt(self._wide_noise)[..., None]
-        matrix = transposed(scaled) @ scaled + np.diag(np.ones_like(scaled, shape=scaled.shape[-1:]))
+    def _by_library(self, matrices: int, most_trace: float, most_loss: float) -> tuple[Array, Array]:
+        (d, rank), scales = self._factor.shape[-2:], 1 / np.sqrt(self._wide_noise)[..., None]
+        step = max(4 * rank, LEAST_NUMBERS // max(matrices * rank, 1))  # rows, which stay in the cache
+        matrix = np.diag(np.ones_like(scales, shape=(rank,)))
+        for start in range(0, max(d, 1), step):
+            scaled = self._factor[..., start : start + step, :] * scales[..., start : start + step, :]
+            matrix = matrix + transposed(scaled) @ scaled
         tril, half_logdet = triangular.cholesky(self._device, matrix, math.inf, amid_products=True)
         root = triangular.inverse(self._device, tril).copy(order="C")
         loss = row_sums(diagonal(matrix), (root * root).sum(-2))
@@ -64,8 +68,8 @@ class Capacitance:
         return self._root
 
     def split_half_logdet(self) -> tuple[Array, Array]:
-        noise_logs, noise_power = split_sum_of_logs(wide(self._noise))
-        root_logs, root_power = split_sum_of_logs(diagonal(self._root))
+        noise_logs, noise_power = split_logdet(self._device, self._noise)
+        root_logs, root_power = split_logdet(self._device, diagonal(self._root))
         return 0.5 * noise_logs - root_logs, 0.5 * noise_power - root_power
 
     def _loses_at_most(self, factor: float) -> bool:
@@ -76,7 +80,7 @@ class Capacitance:
         return self.trusted and (self._factor.dtype != FLOAT64 or self._loses_at_most(_MOST_SOLVING_LOSS))
 
     def squares_accurately(self) -> bool:
-        """For `sandwich`, which loses the square of what a solve does."""
+        """For `diagonal_gradients`, which loses the square of what a solve does."""
         spare = _MOST_SOLVING_LOSS if self._factor.dtype == FLOAT64 else _MOST_SINGLE_TRACE
         return self.trusted and self._loses_at_most(math.sqrt(spare))
 
@@ -88,14 +92,13 @@ class Capacitance:
     def _wide_noise(self) -> Array:
         return wide(self._noise)
 
-    def _loadings(self) -> Array:
-        """`P = diag(1 / D) - loadings @ loadings.T`."""
-        return self._wide_factor @ transposed(self._root) / self._wide_noise[..., None]
+    def _latent(self, gap: Array) -> Array:
+        projected = apply(transposed(self._wide_factor), gap / self._wide_noise)
+        return apply(transposed(self._root), apply(self._root, projected))
 
     def _residuals(self, gap: Array) -> tuple[Array, Array]:
         """`gap - W @ a` and `a`, for the most likely latent factors `a`."""
-        projected = apply(transposed(self._wide_factor), gap / self._wide_noise)
-        latent = apply(transposed(self._root), apply(self._root, projected))
+        latent = self._latent(gap)
         return gap - apply(self._wide_factor, latent), latent
 
     def density(self, x: Array, loc: Array, half_logdet: Array, shift: float) -> Array:
@@ -119,17 +122,46 @@ class Capacitance:
         residuals, latent = self._residuals(wide(x) - loc)
         return residuals / self._wide_noise, latent
 
+    def latent(self, x: Array, loc: Array) -> Array:
+        """`W.T @ P @ (x - loc)`, the likeliest latent factors."""
+        if self._kernel_applies:
+            return run(self._device, kernels.latent, self._factor, self._noise, self._root, x, loc)
+        return self._latent(wide(x) - loc)
+
     @cached_property
     def precision_diagonal(self) -> Array:
         if self._kernel_squares:
             return run(self._device, kernels.precision_diagonal, self._factor, self._noise, self._root)
-        loadings = self._loadings()
-        return 1 / self._wide_noise - row_sums(loadings, loadings)
+        return self.logdet_gradients(np.full_like(self._root, 2, shape=())).by_noise
 
-    def solved_factor(self) -> Array:
-        """`P @ W`."""
-        return self._wide_factor @ (transposed(self._root) @ self._root) / self._wide_noise[..., None]
+    def logdet_gradients(self, g: Array) -> Gradients:
+        """Of `g * half_logdet`."""
+        rows = self._factor, self._noise, self._root[..., None, :, :], g[..., None]
+        return Gradients(*run(self._device, low_rank_gradients.of_logdet, *rows))
 
-    def sandwich(self, weights: Array) -> Array:
-        """`diag(P @ diag(weights) @ P)`."""
-        return sandwich_diagonal(weights, 1 / self._wide_noise, self._loadings())
+    def point_gradients(self, x: Array, loc: Array, g: Array, g_logdet: Array) -> tuple[Array, ...]:
+        """Of `sum(g * half_distance) + g_logdet * half_logdet`: by the factor, the noise and `loc`.
+
+        `x` has the shape `(*batch, chunks, points, d)`, and the results have a sum for each chunk.
+        """
+        latent = np.moveaxis(self.latent(np.moveaxis(x, (-3, -2), (0, 1)), loc), (0, 1), (-3, -2))
+        rows = self._factor[..., None, :, :], self._noise[..., None, :], self._root[..., None, None, :, :]
+        points = loc[..., None, :], transposed(x), latent[..., None, :, :], g[..., None, :]
+        return tuple(run(self._device, low_rank_gradients.of_points, *rows, g_logdet[..., None], *points))
+
+    def diagonal_gradients(self, weights: Array) -> Gradients:
+        """Of `sum(weights * diag(P)) / 2`."""
+        if self._kernel_squares:
+            inner = run(
+                self._device,
+                low_rank_gradients.inner_products,
+                self._factor,
+                self._noise,
+                self._root,
+                weights,
+            )
+        else:
+            solved = self.logdet_gradients(np.ones_like(weights, shape=())).by_factor
+            inner = transposed(solved) @ (weights[..., None] * solved)
+        rows = self._factor, self._noise, self._root[..., None, :, :], weights, inner[..., None, :, :]
+        return Gradients(*run(self._device, low_rank_gradients.of_diagonal, *rows))

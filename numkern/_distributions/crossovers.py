@@ -8,29 +8,30 @@ from __future__ import annotations
 from typing import Any
 
 from .._dispatch.devices import CPU, Device
+from .._ir.slices import ceil_div
 
 _FULL_LANES = 8  # matrices
-_MOST_LANES = 16
+_MOST_LANES, _ENOUGH_ITEMS = 16, 64  # the latter give each of a few threads a vector
 _GPU_SIDE, _GPU_FACTOR_ENTRIES = 32, 512
 
-# Points under each Gaussian. A gradient's kernel takes a few one by one, and sums the moments of many.
-FEW_POINTS, MANY_POINTS = 16, 256
+# Points under each Gaussian. A gradient's kernel takes a few one by one, and sums the moments of more.
+FEW_POINTS = 16
 
 
 def kernel_copies(device: Device, array: Any) -> bool:
     """A large parameter is copied by our threads, unless LAPACK's are next and would find them in the way."""
-    return device is CPU and array.nbytes >= 2**20 and kernel_solves(device, array.shape[-1])
+    return device is CPU and array.nbytes >= 2**20 and array.shape[-1] <= 256
 
 
 def kernel_factorises(device: Device, d: int, matrices: int) -> bool:
     if device is not CPU:
         return d <= _GPU_SIDE
-    return d <= (160 if matrices >= _FULL_LANES else 64)
+    return d <= (160 if 2 * matrices >= _FULL_LANES else 64)
 
 
 def kernel_solves(device: Device, d: int) -> bool:
-    """A larger matrix wakes LAPACK's threads to factor it, and they then spin on the kernel's cores."""
-    return d <= (256 if device is CPU else _GPU_SIDE)
+    """Each vector of points reads the whole triangle, which must stay in a cache."""
+    return d <= (1024 if device is CPU else _GPU_SIDE)
 
 
 def kernel_rotates(device: Device, rows: int, columns: int, matrices: int) -> bool:
@@ -50,22 +51,44 @@ def kernel_squares_factor(device: Device, d: int, rank: int, matrices: int) -> b
 
 def kernel_applies_factor(device: Device, d: int, rank: int) -> bool:
     """For the work of `d * rank` on each point."""
-    return rank <= 128 if device is CPU else d * rank <= _GPU_FACTOR_ENTRIES
+    if device is not CPU:
+        return d * rank <= _GPU_FACTOR_ENTRIES
+    return rank <= 128 or d * rank <= 2**20
 
 
-def kernel_sums_moments(device: Device, d: int, points: int) -> bool:
-    """For the gradient of a full Gaussian at this many points."""
-    return d <= (64 if device is CPU else 8) and points >= _MOST_LANES * d
+def kernel_sums_logs(device: Device, d: int) -> bool:
+    return device is CPU or d <= _GPU_FACTOR_ENTRIES
+
+
+def kernel_multiplies(device: Device, rows: int, inner: int, columns: int, matrices: int) -> bool:
+    """A library pays for each matrix of a batch, and is quicker once it has begun."""
+    if device is not CPU:
+        return matrices >= _FULL_LANES and rows * inner * columns <= _GPU_SIDE**3
+    return matrices >= _FULL_LANES and inner * columns <= 16**2 and rows * (inner + columns) <= 2**14
+
+
+def kernel_sums_moments(device: Device, d: int, points: int, gaussians: int) -> bool:
+    """For the gradient of full Gaussians, at this many points each. Each lane holds a matrix of sums."""
+    return d <= (128 if device is CPU else 8) and points >= d * (2 if gaussians >= _FULL_LANES else 16)
 
 
 def kernel_fits(device: Device, d: int, gaussians: int) -> bool:
     if device is not CPU:
         return d <= 8
-    return d <= (224 if gaussians >= _FULL_LANES else 160)
+    return d <= (192 if gaussians >= _FULL_LANES else 128)
 
 
-def points_per_chunk(device: Device, d: int, points: int, full: bool) -> int:
+def points_per_coordinate(device: Device, points: int) -> int:
+    """How many points a kernel sums at a time for a coordinate of a low-rank Gaussian, in equal chunks."""
+    return ceil_div(points, ceil_div(points, 256 if device is CPU else 64))
+
+
+def points_per_chunk(device: Device, d: int, points: int, gaussians: int, full: bool) -> int:
     """How many of one Gaussian's points a kernel sums at a time: few enough to stay in the cache."""
     most = min(max(8192 // d, 256 if full else 16), 1024) if device is CPU else 32
-    chunks = _MOST_LANES * -(-points // (_MOST_LANES * most))  # which fill whole vectors
+    chunks = ceil_div(points, most)
+    if gaussians < _FULL_LANES:  # so the chunks must fill whole vectors
+        chunks += -chunks % _MOST_LANES
+    elif device is CPU:
+        chunks = max(chunks, _ENOUGH_ITEMS // gaussians)
     return points if points <= min(most, 64) else max(points // chunks, 16)

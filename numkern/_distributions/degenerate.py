@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 import numpy as np
@@ -113,7 +114,10 @@ class Degenerate(Factor):
     def _no_gradient(self, name: str, *_: Any, **__: Any) -> NoReturn:
         _refuse(f"the gradient for {name}")
 
-    logdet_gradient = distance_gradient = trace_gradient = traced_gradient = colour_gradient = _no_gradient
+    logdet_gradient = distance_gradient = traced_gradient = colour_gradient = _no_gradient
+
+    def trace_gradients(self, g: Array, other: Factor, careful: bool) -> Callable[[str], Array]:
+        return self._no_gradient
 
 
 def require_full_rank(**factors: Factor) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Callable
 
 import numpy as np
 
@@ -13,7 +14,7 @@ from .._dispatch.matrices import run
 from .._dispatch.task import Shape
 from .._formulas.matrices import dense as kernels
 from .._formulas.matrices import dense_gradients
-from . import crossovers, singular, triangular
+from . import crossovers, products, singular, triangular
 from .batches import (
     Array,
     apply,
@@ -23,14 +24,11 @@ from .batches import (
     from_columns,
     mirrored,
     outer_sum,
-    split_sum_of_logs,
     sum_to,
-    symmetric,
     transposed,
-    wide,
 )
 from .caching import cached_property
-from .factor import Factor, Points, Pullback, all_finite, refuse_first
+from .factor import Factor, Points, Pullback, all_finite, refuse_first, split_logdet
 from .moments import ByMoments
 
 COVARIANCE, PRECISION, TRIL = "covariance_matrix", "precision_matrix", "scale_tril"
@@ -98,7 +96,9 @@ class Dense(Factor):
     @cached_property
     def covariance(self) -> Array:
         given = self._given.get(COVARIANCE)
-        return mirrored(self.tril @ transposed(self.tril)) if given is None else averaged(given)
+        if given is None:
+            return products.symmetric(self.device, self.tril, transposed(self.tril))
+        return averaged(given)
 
     @cached_property
     def precision(self) -> Array:
@@ -117,7 +117,7 @@ class Dense(Factor):
 
     @cached_property
     def split_half_logdet(self) -> tuple[Array, Array]:
-        return split_sum_of_logs(wide(diagonal(self.tril)))
+        return split_logdet(self.device, diagonal(self.tril))
 
     def half_trace(self, other: Factor) -> Array:
         if other.noise is None or self.is_moderate:
@@ -166,6 +166,8 @@ class Dense(Factor):
         return triangular.colour(self.device, self.tril, draws, loc)
 
     def logdet_gradient(self, name: str, g: Array) -> Array:
+        if name == TRIL and triangular.is_small(self.device, self.tril):
+            return run(self.device, dense_gradients.logdet_by_tril, self.tril, g)
         if name == TRIL:
             return np.where(self.identity() == 1, g[..., None, None] / self.tril, 0)
         half, matrices = (0.5, self.precision) if name == COVARIANCE else (-0.5, self.covariance)
@@ -174,7 +176,9 @@ class Dense(Factor):
     def distance_gradient(self, name: str, points: Points, g: Array) -> Array:
         g = g[..., None]
         if name == TRIL:
-            return np.tril(outer_sum(-g * points.solved, self._whiten(points), self.batch))
+            return products.outer_products(
+                self.device, -g * points.solved, self._whiten(points), self.batch, tril=True
+            )
         half, vectors = (-0.5, points.solved) if name == COVARIANCE else (0.5, points.x - points.loc)
         return mirrored(outer_sum(half * g * vectors, vectors, self.batch))
 
@@ -184,12 +188,16 @@ class Dense(Factor):
             count = math.prod(points.batch) // math.prod(self.batch)
             if 0 < count <= crossovers.FEW_POINTS:
                 return _ByFewPoints(self, points, g)
-            if crossovers.kernel_sums_moments(self.device, self.d, count) and ByMoments.suits(points):
+            if crossovers.kernel_sums_moments(
+                self.device, self.d, count, math.prod(self.batch)
+            ) and ByMoments.suits(points):
                 return _ByMoments(self, points, g)
         return super().pullback(points, g, careful)
 
     def _summed(self, g: Array, matrices: Array) -> Array:
         """Over all that are paired with each of ours, without a matrix for each pair."""
+        if g.shape == self.batch:
+            return g[..., None, None] * matrices
         flat = matrices.reshape(*matrices.shape[:-2], self.d**2)
         return outer_sum(g[..., None], flat, self.batch).reshape(self.tril.shape)
 
@@ -215,40 +223,49 @@ class Dense(Factor):
             np.tril(solved) if name == TRIL else self.unwhitened(name, 0.5 * transposed(self.tril) @ solved)
         )
 
-    def trace_gradient(self, name: str, g: Array, other: Factor) -> Array:
+    def trace_gradients(self, g: Array, other: Factor, careful: bool) -> Callable[[str], Array]:
+        return functools.partial(self._trace_gradient, g=g, other=other)
+
+    def _trace_gradient(self, name: str, g: Array, other: Factor) -> Array:
         if not (self.is_moderate and other.is_moderate):
             return self._trace_gradient_by_pair(name, g, other)
         covariance = self._summed(g, other.covariance)
         if name == PRECISION:
             return 0.5 * mirrored(covariance)
-        return self.unwhitened(name, -0.5 * symmetric(self.inverse @ covariance @ transposed(self.inverse)))
+        return self.unwhitened(name, self._sandwich(self.inverse, covariance, -0.5))
 
-    def traced_gradient(self, name: str, g: Array, other: Factor) -> Array:
+    def traced_gradient(self, name: str, g: Array, other: Factor, careful: bool) -> Array:
         if not (self.is_moderate and other.is_moderate):
             return self._traced_gradient_by_pair(name, g, other)
         precision = self._summed(g, other.precision)
         if name == TRIL:
-            return np.tril(precision @ self.tril)
+            return products.lower(self.device, precision, self.tril)
         if name == COVARIANCE:
             return 0.5 * precision
-        return -0.5 * symmetric(self.covariance @ precision @ self.covariance)
+        return self._sandwich(self.covariance, precision, -0.5)
 
     def colour_gradient(self, name: str, g: Array, draws: Array) -> Array:
-        by_tril = np.tril(outer_sum(g, draws, self.batch))
+        by_tril = products.outer_products(self.device, g, draws, self.batch, tril=True)
         if name == TRIL:
             return by_tril
-        return self.unwhitened(name, 0.5 * mirrored(transposed(self.tril) @ by_tril))
+        return self.unwhitened(name, products.symmetric(self.device, transposed(self.tril), by_tril, 0.5))
 
     @cached_property
     def inverse(self) -> Array:
         return triangular.inverse(self.device, self.tril)
 
+    def _sandwich(self, outer: Array, inner: Array, scale: float = 1.0) -> Array:
+        """`scale * outer @ inner @ outer.T`, for a symmetric `inner`."""
+        halfway = products.product(self.device, outer, inner)
+        return products.symmetric(self.device, halfway, transposed(outer), scale)
+
     def unwhitened(self, name: str, gradient: Array) -> Array:
         """From the gradient by the covariance in coordinates where that is the identity."""
         if name == PRECISION:
-            return -mirrored(self.tril @ gradient @ transposed(self.tril))
-        halfway = transposed(self.inverse) @ gradient
-        return 2 * np.tril(halfway) if name == TRIL else mirrored(halfway @ self.inverse)
+            return self._sandwich(self.tril, gradient, -1.0)
+        if name == TRIL:
+            return products.lower(self.device, transposed(self.inverse), gradient, 2.0)
+        return self._sandwich(transposed(self.inverse), gradient)
 
 
 class _ByFewPoints(Pullback):

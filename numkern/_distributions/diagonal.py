@@ -2,14 +2,20 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Callable
+
 import numpy as np
 
+from .._dispatch.axes import broadcasts_to
 from .._dispatch.devices import Device
 from .._dispatch.matrices import run
 from .._formulas.matrices import diagonal as kernels
-from .batches import Array, split_sum_of_logs, sum_to, weighted_sum, wide
+from .._formulas.matrices import low_rank_gradients
+from . import crossovers
+from .batches import Array, by_matrix, sum_to, weighted_sum, wide
 from .caching import cached_property
-from .factor import Factor, Points, Pullback, all_finite, refuse_first
+from .factor import Factor, Points, Pullback, all_finite, refuse_first, split_logdet, square_root
 from .low_rank import DIAGONAL
 from .moments import ByMoments
 
@@ -48,7 +54,7 @@ class Diagonal(Factor):
 
     @cached_property
     def stddev(self) -> Array:
-        return np.sqrt(wide(self.noise)).astype(self.noise.dtype, copy=False)
+        return square_root(self.device, self.noise)
 
     @cached_property
     def precision_diagonal(self) -> Array:
@@ -56,7 +62,7 @@ class Diagonal(Factor):
 
     @cached_property
     def split_half_logdet(self) -> tuple[Array, Array]:
-        logs, power = split_sum_of_logs(wide(self.noise))
+        logs, power = split_logdet(self.device, self.noise)
         return 0.5 * logs, 0.5 * power
 
     def _deviations_of(self, other: Factor) -> Array:
@@ -76,7 +82,10 @@ class Diagonal(Factor):
         return loc + self.stddev * draws
 
     def logdet_gradient(self, name: str, g: Array) -> Array:
-        return self.weighted(0.5 * g[..., None], self.precision_diagonal)
+        quick = 0.5 * g[..., None] * self.scales * self.scales
+        if all_finite(self.device, quick):
+            return quick
+        return self.weighted(0.5 * g[..., None], self.precision_diagonal)  # a KL's other term may cancel it
 
     def distance_gradient(self, name: str, points: Points, g: Array) -> Array:
         return -0.5 * weighted_sum(g, points.solved * points.solved, self.noise.shape)
@@ -84,17 +93,52 @@ class Diagonal(Factor):
     def pullback(self, points: Points, g: Array, careful: bool = False) -> Pullback:
         if not careful and ByMoments.suits(points):
             return _ByMoments(self, points, g)
+        few = 0 < math.prod(points.batch) <= crossovers.FEW_POINTS * math.prod(self.batch)
+        if not (careful or points.careful) and few and broadcasts_to(points.loc.shape[:-1], self.batch):
+            return _ByFewPoints(self, points, g)
         return super().pullback(points, g, careful)
 
-    def trace_gradient(self, name: str, g: Array, other: Factor) -> Array:
-        points = Points(self, self._deviations_of(other), self.origin)
-        return self.pullback(points, g, self.has_zeros(g)).by_parameter(name)
+    def trace_gradients(self, g: Array, other: Factor, careful: bool) -> Callable[[str], Array]:
+        return self.pullback(Points(self, self._deviations_of(other), self.origin), g, careful).by_parameter
 
-    def traced_gradient(self, name: str, g: Array, other: Factor) -> Array:
+    def column_gradient(self, matrices: Array, g: Array, careful: bool) -> Array:
+        if careful or g.shape != matrices.shape[:-2]:
+            return super().column_gradient(matrices, g, careful)
+        no_latent = np.zeros_like(g, shape=(matrices.shape[-1], 0))
+        return run(
+            self.device,
+            low_rank_gradients.of_columns,
+            self.root,
+            self.noise,
+            matrices,
+            no_latent,
+            g[..., None],
+        )
+
+    def traced_gradient(self, name: str, g: Array, other: Factor, careful: bool) -> Array:
         return 0.5 * self.summed_over_pairs(g, other.precision_diagonal)
 
     def colour_gradient(self, name: str, g: Array, draws: Array) -> Array:
         return 0.5 * sum_to(g * draws, self.noise.shape) * self.scales
+
+
+class _ByFewPoints(Pullback):
+    def __init__(self, factor: Diagonal, points: Points, g: Array) -> None:
+        super().__init__(points, g)
+        self._factor = factor
+
+    @cached_property
+    def _gradients(self) -> tuple[Array, Array]:
+        factor, points = self._factor, self._points
+        x, g = (by_matrix(each, factor.batch, points.batch) for each in (points.x, self._g[..., None]))
+        by_loc, by_noise = run(factor.device, kernels.gradients, factor.scales, x, points.loc, g[..., 0])
+        return by_loc, by_noise
+
+    def by_loc(self) -> Array:
+        return sum_to(self._gradients[0], self._points.loc.shape)
+
+    def with_logdet(self, name: str) -> Array:
+        return self._gradients[1]
 
 
 class _ByMoments(ByMoments):

@@ -11,9 +11,23 @@ from typing import Any
 import numpy as np
 
 from .._dispatch.axes import common_shape
-from .._dispatch.devices import Device
+from .._dispatch.devices import CPU, Device
+from .._dispatch.matrices import run
 from .._dispatch.task import Shape
-from .batches import Array, columns, diagonal, from_columns, row_sums, sum_to, symmetric, weighted_sum, wide
+from .._formulas.matrices import diagonal as diagonal_kernels
+from . import crossovers
+from .batches import (
+    Array,
+    columns,
+    diagonal,
+    from_columns,
+    row_sums,
+    split_sum_of_logs,
+    sum_to,
+    symmetric,
+    weighted_sum,
+    wide,
+)
 from .caching import cached_property
 from .slabs import LEAST_NUMBERS, Slabs
 
@@ -37,6 +51,19 @@ def refuse_first(
     for index in np.argwhere(device.download(bad))[:1].tolist():
         where = f" at batch index {tuple(np.add(index, corner or 0).tolist())}" if index else ""
         raise ValueError(f"{name}{where} {fault(tuple(index))}")
+
+
+def split_logdet(device: Device, entries: Array) -> tuple[Array, Array]:
+    """Of diagonal matrices, in float64: a small number, and an exact multiple of `log(2)` to add to it."""
+    if not crossovers.kernel_sums_logs(device, entries.shape[-1]):
+        return split_sum_of_logs(wide(entries))
+    logs, power = run(device, diagonal_kernels.split_logdet, entries)
+    return logs, power
+
+
+def square_root(device: Device, x: Array) -> Array:
+    """CuPy's would take a float32 subnormal for 0."""
+    return np.sqrt(x if device is CPU else wide(x)).astype(x.dtype, copy=False)
 
 
 def half_gap(x: Array, loc: Array) -> Array:
@@ -237,12 +264,13 @@ class Factor(abc.ABC):
     @cached_property
     def variance(self) -> Array:
         root = wide(self.root)
-        squares = row_sums(root, root)
-        return squares if self.noise is None else squares + self.noise
+        return row_sums(root, root)
 
     @property
     def stddev(self) -> Array:
         variance = self.variance
+        if self.root.dtype.itemsize < variance.dtype.itemsize:  # which has the range for the squares
+            return np.sqrt(variance)
         exact = (variance > _LEAST_EXACT_VARIANCE) & (variance < np.inf)
         if self.device.download(exact.all()):
             return np.sqrt(variance)
@@ -260,6 +288,11 @@ class Factor(abc.ABC):
     def pullback(self, points: Points, g: Array, careful: bool = False) -> Pullback:
         """For points under this factor. `g` broadcasts to their batch."""
         return Pullback(points, g, careful)
+
+    def column_gradient(self, matrices: Array, g: Array, careful: bool) -> Array:
+        """Of the `half_distance` of the matrices' columns from the origin, by those matrices."""
+        points = Points(self, self.columns_of(matrices).x, self.origin, careful)
+        return from_columns(self.pullback(points, g, careful).by_x()).reshape(matrices.shape)
 
     # Each kind has these too, as cached properties.
     covariance: Any
@@ -288,12 +321,12 @@ class Factor(abc.ABC):
         """Of the points' `half_distance`."""
 
     @abc.abstractmethod
-    def trace_gradient(self, name: str, g: Array, other: Factor) -> Array:
-        """Of `half_trace(other)`. `g` has the shape of the two batches together."""
+    def trace_gradients(self, g: Array, other: Factor, careful: bool) -> Callable[[str], Array]:
+        """Of `half_trace(other)`, by each name. `g` has the shape of the two batches together."""
 
     @abc.abstractmethod
-    def traced_gradient(self, name: str, g: Array, other: Factor) -> Array:
-        """Of `other.half_trace(self)`, with `g` as in `trace_gradient`."""
+    def traced_gradient(self, name: str, g: Array, other: Factor, careful: bool) -> Array:
+        """Of `other.half_trace(self)`, with `g` as in `trace_gradients`."""
 
     @abc.abstractmethod
     def colour_gradient(self, name: str, g: Array, draws: Array) -> Array:

@@ -56,7 +56,7 @@ def _parts(device: Device, x: Array, weights: Array, full: bool, careful: bool) 
     (count, d), gaussians = x.shape[-2:], math.prod(common_shape(x.shape[:-2], weights.shape[:-1]))
     if count * d and not careful and (not full or crossovers.kernel_fits(device, d, gaussians)):
         chunk, kernel = (
-            crossovers.points_per_chunk(device, d, count, full),
+            crossovers.points_per_chunk(device, d, count, gaussians, full),
             dense.fit if full else diagonal.fit,
         )
         for rows, some in in_chunks(device, x, weights, chunk, d * (d if full else 3)):

@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any, NoReturn
 
 import numpy as np
 
 from .._dispatch.axes import common_shape
+from .._dispatch.matrices import run
 from .._dispatch.task import Shape
+from .._formulas.matrices import diagonal
 from .._ops.linearize import rule_of
 from .batches import Array, sum_to
 from .caching import cached_property
 from .degenerate import require_full_rank
+from .diagonal import Diagonal
 from .factor import Points
 from .frozen import Frozen
 from .normal import Gaussian
@@ -66,6 +70,14 @@ def _value(call: Call, *sides: Gaussian) -> Any:
         return call.deliver(np.maximum(matrix_terms, 0) + q.half_distance(p_loc, q_loc))
 
 
+def _added(own: Array, other: Array) -> Array:
+    """Into `own` if it fits, since a large new array costs more than the sum."""
+    if (own.shape, own.dtype) != (other.shape, other.dtype):
+        return own + other
+    own += other
+    return own
+
+
 @rule_of(kl_divergence)
 class Divergence(GaussianRule):
     label = "kl_divergence"
@@ -89,13 +101,26 @@ class Divergence(GaussianRule):
         by_means = sum_to(g, self._means.batch)
         distance = q.pullback(self._means, by_means, careful)
         by_pair = sum_to(g, common_shape(p.batch, q.batch))
+        trace = functools.cache(lambda: q.trace_gradients(by_pair, p, careful))
+
+        @functools.cache
+        def of_diagonals(side: str) -> tuple[Array, Array] | None:
+            """By the mean and the variances in one pass, if there is a pair for each of that side's."""
+            paired = (p if side == "p" else q).batch == by_means.shape == by_pair.shape
+            if careful or not (paired and isinstance(p, Diagonal) and isinstance(q, Diagonal)):
+                return None
+            kernel = diagonal.kl_by_p if side == "p" else diagonal.kl_by_q
+            return tuple(run(p.device, kernel, p.scales, q.scales, self._p.loc, self._q.loc, by_pair))
 
         def gradient(full_name: str) -> Array:
             side, name = full_name.split(".")
+            if both := of_diagonals(side):
+                return both[name != "loc"]
             if name == "loc":
                 return distance.by_x() if side == "p" else distance.by_loc()
             if side == "p":
-                return p.traced_gradient(name, by_pair, q) - p.logdet_gradient(name, sum_to(by_pair, p.batch))
-            return q.trace_gradient(name, by_pair, p) + distance.with_logdet(name)
+                traced = p.traced_gradient(name, by_pair, q, careful)
+                return _added(traced, p.logdet_gradient(name, -sum_to(by_pair, p.batch)))
+            return _added(trace()(name), distance.with_logdet(name))
 
         return gradient

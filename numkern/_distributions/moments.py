@@ -20,15 +20,17 @@ _LANES, _LEAST_ITEMS = 16, 32  # a launch's chunks fill the lanes, unless its Ga
 _PARTIAL_NUMBERS = 2**19, 2**23  # that a launch's sums may take, on the CPU and on a GPU
 
 
-def in_chunks(device: Device, x: Array, g: Array, chunk: int, core: int) -> Iterator[tuple[Array, Array]]:
+def in_chunks(
+    device: Device, x: Array, g: Array, chunk: int, core: int, fills_lanes: bool = True
+) -> Iterator[tuple[Array, Array]]:
     """Views of points `(..., n, d)` and weights `(..., n)` with `n` split in two, a pair for each launch.
 
-    The sums of one Gaussian's chunk take `core` numbers.
+    The sums of one Gaussian's chunk take `core` numbers. `fills_lanes` is false if the coordinates do.
     """
     (count, d), gaussians = x.shape[-2:], math.prod(common_shape(x.shape[:-2], g.shape[:-1]))
     fitting = _PARTIAL_NUMBERS[device is not CPU] // max(gaussians * core, 1)
     least = _LANES if 2 * gaussians < _LANES else -(-_LEAST_ITEMS // gaussians)
-    chunks = fitting - fitting % _LANES if fitting >= _LANES else max(fitting, least)
+    chunks = fitting - fitting % _LANES if fitting >= _LANES else max(fitting, least if fills_lanes else 1)
     whole, step = count - count % chunk, chunk * chunks
     for start in range(0, whole, step):
         stop = min(start + step, whole)
@@ -52,7 +54,7 @@ class ByMoments(Pullback):
     @staticmethod
     def suits(points: Points) -> bool:
         gaussians = math.prod(common_shape(points.factor.batch, points.loc.shape[:-1]))
-        return points.factor.d > 0 and math.prod(points.batch) >= max(gaussians, 1) * crossovers.MANY_POINTS
+        return points.factor.d > 0 and math.prod(points.batch) > max(gaussians, 1) * crossovers.FEW_POINTS
 
     @cached_property
     def _moments(self) -> tuple[Array, Array]:
@@ -63,7 +65,9 @@ class ByMoments(Pullback):
             self._whitener.shape[len(factor.batch) :],
         )
         x, g = (by_matrix(each, gaussians, points.batch) for each in (points.x, self._g[..., None]))
-        chunk = crossovers.points_per_chunk(factor.device, factor.d, x.shape[-2], len(core) == 2)
+        chunk = crossovers.points_per_chunk(
+            factor.device, factor.d, x.shape[-2], math.prod(gaussians), len(core) == 2
+        )
         whitener, loc = self._whitener.reshape(*factor.batch, 1, *core), points.loc[..., None, :]
         first = second = 0
         for rows, weights in in_chunks(factor.device, x, g[..., 0], chunk, math.prod(core)):

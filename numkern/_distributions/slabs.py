@@ -6,7 +6,7 @@ A vector for each pair of a point and a Gaussian can take far more memory than t
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
@@ -38,9 +38,14 @@ class Slabs:
             return vectors
         return vectors[(..., slice(start, start + self._step), *[slice(None)] * -self._axis)]
 
+    def cuts(self, *vectors: Array) -> Iterator[Sequence[Array]]:
+        """Each slab's part of the vectors, or all of them if there are no slabs."""
+        if not self:
+            return iter([vectors])
+        return ([self._cut(each, start) for each in vectors] for start in range(0, self._extent, self._step))
+
     def _parts(self, function: Callable[..., Array], vectors: Sequence[Array]) -> Array:
-        starts = range(0, self._extent, self._step)
-        return (function(*(self._cut(each, start) for each in vectors)) for start in starts)
+        return (function(*slab) for slab in self.cuts(*vectors))
 
     def summed(self, function: Callable[..., Array], *vectors: Array) -> Array:
         """`function(*vectors)`, which is a sum over the points."""

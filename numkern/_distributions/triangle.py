@@ -17,19 +17,24 @@ from .batches import (
     columns,
     from_columns,
     row_sums,
-    split_sum_of_logs,
     sum_of_logs,
     transposed,
     wide,
 )
 from .caching import cached_property
-from .capacitance import sandwich_diagonal
-from .factor import density_at, half_gap
+from .factor import density_at, half_gap, split_logdet
 from .slabs import Slabs
 
 
+def _sandwich_diagonal(weights: Array, inverse_noise: Array, loadings: Array) -> Array:
+    """`diag(P @ diag(weights) @ P)` for `P = diag(inverse_noise) - loadings @ loadings.T`."""
+    inner = transposed(loadings) @ (weights[..., None] * loadings)
+    own = weights * inverse_noise * (inverse_noise - 2 * row_sums(loadings, loadings))
+    return own + row_sums(loadings @ inner, loadings)
+
+
 class Triangle:
-    """`L = tril(W @ gains.T, -1) + diag(pivots)`. It has the methods of `Capacitance`."""
+    """`L = tril(W @ gains.T, -1) + diag(pivots)`."""
 
     def __init__(self, device: Device, factor: Array, noise: Array) -> None:
         self._device, self._factor, self._noise = device, wide(factor), wide(noise)
@@ -41,7 +46,7 @@ class Triangle:
         return self._root
 
     def split_half_logdet(self) -> tuple[Array, Array]:
-        return split_sum_of_logs(self._pivots)
+        return split_logdet(self._device, self._pivots)
 
     def tril(self, identity: Array) -> Array:
         return np.tril(self._factor @ transposed(self._gains), -1) + identity * self._pivots[..., None]
@@ -98,5 +103,5 @@ class Triangle:
         from_heavy = (whole * np.where(units, weights, 0).sum(-1, keepdims=True) * whole).sum(0)
         of_heavy = np.where(units, row_sums(whole * weights, whole)[..., None], 0).sum(0)
         return np.where(
-            units.any(0), of_heavy, from_heavy + sandwich_diagonal(weights, inverse_noise, loadings)
+            units.any(0), of_heavy, from_heavy + _sandwich_diagonal(weights, inverse_noise, loadings)
         )

@@ -106,6 +106,8 @@ def solve(device: Device, tril: Array, x: Array, loc: Array) -> Array:
 
 
 def inverse(device: Device, tril: Array) -> Array:
+    if math.prod(tril.shape[:-2]) >= tril.shape[-1] and is_small(device, tril):  # or columns fill the lanes
+        return run(device, dense_gradients.inverse_of, tril)
     origin = np.zeros_like(tril, shape=tril.shape[-1:])
     return from_columns(whiten(device, tril, columns(np.diag(origin + 1), tril.ndim - 2), origin))
 

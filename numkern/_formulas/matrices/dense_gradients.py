@@ -33,7 +33,7 @@ def _add_outer(matrix: View, weight: Vector, left: View, right: View) -> None:
             matrix[i, j] = fma(weighted, right[j], matrix[i, j])
 
 
-def _mirror(matrix: View) -> None:
+def mirror(matrix: View) -> None:
     for i in each(matrix.length):
         for j in each(i):
             matrix[j, i] = matrix[i, j]
@@ -50,7 +50,19 @@ def precision(tril: View, out: View, inverse: View) -> None:
     """`inv(tril @ tril.T)`, which is twice the gradient of `half_logdet` alone."""
     invert(tril, inverse)
     _set_lower(out, lambda i, j: _precision_entry(inverse, i, j))
-    _mirror(out)
+    mirror(out)
+
+
+@matrix_kernel("(d,d)->(d,d)")
+def inverse_of(tril: View, inverse: View) -> None:
+    invert(tril, inverse)
+
+
+@matrix_kernel("(d,d),()->(d,d)")
+def logdet_by_tril(tril: View, g: Vector, out: View) -> None:
+    out.fill(0)
+    for i in each(tril.length):
+        out[i, i] = g / tril[i, i]
 
 
 @matrix_kernel(_SIGNATURE, scratch="(d,d),(d)")
@@ -61,7 +73,7 @@ def by_covariance(tril: View, x: View, loc: View, g: View, out: View, inverse: V
     for k in each(g.length):
         solve.formula(tril, x[k], loc[k], u)
         _add_outer(out, -0.5 * g[k], u, u)
-    _mirror(out)
+    mirror(out)
 
 
 @matrix_kernel(_SIGNATURE, scratch="(d)")
@@ -72,15 +84,12 @@ def by_precision(tril: View, x: View, loc: View, g: View, out: View, gap: View) 
         for i in each(gap.length):
             gap[i] = x[k, i] - loc[k, i]
         _add_outer(out, 0.5 * g[k], gap, gap)
-    _mirror(out)
+    mirror(out)
 
 
 @matrix_kernel(_SIGNATURE, scratch="(d),(d)")
 def by_tril(tril: View, x: View, loc: View, g: View, out: View, z: View, u: View) -> None:
-    weight = _total(g)
-    out.fill(0)
-    for i in each(tril.length):
-        out[i, i] = weight / tril[i, i]
+    logdet_by_tril.formula(tril, _total(g), out)
     for k in each(g.length):
         whiten.formula(tril, x[k], loc[k], z)
         for i in each(z.length):

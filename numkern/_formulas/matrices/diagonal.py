@@ -8,10 +8,12 @@ from math import inf
 from operator import add
 
 from numkern._lanes import Vector, any_lane, fma, select, sqrt
+from numkern._lanes.values import FLOAT64
 
 from . import Variable, View, Word, each, matrix_kernel, span, sum_of_logs, when
 from .dense import density_at, half_gap
 from .means import find_centre, runs
+from .sums import split_sum_of_logs
 
 _COORDINATES = 256  # that are added up before they join the total
 
@@ -38,6 +40,12 @@ def factorise(noise: View, scales: View) -> Vector:
     for i in each(noise.length):
         scales[i] = 1 / sqrt(noise[i])
     return 0.5 * sum_of_logs(noise)
+
+
+@matrix_kernel("(d)->(),()", precision=FLOAT64)
+def split_logdet(entries: View) -> tuple[Vector, Vector]:
+    """A small number, and an exact multiple of `log(2)` to add to it."""
+    return split_sum_of_logs(entries)
 
 
 @matrix_kernel("(d),(d),(d),()->()")
@@ -76,6 +84,40 @@ def _sum_moments(entry: Callable[[Word, Word], Vector], g: View, first: View, se
 def moments(scales: View, x: View, loc: View, g: View, first: View, second: View) -> None:
     """Weighted sums of the whitened points, and of their squares."""
     _sum_moments(lambda i, j: (x[i, j] - loc[j]) * scales[j], g, first, second)
+
+
+@matrix_kernel("(d),(n,d),(d),(n)->(d),(d)")
+def gradients(scales: View, x: View, loc: View, g: View, by_loc: View, by_noise: View) -> None:
+    """Of `sum(g * (half_distance + half_logdet))` over a few points."""
+    for j in each(scales.length):
+        first, second = Variable(g.zero), Variable(g.zero)
+        for i in each(g.length):
+            z = (x[i, j] - loc[j]) * scales[j]
+            first.value = fma(g[i], z, first.value)
+            second.value = fma(g[i], fma(-z, z, 1), second.value)
+        by_loc[j], by_noise[j] = -first.value * scales[j], 0.5 * second.value * scales[j] * scales[j]
+
+
+@matrix_kernel("(d),(d),(d),(d),()->(d),(d)")
+def kl_by_p(
+    p_scales: View, q_scales: View, p_loc: View, q_loc: View, g: Vector, by_loc: View, by_noise: View
+) -> None:
+    """Of `g * KL(p || q)`."""
+    for j in each(p_scales.length):
+        p, q = p_scales[j], q_scales[j]
+        by_loc[j] = g * ((p_loc[j] - q_loc[j]) * q * q)
+        by_noise[j] = 0.5 * g * (q - p) * (q + p)
+
+
+@matrix_kernel("(d),(d),(d),(d),()->(d),(d)")
+def kl_by_q(
+    p_scales: View, q_scales: View, p_loc: View, q_loc: View, g: Vector, by_loc: View, by_noise: View
+) -> None:
+    for j in each(p_scales.length):
+        q = q_scales[j]
+        z, ratio = (p_loc[j] - q_loc[j]) * q, q / p_scales[j]
+        by_loc[j] = -g * (z * q)
+        by_noise[j] = 0.5 * g * fma(-z, z, (1 - ratio) * (1 + ratio)) * q * q
 
 
 @matrix_kernel("(n,d),(n)->(d),(d),(d),()", scratch="(n)")

@@ -1,4 +1,4 @@
-"""Gaussians whose covariance is `factor @ factor.T + diag(noise)`, always in float64.
+"""Gaussians whose covariance is `factor @ factor.T + diag(noise)`, solved in float64.
 
 The capacitance is `K = I + factor.T @ (factor / noise)`, and `root` is the inverse of its Cholesky factor.
 """
@@ -21,6 +21,7 @@ from . import (
     matrix_kernel,
     multiply,
     row_dots,
+    row_products,
     span,
     sum_of_logs,
     when,
@@ -110,6 +111,20 @@ def log_density(
 def solve(factor: View, noise: View, root: View, x: View, loc: View, u: View, a: View, b: View) -> None:
     _project(factor, noise, root, lambda i: x[i] - loc[i], u, a, b)
     _residuals(factor, noise, root, lambda i: x[i] - loc[i], b, u, a)
+
+
+@matrix_kernel("(d,r),(d),(r,r),(d),(d)->(r)", scratch="(d),(r)", precision=FLOAT64)
+def latent(factor: View, noise: View, root: View, x: View, loc: View, a: View, y: View, b: View) -> None:
+    """The likeliest latent factors."""
+    _project(factor, noise, root, lambda i: x[i] - loc[i], y, a, b)
+    multiply(root.T, b, a)
+
+
+@matrix_kernel("(d,r),(d),(r),(d),(d)->(d)")
+def colour(factor: View, deviations: View, shared: View, own: View, loc: View, x: View) -> None:
+    """From the factor's draws and each coordinate's `own`, in the precision that they have."""
+    for i, total in row_products(factor, shared, shared.length):
+        x[i] = fma(deviations[i], own[i], loc[i] + total)
 
 
 @matrix_kernel("(d,r),(d),(r,r)->(d)", precision=FLOAT64)

@@ -58,8 +58,16 @@ def multiply(matrix: View, x: View, y: View) -> None:
         y[i] = total
 
 
-def sum_of_logs(x: View) -> Vector:
-    """NaN unless every entry is positive and finite.
+def multiply_lower(tril: View, x: View, y: View) -> None:
+    """`multiply`, which skips most of the zeros above the diagonal."""
+    for first in span(0, tril.length, x.storage.rows):
+        for k, total in enumerate(row_dots(tril, first, x, (first + x.storage.rows).minimum(x.length))):
+            with when(first + k < tril.length):
+                y[first + k] = total
+
+
+def split_sum_of_logs(x: View) -> tuple[Vector, Vector]:
+    """The sum of the mantissas' logs, which is NaN unless all are positive and finite, and of the exponents.
 
     Exponents add up exactly, so mixed scales cancel without loss, and many mantissas share one log.
     """
@@ -75,4 +83,10 @@ def sum_of_logs(x: View) -> Vector:
             power.value += select(subnormal, exponent - limits.nmant, exponent)
             valid.value &= (entry > 0) & (entry < math.inf)
         logs.value += log(product.value)
-    return select(valid.value, fma(power.value, math.log(2), logs.value), math.nan)
+    return select(valid.value, logs.value, math.nan), power.value
+
+
+def sum_of_logs(x: View) -> Vector:
+    """NaN unless every entry is positive and finite."""
+    logs, power = split_sum_of_logs(x)
+    return fma(power, math.log(2), logs)

@@ -104,6 +104,10 @@ class View:
         shape = [self.length - first, *self.shape[1:]]
         return View(self.storage, self._address_of([first]), shape, self.strides)
 
+    def rows_before(self, stop: Word) -> View:
+        """`view[:stop]`."""
+        return View(self.storage, self.address, [stop, *self.shape[1:]], self.strides)
+
     def fill(self, number: float) -> None:
         for i in each(self.length):
             if len(self.shape) > 1:
