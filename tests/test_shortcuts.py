@@ -99,6 +99,29 @@ def test_several_gradients():
         np.testing.assert_allclose(by_target, (np.log(p) + 1 - x) / n, rtol=1e-14)
 
 
+def test_calls_that_differ_in_one_detail_are_told_apart():
+    x = np.arange(9.0).reshape(3, 3)
+    arrays = x, x.T, x[::-1], x[:2], x[0], x.astype(">f8"), x.astype(np.int64), x.reshape((1,) * 62 + (3, 3))
+    for _ in range(3):
+        for a in arrays:
+            np.testing.assert_allclose(nk.logsumexp(a, -1), np.log(np.exp(a).sum(-1)), rtol=1e-15)
+        for a in arrays[1], arrays[-1]:  # the second has a key that is too long
+            np.testing.assert_allclose(
+                nk.logsumexp(a, b=a + 1), np.log(((a + 1) * np.exp(a)).sum()), rtol=1e-15
+            )
+            np.testing.assert_allclose(
+                nk.logsumexp(a, bias=a + 1), np.log(np.exp(2 * a + 1).sum()), rtol=1e-15
+            )
+
+
+def test_an_option_is_not_taken_for_a_dead_one_at_the_same_address():
+    x, target = np.array([0.0, 1.0]), np.zeros(2)
+    for _ in range(3):
+        for k in range(1, 5):
+            found = nk.kl_div_logits(x, target, temperature=k / 2)
+            np.testing.assert_allclose(found, np.log(np.cosh(1 / k)), rtol=1e-13)
+
+
 def test_a_known_pattern_hides_no_error():
     for n in (3, 4):
         nk.kl_div(np.zeros(n), np.ones(n))

@@ -14,6 +14,7 @@ from typing import Any
 
 from numpy import ndarray
 
+from .._cpu.planning import fingerprinter
 from .arguments import PLANS_KEPT
 from .task import Shape
 
@@ -30,16 +31,18 @@ def _are_axes(items: tuple[Any, ...]) -> bool:
     return len(items) <= _MOST_AXES and all(type(item) is int for item in items)
 
 
-def pattern_of(values: Values) -> tuple[tuple[Any, ...], Shape]:
-    """With the extents."""
+def pattern_of(values: Values) -> tuple[tuple[Any, ...], Shape] | None:
+    """With the extents. None unless the call is plain."""
     pattern: tuple[Any, ...] = ()
     extents: Shape = 0, 1
     for value in values:
         if (kind := type(value)) is ndarray:
             pattern += value.ndim, value.dtype, value.flags.c_contiguous
             extents += value.shape
-        else:
+        elif kind in _PLAIN or (kind is tuple and _are_axes(value)):
             pattern += kind, value
+        else:
+            return None
     return (*pattern, *map(extents.index, extents)), extents
 
 
@@ -65,31 +68,42 @@ def remember(known: dict[Any, Any], key: Any, value: Any) -> None:
     known[key] = value
 
 
+def _no_key(args: Values, keywords: dict[str, Any]) -> None:
+    return None
+
+
 def with_shortcuts(
     function: Callable[..., Any], family_of: Callable[..., Family | None]
 ) -> Callable[..., Any]:
     """`function`, or the family that `family_of` finds for a pattern, once a call of it has worked."""
-    shortcuts: dict[tuple[Any, ...], Shortcut] = {}
+    shortcuts: dict[bytes | None, tuple[Shortcut, list[Any]]] = {}  # each with what its key names by `id`
     families: dict[tuple[Any, ...], Family | None] = {}
+    key_of: Callable[..., bytes | None] = _no_key  # until there is a family, so that nothing is compiled
 
     def call(*args: Any, **keywords: Any) -> Any:
-        key: tuple[Any, ...] = (*keywords,)
-        for value in (values := (*args, *keywords.values()) if keywords else args):
-            if (kind := type(value)) is ndarray:
-                key += value.shape, value.strides, value.dtype
-            elif kind in _PLAIN or (kind is tuple and _are_axes(value)):
-                key += kind, value
-            else:
-                return function(*args, **keywords)
-        if shortcut := shortcuts.get(key):
-            return shortcut(values)
-        pattern, extents = pattern_of(values)
-        if family := families.get(pattern := (pattern, *keywords)):
-            remember(shortcuts, key, shortcut := family(values, extents))
-            return shortcut(values)
-        result = function(*args, **keywords)
-        if pattern not in families:
-            remember(families, pattern, family_of(*args, **keywords))
-        return result
+        values = (*args, *keywords.values()) if keywords else args
+        if known := shortcuts.get(key := key_of(args, keywords)):
+            return known[0](values)
+        if (plain := pattern_of(values)) is None:
+            return function(*args, **keywords)
+        if (family := families.get(pattern := (plain[0], *keywords))) is None:
+            result = function(*args, **keywords)
+            if pattern not in families:
+                learn(pattern, family_of(*args, **keywords))
+            return result
+        shortcut = family(values, plain[1])
+        if key is not None:
+            remember(
+                shortcuts,
+                key,
+                (shortcut, [*keywords, *[x.dtype if type(x) is ndarray else x for x in values]]),
+            )
+        return shortcut(values)
+
+    def learn(pattern: tuple[Any, ...], family: Family | None) -> None:
+        nonlocal key_of
+        if family:
+            key_of = fingerprinter()
+        remember(families, pattern, family)
 
     return call

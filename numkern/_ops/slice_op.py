@@ -120,11 +120,8 @@ class SliceOp:
             return None
         if any(type(x) is not np.ndarray or x.dtype.hasobject for x in arrays.values()):
             return None
-        places, extents = (
-            {name: list(passed).index(name) for name in arrays},
-            pattern_of((*passed.values(),))[1],
-        )
-        return _PlainCall(arrays, options, places, extents) if self.is_one_task(options) else None
+        places, plain = {name: list(passed).index(name) for name in arrays}, pattern_of((*passed.values(),))
+        return _PlainCall(arrays, options, places, plain[1]) if plain and self.is_one_task(options) else None
 
     def _value_family(self, *args: Any, **keywords: Any) -> Family | None:
         if (call := self._plain(*args, **keywords)) is None:

@@ -1,4 +1,4 @@
-"""The one way from Python into compiled code: a built-in function, like those of a C extension.
+"""The one way from Python into a kernel: a built-in function.
 
 It takes a *form*, which is a launch's tables with their blanks left open, and the numbers to fill in. It
 fills in a copy on its own stack, so any number of threads may use one form at once.
@@ -6,21 +6,17 @@ fills in a copy on its own stack, so any number of threads may use one form at o
 
 from __future__ import annotations
 
-import ctypes
 import functools
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from llvmlite import ir
 
 from numkern._ir.blanks import Blank, OpenLauncher, Rule
 from numkern._lanes.statements import rolled
-from numkern._lanes.values import INT64, Word, branch, call_llvm
+from numkern._lanes.values import Word, branch, call_llvm
 
-from .compiler import traced_routine
+from .built_in import built_in, call_python, new_reference, words_on_stack
 from .native import WORD, Table, Words, invoke, read_fields
-
-_METH_FASTCALL = 0x80
 
 
 class Launch(NamedTuple):
@@ -53,12 +49,8 @@ def _form(launch: Table) -> Table:
     return Table([_Form(Table([words]), len(words), Table([rules]), Table(rules.values()), len(rules))])
 
 
-def _room(count: Word) -> Words:
-    return Words(Word(count.builder, count.builder.ptrtoint(count.builder.alloca(INT64, count.llvm), INT64)))
-
-
 def _filled(form: _Form, numbers: Words) -> Launch:
-    copy = _room(form.word_count)
+    copy = words_on_stack(form.word_count)
     numbers[-1] = copy.address
     for k in rolled(form.word_count):
         copy[k] = Words(form.words)[k]
@@ -79,49 +71,29 @@ def run(launch: Launch, arrays: Word) -> Word:
 
 
 def _enter(none: Word, arguments: Word, count: Word) -> Word:
-    """The function `(form's address, *numbers, arrays)`. CPython first passes its `__self__`: None."""
-    builder, objects, integers = none.builder, Words(arguments), _room(count)
-
-    def python(name: str, *words: Word) -> Word:
-        return Word(builder, call_llvm(builder, name, INT64, *(word.llvm for word in words)))
-
-    def succeed() -> Word:
-        call_llvm(builder, "Py_IncRef", ir.VoidType(), none.llvm)
-        return none
-
+    """The function `(form's address, *numbers, arrays)`."""
+    builder, objects, integers = none.builder, Words(arguments), words_on_stack(count)
     for k in rolled(count - 1):
-        integers[k] = python("PyLong_AsSsize_t", objects[k])
+        integers[k] = call_python(builder, "PyLong_AsSsize_t", objects[k])
     launch = _filled(read_fields(_Form, integers[0]), Words(integers.address + WORD))
-    state = python("PyEval_SaveThread")
+    state = call_python(builder, "PyEval_SaveThread")
     status = run(launch, objects[count - 1])
     call_llvm(builder, "PyEval_RestoreThread", ir.VoidType(), state.llvm)
-    result: Word = branch(status.equals(0), succeed, lambda: python("PyErr_NoMemory"))
+    result: Word = branch(
+        status.equals(0), lambda: new_reference(none), lambda: call_python(builder, "PyErr_NoMemory")
+    )
     return result
 
 
-class _MethodDefinition(ctypes.Structure):
-    _fields_ = (
-        ("name", ctypes.c_char_p),
-        ("function", ctypes.c_void_p),
-        ("flags", ctypes.c_int),
-        ("doc", ctypes.c_char_p),
-    )
+class _Address(int):
+    """Of a table, which it keeps alive."""
 
-
-@functools.cache
-def _built_in() -> Callable[..., None]:
-    definition = _MethodDefinition(b"launch", traced_routine(_enter).address, _METH_FASTCALL, None)
-    create = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(definition))  # the function reads it up to its own end
-    function: Callable[..., None] = create(("PyCFunction_NewEx", ctypes.pythonapi))(
-        ctypes.addressof(definition), None, None
-    )
-    return function
+    table: Table
 
 
 def entry(launch: Launch) -> OpenLauncher:
     """A function `(*numbers, arrays)` that runs no Python, releases the GIL, and checks nothing."""
     form = _form(Table([launch]))
-    enter = functools.partial(_built_in(), form.address)
-    vars(enter)["keeps_alive"] = form
-    return enter
+    address = _Address(form.address)
+    address.table = form
+    return functools.partial(built_in(_enter), address)
