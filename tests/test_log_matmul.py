@@ -66,8 +66,9 @@ def test_tiles_at_every_edge_and_in_any_layout(n, k, m, dtype, rng):
         assert_within_the_bound(multiplying.log_product(CPU, left, right), left, right)
 
 
-def test_long_sums_of_equal_terms_do_not_drift(dtype):
-    a = np.zeros((9, 8000), dtype) + np.linspace(0.1, 0.9, 9, dtype=dtype)[:, None]
+@pytest.mark.parametrize("k", [64, 128, 512, 8000])
+def test_long_sums_of_equal_terms_do_not_drift(k, dtype):
+    a = np.zeros((12, k), dtype) + np.linspace(0.1, 0.9, 12, dtype=dtype)[:, None]
     assert_within_the_bound(nk.log_matmul(a, a.T), a, a.T)
 
 

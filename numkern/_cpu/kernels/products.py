@@ -33,7 +33,6 @@ from ..runtime.native import Table, Words, array_data, invoke, read_fields, rele
 # A tile's sums fill half of the registers.
 _TILE_ROWS, _TILE_PANELS = (8, 2) if REGISTER_BYTES == 64 else (4, 1)
 _ROWS = 32  # of `a`, that a thread takes through all of `b`
-_TERMS = 128  # that a tile adds in order. That bounds the rounding, and keeps its panels in the cache.
 _SUMS_BYTES = _ROWS * _TILE_PANELS * ENTRY_BYTES
 
 _A, _B, _PANELS, _OUT, _DOUBT = range(5)  # the arrays of a launch
@@ -50,6 +49,7 @@ class _Operand(NamedTuple):
 
 class _Job(NamedTuple):
     terms: Any
+    block: Any  # of terms, that a tile adds in order
     mover: Any
     left: Any
     right: Any
@@ -101,7 +101,7 @@ class _Product:
     def _add_tile(self, first_row: View, columns: list[View], start: Word, sums: View) -> None:
         rows = [self._entries(self.numbers, first_row.address + i * self.itemsize) for i in range(_TILE_ROWS)]
         totals = [[Variable(sums.zero) for _ in columns] for _ in rows]
-        for k in steps(start, self.job.terms.minimum(start + _TERMS)):
+        for k in steps(start, self.job.terms.minimum(start + self.job.block)):
             ys = [column[k] for column in columns]
             for row, own in zip(rows, totals, strict=True):
                 x = row[k]
@@ -145,7 +145,7 @@ class _Product:
             View(self.vectors, sums.address, (count.like(_SUMS_BYTES // ENTRY_BYTES),), (ENTRY_BYTES,)).fill(
                 0
             )
-            for start in steps(0, self.job.terms, _TERMS):
+            for start in steps(0, self.job.terms, self.job.block):
                 for row in steps(0, count, _TILE_ROWS):
                     self._add_tile(self._row(panels, row), columns, start, sums.rows_from(row))
             for j, column in enumerate(columns):
@@ -193,7 +193,8 @@ def plan(
 
     left, right = operand(a, n, -2, batch), operand(b, m, -1, own)
     rights = _table(np.arange(math.prod(own)).reshape(own), batch)
-    job = Table([_Job(k, mover(precision, precision, True, ENTRY_BYTES), left, right, rights)])
+    block = 64 if k < 512 else 128  # its rounding must stay under `sqrt(k)` eps, and its panels in the cache
+    job = Table([_Job(k, block, mover(precision, precision, True, ENTRY_BYTES), left, right, rights)])
     panels = math.prod(own) * ceil_div(m, lanes)
     panel_bytes = panels * (k + 1) * ENTRY_BYTES
     # An exp, which the launcher counts in, takes about as long as 16 multiply-adds.
