@@ -70,7 +70,7 @@ def matrix_kernel(
     The formula takes the inputs, the matrices and vectors to fill, the cores `scratch`, and the call's
     constants. It returns the results that are numbers. A scratch axis may be a number, or `block` for the
     device's `Storage.block`. The work and its results are in `precision`, or else in the first input's.
-    With `large`, the CPU puts items side by side in its lanes however much memory that takes.
+    A `large` kernel does much with each number, so the CPU fills its lanes however much memory that takes.
     """
     return functools.partial(
         MatrixKernel, signature=signature, scratch=scratch, precision=precision, large=large
@@ -106,7 +106,8 @@ class MatrixWork(NamedTuple):
     @property
     def cost(self) -> int:
         """In bytes through an exp, of whose time a product takes about a quarter."""
-        return self.items * sum(operand.size for operand in self.operands) * self.precision.itemsize // 4
+        nbytes = self.items * sum(operand.size for operand in self.operands) * self.precision.itemsize
+        return nbytes if self.kernel.large else nbytes // 4
 
     def scratch_shapes(self, block: int) -> list[Shape]:
         sizes = self.sizes | {"block": block}

@@ -19,14 +19,14 @@ _arrays = weakref.WeakValueDictionary()
 _selected = []
 
 # What the Gaussians may use of CuPy's arithmetic. CuPy has each of these, with NumPy's arguments.
-METHODS = {"__getitem__", "all", "any", "astype", "copy", "max", "reshape", "sum", "transpose"}
+METHODS = {"__getitem__", "__setitem__", "all", "any", "astype", "copy", "max", "reshape", "sum", "transpose"}
 FUNCTIONS = {"argsort", "broadcast_to", "diag", "diagonal", "einsum", "moveaxis", "ones_like", "swapaxes"}
 FUNCTIONS |= {"tril", "triu", "where", "full_like", "zeros_like", "take", "qr"}
 
 
 # These only move bits, or go to cuBLAS. CuPy compiles the rest with float32 subnormals flushed to zero.
 EXACT = {"__getitem__", "copy", "reshape", "transpose", "broadcast_to", "diag", "diagonal", "moveaxis"}
-EXACT |= {"swapaxes", "tril", "triu", "where", "matmul", "argsort", "take"}
+EXACT |= {"__setitem__", "swapaxes", "tril", "triu", "where", "matmul", "argsort", "take"}
 
 
 def _flushed(value):

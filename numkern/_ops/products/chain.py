@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from ..._dispatch.devices import Device
+from ..._dispatch.devices import CPU, Device, empty
 from ..._dispatch.task import Shape
 from ..buckets import Bucket
 from ..groups import Groups
 from .rule import Arrays, filled
-from .sequences import sequences_of, summed_to
+from .sequences import Sequences, sequences_of, summed_to
 from .sweeps import Chains, Moves, with_axis
 
 _MOST_COUNTS = 2**22  # numbers in the matrices of counts that one launch gives, unless its emissions are more
@@ -82,10 +82,6 @@ class Whole(Chain):
         return {"emission": posterior, "transition": counts, "initial": posterior[..., 0, :].copy()}
 
 
-def _taken(x: Any, picks: Any, axis: int) -> Any:
-    return np.moveaxis(np.moveaxis(x, axis, 0)[picks], 0, axis)
-
-
 def _slabs(bucket: Bucket, states: int) -> Iterator[Bucket]:
     """Each run has a matrix of counts, so short runs of many states go a few at a time."""
     most = bucket.slices if bucket.length >= states else max(_MOST_COUNTS // states**2, _LEAST_RUNS)
@@ -104,28 +100,32 @@ class Runs(Chain):
         buckets, states = groups._buckets, arrays["emission"].shape[-1]
         self._picks, self._empty = buckets.picks_on(device), int((groups.lengths == 0).sum())
         self._slabs = [slab for bucket in buckets.each if bucket.length for slab in _slabs(bucket, states)]
-        lengths = device.upload(groups.lengths[buckets.picks.packed_groups].astype(self.dtype))
-        moves = Moves.of(device, with_axis(arrays["transition"], 2))
-        self._sequences = [
-            sequences_of(Chains(device, own["emission"], own["initial"], lengths[slab.groups], moves))
-            for slab, own in zip(self._slabs, self._split(self.arrays), strict=True)
-        ]
+        self._lengths = device.upload(groups.lengths[buckets.picks.packed_groups].astype(self.dtype))
+        self._moves = Moves.of(device, with_axis(arrays["transition"], 2))
 
     def _split(self, arrays: Arrays) -> Iterator[Arrays]:
-        """The arguments or their tangents, for each slab."""
-        packed = _taken(arrays["emission"], self._picks.packed_entries, -2)
+        """The arguments or their tangents, for each slab. They are gathered in turn, and so share memory."""
+        emission = arrays["emission"]
+        if self.device is CPU:  # or `take` would copy it for each slab
+            emission = np.require(emission, requirements=["C", "A"])
         shared = {
             "transition": with_axis(arrays["transition"], 2),
             "initial": with_axis(arrays["initial"], 1),
         }
         for slab in self._slabs:
-            shape = (*packed.shape[:-2], slab.slices, slab.length, packed.shape[-1])
-            yield shared | {"emission": packed[..., slab.entries, :].reshape(shape)}
+            places = self._picks.packed_entries[slab.entries].reshape((slab.slices, slab.length))
+            yield shared | {"emission": np.take(emission, places, -2)}
+
+    @property
+    def _sequences(self) -> Iterator[Sequences]:
+        for slab, own in zip(self._slabs, self._split(self.arrays), strict=True):
+            lengths = self._lengths[slab.groups]
+            yield sequences_of(Chains(self.device, own["emission"], own["initial"], lengths, self._moves))
 
     def _by_run(self, parts: list[Any]) -> Any:
         """The slabs' results in the runs' order. Empty runs are packed first, and give 0."""
-        empty = filled(self.device, 0, (*self.shape[:-1], self._empty), self.dtype)
-        return _taken(np.concatenate([empty, *parts], -1), self._picks.groups, -1)
+        zeros = filled(self.device, 0, (*self.shape[:-1], self._empty), self.dtype)
+        return np.take(np.concatenate([zeros, *parts], -1), self._picks.groups, -1)
 
     def value(self) -> Any:
         return self._by_run([each.value() for each in self._sequences])
@@ -135,13 +135,16 @@ class Runs(Chain):
         return self._by_run([each.jvp(own) for each, own in zip(self._sequences, tangents, strict=True)])
 
     def gradients(self, g: Any, v: Arrays | None) -> Arrays:
-        g, tangents = _taken(g, self._picks.packed_groups, -1), self._split(v) if v else None
-        posteriors, transition, initial = [], 0, 0
+        g, tangents = np.take(g, self._picks.packed_groups, -1), self._split(v) if v else None
+        (steps, states), batch = self.arrays["emission"].shape[-2:], self.shape[:-1]
+        by_step = empty(self.device, (steps + 1, *batch, states), self.dtype)  # padding lands in the last
+        transition = initial = 0
         for slab, sequences in zip(self._slabs, self._sequences, strict=True):
             own = g[..., slab.groups]
             posterior, counts = sequences.hvp(own, next(tangents)) if tangents else sequences.vjp(own)
-            posteriors.append(posterior.reshape((*self.shape[:-1], -1, posterior.shape[-1])))
+            places = self._picks.packed_entries[slab.entries]
+            by_step[places] = np.moveaxis(posterior.reshape((*batch, -1, states)), -2, 0)
             transition = transition + counts.sum(-3, dtype=np.float64)
             initial = initial + posterior[..., 0, :].sum(-2, dtype=np.float64)
-        emission = _taken(np.concatenate(posteriors, -2), self._picks.entries, -2)
+        emission = np.moveaxis(by_step[:-1], 0, -2).copy() if batch else by_step[:-1]
         return {"emission": emission, "transition": transition, "initial": initial}
