@@ -139,6 +139,7 @@ def test_against_hmmlearn(rng):
 def test_runs_of_any_length(route, scale, rng, monkeypatch):
     monkeypatch.setattr(chain, "_MOST_COUNTS", 20)
     monkeypatch.setattr(chain, "_LEAST_RUNS", 1)
+    monkeypatch.setattr(chain, "_SPARE_WORK", 0)
     lengths = [3, 0, 1, 11, 9, 1, 1, 10, 4, 0]
     emission, *rest = model(rng, sum(lengths), 3, scale, (2,))
     emission[1, 5] = nan  # in the run of 11, and in the padding of no other
@@ -163,8 +164,9 @@ def test_derivatives_with_broadcast_batches(rng):
     check_op(Cpu(), nk.chain_logsumexp, point)
 
 
-def test_runs_on_both_devices(device, rng):
+def test_runs_on_both_devices(device, rng, monkeypatch):
     """One run is long enough to cut, and one needs logs."""
+    monkeypatch.setattr(chain, "_SPARE_WORK", 2000)
     arrays, groups = model(rng, 266, 2), nk.Groups.from_lengths([3, 260, 0, 3])
     arrays[0][1, 0], arrays[1][1, 0] = -900, -inf
     runs = [in_logs(part, *arrays[1:]) for part in np.split(arrays[0], [3, 263])]

@@ -38,11 +38,16 @@ def _inverse(picks: np.ndarray, size: int) -> np.ndarray:
 
 
 class Buckets:
-    def __init__(self, lengths: np.ndarray, order: np.ndarray | None) -> None:
-        """`order` lists the positions by group, and is None for consecutive runs."""
+    def __init__(self, lengths: np.ndarray, order: np.ndarray | None, short: int = 1) -> None:
+        """`order` lists the positions by group, and is None for consecutive runs.
+
+        All groups of 1 to `short` entries share a bucket.
+        """
         size, starts = int(lengths.sum()), np.cumsum(lengths) - lengths
         index = np.int32 if 2 * size + len(lengths) < 2**31 else np.int64
-        classes = np.ceil(2 * np.log2(np.maximum(lengths, 0.5)) + 2).astype(np.uint8)
+        classes = np.ceil(2 * np.log2(np.where(lengths, np.maximum(lengths, short), 0.5)) + 2).astype(
+            np.uint8
+        )
         by_class: np.ndarray = np.argsort(classes, kind="stable").astype(index)
         counts = np.bincount(classes)
         self.each: list[Bucket] = []

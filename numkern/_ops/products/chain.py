@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import abc
+import math
+import weakref
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,7 +12,7 @@ import numpy as np
 
 from ..._dispatch.devices import CPU, Device, empty
 from ..._dispatch.task import Shape
-from ..buckets import Bucket
+from ..buckets import Bucket, Buckets
 from ..groups import Groups
 from .rule import Arrays, filled
 from .sequences import Sequences, sequences_of, summed_to
@@ -18,6 +20,9 @@ from .sweeps import Chains, Moves, with_axis
 
 _MOST_COUNTS = 2**22  # numbers in the matrices of counts that one launch gives, unless its emissions are more
 _LEAST_RUNS = 16  # of a launch, which fill the CPU's lanes
+_SPARE_WORK = 2**20  # multiply-adds on padding, which take about as long as two more launches would
+
+_known_buckets: weakref.WeakKeyDictionary[Groups, dict[int, Buckets]] = weakref.WeakKeyDictionary()
 
 
 class Chain(abc.ABC):
@@ -82,6 +87,15 @@ class Whole(Chain):
         return {"emission": posterior, "transition": counts, "initial": posterior[..., 0, :].copy()}
 
 
+def _buckets_for(groups: Groups, sequences: int, states: int) -> Buckets:
+    """A launch costs more than a little padding does, so short runs share one."""
+    short = 2 ** (_SPARE_WORK // (2 * sequences * (states + 4) ** 2)).bit_length()
+    known = _known_buckets.setdefault(groups, {})
+    if short not in known:
+        known[short] = Buckets(groups.lengths, None, short)
+    return known[short]
+
+
 def _slabs(bucket: Bucket, states: int) -> Iterator[Bucket]:
     """Each run has a matrix of counts, so short runs of many states go a few at a time."""
     most = bucket.slices if bucket.length >= states else max(_MOST_COUNTS // states**2, _LEAST_RUNS)
@@ -97,7 +111,8 @@ class Runs(Chain):
 
     def __init__(self, device: Device, arrays: Arrays, shape: Shape, groups: Groups) -> None:
         super().__init__(device, arrays, shape)
-        buckets, states = groups._buckets, arrays["emission"].shape[-1]
+        states = arrays["emission"].shape[-1]
+        buckets = _buckets_for(groups, math.prod(shape), states)
         self._picks, self._empty = buckets.picks_on(device), int((groups.lengths == 0).sum())
         self._slabs = [slab for bucket in buckets.each if bucket.length for slab in _slabs(bucket, states)]
         self._lengths = device.upload(groups.lengths[buckets.picks.packed_groups].astype(self.dtype))
