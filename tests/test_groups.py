@@ -76,12 +76,27 @@ def test_the_gradient_of_a_softmax_over_many_runs(rng):
 
 
 @pytest.mark.parametrize(
-    "op", ["logsumexp", *(pytest.param(op, marks=pytest.mark.slow) for op in list(MAIN)[1:4])]
+    "op", ["logsumexp", *(pytest.param(op, marks=pytest.mark.slow) for op in list(MAIN)[1:])]
 )
 def test_derivatives_over_runs_with_a_bias_and_a_mask(op, rng):
     groups = nk.Groups.from_lengths(np.add(LENGTHS * 3, 4))
     point = {MAIN[op]: rng.standard_normal((2, groups.size)), "bias": rng.standard_normal(groups.size)}
     check_op(Cpu(), getattr(nk, op), point, axis=1, groups=groups, where=rng.random((2, groups.size)) < 0.9)
+
+
+def test_a_reversed_scan_over_runs(rng):
+    labels = labels_of(rng, shuffled=False)
+    x = rng.standard_normal(len(labels))
+    got = nk.logcumsumexp(x, groups=labels, reverse=True)
+    assert_close(got, one_by_one("logcumsumexp", x, labels, 0, reverse=True))
+    groups = nk.Groups.from_lengths(LENGTHS * 3)
+    check_op(Cpu(), nk.logcumsumexp, {"x": rng.standard_normal(groups.size)}, groups=groups, reverse=True)
+
+
+def test_padding_adds_nothing_to_an_infinite_second_derivative():
+    x, v = np.zeros(7), np.array([inf, 0, 0] + [0] * 4)
+    got = nk.linearize(nk.logcumsumexp, x, groups=nk.Groups.from_lengths([3, 4])).hvp(1.0, v)
+    assert_array_equal(got[1:], [-inf] * 2 + [0] * 4)
 
 
 def test_options_of_the_ops(rng):

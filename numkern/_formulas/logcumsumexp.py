@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from math import inf, nan
 
 from .._ir.stages import Kernel, RunningLogSum, RunningSums, State, elementwise, scan
-from .._lanes import Vector, exp_nonpositive, log1p_moderate, select
+from .._lanes import Vector, exp_nonpositive, log1p_moderate, product, select
 from .inputs import INPUTS, PREPARED
 from .normaliser import gap, is_dropped
 
@@ -64,7 +64,7 @@ def _vjp(running: RunningSums, at: _Prefix, g: Vector) -> Vector:
 @scan("hvp_x", sums=2)
 def _hvp(running: RunningSums, at: _Prefix, g: Vector, v_x: Vector, means: Vector) -> Vector:
     """As `_vjp`, with each cotangent times `v_x - means`, where `means` is the jvp."""
-    plain, moved = running.add(-at.levels, at.averaged(g), at.averaged(g) * means)
+    plain, moved = running.add(-at.levels, at.averaged(g), product(at.averaged(g), means))
     return at.weighted(v_x * plain - moved)
 
 

@@ -17,6 +17,7 @@ class Runs(NamedTuple):
     bounds: np.ndarray  # where each run starts, and where the last ends
     order: np.ndarray  # the runs' numbers, with each piece's short ones first and sorted by length
     firsts: np.ndarray  # where each piece starts in `order`, and where the last ends
+    longest: int
 
 
 class RunOperand(NamedTuple):
@@ -26,13 +27,22 @@ class RunOperand(NamedTuple):
     per_run: bool
 
 
+class Pass(NamedTuple):
+    """Once through a run. Later passes may read what it makes, and the last makes the result."""
+
+    makes: tuple[str, ...]
+    backward: bool = False
+
+
 class RunWork(NamedTuple):
     """Its arrays are those of `Runs`, and then the operands. At -inf, the first operand drops an entry."""
 
     kernel: Kernel
     precision: np.dtype
     operands: tuple[RunOperand, ...]  # the result is the last
+    passes: tuple[Pass, ...]
     rows: int
     entries: int  # this and the next two are for one row
     runs: int
     pieces: int
+    longest: int

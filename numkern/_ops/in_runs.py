@@ -9,16 +9,27 @@ import numpy as np
 from .._dispatch import Arguments, Slicing, runs
 from .._dispatch.devices import CPU
 from .._dispatch.out import deliver
-from .._ir.runs import RunOperand
+from .._ir.runs import Pass, RunOperand
 from .grouped import GroupedRule
 from .groups import Groups
 from .linearize import tangent
 
 
 def lie_in_runs(arguments: Arguments, slicing: Slicing, groups: Groups, axis: int) -> bool:
-    """A scan is quicker packed, where each lane has a group of its own."""
-    simple = slicing.scan is None and len(slicing.results) == 1 and 0 not in slicing.shape
+    simple = (
+        not (slicing.scan and slicing.scan.exclusive) and len(slicing.results) == 1 and 0 not in slicing.shape
+    )
     return simple and arguments.device is CPU and axis == len(slicing.shape) - 1 and groups._runs is not None
+
+
+def _passes(slicing: Slicing, wanted: str) -> tuple[Pass, ...]:
+    """A scan's derivatives start from its state, and its gradients run the other way."""
+    if slicing.scan is None:
+        return (Pass((wanted,)),)
+    reverse, derivative = slicing.scan.reverse, wanted.partition("_")[0]
+    state, means = Pass(slicing.kernel.state, reverse), Pass(("means",), reverse)
+    earlier = {"value": (), "jvp": (state,), "vjp": (state,), "hvp": (state, means)}[derivative]
+    return *earlier, Pass((wanted,), reverse != (derivative in ("vjp", "hvp")))
 
 
 class RunsRule(GroupedRule):
@@ -42,7 +53,7 @@ class RunsRule(GroupedRule):
                 operands[operand] = self._laid_out(arrays[source], operand.per_run)
         if "count" in slicing.kernel.names and "where" not in arrays:  # a mean must not count the padding
             operands[RunOperand("where", False)] = np.ones(slicing.shape, self._precision)
-        runs.fill(slicing.kernel, found, operands | {wanted: result})
+        runs.fill(slicing.kernel, _passes(slicing, wanted.name), found, operands | {wanted: result})
 
     def results(self, out: Any = None, keep_state: bool = False) -> Any:
         slicing = self._slicing
@@ -53,7 +64,9 @@ class RunsRule(GroupedRule):
 
     def _derive(self, derivative: str, arguments: Arguments, *name: str) -> Any:
         arrays, slicing = arguments.arrays, self._slicing
-        label = f"{derivative}_{dict(slicing.operands)[name[0]]}" if name else derivative
+        label = derivative
+        if name:  # a scan has one gradient for its input and its bias
+            label += "_x" if slicing.scan else f"_{dict(slicing.operands)[name[0]]}"
         wanted = RunOperand(label, slicing.reduces and not name)
         directions = ["g"] if derivative == "vjp" else list(map(tangent, self.differentiable))
         with CPU.computing():

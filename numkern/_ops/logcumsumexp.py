@@ -8,7 +8,7 @@ from .._dispatch import Layouts, Slicing, as_axis, as_flag, slicing_of
 from .._dispatch.axes import AxisLike
 from .._dispatch.slicing import Scan
 from .._formulas.logcumsumexp import LOGCUMSUMEXP
-from .registry import Example, logits
+from .registry import Example, in_runs, logits
 from .scan_op import ScanOp
 from .slice_op import Call
 
@@ -29,6 +29,7 @@ def _examine(layouts: Layouts, axis: AxisLike, reverse: bool, exclusive: bool) -
     _OPERANDS,
     Example({"x": logits}),
     Example({"x": logits}, {"reverse": True}, "reverse", warm_only=True),
+    in_runs("x", reverse=True),
 )
 def logcumsumexp(
     x: Any,

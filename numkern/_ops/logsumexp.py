@@ -11,15 +11,11 @@ from .._dispatch.axes import AxisLike
 from .._formulas.logsumexp import LOG_SOFTMAX, LOGMEANEXP, LOGSUMEXP, SOFTMAX
 from .._formulas.weighted_logsumexp import WEIGHTED_LOGSUMEXP
 from .._ir.stages import Kernel
-from .registry import Example, group_labels, logits, row_weights, run_labels
+from .registry import Example, group_labels, in_runs, logits, row_weights
 from .slice_op import Call, SliceOp
 
 _SUMMED = {"a": "x", "b": "b", "bias": "bias", "where": "where"}
 _NORMALISED = {"x": "x", "bias": "bias", "where": "where"}
-
-
-def _in_runs(name: str) -> Example:
-    return Example({name: logits}, {}, "runs", {"groups": run_labels}, shapes=((3, 1000),), warm_only=True)
 
 
 def _examine_sum(layouts: Layouts, axis: AxisLike, keepdims: bool, signed: bool) -> Slicing:
@@ -38,7 +34,7 @@ def _examine_sum(layouts: Layouts, axis: AxisLike, keepdims: bool, signed: bool)
     Example({"a": logits, "b": row_weights}, label="b"),
     Example({"a": logits, "bias": row_weights}, label="bias"),
     Example({"a": logits}, label="groups", fixed={"groups": group_labels}),
-    _in_runs("a"),
+    in_runs("a"),
 )
 def logsumexp(
     a: Any,
@@ -135,7 +131,7 @@ def _normalising(real: Kernel, if_complex: Kernel) -> SliceOp:
         functools.partial(_examine_shares, real, if_complex),
         _NORMALISED,
         Example({"x": logits}),
-        _in_runs("x"),
+        in_runs("x"),
     )
 
 

@@ -56,8 +56,10 @@ def group_labels(rng: np.random.Generator, shape: Shape) -> np.ndarray:
     return np.asarray(np.unique(rng.zipf(1.5, shape[-1]), return_inverse=True)[1])
 
 
-def run_labels(rng: np.random.Generator, shape: Shape) -> np.ndarray:
-    return np.sort(group_labels(rng, shape))
+def in_runs(name: str, **options: Any) -> Example:
+    """The CPU has kernels of its own for groups that are consecutive runs."""
+    fixed: dict[str, Build] = {"groups": lambda rng, shape: np.sort(group_labels(rng, shape))}
+    return Example({name: logits}, options, "runs", fixed, shapes=((3, 1000),), warm_only=True)
 
 
 def probabilities(rng: np.random.Generator, shape: Shape) -> np.ndarray:

@@ -7,14 +7,14 @@ across the lanes would cost more than all the rest of their work.
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from math import inf
 from typing import Any, NamedTuple
 
 import numpy as np
 from llvmlite import ir
 
-from numkern._ir.runs import SHORT_RUN, RunOperand, Runs, RunWork
+from numkern._ir.runs import SHORT_RUN, Pass, RunOperand, Runs, RunWork
 from numkern._ir.slices import Launcher
 from numkern._ir.stages import Kernel
 from numkern._lanes import Vector
@@ -24,10 +24,10 @@ from numkern._lanes.values import Word, branch, zeros
 from ..runtime import parallel
 from ..runtime.compiler import traced_routine
 from ..runtime.memory import CACHE_LINE, load_first, load_splat, on_stack, prefetch_line, store_first
-from ..runtime.native import Table, Words, array_data, read_fields
+from ..runtime.native import Table, Words, array_data, read_fields, release, work_space
 from .linked.whole import run_stages
 from .matrices.buffers import gather, joined, scatter, transpose_parts
-from .parts import Adjacent, Part
+from .parts import Adjacent, Entries, Mirrored, Part
 
 _LANES, _SIDE = 16, 8  # short runs at a time, and entries of each that are transposed at a time
 
@@ -36,6 +36,16 @@ class _Job(NamedTuple):
     entries: Any
     runs: Any
     pieces: Any
+    longest: Any
+
+
+class _Variant(NamedTuple):
+    """All of a `RunWork` that shapes the code."""
+
+    kernel: Kernel
+    precision: np.dtype
+    operands: tuple[RunOperand, ...]
+    passes: tuple[Pass, ...]
 
 
 class _Run(NamedTuple):
@@ -44,42 +54,61 @@ class _Run(NamedTuple):
 
 
 class _Stages:
-    def __init__(self, kernel: Kernel, precision: np.dtype, operands: tuple[RunOperand, ...]) -> None:
-        *self._inputs, self._result = operands
-        self._precision, entries = precision, [each.name for each in operands if not each.per_run]
+    def __init__(self, work: _Variant) -> None:
+        *self._inputs, self._result = work.operands
+        self._precision, self._passes = work.precision, []
+        self.kept = [name for each in work.passes[:-1] for name in each.makes]
+        entries = [each.name for each in work.operands if not each.per_run] + self.kept
         given = [each.name for each in self._inputs]
-        self._stages = kernel.resolve(given, [self._result.name], entries, whole=True)
+        for each in work.passes:
+            self._passes.append((each, work.kernel.resolve(given, each.makes, entries, whole=True)))
+            given += each.makes
 
-    def on_long(self, run: _Run) -> None:
-        zero = zeros(run.length.builder, self._precision)
-        *sources, target = (Adjacent(at, zero.lanes * self._precision.itemsize) for at in run.addresses)
-        given = {
-            name: load_splat(source.address, zero) if per_run else source
-            for (name, per_run), source in zip(self._inputs, sources, strict=True)
+    def _run(
+        self, part: Part, numbers: dict[str, Vector], places: dict[str, Word], entries: Callable[..., Entries]
+    ) -> None:
+        """`entries(place, backward)` gives access to what lies at one of the `places`."""
+        for (makes, backward), stages in self._passes:
+            given = {name: entries(place, backward) for name, place in places.items()}
+            targets = {name: given.pop(name) for name in makes}
+            run_stages(part, stages, {**numbers, **given}, targets)
+
+    def on_long(self, run: _Run, spare: dict[str, Word]) -> None:
+        """`spare` has room for each result that is `kept`."""
+        zero, size = zeros(run.length.builder, self._precision), self._precision.itemsize
+
+        def entries(first: Word, backward: bool) -> Entries:
+            stride = zero.lanes * size
+            return Mirrored(first + (run.length - 1) * size, -stride) if backward else Adjacent(first, stride)
+
+        places = {
+            each.name: at for each, at in zip((*self._inputs, self._result), run.addresses, strict=True)
         }
-        run_stages(Part.along(zero, run.length), self._stages, given, target, self._result.name)
+        numbers = {name: load_splat(places.pop(name), zero) for name, per_run in self._inputs if per_run}
+        self._run(Part.along(zero, run.length), numbers, places | spare, entries)
 
-    def on_short(self, runs: list[_Run]) -> None:
+    def on_short(self, runs: list[_Run], spare: dict[str, Word]) -> None:
         """The last is the longest."""
-        longest, precision = runs[-1].length, self._precision
+        longest, precision, stride = runs[-1].length, self._precision, _LANES * self._precision.itemsize
         zero = zeros(longest.builder, precision).pick([0] * _LANES)
-        part = Part(zero, longest, longest.like(_LANES), False)
-        given: dict[str, Any] = {}
+        part, room = Part(zero, longest, longest.like(_LANES), False), ir.ArrayType(zero.llvm.type, SHORT_RUN)
+
+        def entries(first: Word, backward: bool = False) -> Adjacent:
+            return Adjacent(first + (longest - 1) * stride, -stride) if backward else Adjacent(first, stride)
+
+        numbers, places = {}, {self._result.name: on_stack(zero.builder, room)}
         for k, (name, per_run) in enumerate(self._inputs):
             if per_run:
-                given[name] = gather(tuple(run.addresses[k] for run in runs), precision, precision)
+                numbers[name] = gather(tuple(run.addresses[k] for run in runs), precision, precision)
             else:
-                given[name] = self._buffer(zero)
-                self._move_in(part, runs, k, given[name], padding=0 if k else -inf)
-        run_stages(part, self._stages, given, result := self._buffer(zero), self._result.name)
+                places[name] = on_stack(zero.builder, room)
+                self._move_in(part, runs, k, entries(places[name]), padding=0 if k else -inf)
+        self._run(part, numbers, places | spare, entries)
+        result = entries(places[self._result.name])
         if self._result.per_run:
             scatter(tuple(run.addresses[-1] for run in runs), result.read(part, longest.like(0)), precision)
         else:
             self._move_out(part, runs, result)
-
-    def _buffer(self, zero: Vector) -> Any:
-        room = on_stack(zero.builder, ir.ArrayType(zero.llvm.type, SHORT_RUN))
-        return Adjacent(room, _LANES * self._precision.itemsize)
 
     def _stretches(self, runs: list[_Run], operand: int, step: Word) -> Iterator[tuple[Word, Word]]:
         """Where each run's entries from `step` on are, and how many."""
@@ -102,13 +131,16 @@ class _Stages:
 
 
 @functools.cache
-def _task(kernel: Kernel, precision: np.dtype, operands: tuple[RunOperand, ...]) -> int:
-    stages = _Stages(kernel, precision, operands)
+def _task(variant: _Variant) -> int:
+    stages, precision, operands = _Stages(variant), variant.precision, variant.operands
 
     def runs(address: Word, arrays: Word, start: Word, stop: Word) -> None:
-        job, tables = read_fields(_Job, address), len(Runs._fields)
+        job, tables = read_fields(_Job, address), len(Runs._fields) - 1
         bounds, order, firsts = (Words(array_data(arrays, k)) for k in range(tables))
         origins = [array_data(arrays, tables + k) for k in range(len(operands))]
+        room = (job.longest + _LANES * SHORT_RUN) * precision.itemsize
+        memory = work_space(len(stages.kept) * room + 1)
+        spare = {name: memory + k * room for k, name in enumerate(stages.kept)}
 
         def run_at(row: Word, place: Word) -> _Run:
             run = order[place]
@@ -133,11 +165,11 @@ def _task(kernel: Kernel, precision: np.dtype, operands: tuple[RunOperand, ...])
             """Some runs from `place` on. Lanes past the end repeat the last one."""
 
             def long() -> Word:
-                stages.on_long(run_at(row, place))
+                stages.on_long(run_at(row, place), spare)
                 return place + 1
 
             def short() -> Word:
-                stages.on_short([run_at(row, (place + lane).minimum(last)) for lane in range(_LANES)])
+                stages.on_short([run_at(row, (place + lane).minimum(last)) for lane in range(_LANES)], spare)
                 return last + 1
 
             last = (place + _LANES).minimum(end) - 1
@@ -150,11 +182,15 @@ def _task(kernel: Kernel, precision: np.dtype, operands: tuple[RunOperand, ...])
             fetch(row, bounds[place.value], bounds[end], end - place.value)
             for _ in repeat_while(address.builder, lambda: place.value < end):  # noqa: B023 (called at once)
                 place.value = take(row, place.value, end)
+        release(memory)
 
-    return traced_routine(runs, f"{kernel.name}.runs", precision, operands).address
+    return traced_routine(runs, f"{variant.kernel.name}.runs", variant).address
 
 
 def plan_runs(work: RunWork) -> Launcher:
-    task, job = _task(work.kernel, work.precision, work.operands), _Job(work.entries, work.runs, work.pieces)
+    task, job = (
+        _task(_Variant(work.kernel, work.precision, work.operands, work.passes)),
+        _Job(work.entries, work.runs, work.pieces, work.longest),
+    )
     nbytes = work.rows * (work.entries + work.runs) * work.precision.itemsize
     return parallel.launcher(task, Table([job]), work.rows * work.pieces, nbytes)

@@ -58,7 +58,7 @@ def sweep_routine(sweep: Sweep, dtypes: tuple[np.dtype, ...], horizontal: bool) 
             ]
             given: dict[str, Any] = dict(zip(sweep.arrays + sweep.constants, found[:-1], strict=True))
             given |= {name: load_splat(given[name].address, zero) for name in sweep.constants}
-            run_stages(part, sweep.stages(), given, found[-1])
+            run_stages(part, sweep.stages(), given, {"value": found[-1]})
 
     return traced_routine(on_slices, sweep.kernel.name, sweep, dtypes, horizontal)
 
@@ -71,7 +71,7 @@ def row_routine(sweep: Sweep, precision: np.dtype) -> Code:
         def run(zero: Any) -> None:
             records = operands, operands + OPERAND.itemsize
             x, out = (Adjacent(read_word(record), zero.lanes * precision.itemsize) for record in records)
-            run_stages(Part.along(zero, length), sweep.stages(), {sweep.arrays[0]: x}, out)
+            run_stages(Part.along(zero, length), sweep.stages(), {sweep.arrays[0]: x}, {"value": out})
 
         whole = zeros(length.builder, precision)
         branch(length > _SHORT_REGISTERS * narrow, lambda: run(whole), lambda: run(whole.pick(range(narrow))))

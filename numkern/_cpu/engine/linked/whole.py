@@ -49,7 +49,9 @@ class _From(Entries):
         self.entries.write(self.whole, self.start + step, x)
 
 
-def _scan(part: Part, stage: Stage, later: list[Stage], values: dict[str | None, Any], out: Entries) -> None:
+def _scan(
+    part: Part, stage: Stage, later: list[Stage], values: dict[Any, Any], targets: dict[str, Any]
+) -> None:
     """Through buffers, because a scan and a log in one loop are too long a chain to overlap."""
     zero = part.zero
     room = ir.ArrayType(zero.llvm.type, _SCAN_STEPS)
@@ -60,36 +62,34 @@ def _scan(part: Part, stage: Stage, later: list[Stage], values: dict[str | None,
         stretch = Part(zero, (part.steps - start).minimum(_SCAN_STEPS), part.left(start), part.horizontal)
         near = {name: _From(x, part, start) if isinstance(x, Entries) else x for name, x in values.items()}
         carry = run_scan(stretch, stage, carry, [near[name] for name in stage.takes], buffers)
-        run_stages(
-            stretch, later, near | dict(zip(stage.makes, buffers, strict=True)), _From(out, part, start)
-        )
+        near |= zip(stage.makes, buffers, strict=True)
+        run_stages(stretch, later, near, {name: _From(out, part, start) for name, out in targets.items()})
         return carry
 
     identity = running_of(stage).identity(stage.sums)
     counted(vectors_in(part.steps, _SCAN_STEPS), tuple(map(zero.like, identity)), one_stretch)
 
 
-def run_stages(
-    part: Part, stages: list[Stage], given: dict[Any, Any], out: Any, wanted: str = "value"
-) -> None:
-    """Store the stages' result `wanted` in `out`."""
+def run_stages(part: Part, stages: list[Stage], given: dict[Any, Any], targets: dict[str, Any]) -> None:
+    """Store the stages' results in the `targets` of their names. One for each slice must come alone."""
     values: dict[str | None, Any] = {None: None, **given}
     for k, stage in enumerate(stages):
         operands = [values[name] for name in stage.takes]
         if stage.kind is Kind.SCAN:
-            return _scan(part, stage, stages[k + 1 :], values, out)
+            return _scan(part, stage, stages[k + 1 :], values, targets)
         if stage.kind is Kind.ELEMENTWISE:
             results = tuple(_Computed(stage, operands, number) for number in range(len(stage.makes)))
         elif stage.kind is Kind.SLICEWISE:
             results = several(stage.formula(*operands))
         elif stage.writes:
-            results, values["value"] = several(stage.formula(part, *operands[:-1], out)), out
+            values["value"] = targets["value"]
+            results = several(stage.formula(part, *operands[:-1], targets["value"]))
         else:
             results = several(stage.formula(part, *operands))
         values.update(zip(stage.makes, results, strict=True))
-    value = values[wanted]
-    if isinstance(value, Entries):
-        part.store(lambda x: x, [value], [out])
+    name, out = next(iter(targets.items()))
+    if isinstance(value := values[name], Entries):
+        part.store(lambda *x: x, [values[name] for name in targets], list(targets.values()))
     elif part.horizontal:
         write(out.address, value.pick([0]).llvm)
     else:
