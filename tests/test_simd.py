@@ -68,19 +68,36 @@ def ulps(got, want):
         return (np.abs(got - want) / spacing)[finite]
 
 
+def as_on_avx512(name, monkeypatch):
+    """The name of a twin of this function that takes AVX-512's way, on any processor."""
+    if not HAS_FMA:
+        pytest.skip("a processor with AVX-512 has FMA")
+    avx512.emulate(monkeypatch)
+    monkeypatch.setattr(simd, f"emulated_{name}", getattr(simd, name), raising=False)
+    return f"emulated_{name}"
+
+
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_within_two_ulp(name, dtype, rng):
     x = samples(dtype, rng)
     assert ulps(apply(name, x), getattr(reference, name)(reference.wide(x))).max() <= 2
 
 
-@pytest.mark.parametrize("name", ["exp_nonpositive", "exp_from_table"])
-def test_quick_exp(name, dtype, rng, monkeypatch):
-    if name == "exp_from_table":
-        if not HAS_FMA:
-            pytest.skip("a processor with AVX-512 has FMA")
-        avx512.emulate(monkeypatch)
-        monkeypatch.setattr(simd, name, simd.exp_nonpositive, raising=False)
+@pytest.mark.parametrize(("name", "most"), [("exp", 2), ("log", 1.25)])
+def test_the_way_of_avx512(name, most, dtype, rng, monkeypatch):
+    x = samples(dtype, rng)
+    got = apply(as_on_avx512(name, monkeypatch), x)
+    assert ulps(got, getattr(reference, name)(reference.wide(x))).max() <= most
+
+
+def test_log_at_its_limits(dtype):
+    x = np.array([1, 0, -0.0, np.inf, -np.inf, -1, -np.finfo(dtype).smallest_subnormal, np.nan], dtype)
+    np.testing.assert_array_equal(apply("log", x), [0, -np.inf, -np.inf, np.inf, *[np.nan] * 4])
+
+
+@pytest.mark.parametrize("emulated", [False, True])
+def test_quick_exp(emulated, dtype, rng, monkeypatch):
+    name = as_on_avx512("exp_nonpositive", monkeypatch) if emulated else "exp_nonpositive"
     lowest = np.log(np.finfo(dtype).tiny)
     x = np.concatenate([rng.uniform(lowest, 0, 300_000), rng.uniform(-2, 0, 300_000)]).astype(dtype)
     assert np.all(ulps(apply(name, x), reference.exp(reference.wide(x))) <= 1.1 + np.abs(x) / 20)

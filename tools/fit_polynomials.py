@@ -8,6 +8,7 @@ squares in 50 digits. Coefficients are rounded one at a time, so that the later 
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -76,7 +77,19 @@ FITS = (
         lambda z: z / 2,
         {"float32": 3, "float64": 7},
     ),
+    *(
+        Fit(
+            "LOG_STEP",
+            "log(1 + r) = r + r**2 * P(r), between the entries of a table",
+            (-reach, reach),
+            lambda r: (mp.log1p(r) - r) / r**2,
+            abs,
+            {dtype: terms},
+        )
+        for dtype, terms, reach in (("float32", 3, mp.mpf(1) / 60), ("float64", 8, mp.mpf(1) / 30))
+    ),
 )
+LOG_STEPS = {"float32": 40, "float64": 20}  # to a unit, so that two registers span [0.75, 1.5]
 
 
 def minimax(basis: mp.matrix, target: mp.matrix) -> mp.matrix:
@@ -104,17 +117,43 @@ def solve(fit: Fit, dtype: str) -> tuple[list[float], float]:
     return rounded, float(mp.norm(remainder, mp.inf)) / float(np.finfo(dtype).eps)
 
 
+def reciprocal_and_log(centre: mp.mpf, dtype: str) -> tuple[float, float]:
+    """Gal's accurate table: a number near `1 / centre` whose log loses next to nothing to rounding."""
+    number = np.dtype(dtype).type
+    nearest = number(1 / centre)
+    # Between closer neighbours the log would move by nearly whole ulps, and so always round alike.
+    stride = 1 + int(np.finfo(dtype).eps ** -0.5 / 1000)
+    for distance in range(0, 10_000 * stride, stride):
+        for reciprocal in (float(nearest + way * distance * np.spacing(nearest)) for way in (1, -1)):
+            log = -mp.log(reciprocal)
+            if abs(log - float(number(log))) <= float(np.spacing(abs(number(log)))) / 256:
+                return reciprocal, float(number(log))
+    raise ArithmeticError(f"no entry near {centre}")
+
+
+def print_log_table() -> None:
+    print("\n# steps, and {j: (c, -log(c))} with c near steps / j")
+    print("LOG_TABLE = {")
+    for dtype, steps in LOG_STEPS.items():
+        print(f'    "{dtype}": (\n        {steps},\n        {{')
+        for j in range(3 * steps // 4, 3 * steps // 2 + 1):
+            print(f"            {j}: {reciprocal_and_log(mp.mpf(j) / steps, dtype)!r},")
+        print("        },\n    ),")
+    print("}")
+
+
 def main() -> None:
     print('"""Polynomials P, lowest power first. Written by tools/fit_polynomials.py: do not edit."""')
-    for fit in FITS:
-        print(f"\n# {fit.meaning}\n{fit.name} = {{")
-        for dtype in fit.terms:
+    for (name, meaning), fits in itertools.groupby(FITS, lambda fit: (fit.name, fit.meaning)):
+        print(f"\n# {meaning}\n{name} = {{")
+        for fit, dtype in ((each, dtype) for each in fits for dtype in each.terms):
             coefficients, error = solve(fit, dtype)
             print(f'    "{dtype}": (  # within {error:.3f} eps')
             print(*(f"        {c!r}," for c in coefficients), "    ),", sep="\n")
         print("}")
     print("\n# 2**(j / 32)\nPOWERS_OF_TWO = (")
     print(*(f"    {float(2 ** (mp.mpf(j) / 32))!r}," for j in range(32)), ")", sep="\n")
+    print_log_table()
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Two instructions of AVX-512 that generic IR cannot ask for. Both work on vectors of whole registers."""
+"""The instructions of AVX-512 that generic IR cannot ask for. They work on vectors of whole registers."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ from .values import FLOAT32, INT32, Vector, call_llvm
 
 _BYTES = 64
 _AS_ALWAYS_ROUNDED = 4
+_FROM_THREE_QUARTERS, _NAN_IF_NEGATIVE = 0b0011, 0b1100
 
 
 def serves(x: Vector) -> bool:
@@ -46,11 +47,23 @@ def look_up(table: Sequence[float], index: Vector) -> Vector:
     return _by_register(permute, index)
 
 
+def _on_all_lanes(name: str, x: Vector, *arguments: ir.Value) -> Vector:
+    all_lanes = ir.IntType(x.lanes)(-1)
+    return _call(f"mask.{name}", x, x.llvm, *arguments, x.llvm, all_lanes, INT32(_AS_ALWAYS_ROUNDED))
+
+
 def scale(x: Vector, power: Vector) -> Vector:
     """`x * 2**floor(power)`."""
+    return _by_register(lambda x, power: _on_all_lanes("scalef", x, power.llvm), x, power)
 
-    def scalef(x: Vector, power: Vector) -> Vector:
-        all_lanes = ir.IntType(x.lanes)(-1)
-        return _call("mask.scalef", x, x.llvm, power.llvm, x.llvm, all_lanes, INT32(_AS_ALWAYS_ROUNDED))
 
-    return _by_register(scalef, x, power)
+def exponent(x: Vector) -> Vector:
+    """`floor(log2(|x|))`, of subnormal numbers, 0 and infinity too."""
+    return _by_register(lambda x: _on_all_lanes("getexp", x), x)
+
+
+def mantissa(x: Vector) -> Vector:
+    """`x` over the power of two that brings it into [0.75, 1.5). It is 1 for 0 and +inf, and NaN under 0."""
+    return _by_register(
+        lambda x: _on_all_lanes("getmant", x, INT32(_FROM_THREE_QUARTERS | _NAN_IF_NEGATIVE)), x
+    )

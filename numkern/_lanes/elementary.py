@@ -125,19 +125,28 @@ def exp_nonpositive(x: Vector) -> Vector:
     return p * _to_power(rounded)
 
 
+def _split_factor(x: Vector) -> tuple[Vector, Vector]:
+    """`m`, far from overflow and underflow, and a whole `n` such that `x = m * 2**n`."""
+    most = _bias(x) - 1
+    n = minimum(maximum(avx512.exponent(x) if avx512.serves(x) else exponent(x), -most), most)
+    return avx512.scale(x, -n) if avx512.serves(x) else x * power_of_two(-n), n
+
+
 def exp_scaled(x: Vector, factor: Vector | float, power: Vector | float) -> Vector:
     """`factor * exp(x) * 2**power` for a whole `power`, with no overflow or underflow on the way."""
     reach = 4 * _bias(x)  # beyond this, no factor or power brings the result back into range
     p, rounded = _split_exp(minimum(maximum(x, -reach), reach))
-    first, second, third = _split_power(rounded - _rounder(x) + power)
+    n = rounded - _rounder(x) + power
+    if avx512.serves(x):
+        mantissa, own_power = _split_factor(x.like(factor))
+        return avx512.scale(mantissa * p, n + own_power)
+    first, second, third = _split_power(n)
     return (first * factor) * p * second * third
 
 
 def exp_times(x: Vector, *factors: Vector) -> Vector:
     """The `product` of `exp(x)` and up to four factors, with no overflow or underflow on the way."""
-    most = _bias(x) - 1
-    powers = [minimum(maximum(exponent(factor), -most), most) for factor in factors]
-    mantissas = (factor * power_of_two(-n) for factor, n in zip(factors, powers, strict=True))
+    mantissas, powers = zip(*map(_split_factor, factors), strict=True)
     return exp_scaled(x, functools.reduce(product, mantissas), sum(powers[1:], powers[0]))
 
 
@@ -204,14 +213,38 @@ def _with_log_limits(x: Vector, result: Vector) -> Vector:
     return select(x > 0, select(x < inf, result, x), select(x == 0, x.like(-inf), nan))
 
 
+def _log_from_table(x: Vector, power: Vector | float | None = None) -> Vector:
+    """`log(m) = log(m * c) - log(c)`, where the table's `c` leaves a product near 1. It needs no division.
+
+    The instructions that split `x` give the limits too.
+    """
+    m, (head, tail) = avx512.mantissa(x), _log_2(x)
+    n = avx512.exponent(x) - avx512.exponent(m)
+    n = n if power is None else n + power
+    (steps, entries), size = coefficients.LOG_TABLE[x.dtype.name], avx512.table_size(x)
+    by_lowest_bits = {j % size: entry for j, entry in entries.items()}
+    table = (by_lowest_bits.get(place, (nan, nan)) for place in range(size))
+    rounded = fma(m, steps, 1.5 * 2.0 ** _mantissa_bits(x))
+    c, log_of_step = (avx512.look_up(column, rounded) for column in zip(*table, strict=True))
+    r = fma(m, c, -1)
+    small = fma(r * r, _polynomial(r, coefficients.LOG_STEP[x.dtype.name]), r)
+    # float32's tail is a fortieth of an eps, and its sign would make NaN of an infinite `n`.
+    return fma(n, head, log_of_step + (small if x.dtype == FLOAT32 else fma(n, tail, small)))
+
+
 def log_scaled(x: Vector, power: Vector | float) -> Vector:
     """`log(x * 2**power)` for a whole `power`, with no overflow or underflow on the way."""
+    if avx512.serves(x):
+        return _log_from_table(x, power)
     subnormal, lift = x < np.finfo(x.dtype).tiny, _mantissa_bits(x)
     m, n = split_log(x * select(subnormal, x.like(2.0**lift), 1))
     return _with_log_limits(x, _join_log(m - 1, n + select(subnormal, x.like(power) - lift, power)))
 
 
 def log_of_normal(x: Vector) -> Vector:
+    """`log(x)` for a normal `x > 0`. Any other number gives an arbitrary result."""
+    if avx512.serves(x):
+        return _log_from_table(x)
     m, n = split_log(x)
     return _join_log(m - 1, n)
 
@@ -225,6 +258,8 @@ def log_shifted(x: Vector, power: float, shift: Vector) -> Vector:
 
 @_on_a_gpu("log")
 def log(x: Vector) -> Vector:
+    if avx512.serves(x):
+        return _log_from_table(x)
     # A third of the instructions are for the limits, and most vectors need none of them.
     unusual = minimum(maximum(x, np.finfo(x.dtype).tiny), np.finfo(x.dtype).max) != x
     return if_any(unusual, lambda: log_scaled(x, 0), lambda: log_of_normal(x))
