@@ -110,9 +110,9 @@ def _store_tail(address: Word, count: Word, x: Vector) -> None:
 
 
 def prefetch_line(address: Word) -> None:
-    """Start fetching a cache line into the second-level cache. Any address is harmless."""
+    """Start fetching a cache line into the first-level cache. Any address is harmless."""
     pointer = address.builder.inttoptr(address.llvm, ir.IntType(8).as_pointer())
-    call_llvm(address.builder, "llvm.prefetch.p0", ir.VoidType(), pointer, INT32(0), INT32(2), INT32(1))
+    call_llvm(address.builder, "llvm.prefetch.p0", ir.VoidType(), pointer, INT32(0), INT32(3), INT32(1))
 
 
 def prefetch(address: Word) -> None:
