@@ -7,7 +7,7 @@ from math import inf
 
 from .._ir.stages import LOWEST, Entries, Kernel, Part, State, elementwise, reduction, slicewise, summed
 from .._lanes import Vector, exp_nonpositive, expm1, if_any, log, log1p, log1p_moderate, select
-from .inputs import BY_BIAS, INPUTS, biased, joint_tangent, masked
+from .inputs import BY_BIAS, INPUTS, add_bias, biased, joint_tangent, masked
 from .normaliser import (
     Tangent,
     Terms,
@@ -155,7 +155,9 @@ SOFTMAX = Kernel(
 
 
 @elementwise("value")
-def _log_softmax(x: Vector, x_max: Vector, log_total: Vector) -> Vector:
+def _log_softmax(x: Vector, x_max: Vector, log_total: Vector, bias: Vector | None = None) -> Vector:
+    """It comes before `biased` and adds `bias` itself, which saves the CPU a buffer."""
+    x = x if bias is None else add_bias(x, bias)
     return select(x == -inf, x, nonpositive_gap(x, x_max) - log_total)
 
 
@@ -185,7 +187,8 @@ def _log_softmax_hvp(g_anchor: Vector, g_others: Vector, v: Tangent, weights: We
 
 LOG_SOFTMAX = Kernel(
     "log_softmax",
-    *(*_WEIGHTS, log_of_total, _log_softmax, anchor, offset, _log_softmax_jvp),
+    *(masked, normalise_biased, log_of_total, _log_softmax),
+    *(biased, joint_tangent, reciprocal_total, anchor, offset, _log_softmax_jvp),
     *(_cotangent_sums, _log_softmax_vjp, _log_softmax_hvp),
     *BY_BIAS,
     inputs=INPUTS,
