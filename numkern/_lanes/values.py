@@ -232,8 +232,8 @@ class Scalar(Vector):
         return Scalar(self.builder, call_llvm(self.builder, name, self.llvm.type, *operands))
 
 
-def zeros(builder: ir.IRBuilder, dtype: np.dtype) -> Vector:
-    return Vector(builder, ir.VectorType(FLOAT_TYPES[dtype], lanes(dtype))(None))
+def zeros(builder: ir.IRBuilder, dtype: np.dtype, count: int | None = None) -> Vector:
+    return Vector(builder, ir.VectorType(FLOAT_TYPES[dtype], count or lanes(dtype))(None))
 
 
 def branch(

@@ -185,7 +185,7 @@ def _compiled(
         # The job is read once, so that loops keep it in registers.
         cells = (memory.read_word(job + WORD * k) for k in itertools.count())
         n = Constants(*itertools.islice(cells, len(Constants._fields)))
-        zero, operands = zeros(job.builder, precision).pick([0] * lanes), {}
+        zero, operands = zeros(job.builder, precision, lanes), {}
         thread = _Thread(n, start, stop, zero, overlaps=not kernel.whole_rows)
         for k, storage in enumerate(storages):
             fields = list(itertools.islice(cells, 2 * storage.rank))

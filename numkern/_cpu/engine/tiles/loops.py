@@ -65,14 +65,19 @@ def _run(stage: Stage, part: Part, taken: list[Any], made: list[Any]) -> None:
 
 
 def stage_routine(
-    stage: Stage, takes: tuple[Role, ...], makes: tuple[Role, ...], precision: np.dtype, horizontal: bool
+    stage: Stage,
+    takes: tuple[Role, ...],
+    makes: tuple[Role, ...],
+    precision: np.dtype,
+    lanes: int,
+    horizontal: bool,
 ) -> int:
     """Each direction has its own code: along a slice, a per-slice value needs only one register."""
     roles = takes + makes
     backward = Role.MIRRORED in roles and Role.ENTRIES not in roles
 
     def on_tile(origins: Word, views: Word, lines: Word, width: Word) -> None:
-        zero, located = zeros(width.builder, precision), functools.partial(read_view, origins, views)
+        zero, located = zeros(width.builder, precision, lanes), functools.partial(read_view, origins, views)
         for index in each(lines if horizontal else vectors_in(width, zero.lanes)):
             if horizontal:
                 part = Part.along(zero, width, backward)
@@ -83,4 +88,6 @@ def stage_routine(
                 stage, part, [_loaded(part, each) for each in operands[: len(takes)]], operands[len(takes) :]
             )
 
-    return traced_routine(on_tile, stage.label, stage.kind, takes, makes, precision, horizontal).address
+    return traced_routine(
+        on_tile, stage.label, stage.kind, takes, makes, precision, lanes, horizontal
+    ).address

@@ -33,6 +33,7 @@ from .records import (
 from .tiling import KIB, Tiling
 
 _LEAD_BYTES = 4 * KIB  # prefetching this far ahead covers the memory's latency
+_SKEW_BYTES = 256  # takes what is prefetched out of the cache sets that crowded lines are using
 
 
 class Step(NamedTuple):
@@ -141,7 +142,7 @@ class Schedule:
         tiling = self._tiling
         line_stride, lane_stride = tiling.strides(operand)
         if not tiling.horizontal:
-            ahead = tiling.slices * lane_stride if self._whole else tiling.length * line_stride
+            ahead = tiling.next_tile(operand) + _SKEW_BYTES * tiling.is_crowded(operand)
         elif not self._whole:
             ahead = tiling.length * lane_stride
         else:
@@ -205,7 +206,12 @@ class Schedule:
         roles, views = zip(*((value.role, value.view) for value in taken + made), strict=True)
         horizontal = self._tiling.horizontal and stage.kind is not Kind.SLICEWISE
         address = stage_routine(
-            stage, roles[: len(taken)], roles[len(taken) :], self._work.precision, horizontal
+            stage,
+            roles[: len(taken)],
+            roles[len(taken) :],
+            self._work.precision,
+            self._tiling.lanes,
+            horizontal,
         )
         if stage.kind is Kind.SLICEWISE:
             return (Step(address, views, ONE, SLICES),)

@@ -14,10 +14,11 @@ SHORT_SLICE_BYTES = 3 * VECTOR_BYTES  # under this, transposing costs less than 
 BUFFERED_TILE_BYTES = 8 * KIB  # a few buffers fit the first-level cache together
 TILE_BYTES = 16 * KIB
 WHOLE_SLICE_BYTES = 256 * KIB  # a slice that the second-level cache holds between two passes
-CROWDED_STRIDE, CACHE_WAYS = 2 * KIB, 8
+WHOLE_STRIDED_BYTES = 128 * KIB  # and as much of strided slices, side by side
 STRIDED_LINES = 32  # enough to pay for combining
-STRIDED_LINE_BYTES = 2 * KIB
-BUFFERED_LINE_BYTES = KIB // 2
+CROWDED_STRIDE, CROWDED_LINES = 2 * KIB, 16  # lines this far apart compete for the same few cache sets
+SCANNED_LINES = 8
+STRIDED_LINE_BYTES, SHORTEST_LINE_BYTES = 2 * KIB, KIB // 2
 
 
 @dataclass(frozen=True)
@@ -42,17 +43,30 @@ class Tiling:
     def width(self) -> int:
         return self.length if self.horizontal else self.slices
 
-    def _crowded(self, operand: int) -> bool:
-        """Whether an input's column would fall into too few cache sets to stay for a second pass."""
+    @property
+    def lanes(self) -> int:
+        """Of a vector. Where few slices lie side by side, half a vector may serve them better.
+
+        It leaves fewer lanes idle, and a load that reaches over a line just stored would have to wait for it.
+        """
+        whole = lanes(self.work.precision)
+        half_idle = -self.slices % whole >= whole // 2 and self.slices < 3 * whole
+        return whole // 2 if not self.horizontal and (half_idle or self.slices < whole) else whole
+
+    def is_crowded(self, operand: int) -> bool:
         stride = self.strides(operand)[0]
-        aliased = stride != 0 and stride % CROWDED_STRIDE == 0 and not self.work.operands[operand].written
-        return aliased and not self.horizontal and self.lines > CACHE_WAYS
+        return not self.horizontal and stride != 0 and stride % CROWDED_STRIDE == 0
+
+    def next_tile(self, operand: int) -> int:
+        """An operand's bytes from a tile to the one that is taken after it."""
+        grid = self.grid(reduced=True) + self.grid(reduced=False)
+        return next((axis.strides[operand] * chunk for axis, chunk in grid if chunk < axis.extent), 0)
 
     def is_direct(self, operand: int) -> bool:
         """Whether stages can use an operand's entries where they are."""
         precision = self.work.precision
         adjacent = self.width <= 1 or abs(self.strides(operand)[1]) == precision.itemsize
-        return adjacent and self.work.operands[operand].dtype == precision and not self._crowded(operand)
+        return adjacent and self.work.operands[operand].dtype == precision
 
     def grid(self, reduced: bool) -> list[tuple[Axis, int]]:
         """The axes that column tiles (`reduced`) or row tiles step over, each with a tile's size on it."""
@@ -89,7 +103,7 @@ def _directions(work: Work) -> tuple[bool, int, int]:
     kept = [k for k, axis in enumerate(work.axes) if not axis.reduced]
     run = reduced[0] if extent(reduced[0]) >= short else max(reduced, key=extent)
     nearest, longest = kept[0], max(kept, key=extent)
-    if nearest < run and extent(nearest) >= per_vector * 3 // 4:
+    if nearest < run and extent(nearest) >= per_vector // 3:
         return False, nearest, run
     if runs_along(extent(longest), extent(run), work.precision.itemsize):
         return True, nearest, run
@@ -117,10 +131,15 @@ def choose(work: Work, scanning: bool) -> Tiling:
         # A scan has nothing to combine, so few lines will do, but it wants a row tile for each core.
         widest = min(STRIDED_LINE_BYTES // size, max(ceil_div(slices, CORES), 2 * per_vector))
         slices = _even(slices, widest, per_vector)
-        length = _even(length, max(CACHE_WAYS, BUFFERED_TILE_BYTES // size // slices), 1)
+        length = _even(length, max(SCANNED_LINES, BUFFERED_TILE_BYTES // size // slices), 1)
     elif interleaved:
-        line = _even(slices, (STRIDED_LINE_BYTES if direct else BUFFERED_LINE_BYTES) // size, per_vector)
-        length = _even(length, max(STRIDED_LINES, entries // line), 1)
+        line = _even(slices, (STRIDED_LINE_BYTES if direct else SHORTEST_LINE_BYTES) // size, per_vector)
+        if direct and length > STRIDED_LINES and any(map(uncut.is_crowded, varying)):
+            length = _even(length, CROWDED_LINES, 1)
+        elif direct and length * min(line * size, SHORTEST_LINE_BYTES) <= WHOLE_STRIDED_BYTES:
+            line = min(line, WHOLE_STRIDED_BYTES // size // max(length, 1))
+        else:
+            length = _even(length, max(STRIDED_LINES, entries // line), 1)
         slices = _even(slices, max(line, entries // max(length, 1)), per_vector)
     else:
         slices = _even(slices, entries // max(length, 1), per_vector)
