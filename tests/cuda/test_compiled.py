@@ -22,6 +22,7 @@ pytestmark = pytest.mark.slow
 
 MOST_STACK_BYTES = 1024  # the tree of partial results takes up to 512
 MOST_REGISTERS = 128  # two blocks for each multiprocessor
+MOST_SPILLED_BYTES = 64  # toolkits differ by a few registers
 
 
 @pytest.fixture(scope="module")
@@ -100,6 +101,7 @@ def test_kernels_assemble_within_their_budget(binaries, capability):
         registers, stack = map(int, re.search(r"used (\d+) registers.*? (\d+) stack", report).groups())
         assert cubin.startswith(b"\x7fELF")
         assert registers <= MOST_REGISTERS, binary.name
+        assert int(re.search(r"(\d+) bytes spill stores", report)[1]) <= MOST_SPILLED_BYTES, binary.name
         assert stack <= MOST_STACK_BYTES, binary.name
 
 

@@ -15,7 +15,8 @@ from numkern._ir.slices import Axis, Work, ceil_div
 WARP = 32
 BLOCK, LARGEST_BLOCK = 256, 512
 FRAGMENT_BYTES = 64  # of one or two operands in a thread, and half as many of more: 128-bit loads in flight
-LARGEST_FRAGMENTS_BYTES = 192  # of all operands together, where that saves reading a slice twice
+# By the size of a number: how many a thread can hold before the assembler spills registers to memory.
+MOST_HELD = {4: 64, 8: 26}
 ENOUGH_BLOCKS = 1024  # a few for each multiprocessor of the largest GPUs
 TREE_LEVELS = 16  # a thread combines at most 2**TREE_LEVELS chunks
 PARTS_PER_THREAD = 32  # every block combines all its slice's parts again
@@ -72,7 +73,7 @@ def _padded(axes: list[Axis], rank: int, operands: int) -> list[Axis]:
     return axes + [Axis(1, False, (0,) * operands)] * (rank - len(axes))
 
 
-def _fragment_size(work: Work, length: int, columns: int, passes: int) -> tuple[int, int]:
+def _fragment_size(work: Work, length: int, columns: int, passes: int, values: int) -> tuple[int, int]:
     """The entries that a thread holds of each operand, and how many of them move at once."""
     entries = [operand for operand in work.operands if not operand.per_slice]
     narrowest = min(max(operand.dtype.itemsize, 2) for operand in entries if operand.name != "where")
@@ -81,12 +82,14 @@ def _fragment_size(work: Work, length: int, columns: int, passes: int) -> tuple[
     if length <= pack:
         return pack, pack
     needed = _power_of_two(ceil_div(length, LARGEST_BLOCK // columns))
-    fits = needed * work.precision.itemsize * inputs <= LARGEST_FRAGMENTS_BYTES
-    return needed if passes > 1 and needed > usual and fits else usual, pack
+    # A value that the slice has one of counts twice, for what is derived from it outside the loops.
+    room = (MOST_HELD[work.precision.itemsize] - 2 * values) // max(inputs, 1)
+    most = max(pack, _power_of_two(room + 1) // 2)
+    return needed if passes > 1 and usual < needed <= most else min(usual, most), pack
 
 
-def choose(work: Work, passes: int, scanning: bool) -> Geometry:
-    """`passes` counts how often the kernel goes over a slice."""
+def choose(work: Work, passes: int, values: int, scanning: bool) -> Geometry:
+    """`passes` counts how often the kernel goes over a slice, and `values` what a slice has one of."""
     operands = len(work.operands)
     reduced = [axis for axis in work.axes if axis.reduced]
     kept = _padded([axis for axis in work.axes if not axis.reduced], 2, operands)
@@ -95,7 +98,7 @@ def choose(work: Work, passes: int, scanning: bool) -> Geometry:
     outer = _padded(reduced, 1, operands)
 
     columns = 1 if work.axes[0].reduced else min(WARP, _power_of_two(kept[0].extent))
-    count, pack = _fragment_size(work, run.extent, columns, passes)
+    count, pack = _fragment_size(work, run.extent, columns, passes, values)
     group_size = _power_of_two(ceil_div(run.extent, count))
     if group_size * columns > LARGEST_BLOCK or (passes == 1 and group_size * columns > BLOCK):
         group_size = BLOCK // columns

@@ -25,6 +25,12 @@ def _constants(work: Work) -> tuple[float, ...]:
     return tuple(float(number) for _, number in work.constants)
 
 
+def _value_count(work: Work, stages: list[Stage]) -> int:
+    """How many numbers each slice has one of, given or made."""
+    given = len(work.constants) + sum(each.per_slice and not each.written for each in work.operands)
+    return given + sum(len(identity_of(stage)) for stage in stages if stage.kind is not Kind.ELEMENTWISE)
+
+
 def _launches(shape: Geometry, reductions: int, writes_entries: bool) -> list[tuple[int, tuple[int, ...]]]:
     """The blocks of each launch, and its `Grid` after the address of the partial results."""
     parts = shape.grid.parts
@@ -70,7 +76,8 @@ def plan(work: Work, gpu: Any) -> Launcher:
     stages = work.stages()
     reductions, scanning = skeleton.reductions(stages), any(stage.kind is Kind.SCAN for stage in stages)
     writes_entries = any(operand.written and not operand.per_slice for operand in work.operands)
-    shape = geometry.choose(work, 1 if scanning else len(reductions) + writes_entries, scanning)
+    passes = 1 if scanning else len(reductions) + writes_entries
+    shape = geometry.choose(work, passes, _value_count(work, stages), scanning)
     function, launches = (
         _function(work, stages, shape, gpu),
         _launches(shape, len(reductions), writes_entries),
