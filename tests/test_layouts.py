@@ -5,6 +5,8 @@ import pytest
 
 import numkern as nk
 
+from .kit import reference
+from .kit.accuracy import assert_close
 from .kit.derivatives import all_derivatives
 
 EXTENTS = [0, 1, 1, 2, 3, 4, 5, 7, 16, 31, 33, 64, 97, 256, 700, 3000]
@@ -59,3 +61,14 @@ def test_any_layout_gives_the_result_of_a_clean_copy(op, rng):
         got = getattr(nk, op)(**point, **options, out=out), *all_derivatives(linear, *directions)
         for result, want in zip(got, (clean.value, *all_derivatives(clean, g, tuple(v))), strict=True):
             np.testing.assert_allclose(result, want, rtol=1e-11, atol=1e-11, strict=True)
+
+
+# Half vectors with and without a tail, tiled too; whole slices in narrowed tiles; and crowded lines.
+@pytest.mark.parametrize(
+    "shape", [(90, 40, 11), (30, 40, 40), (1, 3000, 20), (1, 250, 300), (2, 40, 512)], ids=str
+)
+@pytest.mark.parametrize("op", ["logsumexp", "softmax", "logcumsumexp"])
+def test_large_arrays_along_a_middle_axis(op, shape, dtype, rng):
+    x = (3 * rng.standard_normal(shape)).astype(dtype)
+    x[rng.random(shape) < 0.1] = -np.inf
+    assert_close(getattr(nk, op)(x, 1), getattr(reference, op)(reference.wide(x), 1), multiple=8)

@@ -24,7 +24,8 @@ _LAYOUTS: tuple[tuple[Shape, int], ...] = (
     ((2000, 5), 1),  # short slices are transposed
     ((5, 2000), 0),
     ((3000, 100), 0),  # a strided axis of several tiles
-    ((100, 1024), 0),  # a stride that crowds the cache
+    ((3000, 40), 0),  # the same in half vectors
+    ((20, 100, 40), 1),  # and whole slices in those
     ((100_000, 3), 0),  # too few slices to fill the lanes
 )
 _THREADED_NUMBERS = 2**20

@@ -13,7 +13,7 @@ from numkern._cpu.runtime.memory import CACHE_LINE
 from numkern._ir.blanks import Blank
 from numkern._ir.slices import ceil_div
 from numkern._ir.stages import Kind, Stage, Summary, combining
-from numkern._lanes.target import VECTOR_BYTES
+from numkern._lanes.target import VECTOR_BYTES, lanes
 
 from .copies import Pattern, copy_routine
 from .loops import Role, stage_routine
@@ -204,17 +204,11 @@ class Schedule:
     def _steps(self, stage: Stage, taken: list[_Value], made: list[_Value]) -> tuple[Step, ...]:
         """The step that runs a stage, after those that fill its operands' buffers."""
         roles, views = zip(*((value.role, value.view) for value in taken + made), strict=True)
-        horizontal = self._tiling.horizontal and stage.kind is not Kind.SLICEWISE
-        address = stage_routine(
-            stage,
-            roles[: len(taken)],
-            roles[len(taken) :],
-            self._work.precision,
-            self._tiling.lanes,
-            horizontal,
-        )
+        takes, makes, precision = roles[: len(taken)], roles[len(taken) :], self._work.precision
         if stage.kind is Kind.SLICEWISE:
+            address = stage_routine(stage, takes, makes, precision, lanes(precision), horizontal=False)
             return (Step(address, views, ONE, SLICES),)
+        address = stage_routine(stage, takes, makes, precision, self._tiling.lanes, self._tiling.horizontal)
         recipes = (step for value in taken for step in value.recipe)
         return *recipes, Step(address, views, *self._shape)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
-from numkern._cpu.runtime.parallel import CORES
+from numkern._cpu.runtime.parallel import CORES, SERIAL_BYTES
 from numkern._ir.slices import Axis, Work, ceil_div
 from numkern._lanes.target import VECTOR_BYTES, lanes
 
@@ -50,8 +50,10 @@ class Tiling:
         It leaves fewer lanes idle, and a load that reaches over a line just stored would have to wait for it.
         """
         whole = lanes(self.work.precision)
-        half_idle = -self.slices % whole >= whole // 2 and self.slices < 3 * whole
-        return whole // 2 if not self.horizontal and (half_idle or self.slices < whole) else whole
+        few = self.slices < whole or (self.slices < 3 * whole and -self.slices % whole >= whole // 2)
+        interleaved = not self.horizontal and self.slice_axis < self.run_axis
+        worth_compiling = self.work.size * self.work.precision.itemsize >= SERIAL_BYTES
+        return whole // 2 if few and interleaved and worth_compiling else whole
 
     def is_crowded(self, operand: int) -> bool:
         stride = self.strides(operand)[0]
