@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Iterable
 from math import inf
 from typing import Any, NamedTuple
 
@@ -125,7 +126,8 @@ class Run:
     ) -> None:
         self.stored, self.walk = stored, walk
         self.builder = builder = stored.builder
-        self._at = walk.spread(address, *(builder.mul(step, stride) for step in walk.cursor[1:]))
+        self._first = address
+        self._pack_stride, self._entry_stride = (builder.mul(step, stride) for step in walk.cursor[1:])
         self.pack_bytes = walk.pack * stored.dtype.itemsize
         self.alignment = min(self.pack_bytes, PACK_BYTES)
         adjacent = builder.and_(
@@ -133,7 +135,8 @@ class Run:
             builder.icmp_signed("==", walk.cursor.entry_step, INT64(1)),
         )
         self._in_memory = slice(None, None, -1 if mirrored else 1)  # a pack's entries, by rising address
-        lowest = self._at[walk.packs[0][self._in_memory][0]]
+        self._back = INT64(stored.dtype.itemsize - self.pack_bytes if mirrored else 0)
+        lowest = builder.add(address, self._back)
         aligned = builder.icmp_signed("==", builder.and_(lowest, INT64(self.alignment - 1)), INT64(0))
         self.packed = builder.and_(adjacent, aligned)
         # Packs of small numbers move as 32-bit words, the only width that 128-bit instructions take.
@@ -142,12 +145,21 @@ class Run:
         self.numbers = ir.VectorType(stored.raw, walk.pack)
 
     def _by_pack(self, at_once: Any, one_by_one: Any) -> list[ir.Value]:
-        results = []
+        """The first is given a pack and its lowest address, and the second a pack and each entry's address.
+
+        An address is found only where it is used, since it takes two registers.
+        """
+        builder, results, address = self.builder, [], self._first
+
+        def singly(pack: range, first: ir.Value) -> Any:
+            steps = [self._entry_stride] * (len(pack) - 1)
+            return one_by_one(pack, itertools.accumulate(steps, builder.add, initial=first))
+
         for pack in self.walk.packs:
-            whole = self.builder.and_(self.packed, self.walk.has(pack[-1]))
-            results += either(
-                self.builder, whole, functools.partial(at_once, pack), functools.partial(one_by_one, pack)
-            )
+            whole = builder.and_(self.packed, self.walk.has(pack[-1]))
+            together = functools.partial(at_once, pack, builder.add(address, self._back))
+            results += either(builder, whole, together, functools.partial(singly, pack, address))
+            address = builder.add(address, self._pack_stride)
         return results
 
     def load(self) -> list[ir.Value]:
@@ -158,18 +170,16 @@ class Run:
             np.array(-inf, stored.dtype).view(f"i{stored.dtype.itemsize}").item() if floating else 0
         )
 
-        def at_once(pack: range) -> list[ir.Value]:
-            words = builder.load(
-                global_pointer(builder, self._at[pack[self._in_memory][0]], self.words), align=self.alignment
-            )
+        def at_once(pack: range, lowest: ir.Value) -> list[ir.Value]:
+            words = builder.load(global_pointer(builder, lowest, self.words), align=self.alignment)
             numbers = builder.bitcast(words, self.numbers)
             return [builder.extract_element(numbers, INT32(k)) for k in range(len(pack))][self._in_memory]
 
-        def one(k: int) -> ir.Value:
-            return either(builder, self.walk.has(k), lambda: [stored.read(self._at[k])], lambda: [missing])[0]
+        def one(k: int, address: ir.Value) -> ir.Value:
+            return either(builder, self.walk.has(k), lambda: [stored.read(address)], lambda: [missing])[0]
 
         # Decoding comes last, so that no load waits for the one before it.
-        numbers = [stored.decode(raw) for raw in self._by_pack(at_once, lambda pack: [one(k) for k in pack])]
+        numbers = [stored.decode(raw) for raw in self._by_pack(at_once, lambda *each: list(map(one, *each)))]
         if floating:
             return numbers
         return [
@@ -179,18 +189,18 @@ class Run:
     def store(self, numbers: list[ir.Value]) -> None:
         builder, raws = self.builder, [self.stored.encode(number) for number in numbers]
 
-        def at_once(pack: range) -> list[ir.Value]:
+        def at_once(pack: range, lowest: ir.Value) -> list[ir.Value]:
             vector = self.numbers(ir.Undefined)
             for lane, k in enumerate(pack[self._in_memory]):
                 vector = builder.insert_element(vector, raws[k], INT32(lane))
-            pointer = global_pointer(builder, self._at[pack[self._in_memory][0]], self.words)
+            pointer = global_pointer(builder, lowest, self.words)
             builder.store(builder.bitcast(vector, self.words), pointer, align=self.alignment)
             return []
 
-        def one_by_one(pack: range) -> list[ir.Value]:
-            for k in pack:
+        def one_by_one(pack: range, addresses: Iterable[ir.Value]) -> list[ir.Value]:
+            for k, address in zip(pack, addresses, strict=True):
                 with builder.if_then(self.walk.has(k)):
-                    self.stored.write(self._at[k], raws[k])
+                    self.stored.write(address, raws[k])
             return []
 
         self._by_pack(at_once, one_by_one)

@@ -93,6 +93,7 @@ def _slicewise(update: Any) -> Any:
 
 def _stores(wiring: Wiring, last_phase: int) -> Any:
     load, store_entries, store_values = wiring.load_entries(), wiring.store_entries(), wiring.store_values()
+    no_entries = wiring.no_entries()
     writes_entries = any(operand.written and not operand.per_slice for operand in wiring.work.operands)
 
     @device
@@ -109,6 +110,9 @@ def _stores(wiring: Wiring, last_phase: int) -> Any:
             if last_phase == 0 or grid.chunks > 1:
                 entries = load(accesses, seat, window)
             store_entries(accesses, seat, window, entries, values)
+            entries = (
+                no_entries()
+            )  # any next chunk loads its own, so their registers are free for the results
             chunk += 1
         return entries, values
 

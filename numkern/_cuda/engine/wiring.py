@@ -154,10 +154,8 @@ class Wiring:
         return assign
 
     def no_entries(self) -> Any:
-        """`() -> entries`, for a variable to start from."""
-        return self._function(
-            self._entries, lambda code: code.context.get_value_type(self._entries)(ir.Undefined)
-        )
+        """`() -> entries`, of zeros. The compiler would keep the old ones in place of undefined ones."""
+        return self._function(self._entries, lambda code: code.context.get_value_type(self._entries)(None))
 
     def load_entries(self) -> Any:
         """`(accesses, seat, window) -> entries`"""
