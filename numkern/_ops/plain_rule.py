@@ -59,6 +59,7 @@ class PlainRules:
             name: (f"vjp_{own}",)
             for name, own in slicing.operands
             if arrays[name].shape == slicing.shape and arrays[name].dtype == slicing.precision
+            if f"vjp_{own}" in slicing.kernel.names  # a scan has none of its own for `bias`
         }
         self.plans: dict[Hashable, Plans] = {}
 
