@@ -251,6 +251,20 @@ def test_checking_while_pooling_changes_nothing(table, rng, mode):
     assert_array_equal(out, want)
 
 
+@pytest.mark.parametrize("last", [100, 300], ids=["in one launch", "in chunks"])
+def test_many_ragged_bags_give_the_same_bits_with_out(table, rng, last):
+    offsets = np.cumsum([0, *rng.integers(120, size=40)])
+    indices = rng.integers(ROWS, size=offsets[-1] + last)
+    got = nk.embedding_bag(indices, table, offsets)
+    assert_close(
+        got, [reference.wide(table[bag]).sum(0) / max(len(bag), 1) for bag in np.split(indices, offsets[1:])]
+    )
+    assert_array_equal(nk.embedding_bag(indices, table, offsets, out=np.empty_like(got)), got)
+    offsets[5] = offsets[4] - 1
+    with pytest.raises(ValueError, match=r"offsets\[5\]"):
+        nk.embedding_bag(indices, table, offsets)
+
+
 def test_a_misspelt_operand_is_an_error():
     Gather.check_operands(["table", "ids", "out"])
     with pytest.raises(TypeError, match="no operand 'factor'"):

@@ -81,7 +81,7 @@ def embedding_bag(
         out is None
         and type(weight) is type(indices) is ndarray
         and weight.size
-        and _fits_one_launch(indices, mode)
+        and _fits_one_launch(indices, given["offsets"], mode)
     ):
         try:
             return _in_one_launch(weight, indices, given["offsets"], per_sample_weights, padding, mode)
@@ -123,8 +123,9 @@ def _bags(layouts: Layouts, padding: int | None) -> Lookups:
     return lookups._replace(bags=offsets[0])
 
 
-def _fits_one_launch(indices: ndarray, mode: str) -> bool:
-    return mode == "max" or not needs_chunks(indices.size, indices.shape[1] if indices.ndim == 2 else 0)
+def _fits_one_launch(indices: ndarray, offsets: Any, mode: str) -> bool:
+    length = indices.shape[1] if indices.ndim == 2 else 0
+    return mode == "max" or not needs_chunks(indices.size, length, offsets)
 
 
 def _checking_task(lookups: Lookups, padding: int | None, mode: str) -> RowTask:

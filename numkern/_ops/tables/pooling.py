@@ -15,9 +15,16 @@ from ..._ir.rows import CHUNK, Constants
 from .lookups import answer, run
 
 
-def needs_chunks(entries: int, length: int) -> bool:
-    """Whether segments, all of `length` unless that is 0, are worth a launch for their chunks."""
-    return entries > 16 * CHUNK and not 0 < length < 2 * CHUNK
+def needs_chunks(entries: int, length: int, starts: Any = None) -> bool:
+    """Whether segments, all of `length` unless that is 0, are worth a launch for their chunks.
+
+    `starts` may be unchecked. On the host a look at them costs less than that launch.
+    """
+    if entries <= 16 * CHUNK:
+        return False
+    if type(starts) is np.ndarray and starts.ndim == 1 and starts.size and starts.dtype.kind in "iu":
+        length = max(int((starts[1:] - starts[:-1]).max(initial=0)), entries - int(starts[-1]))
+    return not 0 < length < 2 * CHUNK
 
 
 def pooled(
@@ -25,7 +32,8 @@ def pooled(
 ) -> Any:
     """Run a task of `Pool`, after `PoolChunks` on the same `terms` if a segment may be long."""
     n, chunks = task.n, None
-    if needs_chunks(n.entries, n.length):
+    starts = None if "found" in terms else terms.get("starts")  # those of runs fill only part of their array
+    if needs_chunks(n.entries, n.length, starts):
         result = RowResult("out", (n.entries // CHUNK, n.columns), task.precision)
         first = RowTask(
             PoolChunks, task.precision, n._replace(items=result.shape[0]), (result,), task.broadcast
