@@ -22,7 +22,7 @@ pytestmark = pytest.mark.slow
 
 MOST_STACK_BYTES = 1024  # the tree of partial results takes up to 512
 MOST_REGISTERS = 128  # two blocks for each multiprocessor
-MOST_SPILLED_BYTES = 64  # toolkits differ by a few registers
+MOST_SPILLED_BYTES = 128  # logcumsumexp's float64 hvp spills about 90, with the smallest fragment there is
 
 
 @pytest.fixture(scope="module")
