@@ -85,7 +85,7 @@ def _fields_of(gaussian: Gaussian) -> tuple[Any, ...]:
     loc, factor = gaussian._parameters.own
     spread = np.stack([factor.noise, factor.scales]) if isinstance(factor, Diagonal) else factor.tril
     arrays = (np.require(each, requirements=("C", "A")) for each in (loc, spread))
-    return *arrays, factor.half_logdet[()], isinstance(factor, Diagonal)
+    return *arrays, factor.half_logdet[()], int(isinstance(factor, Diagonal))
 
 
 def _from_fields(fields: tuple[Any, ...]) -> Gaussian:
