@@ -16,8 +16,9 @@ from numkern._lanes import Mask, Vector, exp_nonpositive, maximum, minimum, sele
 from numkern._lanes.elementary import log_of_normal
 
 from ..sums import CompensatedSum, empty_sum
-from . import Variable, View, Word, each, row_products, span
+from . import Variable, View, Word, each, span
 from .chain_logs import Counts, assign, backwards, before, carried, is_last, rebase
+from .sums import all_dots
 from .wide import along, fill, max_over, min_over, products, sum_over
 
 
@@ -145,6 +146,5 @@ class Scaled:
                 self.retreat(
                     steps - done - count + k, leaving, g, later, posterior, ratios.T[k], filtered.T[k]
                 )
-            for i in each(later.length):
-                for j, x in row_products(ratios, filtered[i], count):
-                    counts.add(i, j, leaving[i, j] * x)
+            for j, i, x in all_dots(ratios, filtered, count):
+                counts.add(i, j, leaving[i, j] * x)

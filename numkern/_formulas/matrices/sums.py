@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable, Iterator
 
@@ -9,7 +10,8 @@ import numpy as np
 
 from numkern._lanes import Vector, fma, log, select
 from numkern._lanes.elementary import split_log
-from numkern._lanes.statements import Variable, span, when
+from numkern._lanes.statements import Variable, Variables, rolled, span, when
+from numkern._lanes.target import REGISTER_BYTES
 from numkern._lanes.values import Word, each
 
 from .views import View
@@ -33,9 +35,12 @@ def dot(x: View, y: View, count: Word) -> Vector:
     return total.value
 
 
-def row_dots(matrix: View, first: Word, x: View, count: Word) -> list[Vector]:
-    """`dot` of `x` with `Storage.rows` rows from `first` on. The last row stands in for any beyond it."""
-    rows = [matrix[(first + k).minimum(matrix.length - 1) if k else first] for k in range(x.storage.rows)]
+def row_dots(matrix: View, first: Word, x: View, count: Word, together: int = 0) -> list[Vector]:
+    """`dot` of `x` with `together` or `Storage.rows` rows from `first` on. The last fills any gap."""
+    rows = [
+        matrix[(first + k).minimum(matrix.length - 1) if k else first]
+        for k in range(together or x.storage.rows)
+    ]
     totals = [Variable(x.zero) for _ in rows]
     for column in each(count):
         entry = x[column]
@@ -44,12 +49,38 @@ def row_dots(matrix: View, first: Word, x: View, count: Word) -> list[Vector]:
     return [total.value for total in totals]
 
 
-def row_products(matrix: View, x: View, count: Word, start: Word | int = 0) -> Iterator[tuple[Word, Vector]]:
+def row_products(
+    matrix: View, x: View, count: Word, start: Word | int = 0, together: int = 0
+) -> Iterator[tuple[Word, Vector]]:
     """For a `for` statement over each `i` from `start` on, with `dot(matrix[i], x, count)`."""
-    for first in span(start, matrix.length, x.storage.rows):
-        for k, total in enumerate(row_dots(matrix, first, x, count)):
+    for first in span(start, matrix.length, together or x.storage.rows):
+        for k, total in enumerate(row_dots(matrix, first, x, count, together)):
             with when(first + k < matrix.length):
                 yield first + k, total
+
+
+def has_registers_to_spare(x: View) -> bool:
+    """Whether an entry is one of AVX-512's 32 registers, so that more sums fit and are needed to fill it."""
+    return x.zero.lanes * x.zero.dtype.itemsize == REGISTER_BYTES == 64
+
+
+def all_dots(left: View, right: View, count: Word) -> Iterator[tuple[Word, Word, Vector]]:
+    """For a `for` statement over each `i` and `j`, with `dot(left[i], right[j], count)`, found by tiles."""
+    side = 4 if has_registers_to_spare(left) else min(left.storage.rows, 2)
+    tile = list(itertools.product(range(side), repeat=2))
+    for top in span(0, left.length, side):
+        for first in span(0, right.length, side):
+            rows = [left[(top + i).minimum(left.length - 1)] for i in range(side)]
+            columns = [right[(first + j).minimum(right.length - 1)] for j in range(side)]
+            totals, kept = [Variable(left.zero) for _ in tile], Variables(left.zero, len(tile))
+            for k in rolled(count):
+                for (i, j), total in zip(tile, totals, strict=True):
+                    total.value = fma(rows[i][k], columns[j][k], total.value)
+            for place, total in enumerate(totals):  # so that the statement's body is compiled only once
+                kept[count.like(place)] = total.value
+            for row in rolled((left.length - top).minimum(side)):
+                for column in rolled((right.length - first).minimum(side)):
+                    yield top + row, first + column, kept[row * side + column]
 
 
 def multiply(matrix: View, x: View, y: View) -> None:

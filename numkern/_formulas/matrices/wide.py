@@ -15,7 +15,7 @@ from numkern._lanes import Vector, maximum, minimum
 from numkern._lanes.statements import rolled
 from numkern._lanes.values import Word, each
 
-from .sums import row_products
+from .sums import has_registers_to_spare, row_products
 from .views import View
 
 
@@ -51,4 +51,4 @@ def products(matrix: View, x: View, spare: View) -> Iterator[tuple[Word, Vector]
         sharers.multiply(matrix, x, spare)
         yield from ((i, spare[i]) for i in along(spare))
     else:
-        yield from row_products(matrix, x, x.length)
+        yield from row_products(matrix, x, x.length, together=8 if has_registers_to_spare(x) else 0)

@@ -73,8 +73,8 @@ class Chains(NamedTuple):
     moves: Moves
 
     def with_axis(self) -> Chains:
-        arrays = map(with_axis, (self.emission, self.initial, self.length), (2, 1, 0))
-        return Chains(self.device, *arrays, self.moves.with_axis())  # type: ignore[call-arg]
+        emission, initial, length = map(with_axis, (self.emission, self.initial, self.length), (2, 1, 0))
+        return Chains(self.device, emission, initial, length, self.moves.with_axis())
 
     @property
     def batch(self) -> Shape:
