@@ -90,5 +90,7 @@ def points_per_chunk(device: Device, d: int, points: int, gaussians: int, full: 
     if gaussians < _FULL_LANES:  # so the chunks must fill whole vectors
         chunks += -chunks % _MOST_LANES
     elif device is CPU:
-        chunks = max(chunks, _ENOUGH_ITEMS // gaussians)
+        least = max(chunks, _ENOUGH_ITEMS // gaussians)
+        # Points that are left over take another launch, which a few more chunks can often spare.
+        chunks = next((count for count in range(least, least + _FULL_LANES) if points % count == 0), least)
     return points if points <= min(most, 64) else max(points // chunks, 16)
