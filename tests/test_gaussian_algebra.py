@@ -264,6 +264,62 @@ class TestSingular:
         with pytest.raises(NotImplementedError, match="scale_tril"):
             _ = posterior.scale_tril
 
+    @pytest.mark.parametrize(("dtype", "variance"), [("f4", 1e-8), ("f8", 1e-18)])
+    def test_a_precise_measurement_takes_no_rank_from_a_singular_prior(self, dtype, variance):
+        prior = nk.MultivariateNormal(
+            np.zeros(3, dtype), np.diag(np.array([1, 1, 0], dtype)), allow_singular=True
+        )
+        total, error = np.array([[1, 1, 0]], dtype), nk.DiagonalNormal(0, np.array([variance], dtype))
+        posterior, _ = prior.observe(total, error, np.ones(1, dtype))
+        for each in posterior, pickle.loads(pickle.dumps(posterior)):
+            assert each.rank == 2
+            np.testing.assert_allclose(each.transform(total).variance, variance, 1e-5)
+            np.testing.assert_allclose(each.entropy(), np.log(2 * np.pi * np.e * (variance / 2) ** 0.5), 1e-6)
+
+    def test_the_rounding_of_an_ill_conditioned_covariance_adds_no_rank(self, rng):
+        """The third coordinate is the sum of the first two."""
+        root = np.linalg.qr(rng.standard_normal((50, 5, 3)))[0] * [1, 1, 1e-5]
+        root[:, 2] = root[:, 0] + root[:, 1]
+        whole = nk.MultivariateNormal(np.zeros(5), root @ root.swapaxes(1, 2), allow_singular=True)
+        assert (whole.rank == 3).all()
+        assert (whole.marginal([0, 1, 2]).rank == 2).all()
+        assert (whole.condition([0, 1, 2], np.zeros(3)).rank == 1).all()
+        assert (whole.transform([[1, 1, -1, 0, 0]]).rank == 0).all()
+
+    @pytest.mark.parametrize(("dtype", "scale"), [("f4", 1e-22), ("f4", 1e-30), ("f8", 1e-200)])
+    def test_a_result_whose_variances_underflow(self, dtype, scale):
+        prior = nk.MultivariateNormal(np.zeros(2, dtype), scale_tril=scale * np.eye(2, dtype=dtype))
+        result = pickle.loads(pickle.dumps(prior.transform(np.array([[1, 0], [0, 1], [3, 4]], dtype))))
+        assert result.rank == 2
+        np.testing.assert_allclose(result.stddev, np.array([1, 1, 5]) * scale, 1e-6)
+        density = -np.log(2 * np.pi * 26**0.5) - 2 * np.log(scale) - 1
+        np.testing.assert_allclose(result.log_prob(np.array([1, 1, 7], dtype) * scale), density, 1e-6)
+
+    def test_a_subnormal_deviation_counts_as_none(self):
+        result = nk.DiagonalNormal([0, 0], [1, 1]).transform([[1, 0], [1, 0], [0, 1e-315]])
+        assert result.rank == 1
+        assert_agree([result.log_prob([0, 0, 0])], [-np.log(4 * np.pi) / 2])
+
+    def test_an_item_keeps_its_rank_beside_a_singular_one(self):
+        matrices = np.float32([[[1, 0], [1, 1e-3]], [[1, 0], [1, 0]]])
+        result = nk.DiagonalNormal(np.zeros(2, "f4"), np.ones(2, "f4")).transform(matrices)
+        assert result.rank.tolist() == [2, 1]
+        np.testing.assert_allclose(result.entropy()[0], np.log(2 * np.pi * np.e * 1e-3), 1e-6)
+
+    @pytest.mark.parametrize("shift", [0, 1e6])
+    def test_what_was_measured_exactly_stays_possible(self, shift, dtype, rng):
+        """The means are right only to within the rounding of their terms, and the truth here is 0."""
+        given = random_parameters(rng, "scale_tril", 3, (40,), (40,), dtype=dtype)
+        prior, zeros = build(**given | {"loc": given["loc"] + shift}), np.zeros(2, dtype)
+        matrix = np.array([[1, -1, 0], [0, 0, 1]] if shift else [[1, 0, 0], [0, 3, 0]], dtype)
+        value = zeros + np.array([0, shift], dtype)
+        posterior, _ = prior.observe(matrix, None, value)
+        assert (posterior.observe(matrix, None, value)[1] == 0).all()
+        assert (posterior.observe(matrix, None, value + 0.01 + 1e-4 * shift)[1] == -inf).all()
+        if not shift:
+            assert (posterior.marginal([1, 0]).log_prob(zeros) == 0).all()
+            assert (posterior.transform(matrix).log_prob(zeros) == 0).all()
+
     def test_marginal_and_condition(self):
         """The last coordinate is the sum of the others."""
         whole = nk.MultivariateNormal(np.zeros(3), [[1.0, 0, 1], [0, 1, 1], [1, 1, 2]], allow_singular=True)
@@ -322,6 +378,15 @@ def test_dtypes_and_kinds_of_array(rng):
         strict, **pair({"loc": [0, 0], "cov_diag": [1, 1]}, {"loc": 0, "scale_tril": 1})
     ):
         assert type(result) is type(strict)
+
+
+def test_float16_results_that_leave_its_range():
+    prior, matrix = nk.DiagonalNormal(np.zeros(2, "f2"), np.full(2, 1000, "f2")), np.float16([[6e4, 0]])
+    error = nk.DiagonalNormal(np.zeros(1, "f2"), np.float16([1e-7]))
+    assert prior.observe(matrix, error, np.zeros(1, "f2"))[0].variance.tolist() == [0, 1000]
+    for arguments in (matrix, error), (np.float16([[10, 0], [10, 0]]),):
+        with pytest.raises(ValueError, match="the result overflows"):
+            prior.transform(*arguments)
 
 
 @pytest.mark.parametrize(

@@ -122,6 +122,17 @@ def test_transform_and_observe(form, rng):
             step(prior, *arguments)
 
 
+def test_dependent_rows_raise_where_no_pivot_is_small():
+    """The third row is the gap between two that nearly agree, but for 1e-8 of a fresh coordinate."""
+    prior, matrix = (
+        nk.DiagonalNormal(np.zeros(3), np.ones(3)),
+        np.array([[1, 0, 0], [1, 1e-8, 0], [0, 1, 1e-8]]),
+    )
+    assert prior.transform(matrix).rank == 2
+    with pytest.raises(ValueError, match="rows of matrix are dependent"):
+        step(prior, matrix, prior, np.zeros(3))
+
+
 ERROR = nk.DiagonalNormal(np.zeros(1, "f4"), np.full(1, 1e-4, "f4"))
 
 
@@ -162,6 +173,7 @@ def test_lists_numbers_and_copies():
         (lambda g, x: g.log_prob(x), "value must be a real 1-D array"),
         (lambda g, x: g.marginal(x[0]), "indices must be integers"),
         (lambda g, x: g.transform(x, x), "error must be a Gaussian"),
+        (lambda g, x: g.observe(x, None, x[0]), "observe needs an error"),
         (lambda g, x: nk.kl_divergence(g, x), "q must be a Gaussian"),
         (lambda g, x: nk.MultivariateNormal(x, x), "loc must be a real 1-D array"),
         (lambda g, x: nk.MultivariateNormal(x[0]), "give exactly one of"),

@@ -84,7 +84,7 @@ def marginal(prior: Batched, indices: Any) -> Batched:
         if isinstance(factor, Diagonal | LowRank):
             return results.from_parameters(call, loc, _restricted(factor, chosen))
         if isinstance(factor, Degenerate):
-            return results.from_root(call, loc, _take(device, factor.root, chosen, -2))
+            return results.from_root(call, loc, results.root_of(call, factor).rows(chosen))
         return results.from_triangle(call, loc, *_full_marginal(factor, chosen))
 
 
@@ -113,9 +113,9 @@ def condition(prior: Batched, indices: Any, value: Any) -> Batched:
             spread[FACTOR] = loadings @ transposed(solver.latent_root)
             return results.from_parameters(call, loc + apply(loadings, latent), spread)
         if isinstance(factor, Degenerate):
-            seen = results.directions_of(call, _take(device, factor.root, chosen, -2))
-            root = _take(device, factor.root, free, -2)
-            return results.given_directions(call, loc, root, seen, wide(value) - mean)
+            root = results.root_of(call, factor)
+            seen = results.directions_of(call, root.rows(chosen))
+            return results.given_directions(call, loc, root.rows(free), seen, wide(value) - mean)
         found = _full_conditional(factor, chosen, free)
         moved, _ = rotations.update(device, found, value, mean, loc)
         return results.from_triangle(call, moved, found.rest, found.half_logdet)

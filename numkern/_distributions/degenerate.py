@@ -89,7 +89,7 @@ class Degenerate(Factor):
         distance = row_sums(z, z)
         allowed = found.slack / 2 + (found.tilt * np.sqrt(distance))[..., None]
         off = abs(apply(found.normals, gap)) > allowed + apply(abs(found.normals), rounding)
-        off = off | ((wide(self.variance) == 0) & (abs(gap) > rounding))
+        off = off | ((self.stddev == 0) & (abs(gap) > rounding + found.leeway / 2))
         return density_at(np.where(off.any(-1) & ~np.isnan(distance), np.inf, distance), gap, offset)
 
     def density(self, x: Array, loc: Array, half_logdet: Array, shift: Any) -> Array:

@@ -14,12 +14,13 @@ from .._dispatch.axes import common_shape
 from .._dispatch.cuda import converted
 from .._dispatch.task import Shape
 from . import results, rotations, semidefinite
-from .batches import Array, apply, diagonal, transposed, wide
+from .batches import Array, apply, diagonal, wide
 from .degenerate import Degenerate
-from .dense import COVARIANCE, Dense
+from .dense import Dense
 from .factor import Factor, all_finite
 from .parameters import common_batch, common_dtype
 from .results import Batched
+from .semidefinite import Root, leeway_of
 from .values import Call
 
 
@@ -65,8 +66,18 @@ class _Linear:
         self.noise = None if self.error is None or isinstance(self.error, Degenerate) else self.error.tril
 
     def scales(self) -> Array:
-        scales = apply(abs(wide(self.matrix)), wide(self.factor.stddev))
+        if isinstance(self.factor, Degenerate):
+            scales = self.device.upload(results.root_of(self.call, self.factor).scales)
+        else:
+            scales = wide(self.factor.stddev)
+        scales = apply(abs(wide(self.matrix)), scales)
         return scales if self.error is None else scales + self.error.stddev
+
+    def as_root(self, matrix: Array) -> Root:
+        """For any root of this vector's covariance."""
+        terms = abs(self.device.download(self.matrix)) * leeway_of(self.factor)[..., None, :]
+        leeway = np.maximum(terms.max(-1, initial=0), 0 if self.error is None else leeway_of(self.error))
+        return results.downloaded(self.call, matrix, self.scales(), leeway)
 
     def folded(self) -> rotations.Folded:
         device, matrix, factor, tril = self.device, self.matrix, self.factor, self.noise
@@ -91,22 +102,31 @@ def transform(prior: Batched, matrix: Any, error: Batched | None) -> Batched:
             # A singular matrix's pivot can be far above its rounding, so the doubt has a wide margin.
             scales, doubt = linear.scales(), semidefinite.lost_in_rounding(tril.dtype) ** 0.5
             if not linear.device.download((diagonal(tril) > doubt * scales).all()):
-                return results.from_root(call, linear.mean, tril, scales)
+                return results.from_root(call, linear.mean, linear.as_root(tril))
         return results.from_triangle(call, linear.mean, tril, half_logdet)
+
+
+def _exact_evidence(linear: _Linear, predicted: Batched, value: Array) -> Array:
+    """A measurement that was known already may differ from its mean by the rounding of that mean's terms."""
+    factor, mean = predicted.parameters.own.factor, linear.mean
+    rounding = semidefinite.lost_in_rounding(mean.dtype) * apply(abs(linear.matrix), abs(linear.loc))
+    agrees = (factor.stddev == 0) & (abs(value - mean) < rounding)
+    return factor.log_density(np.where(agrees, mean, value), mean)
 
 
 def _observe_exactly(linear: _Linear, value: Array) -> tuple[Batched, Array]:
     """Where some combination of the measurements has no error."""
     call, factor, error, mean = linear.call, linear.factor, linear.error, linear.mean
-    root = wide(factor.root if isinstance(factor, Degenerate) else factor.tril)
-    seen = wide(linear.matrix) @ root
+    root, device = results.root_of(call, factor), linear.device
+    seen = wide(linear.matrix) @ device.upload(root.matrix)
     if error is not None:
         batch = common_shape(seen.shape[:-2], error.batch)
         seen = np.concatenate([np.broadcast_to(x, batch + x.shape[-2:]) for x in (seen, error.root)], -1)
-        root = np.concatenate([root, np.zeros_like(root, shape=(*root.shape[:-1], error.d))], -1)
-    found = results.directions_of(call, seen, linear.scales())
-    evidence = results.from_directions(call, mean, found).parameters.own.factor.log_density(value, mean)
-    return results.given_directions(call, linear.loc, root, found, wide(value) - mean), evidence
+        no_effect = np.zeros((*root.matrix.shape[:-1], error.d))
+        root = root._replace(matrix=np.concatenate([root.matrix, no_effect], -1))
+    found = results.directions_of(call, linear.as_root(seen))
+    posterior = results.given_directions(call, linear.loc, root, found, wide(value) - mean)
+    return posterior, _exact_evidence(linear, results.from_directions(call, mean, found), value)
 
 
 def _observe_on_support(linear: _Linear, value: Array) -> tuple[Batched, Array]:
@@ -116,9 +136,8 @@ def _observe_on_support(linear: _Linear, value: Array) -> tuple[Batched, Array]:
     results.require_finite(linear.call, found.seen)
     found = found._replace(gain=root @ found.gain, rest=root @ found.rest)
     loc, evidence = rotations.update(device, found, wide(value), linear.mean, linear.loc)
-    return results.from_parameters(
-        linear.call, loc, {COVARIANCE: found.rest @ transposed(found.rest)}
-    ), evidence
+    rest = results.downloaded(linear.call, found.rest, leeway=leeway_of(linear.factor))
+    return results.from_root(linear.call, loc, rest), evidence
 
 
 def _observe(linear: _Linear, value: Array) -> tuple[Batched, Array]:

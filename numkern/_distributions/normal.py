@@ -8,12 +8,13 @@ from typing import Any, ClassVar, TypeVar
 import numpy as np
 
 from .._dispatch.task import Shape
-from . import coordinates, fitting, linear, values
+from . import coordinates, fitting, linear, results, values
 from .dense import COVARIANCE, PRECISION, TRIL
 from .frozen import DiagonalProperties, Frozen, LowRankProperties
 from .low_rank import DIAGONAL, FACTOR
 from .parameters import CORES, Parameters, one_matrix, singular_allowed
 from .results import Batched
+from .semidefinite import Rooted
 from .stored import opens_old_pickles
 
 G = TypeVar("G", bound="Gaussian")
@@ -259,6 +260,15 @@ class MultivariateNormal(Gaussian):
         """
         loc, tril = fitting.fit(x, weights, ridge, full=True)
         return cls(loc, scale_tril=tril)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        (make, arguments, state), factor = super().__reduce__(), self._parameters.own.factor
+        return make, arguments, state | ({"origins": factor.origins} if isinstance(factor, Rooted) else {})
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if "origins" in state:
+            self._hold(results.with_root(self._parameters, state["origins"]), self._batch_shape)
 
 
 class LowRankMultivariateNormal(Gaussian, LowRankProperties):

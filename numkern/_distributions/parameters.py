@@ -127,7 +127,8 @@ class Parameters:
         self.allow_singular, self.dtype = COVARIANCE in arrays, dtype
         with like.device.computing():
             stored = {name: converted(array, dtype) for name, array in arrays.items()}
-            self._hold(like.replaced({}), stored, factor if factor and factor.root.dtype == dtype else None)
+            fits = factor and (isinstance(factor, Degenerate) or factor.root.dtype == dtype)
+            self._hold(like.replaced({}), stored, factor if fits else None)
         return self
 
     def _hold(self, arguments: Arguments, arrays: dict[str, Array], factor: Factor | None = None) -> None:

@@ -10,14 +10,16 @@ from typing import NamedTuple
 
 import numpy as np
 
+from .._dispatch.cuda import converted
+from .._dispatch.devices import Device
 from .._dispatch.dtypes import precision_for
 from .._dispatch.task import Shape
-from . import semidefinite
+from . import semidefinite, triangular
 from .batches import Array, wide
-from .dense import TRIL, Dense
+from .dense import COVARIANCE, TRIL, Dense
 from .factor import Factor, all_finite, refuse_first
 from .parameters import Parameters
-from .semidefinite import Directions
+from .semidefinite import Directions, Root, Rooted
 from .values import Call
 
 
@@ -38,9 +40,17 @@ def from_parameters(
 
 def from_triangle(call: Call, loc: Array, tril: Array, half_logdet: Array) -> Batched:
     device = call.arguments.device
+    if tril.dtype != call.dtype:  # rounding may take an entry out of range
+        tril = converted(converted(tril, call.dtype), precision_for(call.dtype))
+        half_logdet = triangular.half_logdet_of(device, tril)
     if all_finite(device, half_logdet):
         return from_parameters(call, loc, {TRIL: tril}, Dense.of_triangle(device, tril, half_logdet))
-    return from_root(call, loc, tril)  # unless something is not finite, a pivot has underflowed
+    # Unless something is not finite, a pivot has underflowed.
+    return from_root(call, loc, downloaded(call, tril))
+
+
+def _refuse_overflow(device: Device, matrices: Array) -> None:
+    refuse_first(device, "the result", ~np.isfinite(matrices).all((-2, -1)), lambda index: "overflows")
 
 
 def require_finite(call: Call, root: Array) -> None:
@@ -49,32 +59,50 @@ def require_finite(call: Call, root: Array) -> None:
         if "matrix" in call.arguments.arrays:
             bad = ~np.isfinite(call.input("matrix")).all((-2, -1))
             refuse_first(device, "matrix", bad, lambda index: "is not finite")
-        refuse_first(device, "the result", ~np.isfinite(root).all((-2, -1)), lambda index: "overflows")
+        _refuse_overflow(device, root)
 
 
-def _own_scales(root: Array) -> Array:
-    return abs(wide(root)).sum(-1)
+def downloaded(call: Call, matrix: Array, scales: Array | None = None, leeway: Array = 0.0) -> Root:
+    """By default a root is taken to be as accurate as its rows are long. `leeway` is on the host already."""
+    require_finite(call, matrix)
+    download = call.arguments.device.download
+    matrix = download(wide(matrix))
+    return Root(matrix, semidefinite.row_lengths(matrix) if scales is None else download(scales), leeway)
 
 
-def directions_of(call: Call, root: Array, scales: Array | None = None) -> Directions:
-    """By default the root is taken to be as accurate as its rows are long."""
-    require_finite(call, root)
-    arrays = root, _own_scales(root) if scales is None else scales
-    root, scales = (call.arguments.device.download(wide(each)) for each in arrays)
-    return semidefinite.directions_of(root, scales, precision_for(call.dtype))
+def root_of(call: Call, factor: Factor) -> Root:
+    return semidefinite.root_of(factor, precision_for(call.dtype))
+
+
+def directions_of(call: Call, root: Root) -> Directions:
+    return semidefinite.directions_of(root, precision_for(call.dtype))
 
 
 def from_directions(call: Call, loc: Array, found: Directions) -> Batched:
-    spread = semidefinite.parameter_of(found)
-    return from_parameters(call, loc, {name: call.arguments.device.upload(x) for name, x in spread.items()})
+    device, precision, root = call.arguments.device, precision_for(call.dtype), found.root()
+    if found.have_full_rank():
+        return from_parameters(call, loc, {TRIL: device.upload(semidefinite.triangle_of(root))})
+    covariance = converted(device.upload(semidefinite.covariance_of(root, precision)), call.dtype)
+    _refuse_overflow(device, covariance)
+    # Half precision rounds away more than the root would tell.
+    factor = Rooted(device, covariance, root, found.leeway) if call.dtype == precision else None
+    return from_parameters(call, loc, {COVARIANCE: covariance}, factor)
 
 
-def from_root(call: Call, loc: Array, root: Array, scales: Array | None = None) -> Batched:
-    return from_directions(call, loc, directions_of(call, root, scales))
+def from_root(call: Call, loc: Array, root: Root) -> Batched:
+    return from_directions(call, loc, directions_of(call, root))
 
 
-def given_directions(call: Call, loc: Array, root: Array, seen: Directions, surprise: Array) -> Batched:
+def given_directions(call: Call, loc: Array, root: Root, seen: Directions, surprise: Array) -> Batched:
     """As `semidefinite.given`."""
     device = call.arguments.device
-    shift, rest = semidefinite.given(seen, device.download(wide(root)), device.download(wide(surprise)))
-    return from_root(call, wide(loc) + device.upload(shift), device.upload(rest), _own_scales(root))
+    shift, rest = semidefinite.given(seen, root.matrix, device.download(wide(surprise)))
+    return from_root(call, wide(loc) + device.upload(shift), root._replace(matrix=rest))
+
+
+def with_root(parameters: Parameters, origins: dict[str, np.ndarray]) -> Parameters:
+    """A singular result as it was, from what its pickle stores: its covariance, and `Rooted.origins`."""
+    arguments = parameters.arguments
+    with arguments.device.computing():
+        factor = Rooted(arguments.device, arguments.arrays[COVARIANCE], **origins)
+    return Parameters.of_result(arguments, arguments.arrays, parameters.dtype, factor)

@@ -27,6 +27,7 @@ class Support(NamedTuple):
     normals: Array  # rows that measure how far off it a point is, in standard deviations
     slack: Array  # how much of each of those is rounding
     tilt: Array  # and how much more, for each unit of distance along the support
+    leeway: Array  # how far rounding may have moved the mean of a coordinate that has no variance
 
 
 def of_full_rank(tril: np.ndarray) -> Support:
@@ -34,9 +35,8 @@ def of_full_rank(tril: np.ndarray) -> Support:
     deviations = np.sqrt((tril * tril).sum(-1))
     whitener = np.linalg.inv(tril / deviations[..., None]) / deviations[:, None, :]
     half_logdet, identity = np.log(diagonal(tril)).sum(-1), np.broadcast_to(np.eye(d), tril.shape)
-    return Support(
-        np.full(count, d), half_logdet, tril, whitener, identity, 0 * tril, 0 * deviations, np.zeros(count)
-    )
+    off_it = 0 * tril, 0 * deviations, np.zeros(count), 0 * deviations
+    return Support(np.full(count, d), half_logdet, tril, whitener, identity, *off_it)
 
 
 def _orthonormal(vectors: np.ndarray, deviations: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -48,6 +48,32 @@ def _orthonormal(vectors: np.ndarray, deviations: np.ndarray) -> tuple[np.ndarra
     turned = transposed(np.linalg.qr(transposed(np.take_along_axis(vectors, order, 1)), "r"))
     basis, triangle = np.linalg.qr(np.take_along_axis(deviations[..., None], order, 1) * turned)
     return np.take_along_axis(basis, np.argsort(order, 1), 1), np.log(abs(diagonal(triangle))).sum(-1)
+
+
+def of_eigenvectors(
+    deviations: np.ndarray, values: np.ndarray, vectors: np.ndarray, kept: np.ndarray, eps: float
+) -> Support:
+    """From those of the correlation matrices, in rising order. They are taken to have no tilt or leeway."""
+    d, scales = deviations.shape[-1], np.where(deviations > 0, 1 / deviations, 0)
+    rank, roots = kept.sum(-1), np.sqrt(np.where(kept, values, 1))
+    half_logdet, projector = np.log(roots).sum(-1), np.zeros(vectors.shape)
+    for count in np.unique(rank[rank > 0]):
+        chosen = rank == count
+        basis, log_volume = _orthonormal(vectors[chosen, :, d - count :], deviations[chosen])
+        projector[chosen] = basis @ transposed(basis)
+        half_logdet[chosen] += log_volume
+    rows = transposed(vectors) * scales[:, None, :]
+    return Support(
+        rank,
+        half_logdet,
+        root=deviations[..., None] * vectors * (kept * roots)[:, None, :],
+        whitener=rows * (kept / roots)[..., None],
+        projector=projector,
+        normals=rows * ~kept[..., None],
+        slack=_DEVIATIONS * np.sqrt(np.maximum(abs(values), eps)),
+        tilt=np.zeros(len(rank)),
+        leeway=0 * deviations,
+    )
 
 
 def of_short_rank(matrices: np.ndarray, least: float, eps: float) -> tuple[Support, np.ndarray]:
@@ -67,22 +93,5 @@ def of_short_rank(matrices: np.ndarray, least: float, eps: float) -> tuple[Suppo
     # A negative eigenvalue shows how large the rounding is.
     lost = np.maximum(np.maximum(least, _SOLVER_ERROR * largest), -2 * lowest)
     kept = (values > lost[:, None]) & (np.arange(d) > 0)
-    rank, roots = kept.sum(-1), np.sqrt(np.where(kept, values, 1))
-    half_logdet, projector = np.log(roots).sum(-1), np.zeros_like(matrices)
-    for count in np.unique(rank[rank > 0]):
-        chosen = rank == count
-        basis, log_volume = _orthonormal(vectors[chosen, :, d - count :], deviations[chosen])
-        projector[chosen] = basis @ transposed(basis)
-        half_logdet[chosen] += log_volume
-    rows = transposed(vectors) * scales[:, None, :]
-    support = Support(
-        rank,
-        half_logdet,
-        root=deviations[..., None] * vectors * (kept * roots)[:, None, :],
-        whitener=rows * (kept / roots)[..., None],
-        projector=projector,
-        normals=rows * ~kept[..., None],
-        slack=_DEVIATIONS * np.sqrt(np.maximum(abs(values), eps)),
-        tilt=lost / roots.min(-1),
-    )
-    return support, indefinite
+    tilt = lost / np.sqrt(np.where(kept, values, 1)).min(-1)
+    return of_eigenvectors(deviations, values, vectors, kept, eps)._replace(tilt=tilt), indefinite

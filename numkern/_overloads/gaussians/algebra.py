@@ -10,7 +10,7 @@ import numpy as np
 
 from ..._distributions.normal import DiagonalNormal
 from ..._distributions.semidefinite import lost_in_rounding
-from ..._formulas.matrices import rotations
+from ..._formulas.matrices import dense_gradients, rotations
 from ..call import jit, known
 from .checks import OPTIONS, Kernels, array_of, gaussian_of, method, refusal
 from .value import GaussianType, assemble
@@ -113,6 +113,7 @@ def _transform(self: GaussianType, matrix: Any, error: Any = None) -> Implementa
     errors = [] if known(error) is None else [gaussian_of("error", error)]
     kernels = Kernels(gaussian_of("self", self), array_of("matrix", matrix, 2), *errors)
     rotate, affine = kernels[rotations.transform], kernels[rotations.affine]
+    precision = kernels[dense_gradients.precision]
     dtype, lost = kernels.dtype, lost_in_rounding(kernels.dtype)
 
     def with_error(self: Any, matrix: Any, error: Any = None) -> Any:
@@ -122,14 +123,26 @@ def _transform(self: GaussianType, matrix: Any, error: Any = None) -> Implementa
             affine((rows, self.loc, error.loc)), *rotate((self.scale_tril, rows, error.scale_tril))
         )
 
+    @jit(**OPTIONS)
+    def has_lost_a_direction(tril: Any, scales: Any) -> bool:
+        """A pivot can be far above the least standard deviation. The trace of the precision finds that."""
+        unit, trace = np.empty_like(tril), 0.0
+        for i, scale in enumerate(scales):
+            if not math.isfinite(scale):  # which has a message of its own
+                return False
+            for j in range(len(tril)):
+                unit[i, j] = tril[i, j] / scale
+        for i, row in enumerate(precision((unit,))):
+            trace += row[i]
+        return not trace * lost**2 < 1
+
     def without_error(self: Any, matrix: Any, error: Any = None) -> Any:
         rows = np.asarray(matrix)
         origin, nothing = np.zeros(len(rows), dtype), np.zeros((len(rows), len(rows)), dtype)
         _check_shapes(self, rows, origin)
         tril, half_logdet = rotate((self.scale_tril, rows, nothing))
-        for i, scale in enumerate(affine((np.abs(rows), self.stddev, origin))):
-            if tril[i, i] <= lost * scale:
-                raise ValueError("the rows of matrix are dependent, so the result is not positive definite")
+        if has_lost_a_direction(tril, affine((np.abs(rows), self.stddev, origin))):
+            raise ValueError("the rows of matrix are dependent, so the result is not positive definite")
         return _from_triangle(affine((rows, self.loc, origin)), tril, half_logdet)
 
     return with_error if errors else without_error
@@ -137,6 +150,8 @@ def _transform(self: GaussianType, matrix: Any, error: Any = None) -> Implementa
 
 @method("observe")
 def _observe(self: GaussianType, matrix: Any, error: Any, value: Any) -> Implementation:
+    if known(error) is None:
+        raise refusal("observe needs an error, because an exact measurement leaves a singular result")
     arrays = array_of("matrix", matrix, 2), array_of("value", value, 1)
     kernels = Kernels(gaussian_of("self", self), gaussian_of("error", error), *arrays)
     rotate, update, affine = kernels[rotations.observe], kernels[rotations.update], kernels[rotations.affine]

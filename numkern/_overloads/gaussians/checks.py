@@ -39,7 +39,8 @@ def array_of(name: str, kind: Any, ndim: int, or_number: bool = False) -> Layout
         isinstance(entry, types.Boolean | types.Integer | types.Float)
         and (found == ndim or (or_number and not found))
     ):
-        raise refusal(f"{name} must be a real {ndim}-D array, since there are no batches, not {kind}")
+        reason = ", since there are no batches" if found > ndim else ""
+        raise refusal(f"{name} must be a real {ndim}-D array{reason}, not {kind}")
     return Layout((), (), as_dtype(entry), weak=isinstance(kind, types.Number))
 
 
