@@ -116,28 +116,37 @@ class _AlgebraCase(_GaussianCase):
     has_derivatives = False
 
     def calls(self, arrays: dict[str, Any], g: Any, settings: dict[str, Any]) -> Calls:
-        return {"value": lambda: (self.op(**arrays, **settings),)}
+        return {"value": lambda: self.op(**arrays, **settings)}
 
 
 @dataclass(frozen=True)
-class _FitCase(_AlgebraCase):
+class _FitCase(Case):
+    has_derivatives = False
+
+    def calls(self, arrays: dict[str, Any], g: Any, settings: dict[str, Any]) -> Calls:
+        return {"value": lambda: (self.op(**arrays, **settings),)}
+
     def timed_shape(self, numbers: int) -> Shape:
         return numbers // (2 * _TIMED_SIDE), _TIMED_SIDE, _TIMED_SIDE
 
 
-# These give a density, which depends on both the mean and the factor of their result.
+# These give two densities, which depend on the means and the factors of their results.
 
 
-def _split(value: Any, **given: Any) -> Any:
-    whole, odd, last_first = _gaussian(given), slice(1, None, 2), np.arange(value.shape[-1])[::-1]
-    rest = whole.condition(np.arange(value.shape[-1])[odd], value[..., odd])
-    return rest.log_prob(value[..., ::2]) + whole.marginal(last_first).entropy()
+def _split(value: Any, odd: Any, even: Any, **given: Any) -> tuple[Any, Any]:
+    whole, coordinates = _gaussian(given), np.arange(value.shape[-1])
+    last_first, rest = whole.marginal(coordinates[::-1]), whole.condition(coordinates[1::2], odd)
+    return last_first.log_prob(value), rest.log_prob(even)
 
 
-def _filtered(matrix: Any, value: Any, **given: Any) -> Any:
+def _filtered(matrix: Any, value: Any, **given: Any) -> tuple[Any, Any]:
     state, error = _gaussian(given, "p."), _gaussian(given, "q.")
     posterior, log_evidence = state.transform(matrix, error).observe(matrix, error, value)
-    return posterior.log_prob(value) + log_evidence
+    return posterior.log_prob(value), log_evidence
+
+
+def _every_other(first: int) -> Build:
+    return lambda rng, shape: _points(rng, shape)[..., first::2]
 
 
 def _matrix(rng: np.random.Generator, shape: Shape) -> np.ndarray:
@@ -172,6 +181,7 @@ _COVARIANCE: dict[str, Build] = {"loc": _means, "covariance_matrix": covariances
 _PRECISION: dict[str, Build] = {"loc": _means, "precision_matrix": covariances}
 _LOW_RANK: dict[str, Build] = {"loc": _means, "cov_factor": _factors, "cov_diag": _diagonals}
 _DIAGONAL: dict[str, Build] = {"loc": _means, "cov_diag": _diagonals}
+_HALVES: dict[str, Build] = {"odd": _every_other(1), "even": _every_other(0)}
 _WEIGHTED: dict[str, Build] = {"x": _points, "weights": lambda rng, shape: rng.random(shape[:2])}
 
 GAUSSIAN_CASES = (
@@ -187,7 +197,7 @@ GAUSSIAN_CASES = (
     _case("kl of diagonals", _divergence, _pair(_DIAGONAL, _DIAGONAL), _SHAPES[:1]),
     _case("diagonal", _log_prob, {"value": _points, **_DIAGONAL}),
     _case("diagonal kl", _divergence, _pair(_DIAGONAL, _TRIL)),
-    _AlgebraCase("gaussian condition", _split, {"value": _points, **_TRIL}, shapes=_SHAPES),
+    _AlgebraCase("gaussian condition", _split, {"value": _points, **_HALVES, **_TRIL}, shapes=_SHAPES),
     _AlgebraCase(
         "gaussian observe",
         _filtered,
