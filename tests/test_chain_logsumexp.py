@@ -299,3 +299,13 @@ def test_njit_autograd_and_dask(rng):
     assert_allclose(lazy.compute(), want, 1e-14)
     counts = autograd.grad(lambda t: numkern.autograd.chain_logsumexp(emission[0], t, initial))(transition)
     assert_allclose(counts, by_every_path(emission[0], transition, initial)[2], 1e-14)
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_huge_scores_do_not_overflow_on_the_way_to_a_finite_total(sign, dtype):
+    huge = sign * np.finfo(dtype).max
+    emission = np.array([[huge, huge, -huge], [huge, huge, huge], [0, -np.inf, 0]], dtype)[..., None].repeat(
+        2, -1
+    )
+    got = nk.chain_logsumexp(emission, np.zeros((2, 2), dtype))
+    np.testing.assert_array_equal(got, [huge, sign * np.inf, -np.inf])

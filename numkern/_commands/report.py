@@ -56,7 +56,7 @@ def _work(job: _Job, bandwidth: float, parent: Any) -> None:
 
 
 def _failure(job: _Job, reason: str) -> _Outcome:
-    return _Outcome(f"{job.op:24}{job.dtype.name:9}{reason}", passed=False)
+    return _Outcome(f"{job.op:28}{job.dtype.name:9}{reason}", passed=False)
 
 
 class _Worker:

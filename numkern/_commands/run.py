@@ -124,7 +124,7 @@ def shares(race: Race, place: Place, bandwidth: float) -> str:
 
 def heading(place: Place, bandwidth: float) -> str:
     """A `bandwidth` of 0 is for a table without speeds."""
-    columns = f"{'op':24}{'dtype':9}{'result':7}{'error/eps':>10}{'':7}"
+    columns = f"{'op':28}{'dtype':9}{'result':7}{'error/eps':>10}{'':7}"
     if not bandwidth:
         return f"\n{place.name}\n{columns}"
     return f"\n{place.name}: copies {bandwidth / 1e9:.0f} GB/s\n{columns}of copy bandwidth"
@@ -132,7 +132,7 @@ def heading(place: Place, bandwidth: float) -> str:
 
 def row(case: Case, dtype: np.dtype, result: str, error: float, speed: str) -> str:
     verdict = "WRONG" if error > TOLERANCE else "ok"
-    return f"{case.name:24}{dtype.name:9}{result:7}{error:10.1f} {verdict:6}{speed}"
+    return f"{case.name:28}{dtype.name:9}{result:7}{error:10.1f} {verdict:6}{speed}"
 
 
 def check(prefixes: tuple[str, ...] = (), timing: bool = True) -> bool:

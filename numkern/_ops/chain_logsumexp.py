@@ -96,6 +96,21 @@ class ChainRule(ProductRule):
             return Stepless(*common, steps if self.groups is None else self.groups.lengths)
         return Whole(*common) if self.groups is None else Runs(*common, self.groups)
 
+    def value_at(self, point: Any) -> Any:
+        """Huge scores may overflow on the way to a finite total, so it is found again from smaller ones.
+
+        Beside such scores only the best path counts, and its score scales exactly.
+        """
+        value, arrays = point.value(), point.arrays
+        if self.device.download(np.isfinite(value).all()):
+            return value
+        scale = 2.0 ** (2 * arrays["emission"].shape[-2]).bit_length()  # more than the terms of a path
+        sizes, safe = map(abs, arrays.values()), np.finfo(value.dtype).max / scale
+        if not any(self.device.download(((size > safe) & (size < np.inf)).any()) for size in sizes):
+            return value
+        smaller = self.point(**{name: x / scale for name, x in arrays.items()}).value()
+        return np.where(np.isfinite(value), value, smaller * scale)
+
 
 def _transition(rng: np.random.Generator, shape: Shape) -> np.ndarray:
     return log_probabilities(rng, (shape[-1], shape[-1]))

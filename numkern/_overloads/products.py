@@ -6,6 +6,7 @@ its launches on all lanes and threads, and words the errors.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -140,7 +141,9 @@ def _chain_logsumexp(
             and len(start) == states
         ):
             entering, shift, least = moves((transition.T,))
-            return deliver(forward((emission, start, steps, transition.T, entering, shift, least))[1], out)
+            value = forward((emission, start, steps, transition.T, entering, shift, least))[1]
+            if math.isfinite(value):  # or it may have overflowed on the way
+                return deliver(value, out)
         return elsewhere(emission, transition, initial, groups, out)
 
     return call

@@ -76,9 +76,12 @@ class ProductRule(Rule):
             for name, x in self.arguments.arrays.items()
         }
 
+    def value_at(self, point: Any) -> Any:
+        return point.value()
+
     def evaluate(self, out: Any) -> Any:
         with self.device.computing():
-            value = self._at(self._precision(self.dtype)).value()
+            value = self.value_at(self._at(self._precision(self.dtype)))
             return self._deliver(self.arguments, value, self.value_shape, self.dtype, out)
 
     def value(self) -> Any:
