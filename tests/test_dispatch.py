@@ -132,7 +132,7 @@ def test_no_temporary_grows_with_the_input(order, stored, axis):
     x = np.zeros((64, 128, 96), stored, order)
     b, where = np.ones(96, "f4"), np.ones((64, 1, 96), bool)
     for call in (lambda: nk.logsumexp(x, axis, b, where=where), lambda: nk.softmax(x, axis)):
-        call()
+        call(), call()  # the first makes a plan, and the second a shortcut
         tracemalloc.start()
         result = call()
         peak = tracemalloc.get_traced_memory()[1]
