@@ -105,6 +105,18 @@ def test_low_rank_gradients_of_many_sizes(d, rank, count, rng):
         assert abs(got - want).max() <= 100 * np.finfo(float).eps * abs(want).max()
 
 
+@pytest.mark.parametrize("count", [340, 341])
+def test_large_covariances_at_many_points(count, dtype, rng):
+    given = random_parameters(rng, "covariance_matrix", 170, (2,), dtype=dtype)
+    x, g = rng.standard_normal((count, 1, 170)).astype(dtype), rng.standard_normal((count, 2))
+    precision = np.linalg.inv(reference.covariance(given))
+    solved = np.einsum("kij,nkj->nki", precision, x.astype(float) - given["loc"])
+    outer = np.einsum("nk,nki,nkj->kij", g, solved, solved)
+    wanted = np.einsum("nk,nki->ki", g, solved), (outer - g.sum(0)[:, None, None] * precision) / 2
+    for got, want in zip(at_log_prob(tuple(given), (2,), x, **given).vjp(g), wanted, strict=True):
+        assert abs(got - want).max() <= 100 * np.finfo(dtype).eps * abs(want).max()
+
+
 def test_factor_and_diagonal_of_different_batches(device, rng):
     p = random_parameters(rng, "low_rank", 5, (2, 1)) | {"cov_diag": rng.uniform(1, 2, (3, 5))}
     check(device, at_log_prob, (2, 3), p | {"value": rng.standard_normal(5)})

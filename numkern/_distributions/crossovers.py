@@ -29,6 +29,14 @@ def kernel_factorises(device: Device, d: int, matrices: int) -> bool:
     return d <= (160 if 2 * matrices >= _FULL_LANES else 64)
 
 
+def few_points(device: Device, d: int) -> int:
+    """Up to this many under each matrix, its gradient is put together in one piece.
+
+    Where LAPACK has factored the matrix, that keeps all the work on the threads of one BLAS.
+    """
+    return FEW_POINTS if device is not CPU or kernel_factorises(device, d, _MOST_LANES) else 2 * d
+
+
 def kernel_solves(device: Device, d: int) -> bool:
     """Each vector of points reads the whole triangle, which must stay in a cache."""
     return d <= (1024 if device is CPU else _GPU_SIDE)

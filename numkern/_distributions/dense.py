@@ -186,7 +186,7 @@ class Dense(Factor):
         # The quicker ways spread NaN and overflow among the coordinates.
         if not (careful or points.careful or self.tril.size == 0):
             count = math.prod(points.batch) // math.prod(self.batch)
-            if 0 < count <= crossovers.FEW_POINTS:
+            if 0 < count <= crossovers.few_points(self.device, self.d):
                 return _ByFewPoints(self, points, g)
             if crossovers.kernel_sums_moments(
                 self.device, self.d, count, math.prod(self.batch)
@@ -274,6 +274,13 @@ class _ByFewPoints(Pullback):
     def __init__(self, factor: Dense, points: Points, g: Array) -> None:
         super().__init__(points, g)
         self._factor = factor
+
+    def by_loc(self) -> Array:
+        points = self._points
+        if triangular.is_small(self._factor.device, self._factor.tril):
+            return super().by_loc()
+        # NumPy's matrix product would wake its own BLAS's threads, to spin beside LAPACK's.
+        return -sum_to(self._g[..., None] * points.solved, points.loc.shape)
 
     def with_logdet(self, name: str) -> Array:
         factor, points = self._factor, self._points
