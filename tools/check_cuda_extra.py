@@ -48,6 +48,7 @@ def cupy_has_every_name_that_we_use() -> None:
             functools.reduce(getattr, path.split("."), adapter)
     emulated = stand_in()
     assert [name for name in emulated.FUNCTIONS if not hasattr(cupy, name)] == []
+    assert [name for name in emulated.LINEAR_ALGEBRA if not hasattr(cupy.linalg, name)] == []
     assert [name for name in emulated.METHODS if not hasattr(cupy.ndarray, name)] == []
 
 

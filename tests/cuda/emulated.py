@@ -21,7 +21,8 @@ _selected = []
 # What the Gaussians may use of CuPy's arithmetic. CuPy has each of these, with NumPy's arguments.
 METHODS = {"__getitem__", "__setitem__", "all", "any", "astype", "copy", "max", "reshape", "sum", "transpose"}
 FUNCTIONS = {"argsort", "broadcast_to", "diag", "diagonal", "einsum", "moveaxis", "ones_like", "swapaxes"}
-FUNCTIONS |= {"tril", "triu", "where", "full_like", "zeros_like", "take", "qr"}
+FUNCTIONS |= {"tril", "triu", "where", "full_like", "zeros_like", "take"}
+LINEAR_ALGEBRA = {"qr"}
 
 
 # These only move bits, or go to cuBLAS. CuPy compiles the rest with float32 subnormals flushed to zero.
@@ -79,7 +80,8 @@ class Array(NDArrayOperatorsMixin):
     def __array_function__(self, function, types, args, options):
         if function in (np.concatenate, np.stack):
             return _on_host(lambda *arrays: function(arrays, *args[1:], **options), *args[0])
-        return _on_host(function, *args, **options) if function.__name__ in FUNCTIONS else NotImplemented
+        known = LINEAR_ALGEBRA if function.__module__ == "numpy.linalg" else FUNCTIONS
+        return _on_host(function, *args, **options) if function.__name__ in known else NotImplemented
 
 
 for _name in METHODS:
