@@ -50,12 +50,16 @@ def labels_of(kernel):
     return [kernel.label()] if is_rows and kernel is not RowKernel else []
 
 
-def test_every_kernel_is_reached(binaries):
+def everything_in_the_formulas():
     packages = [importlib.import_module(f"numkern.{name}") for name in ("_formulas", "_cuda.kernels")]
     modules = [
         each.name for top in packages for each in pkgutil.walk_packages(top.__path__, f"{top.__name__}.")
     ]
-    members = [value for name in modules for value in vars(importlib.import_module(name)).values()]
+    return [value for name in modules for value in vars(importlib.import_module(name)).values()]
+
+
+def test_every_kernel_is_reached(binaries):
+    members = everything_in_the_formulas()
     reached = {re.sub(r"_float\d\d_\w+", "", binary.name) for binary in binaries}
     shared = {"logmeanexp_vjp_x", "logmeanexp_jvp", "logmeanexp_hvp_x"}  # these are logsumexp's kernels
     assert {label for value in members for label in labels_of(value)} - reached == shared
@@ -83,11 +87,10 @@ def test_no_kernel_leaves_the_assembler_anything_to_fuse(binaries):
 
 
 def test_kernels_load_128_bits_at_a_time(binaries):
+    on_matrices = tuple(each.name for each in everything_in_the_formulas() if isinstance(each, MatrixKernel))
     for binary in (each for each in binaries if "ld.global" in each.ptx):  # a derivative may be plain zeros
         # A thread has one number or matrix.
-        if re.match(
-            r"(indices|packing_\w+_numbers|dense|diagonal|low_rank|products|chain[a-z]*)_", binary.name
-        ):
+        if binary.name.startswith(on_matrices) or re.match(r"(indices|packing_\w+_numbers)_", binary.name):
             continue
         assert re.search(r"ld\.global\.(nc\.)?(v4\.[ubf]32|v2\.[ubf]64)", binary.ptx), binary.name
 
