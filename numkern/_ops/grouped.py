@@ -72,6 +72,10 @@ class GroupedRule(Rule):
     def _shape(self, per_group: bool) -> Shape:
         return self.value_shape if per_group else self._slicing.shape
 
+    def _needs_a_mask(self) -> bool:
+        """A mean must not count the padding, which only `where` can tell from an entry at -inf."""
+        return "count" in self._slicing.kernel.names and "where" not in self.arguments.arrays
+
     def _derived_dtype(self, *name: str) -> np.dtype:
         """A gradient that is still to be summed keeps all its digits."""
         if not name:

@@ -51,7 +51,7 @@ class RunsRule(GroupedRule):
             if source in arrays:
                 operand = RunOperand(name, name == "g" and slicing.reduces)
                 operands[operand] = self._laid_out(arrays[source], operand.per_run)
-        if "count" in slicing.kernel.names and "where" not in arrays:  # a mean must not count the padding
+        if self._needs_a_mask():
             operands[RunOperand("where", False)] = np.ones(slicing.shape, self._precision)
         runs.fill(slicing.kernel, _passes(slicing, wanted.name), found, operands | {wanted: result})
 

@@ -93,7 +93,7 @@ class PackedRule(GroupedRule):
         if self._rules is None:
             slicing, arrays, (before, after) = self._slicing, self.arguments.arrays, self._sides
             packed = {name: self._pack(x, logs=name == self.differentiable[0]) for name, x in arrays.items()}
-            if "count" in slicing.kernel.names and "where" not in packed:  # a mean must not count the padding
+            if self._needs_a_mask():
                 packed["where"] = self._pack(self._device.upload(np.ones(())))
                 slicing = slicing._replace(operands=(*slicing.operands, ("where", "where")))
             slicing = slicing._replace(

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -12,10 +11,8 @@ from ..._distributions.normal import DiagonalNormal
 from ..._distributions.semidefinite import lost_in_rounding
 from ..._formulas.matrices import dense_gradients, rotations
 from ..call import jit, known
-from .checks import OPTIONS, Kernels, array_of, gaussian_of, method, refusal
+from .checks import OPTIONS, Implementation, Kernels, array_of, gaussian_of, method, refusal
 from .value import GaussianType, assemble
-
-Implementation = Callable[..., Any]
 
 
 @jit(**OPTIONS)

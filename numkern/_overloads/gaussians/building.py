@@ -61,18 +61,16 @@ def _full(
 ) -> Callable[..., Any]:
     if known(allow_singular) is not False:
         raise refusal("allow_singular is not supported")
+    matrices = covariance_matrix, precision_matrix, scale_tril
     try:
-        (name,) = one_matrix(*map(known, (covariance_matrix, precision_matrix, scale_tril)))
+        (name,) = one_matrix(*map(known, matrices))
     except ValueError as error:
         raise refusal(str(error)) from None
-    kind = {COVARIANCE: covariance_matrix, PRECISION: precision_matrix, TRIL: scale_tril}[name]
-    layout = array_of(name, kind, 2, or_number=True)
+    position = (COVARIANCE, PRECISION, TRIL).index(name)
+    layout = array_of(name, matrices[position], 2, or_number=True)
     kernels = Kernels(array_of("loc", loc, 1, or_number=True), layout)
     factorise, dtype = _factoriser(name, kernels, floating(layout.dtype)), kernels.dtype
-    position, misshapen = (
-        (COVARIANCE, PRECISION, TRIL).index(name),
-        f"{name} must have shape (d, d), with d as in loc",
-    )
+    misshapen = f"{name} must have shape (d, d), with d as in loc"
     invalid = f"{name} is not finite, symmetric and positive definite"
     if name == TRIL:
         invalid = f"{name} is not finite and lower triangular with a positive diagonal"

@@ -18,6 +18,8 @@ from ..._ir.matrices import MatrixKernel
 from ..._runtime.numba_internals import as_dtype
 from .value import GaussianType
 
+Implementation = Callable[..., Any]
+
 # A caller's `fastmath` would otherwise leak in, and delete the tests for infinity and NaN.
 OPTIONS = {"fastmath": False, "error_model": "numpy"}
 function = functools.partial(overload, target="cpu", jit_options=OPTIONS, strict=False)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -11,10 +10,8 @@ import numpy as np
 from ..._distributions.factor import HALF_LOG_TAU
 from ..._distributions.kl import kl_divergence
 from ..._formulas.matrices import dense, dense_gradients, diagonal
-from .checks import Kernels, array_of, attribute, function, gaussian_of, method, refusal
+from .checks import Implementation, Kernels, array_of, attribute, function, gaussian_of, method, refusal
 from .value import GaussianType
-
-Implementation = Callable[..., Any]
 
 attribute("mean")(lambda self: lambda self: self.loc)
 attribute("mode")(lambda self: lambda self: self.loc)
