@@ -170,6 +170,9 @@ class Gpu:
     def scratch(self, count: int, dtype: np.dtype) -> Any:
         return adapter().empty(self.number, (count,), (dtype.itemsize,), dtype)
 
+    def zeroed(self, count: int, dtype: np.dtype) -> Any:
+        return adapter().zeros(self.number, (count,), dtype)
+
     def argsort(self, array: Any) -> Any:
         return adapter().argsort(self.number, array)
 

@@ -216,6 +216,19 @@ def test_reverse_flips_blocks_warps_and_lanes():
     assert_array_equal(per_thread(body, 40, 3, reverse=True, declarations=counter), tickets[::-1])
 
 
+def test_a_block_waits_for_an_earlier_one_by_sleeping():
+    """Each block counts its naps until it is its turn."""
+    body = """
+        bar.sync 0; mov.u32 %r2, 0;
+        LOOK: ld.acquire.gpu.global.u32 %r3, [turn]; setp.ne.u32 %q, %r3, %i;
+        @%q nanosleep.u32 1; @%q add.u32 %r2, %r2, 1; @%q bra LOOK;
+        red.add.u32 [turn], 1;"""
+    turn = ".global .u32 turn = 0;"
+    assert_array_equal(per_thread(body, 1, 6, declarations=turn), [0, 1, 2, 3, 0, 1])
+    with pytest.raises(Fault, match="deadlock"):  # block 0 never gets a place
+        per_thread(body, 1, 6, reverse=True, declarations=turn)
+
+
 @pytest.mark.parametrize(("barrier", "partner"), [("bar.sync 0;", 32), ("bar.warp.sync -1;", 1)])
 def test_missing_barrier_changes_the_result(barrier, partner):
     exchange = f"""
@@ -295,6 +308,7 @@ def test_planted_fault(kind, planted, reverse):
         ("shuffle from an absent lane", "@%q ret; shfl.sync.bfly.b32 %r2, %t, 1, 31, -1;"),
         ("shuffle from an absent lane", "shfl.sync.down.b32 %r2, %t, 1, 31, -1;"),
         ("deadlock", "SPIN: @%q bra SPIN;"),
+        ("deadlock", "NAP: @%q nanosleep.u32 1; @%q bra NAP; bar.sync 0;"),
     ],
 )
 def test_threads_that_never_meet(kind, body):

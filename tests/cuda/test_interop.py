@@ -208,6 +208,22 @@ def test_a_grid_past_the_limit_is_launched_in_pieces(gpu, monkeypatch, rng):
     assert [event[3] for event in gpu.events] == [2, 2, 1]
 
 
+# The blocks' totals form a tree of one level, of three with the last node unfinished, and of two, all full.
+@pytest.mark.parametrize("shape", [(50_001,), (4500, 33), (4096, 32)], ids=str)
+@pytest.mark.parametrize("largest_grid", [2**31 - 1, 7])
+def test_a_long_scan_takes_each_part_once(gpu, monkeypatch, rng, shape, largest_grid):
+    from numkern._cuda.engine import geometry
+
+    monkeypatch.setattr(geometry, "LARGEST_GRID", largest_grid)
+    x = rng.standard_normal((shape[0] - (largest_grid == 7), *shape[1:]))  # a plan of its own for each limit
+    on_gpu = gpu.Array(x.copy())
+    nk.logcumsumexp(on_gpu, 0, out=on_gpu)
+    assert_close(on_gpu.host, np.log(np.cumsum(np.exp(x.astype(np.longdouble)), 0)).astype(float))
+    blocks, chunk = [event[3] for event in gpu.events], 2048 if x.ndim == 1 else 64
+    assert max(blocks) <= largest_grid
+    assert sum(blocks) == -(-len(x) // chunk) * -(-x[0].size // 32)
+
+
 def test_threads_that_take_many_chunks(gpu, monkeypatch, rng):
     from numkern._cuda.engine import geometry
 

@@ -3,6 +3,7 @@
 A *thread group* takes a slice: one thread, part of a warp, or a whole block. What the group holds in
 registers at once is a *chunk*; a slice of one chunk is read once. When there are too few slices to fill
 the GPU, each is cut into *parts* for separate blocks, and every reduction becomes a launch of its own.
+In a scan each chunk is a part, and the parts pass their totals on within one launch.
 """
 
 from __future__ import annotations
@@ -28,9 +29,10 @@ class Grid(NamedTuple):
     """What every thread is told. The first four change from launch to launch."""
 
     partials: int  # address of each part's results
+    signals: int  # address of the zeros through which a scan's blocks tell each other how far they are
     first_block: int
     phase: int  # the reduction that this launch works on; later ones are skipped
-    block_parts: int  # `parts`, or 1 in a launch that only combines them
+    slice_blocks: int  # that take one part of every slice
     slices: int
     length: int  # of the run, the reduced axis that fragments lie along
     run_chunks: int
@@ -61,7 +63,6 @@ class Geometry(NamedTuple):
     pack: int  # entries in a wide load
     mirrored: bool  # whether a pack lies backwards in memory
     threads: int  # in a block
-    slice_blocks: int
 
 
 def _power_of_two(least: int) -> int:
@@ -112,7 +113,7 @@ def choose(work: Work, passes: int, values: int, scanning: bool) -> Geometry:
         if 2 * slice_blocks >= ENOUGH_BLOCKS
         else min(ENOUGH_BLOCKS // slice_blocks, PARTS_PER_THREAD * group_size)
     )
-    part_chunks = min(ceil_div(chunks, wanted), 2**TREE_LEVELS)
+    part_chunks = 1 if scanning else min(ceil_div(chunks, wanted), 2**TREE_LEVELS)
 
     # Members take packs in turn if the main operand's packs can be aligned, and single entries if not.
     size = work.operands[0].dtype.itemsize
@@ -125,18 +126,8 @@ def choose(work: Work, passes: int, values: int, scanning: bool) -> Geometry:
     if scanning:  # each member then needs a stretch of its own
         steps = count, pack, 1
     grid = Grid(
-        *(
-            0,
-            0,
-            0,
-            1,
-            work.slices,
-            run.extent,
-            run_chunks,
-            chunks,
-            ceil_div(chunks, part_chunks),
-            part_chunks,
-        ),
+        *(0, 0, 0, 0, slice_blocks, work.slices),
+        *(run.extent, run_chunks, chunks, ceil_div(chunks, part_chunks), part_chunks),
         *(group_size * count, group_size, columns, *steps),
         tuple(axis.extent for axis in kept),
         tuple(axis.extent for axis in outer),
@@ -150,4 +141,4 @@ def choose(work: Work, passes: int, values: int, scanning: bool) -> Geometry:
         )
         for k in range(operands)
     )
-    return Geometry(grid, accesses, count, pack, scanning and run.strides[0] < 0, threads, slice_blocks)
+    return Geometry(grid, accesses, count, pack, scanning and run.strides[0] < 0, threads)

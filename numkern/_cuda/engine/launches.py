@@ -10,8 +10,8 @@ from numkern._ir.slices import Launcher, Work
 from numkern._ir.stages import Kind, Stage
 
 from ..runtime import toolkit
-from . import geometry, skeleton
-from .geometry import Geometry
+from . import geometry, look_back, skeleton
+from .geometry import Geometry, Grid
 from .wiring import identity_of
 
 
@@ -32,16 +32,16 @@ def _value_count(work: Work, stages: list[Stage]) -> int:
 
 
 def _launches(shape: Geometry, reductions: int, writes_entries: bool) -> list[tuple[int, tuple[int, ...]]]:
-    """The blocks of each launch, and its `Grid` after the address of the partial results."""
+    """The blocks of each launch, and its `Grid` after the two addresses."""
     parts = shape.grid.parts
     # With parts, each reduction is a launch. The last launch needs a block for each only to store entries.
     phases = [(phase, parts) for phase in range(reductions if parts > 1 else 0)]
     launches = []
     for phase, block_parts in (*phases, (reductions, parts if writes_entries else 1)):
-        blocks = shape.slice_blocks * block_parts
+        blocks = shape.grid.slice_blocks * block_parts
         for first in range(0, blocks, geometry.LARGEST_GRID):
-            grid = shape.grid._replace(first_block=first, phase=phase, block_parts=block_parts)
-            launches.append((min(blocks - first, geometry.LARGEST_GRID), tuple(_flat(grid[1:]))))
+            grid = shape.grid._replace(first_block=first, phase=phase)
+            launches.append((min(blocks - first, geometry.LARGEST_GRID), tuple(_flat(grid[2:]))))
     return launches
 
 
@@ -72,27 +72,35 @@ def _function(work: Work, stages: list[Stage], shape: Geometry, gpu: Any) -> Any
     return _loaded[gpu, variant]
 
 
+def _scratch_sizes(stages: list[Stage], grid: Grid) -> tuple[int, int]:
+    """How many numbers and how many signals the parts of all the slices pass to each other."""
+    if grid.parts == 1:
+        return 0, 0
+    if scan := skeleton.scan_among(stages):
+        return look_back.scratch_sizes(grid, len(identity_of(scan)))
+    return sum(len(identity_of(stage)) for stage in skeleton.reductions(stages)) * grid.slices * grid.parts, 0
+
+
 def plan(work: Work, gpu: Any) -> Launcher:
     stages = work.stages()
-    reductions, scanning = skeleton.reductions(stages), any(stage.kind is Kind.SCAN for stage in stages)
+    reductions, scanning = len(skeleton.reductions(stages)), skeleton.scan_among(stages) is not None
     writes_entries = any(operand.written and not operand.per_slice for operand in work.operands)
-    passes = 1 if scanning else len(reductions) + writes_entries
-    shape = geometry.choose(work, passes, _value_count(work, stages), scanning)
-    function, launches = (
-        _function(work, stages, shape, gpu),
-        _launches(shape, len(reductions), writes_entries),
-    )
-    fields = sum(len(identity_of(stage)) for stage in reductions) if shape.grid.parts > 1 else 0
+    shape = geometry.choose(work, reductions + writes_entries, _value_count(work, stages), scanning)
+    function, launches = _function(work, stages, shape, gpu), _launches(shape, reductions, writes_entries)
+    numbers, signals = _scratch_sizes(stages, shape.grid)
     strides, constants = [tuple(_flat(access[1:])) for access in shape.accesses], _constants(work)
 
     def launch(arrays: tuple[Any, ...]) -> None:
         # The pool hands this memory out again only in stream order, so it need not outlive the call.
-        scratch = gpu.scratch(fields * work.slices * shape.grid.parts, work.precision) if fields else None
-        partials = gpu.address(scratch) if fields else 0
+        scratch = (
+            gpu.scratch(numbers, work.precision) if numbers else None,
+            gpu.zeroed(signals, look_back.SIGNAL) if signals else None,
+        )
+        addresses = [0 if each is None else gpu.address(each) for each in scratch]
         accesses: list[int] = []
         for array, offset, fixed in zip(arrays, work.offsets, strides, strict=True):
             accesses += gpu.address(array) + offset, *fixed
         for blocks, grid in launches:
-            gpu.launch(function, blocks, shape.threads, (partials, *grid, *accesses, *constants))
+            gpu.launch(function, blocks, shape.threads, (*addresses, *grid, *accesses, *constants))
 
     return launch

@@ -14,6 +14,7 @@ from numkern._ir.stages import Kind, Stage
 
 from ..runtime.toolkit import cuda, device
 from .geometry import LARGEST_BLOCK, TREE_LEVELS, Geometry, Grid
+from .look_back import block_by_arrival, looking_back
 from .memory import read_state, write_state
 from .thread_groups import Seat, combining, divide, locate, open_window
 from .wiring import Wiring, identity_of
@@ -22,13 +23,17 @@ Held = tuple[Any, Any]
 
 
 def reductions(stages: list[Stage]) -> list[Stage]:
-    return [stage for stage in stages if stage.kind in (Kind.REDUCTION, Kind.SCAN)]
+    return [stage for stage in stages if stage.kind is Kind.REDUCTION]
+
+
+def scan_among(stages: list[Stage]) -> Stage | None:
+    return next((stage for stage in stages if stage.kind is Kind.SCAN), None)
 
 
 def _reduction(wiring: Wiring, stage: Stage, number: int, earlier_fields: int) -> Any:
     load, summarise, identity = wiring.load_entries(), wiring.summarise(stage), wiring.identity(stage)
     push, across_group, _ = combining(wiring.combine(stage))
-    keep, scanning = wiring.keep(stage), stage.kind is Kind.SCAN
+    keep = wiring.keep(stage)
 
     @device
     def step(
@@ -37,9 +42,6 @@ def _reduction(wiring: Wiring, stage: Stage, number: int, earlier_fields: int) -
         """Reduce this block's chunks or, if an earlier launch has done that for every part, their results."""
         if grid.phase < number:
             return entries, values
-        if scanning and grid.parts == 1:
-            return entries, keep(values, identity())
-        wanted = seat.part if scanning else grid.parts  # a scan goes on from the parts before its own
         computing = grid.parts == 1 or grid.phase == number
         items = seat.chunks if computing else divide(grid.parts + grid.group_size - 1, grid.group_size)[0]
         field_stride = grid.slices * grid.parts
@@ -53,7 +55,7 @@ def _reduction(wiring: Wiring, stage: Stage, number: int, earlier_fields: int) -
                 state = summarise(entries, values, window)
             else:
                 part = seat.member * items + item
-                present = seat.active and part < wanted
+                present = seat.active and part < grid.parts
                 state = (
                     read_state(grid.partials, first_partial + part, field_stride, state)
                     if present
@@ -121,56 +123,54 @@ def _stores(wiring: Wiring, last_phase: int) -> Any:
 
 def _scan(wiring: Wiring, stage: Stage) -> Any:
     load, summarise, identity = wiring.load_entries(), wiring.summarise(stage), wiring.identity(stage)
-    combine, kept, store = wiring.combine(stage), wiring.kept(stage), wiring.store_scan(stage)
-    push, _, before_and_total = combining(combine)
+    combine, store = wiring.combine(stage), wiring.store_scan(stage)
+    _, across_group, before_and_total = combining(combine)
+    earlier_parts = looking_back(combine, identity, across_group)
 
     @device
     def step(
         grid: Grid, seat: Seat, accesses: Any, shared_memory: Any, stack: Any, entries: Any, values: Any
     ) -> Held:
-        """Each thread goes on from the parts, the chunks and the members before it."""
-        carried, chunk = kept(values), 0
-        while grid.phase > 0 and chunk < seat.chunks:
-            window = open_window(grid, seat, chunk)
-            entries = load(accesses, seat, window)
-            before, total = before_and_total(
-                grid, shared_memory, summarise(entries, values, window), identity()
-            )
-            store(accesses, seat, window, entries, combine(carried, before))
-            if chunk + 1 < seat.chunks:
-                carried = combine(kept(values), push(stack, total, chunk, True))
-                push(stack, total, chunk, False)
-            chunk += 1
+        """Each thread goes on from the parts and the members before it."""
+        window = open_window(grid, seat, 0)
+        entries = load(accesses, seat, window)
+        before, total = before_and_total(grid, shared_memory, summarise(entries, values, window), identity())
+        if grid.parts > 1:
+            before = combine(earlier_parts(grid, seat, shared_memory, total), before)
+        store(accesses, seat, window, entries, before)
         return entries, values
 
     return step
 
 
+@device
+def _block_by_index(grid: Grid) -> int:
+    block: int = grid.first_block + cuda.blockIdx.x
+    return block
+
+
 def write_kernel(work: Work, stages: list[Stage], shape: Geometry) -> Any:
-    wiring = Wiring(work, stages, shape)
+    wiring, scan = Wiring(work, stages, shape), scan_among(stages)
     steps = []
     sizes: list[int] = []  # of each reduction's state
     for stage in stages:
-        if stage.kind is Kind.ELEMENTWISE:
+        if stage.kind in (Kind.ELEMENTWISE, Kind.SCAN):
             wiring.define(stage)
         elif stage.kind is Kind.SLICEWISE:
             steps.append(_slicewise(wiring.slicewise(stage)))
         else:
             steps.append(_reduction(wiring, stage, len(sizes), sum(sizes)))
             sizes.append(len(identity_of(stage)))
-    scans = [stage for stage in stages if stage.kind is Kind.SCAN]
-    last = _scan(wiring, *scans) if scans else _stores(wiring, len(sizes))
-    run = functools.reduce(_then, [*steps, last])
+    run = functools.reduce(_then, [*steps, _scan(wiring, scan) if scan else _stores(wiring, len(sizes))])
     no_entries, load_values, real = wiring.no_entries(), wiring.load_values(), wiring.real
-    shared_memory_size, stack_size = (
-        LARGEST_BLOCK * max(sizes, default=1),
-        TREE_LEVELS * max(sizes, default=1),
-    )
+    number_block = block_by_arrival if scan else _block_by_index
+    fields = len(identity_of(scan)) if scan else max(sizes, default=1)
+    shared_memory_size, stack_size = LARGEST_BLOCK * fields, TREE_LEVELS * fields
 
     @cuda.jit
     def kernel(grid: Grid, accesses: Any, constants: Any) -> None:
         shared_memory, stack = cuda.shared.array(shared_memory_size, real), cuda.local.array(stack_size, real)
-        seat = locate(grid)
+        seat = locate(grid, number_block(grid))
         run(grid, seat, accesses, shared_memory, stack, no_entries(), load_values(accesses, seat, constants))
 
     return kernel

@@ -69,15 +69,15 @@ def _unravel(typing_context: Any, index: Any, extents: Any) -> Any:
 
 
 @device
-def _log2(power_of_two: int) -> int:
+def log2(power_of_two: int) -> int:
     shift: int = cuda.popc(types.int32(power_of_two - 1))
     return shift
 
 
 @device
-def locate(grid: Grid) -> Seat:
-    thread, group_size_shift, column_shift = cuda.threadIdx.x, _log2(grid.group_size), _log2(grid.columns)
-    slice_block, part = divide(grid.first_block + cuda.blockIdx.x, grid.block_parts)
+def locate(grid: Grid, block: int) -> Seat:
+    thread, group_size_shift, column_shift = cuda.threadIdx.x, log2(grid.group_size), log2(grid.columns)
+    part, slice_block = divide(block, grid.slice_blocks)
     row = thread >> (column_shift + group_size_shift)
     index = (
         slice_block * (cuda.blockDim.x >> group_size_shift)

@@ -255,28 +255,11 @@ class Wiring:
             self.state_type(stage), lambda code: code.pack(_raw(self._identity(code, stage)))
         )
 
-    def _state_names(self, stage: Stage) -> tuple[str, ...]:
-        return (
-            tuple(f"carry {k}" for k in range(len(identity_of(stage))))
-            if stage.kind is Kind.SCAN
-            else stage.makes
-        )
-
     def keep(self, stage: Stage) -> Any:
         """`(values, state) -> values`"""
-        if stage.kind is Kind.SCAN:
-            self.define(stage)
-        assign = self._new_values(self._state_names(stage))
+        assign = self._new_values(stage.makes)
         return self._function(
             self._values, lambda code, values, state: assign(code, values, code.unpack(state))
-        )
-
-    def kept(self, stage: Stage) -> Any:
-        """`(values) -> state`, the reverse of `keep`"""
-        fields = [self._names[name] for name in self._state_names(stage)]
-        return self._function(
-            self.state_type(stage),
-            lambda code, values: code.pack(_raw(self._evaluate(code, fields, None, values))),
         )
 
     def _outputs(self, per_slice: bool) -> dict[int, Any]:

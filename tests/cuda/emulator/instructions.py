@@ -146,6 +146,7 @@ STATEMENTS = [
     (rf"{BARRIER}\.red\.popc\.u32 x,x,x", 1, "MEET_BLOCK(R(2) & 1); R(0) = thread->votes;"),
     (rf"{BARRIER}\.red\.or\.pred x,x,x", 1, "MEET_BLOCK(R(2) & 1); R(0) = thread->votes != 0;"),
     (rf"{BARRIER}\.red\.and\.pred x,x,x", 1, "MEET_BLOCK(R(2) & 1); R(0) = thread->votes == thread->voters;"),
+    (r"nanosleep\.u32 x", 0, "SLEEP();"),
     (r"bar\.warp\.sync x", 0, "MEET_WARP(R(0), 0, LANE);"),
     (r"vote\.sync\.(?P<mode>(?:all|any|uni)(?=\.pred)|ballot(?=\.b32))\.(?:pred|b32) x,x,x", 1,
      "MEET_WARP(R(2), R(1) & 1, LANE); R(0) = VOTE_{mode}(thread->votes, thread->voters);"),

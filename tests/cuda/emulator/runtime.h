@@ -28,7 +28,7 @@ typedef struct {
 
 typedef enum {
     OUT_OF_BOUNDS = 1, READ_ONLY, MISALIGNED, DEADLOCK, DIVERGENT_BARRIER, ABSENT_LANE, TRAP, NO_MEMORY,
-    RUNNING, RELEASED, AT_WARP, AT_BLOCK, EXITED
+    RUNNING, RELEASED, AT_WARP, AT_BLOCK, ASLEEP, EXITED
 } State;
 
 struct Thread {
@@ -102,6 +102,7 @@ locate(Thread *thread, u64 window, u64 address, u64 nbytes, bool writing) {
     thread->offer = value; \
     if (thread->state != RELEASED) return stop(thread, place); \
     thread->state = RUNNING
+#define SLEEP() MEET(ASLEEP, 0)
 #define MEET_BLOCK(vote) MEET(AT_BLOCK, vote)
 #define MEET_WARP(mask, value, source_lane) \
     thread->members = mask; \

@@ -1,5 +1,8 @@
 /* Run a grid. Each thread, then each warp, gets as far ahead of the others as its barriers allow,
-   which is the order most likely to expose a barrier that is missing. */
+   which is the order most likely to expose a barrier that is missing.
+
+   Blocks are resident a few at a time. They start in order and stop at their first barrier, and then the
+   last to start runs first, so a block that needs an earlier one's result really has to wait for it. */
 #include <stdlib.h>
 
 #include "runtime.h"
@@ -7,6 +10,8 @@
 #define POISON 0xff
 /* No other thread runs meanwhile, so one that goes this far without a meeting is taken to be spinning. */
 #define PATIENCE (1 << 28)
+#define RESIDENT 4
+#define MOST_TURNS 1000 /* that a block may sleep through */
 
 static u64 nth(const Launch *launch, u64 i, u64 count) { return launch->reverse ? count - 1 - i : i; }
 static bool has_faulted(const Thread *thread) { return thread->state < RUNNING; }
@@ -57,7 +62,13 @@ static Thread *meet_warp(Thread *lanes, int count, Thread *waiter) {
     return NULL;
 }
 
-/* Run until every lane has exited or waits for the block. */
+static Thread *first_that_is(State state, Thread *threads, u64 count) {
+    for (u64 i = 0; i < count; i++)
+        if (threads[i].state == state) return &threads[i];
+    return NULL;
+}
+
+/* Run until every lane has exited, sleeps, or waits for one that does or for the block. */
 static Thread *run_warp(const Launch *launch, Thread *lanes, int count) {
     for (bool moved = true; moved;) {
         moved = false;
@@ -73,19 +84,22 @@ static Thread *run_warp(const Launch *launch, Thread *lanes, int count) {
             if (culprit) return culprit;
         }
     }
-    for (int i = 0; i < count; i++)
-        if (lanes[i].state == AT_WARP) return blame(&lanes[i], DEADLOCK);
-    return NULL;
+    Thread *waiter = first_that_is(AT_WARP, lanes, count);
+    return waiter && !first_that_is(ASLEEP, lanes, count) ? blame(waiter, DEADLOCK) : NULL;
 }
 
-static Thread *run_block(const Launch *launch, Thread *threads) {
+/* Run until the block has ended, has passed `barriers` barriers, or is held up by a thread that sleeps. */
+static Thread *run_block(const Launch *launch, Thread *threads, u64 barriers) {
     u64 count = launch->block, warps = (count + 31) / 32;
-    for (;;) {
+    for (u64 i = 0; i < count; i++)
+        if (threads[i].state == ASLEEP) threads[i].state = RELEASED;
+    while (barriers--) {
         for (u64 i = 0; i < warps; i++) {
             u64 first = 32 * nth(launch, i, warps);
             Thread *culprit = run_warp(launch, threads + first, OP_min(32, count - first));
             if (culprit) return culprit;
         }
+        if (first_that_is(ASLEEP, threads, count)) return NULL;
         Thread *waiter = threads;
         while (waiter->state == EXITED)
             if (++waiter == threads + count) return NULL;
@@ -101,6 +115,19 @@ static Thread *run_block(const Launch *launch, Thread *threads) {
             threads[i].state = RELEASED;
         }
     }
+    return NULL;
+}
+
+/* Run `blocks` resident blocks, whose threads lie end to end. */
+static Thread *run_resident(const Launch *launch, Thread *threads, u64 blocks) {
+    Thread *culprit = NULL, *sleeper = NULL;
+    for (u64 b = 0; b < blocks && !culprit; b++) culprit = run_block(launch, threads + b * launch->block, 1);
+    for (int turn = 0; turn < MOST_TURNS; turn++) {
+        for (u64 b = blocks; b-- && !culprit;) culprit = run_block(launch, threads + b * launch->block, -1);
+        sleeper = first_that_is(ASLEEP, threads, blocks * launch->block);
+        if (culprit || !sleeper) return culprit;
+    }
+    return blame(sleeper, DEADLOCK);
 }
 
 static void start_thread(Thread *thread, u64 block, u64 index) {
@@ -119,23 +146,26 @@ static void start_thread(Thread *thread, u64 block, u64 index) {
 
 /* Returns 0, or a fault whose place is then recorded in `launch`. */
 int run_grid(Launch *launch) {
-    Thread *threads = calloc(launch->block, sizeof(Thread));
-    u64 *registers = malloc(launch->block * launch->register_count * sizeof(u64));
-    u64 local_stride = (launch->local_bytes + 16) & ~15ull;
-    char *locals = malloc(launch->block * local_stride), *shared = malloc(launch->shared_bytes + 1);
+    u64 seats = OP_min(RESIDENT, launch->grid) * launch->block;
+    Thread *threads = calloc(seats, sizeof(Thread));
+    u64 *registers = malloc(seats * launch->register_count * sizeof(u64));
+    u64 local_stride = (launch->local_bytes + 16) & ~15ull, shared_stride = (launch->shared_bytes + 16) & ~15ull;
+    char *locals = malloc(seats * local_stride), *shared = malloc(RESIDENT * shared_stride);
     int fault = threads && registers && locals && shared ? 0 : NO_MEMORY;
-    for (u64 i = 0; i < launch->grid && !fault; i++) {
-        launch->fault_block = nth(launch, i, launch->grid);
-        memset(shared, POISON, launch->shared_bytes);
-        for (u64 t = 0; t < launch->block; t++) {
+    for (u64 first = 0; first < launch->grid && !fault; first += RESIDENT) {
+        u64 blocks = OP_min(RESIDENT, launch->grid - first);
+        memset(shared, POISON, blocks * shared_stride);
+        for (u64 t = 0; t < blocks * launch->block; t++) {
+            u64 b = t / launch->block;
             threads[t] = (Thread){.launch = launch, .registers = registers + t * launch->register_count,
-                                  .shared = shared, .local = locals + t * local_stride};
-            start_thread(&threads[t], launch->fault_block, t);
+                                  .shared = shared + b * shared_stride, .local = locals + t * local_stride};
+            start_thread(&threads[t], nth(launch, first + b, launch->grid), t % launch->block);
         }
-        Thread *culprit = run_block(launch, threads);
+        Thread *culprit = run_resident(launch, threads, blocks);
         if (culprit) {
             fault = culprit->state;
-            launch->fault_thread = culprit - threads;
+            launch->fault_block = nth(launch, first + (culprit - threads) / launch->block, launch->grid);
+            launch->fault_thread = (culprit - threads) % launch->block;
             launch->fault_step = culprit->step - launch->steps;
         }
     }
