@@ -22,7 +22,7 @@ pytestmark = pytest.mark.slow
 
 MOST_STACK_BYTES = 1024  # the tree of partial results takes up to 512
 MOST_REGISTERS = 128  # two blocks for each multiprocessor
-MOST_SPILLED_BYTES = 128  # logcumsumexp's float64 hvp spills about 90, with the smallest fragment there is
+REPORT = r"(\d+) bytes stack frame, (\d+) bytes spill stores.*?Used (\d+) registers"
 
 
 @pytest.fixture(scope="module")
@@ -101,10 +101,10 @@ def test_kernels_assemble_within_their_budget(binaries, capability):
 
     for binary in binaries:
         cubin, report = assemble(binary.ptx, capability)
-        registers, stack = map(int, re.search(r"used (\d+) registers.*? (\d+) stack", report).groups())
+        stack, spilled, registers = map(int, re.search(REPORT, report, re.DOTALL).groups())
         assert cubin.startswith(b"\x7fELF")
         assert registers <= MOST_REGISTERS, binary.name
-        assert int(re.search(r"(\d+) bytes spill stores", report)[1]) <= MOST_SPILLED_BYTES, binary.name
+        assert not spilled, binary.name
         assert stack <= MOST_STACK_BYTES, binary.name
 
 

@@ -10,17 +10,22 @@ import contextlib
 import functools
 import importlib
 import logging
+import os
 import re
+import shutil
+import subprocess
+import tempfile
 import threading
 import time
 import types as python_types
 import warnings
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any, NamedTuple, TypeVar, cast
 
 import numba_cuda
 import numpy as np
-from cuda.bindings import nvjitlink
+from cuda.pathfinder import load_nvidia_dynamic_lib
 
 from numkern._runtime.cache import Cache, digest
 from numkern._runtime.first_use import undisturbed
@@ -59,7 +64,19 @@ with _older_numpy():
 
 __all__ = ["Binary", "build", "cuda", "device", "intrinsic", "libdevice", "models", "register_model", "types"]
 
-_CACHE = Cache("_cuda", (numba_cuda.__version__, nvvm.NVVM().get_version(), nvjitlink.version()))
+
+def _find_ptxas() -> str:
+    """The one that was installed with the compiler comes first, because it knows that compiler's PTX."""
+    compiler = Path(str(load_nvidia_dynamic_lib("nvvm").abs_path)).resolve()
+    folders = [*(str(parent / "bin") for parent in compiler.parents), *os.get_exec_path()]
+    if (ptxas := shutil.which("ptxas", path=os.pathsep.join(folders))) is None:
+        raise FileNotFoundError(f"CUDA's assembler, ptxas, is neither beside {compiler} nor on the PATH")
+    return ptxas
+
+
+_PTXAS = _find_ptxas()
+_RELEASE = subprocess.run([_PTXAS, "--version"], capture_output=True, check=True).stdout
+_CACHE = Cache("_cuda", (numba_cuda.__version__, nvvm.NVVM().get_version(), _RELEASE))
 _log = logging.getLogger("numkern")
 
 
@@ -116,26 +133,22 @@ def _to_ptx(kernel: Any, arguments: tuple[Any, ...], most_threads: int) -> str:
 
 
 def assemble(ptx: str, capability: tuple[int, int]) -> tuple[bytes, str]:
-    """The cubin for one kind of GPU, and the assembler's report."""
-    options = [f"-arch=sm_{capability[0]}{capability[1]}", "-Xptxas=-v", "-verbose", "-no-cache"]
-    linker, source = nvjitlink.create(len(options), options), ptx.encode()
-    try:
-        nvjitlink.add_data(linker, nvjitlink.InputType.PTX, source, len(source), "kernel.ptx")
-        nvjitlink.complete(linker)
-        cubin = bytearray(nvjitlink.get_linked_cubin_size(linker))
-        report = bytearray(nvjitlink.get_info_log_size(linker))
-        nvjitlink.get_linked_cubin(linker, cubin)
-        nvjitlink.get_info_log(linker, report)
-    except nvjitlink.nvJitLinkError as error:
-        log = bytearray(nvjitlink.get_error_log_size(linker))
-        nvjitlink.get_error_log(linker, log)
-        raise RuntimeError(
-            f"nvJitLink {nvjitlink.version()} could not assemble for compute capability {capability}. "
-            f"It must know that GPU, and be as new as the installed NVVM.\n{log.decode().strip(chr(0))}"
-        ) from error
-    finally:
-        nvjitlink.destroy(linker)
-    return bytes(cubin), report.decode().rstrip("\0")
+    """The cubin for one kind of GPU, and the assembler's report.
+
+    NVIDIA's linker libraries assemble only relocatable code, in which a kernel with shuffles takes up to
+    twice the registers. The program `ptxas` assembles a whole kernel.
+    """
+    with tempfile.TemporaryDirectory() as folder:
+        source, cubin = Path(folder, "kernel.ptx"), Path(folder, "kernel.cubin")
+        source.write_text(ptx)
+        options = f"--gpu-name=sm_{capability[0]}{capability[1]}", "--verbose", f"--output-file={cubin}"
+        run = subprocess.run([_PTXAS, *options, source], capture_output=True, text=True)
+        if run.returncode:
+            raise RuntimeError(
+                f"{_PTXAS} could not assemble for compute capability {capability}. "
+                f"It must know that GPU, and be as new as the installed NVVM.\n{run.stderr}"
+            )
+        return cubin.read_bytes(), run.stderr
 
 
 def build(
