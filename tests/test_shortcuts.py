@@ -2,7 +2,8 @@
 
 import numpy as np
 import pytest
-from numpy.testing import assert_array_equal
+from numpy.testing import assert_allclose, assert_array_equal
+from scipy import special
 from scipy.stats import norm
 
 import numkern as nk
@@ -81,13 +82,77 @@ def test_every_shape_gives_the_bits_of_its_own_plan(call):
             same_bits(short.value, long.value)
 
 
+def with_gaps(x):
+    return np.repeat(x, 2, axis=-1)[..., ::2]
+
+
+def cut_from_wider(x):
+    return np.concatenate([x, x[..., :3]], axis=-1)[..., : x.shape[-1]]
+
+
+LAYOUTS = {
+    "C order": np.asarray,
+    "Fortran order": np.asfortranarray,
+    "axes swapped": lambda x: x.swapaxes(0, 1).copy().swapaxes(0, 1),
+    "with gaps": with_gaps,
+    "cut from wider rows": cut_from_wider,
+    "backwards": lambda x: np.flip(np.flip(x).copy()),
+    "broadcast": lambda x: np.broadcast_to(x[:1], x.shape),
+}
+EXTENTS = 1, 2, 3, 5, 8, 17, 23, 24, 40, 70, 300, 1100
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_new_shapes_of_any_layout_are_right(layout):
+    rng = np.random.default_rng(0)
+    shapes = [rng.choice(EXTENTS, ndim) for ndim in (2, 3) for _ in range(120)]
+    for x in [LAYOUTS[layout](rng.standard_normal(shape)) for shape in shapes if shape.prod() < 20_000]:
+        for axis in (None, *range(x.ndim), (0, -1)):
+            for op, peer in (nk.logsumexp, special.logsumexp), (nk.softmax, special.softmax):
+                same_bits(found := op(x, axis), op(x.view(Roundabout), axis))
+                assert_allclose(found, peer(x, axis), rtol=1e-13, atol=1e-15)
+        for axis in range(x.ndim):
+            found = nk.logcumsumexp(x, axis, reverse=True)
+            same_bits(found, nk.logcumsumexp(x.view(Roundabout), axis, reverse=True))
+            wanted = np.log(np.exp(np.flip(x, axis)).cumsum(axis))
+            assert_allclose(np.flip(found, axis), wanted, rtol=1e-13, atol=1e-14)
+            assert_allclose(nk.linearize(nk.logsumexp, x, axis).vjp(), special.softmax(x, axis), rtol=1e-13)
+
+
+def test_a_result_keeps_its_inputs_order():
+    for n in range(4, 9):
+        assert nk.softmax(np.ones((n, 3)).T, 0).flags.f_contiguous
+
+
+def test_out_is_checked_at_every_call():
+    for n in (5, 6, 7, 7):
+        x = np.linspace(0, 1, n + 1)
+        wanted, out = special.softmax(x[1:]), np.empty(n)
+        assert nk.softmax(x[1:], out=out) is out
+        assert_allclose(out, wanted, rtol=1e-14)
+        assert_allclose(nk.softmax(out, out=out), special.softmax(wanted), rtol=1e-14)
+        assert_allclose(nk.softmax(x[1:], out=x[:-1]), wanted, rtol=1e-14)
+    out.flags.writeable = False
+    with pytest.raises(ValueError, match="out is read-only"):
+        nk.softmax(x[1:], out=out)
+    with pytest.raises(ValueError, match="out has shape"):
+        nk.softmax(x[1:], out=x)
+
+
+def test_a_sign_comes_with_each_new_shape():
+    for n in range(3, 7):
+        size, sign = nk.logsumexp(np.zeros((2, n)), 1, np.array([[1.0], [-1.0]]), return_sign=True)
+        assert_allclose(size, np.log(n), rtol=1e-15)
+        assert_array_equal(sign, [1, -1])
+
+
 def test_the_other_derivatives_go_on_from_a_shortcuts_state():
     for n in range(3, 7):
         x, v = np.arange(n, dtype=float), np.eye(n)
         linear, p = nk.linearize(nk.logsumexp, x), np.exp(x) / np.exp(x).sum()
-        np.testing.assert_allclose(linear.vjp(2.0), 2 * p, rtol=1e-14)
-        np.testing.assert_allclose(linear.hvp(1, v, stacked=True), np.diag(p) - np.outer(p, p), rtol=1e-13)
-        np.testing.assert_allclose(linear.jvp(v[0]), p[0], rtol=1e-14)
+        assert_allclose(linear.vjp(2.0), 2 * p, rtol=1e-14)
+        assert_allclose(linear.hvp(1, v, stacked=True), np.diag(p) - np.outer(p, p), rtol=1e-13)
+        assert_allclose(linear.jvp(v[0]), p[0], rtol=1e-14)
         assert_array_equal(linear.vjp(out=np.empty(n)), linear.vjp())
 
 
@@ -95,8 +160,8 @@ def test_several_gradients():
     for n in range(3, 7):
         x, p = np.linspace(-2, -1, n), np.linspace(0.1, 0.5, n)
         by_input, by_target = nk.linearize(nk.kl_div, x, p, wrt=("input", "target")).vjp()
-        np.testing.assert_allclose(by_input, -p / n, rtol=1e-14)
-        np.testing.assert_allclose(by_target, (np.log(p) + 1 - x) / n, rtol=1e-14)
+        assert_allclose(by_input, -p / n, rtol=1e-14)
+        assert_allclose(by_target, (np.log(p) + 1 - x) / n, rtol=1e-14)
 
 
 def test_calls_that_differ_in_one_detail_are_told_apart():
@@ -104,14 +169,10 @@ def test_calls_that_differ_in_one_detail_are_told_apart():
     arrays = x, x.T, x[::-1], x[:2], x[0], x.astype(">f8"), x.astype(np.int64), x.reshape((1,) * 62 + (3, 3))
     for _ in range(3):
         for a in arrays:
-            np.testing.assert_allclose(nk.logsumexp(a, -1), np.log(np.exp(a).sum(-1)), rtol=1e-15)
+            assert_allclose(nk.logsumexp(a, -1), np.log(np.exp(a).sum(-1)), rtol=1e-15)
         for a in arrays[1], arrays[-1]:  # the second has a key that is too long
-            np.testing.assert_allclose(
-                nk.logsumexp(a, b=a + 1), np.log(((a + 1) * np.exp(a)).sum()), rtol=1e-15
-            )
-            np.testing.assert_allclose(
-                nk.logsumexp(a, bias=a + 1), np.log(np.exp(2 * a + 1).sum()), rtol=1e-15
-            )
+            assert_allclose(nk.logsumexp(a, b=a + 1), np.log(((a + 1) * np.exp(a)).sum()), rtol=1e-15)
+            assert_allclose(nk.logsumexp(a, bias=a + 1), np.log(np.exp(2 * a + 1).sum()), rtol=1e-15)
 
 
 def test_an_option_is_not_taken_for_a_dead_one_at_the_same_address():
@@ -119,7 +180,7 @@ def test_an_option_is_not_taken_for_a_dead_one_at_the_same_address():
     for _ in range(3):
         for k in range(1, 5):
             found = nk.kl_div_logits(x, target, temperature=k / 2)
-            np.testing.assert_allclose(found, np.log(np.cosh(1 / k)), rtol=1e-13)
+            assert_allclose(found, np.log(np.cosh(1 / k)), rtol=1e-13)
 
 
 def test_a_known_pattern_hides_no_error():
@@ -148,8 +209,9 @@ def test_a_ragged_loop_makes_few_plans(plans):
     for n in range(300, 400):
         x = np.zeros((3, n))
         assert_array_equal(nk.logsumexp(x, 1), nk.logsumexp(x[0]))
-        np.testing.assert_allclose(nk.linearize(nk.logsumexp, x, 1).vjp(), 1 / n, rtol=1e-15)
-    assert len(plans) <= 4
+        assert_allclose(nk.linearize(nk.logsumexp, x, 1).vjp(), 1 / n, rtol=1e-15)
+        assert_allclose(nk.logsumexp(x.T.copy(), 0), nk.logsumexp(np.zeros((3, 500))[:, :n], 1), rtol=1e-15)
+    assert len(plans) <= 6
 
 
 @pytest.mark.parametrize("rows", [7, 40])
@@ -185,6 +247,6 @@ def test_any_number_of_points(components, plans):
     for n in range(130):
         x = rng.standard_normal((n, *(1,) * len(components), 2))
         found = dist.log_prob(x)
-        np.testing.assert_allclose(found, norm.logpdf(x, loc, scales).sum(-1), rtol=1e-14)
+        assert_allclose(found, norm.logpdf(x, loc, scales).sum(-1), rtol=1e-14)
         same_bits(found, dist.log_prob(x.view(Roundabout)))
     assert len(plans) < 15

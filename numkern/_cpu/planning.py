@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-
 from .._formulas.indices import Sort
-from .._ir.blanks import OpenLauncher
+from .._ir.blanks import AnySize
 from .._ir.matrices import MatrixWork
 from .._ir.rows import RowWork
 from .._ir.runs import RunWork
@@ -33,5 +31,5 @@ def plan_runs(work: RunWork) -> Launcher:
     return runs.plan_runs(work)
 
 
-def plan_any_size(work: Work) -> Callable[[int, int], OpenLauncher | None] | None:
+def plan_any_size(work: Work) -> AnySize | None:
     return None if isinstance(work.kernel, ComplexKernel) else any_size.launchers(work)

@@ -69,7 +69,7 @@ def _plan(
     task = describe(layouts, *options)
     if isinstance(task, RowTask):
         return _planned(*plan_rows(device, task, layouts), in_place=False)
-    work, inputs, results = lower(task, layouts)
+    work, inputs, results, _ = lower(task, layouts)
     launch = device.plan(work) if work.slices else lambda arrays: None
     makers = [device.allocator(layout) for layout in results["out" in layouts :]]
     return _planned(launch, inputs, makers, task.in_place)

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 from typing import NamedTuple
 
 import numpy as np
 
 from .._ir.slices import Axis, Operand, Work
-from .axes import broadcasts_to, merged
+from .axes import merged
 from .task import Layout, Layouts, Result, Shape, Span, Task
 
 
@@ -15,22 +16,25 @@ class Lowered(NamedTuple):
     work: Work
     inputs: tuple[str, ...]  # the arguments to pass, before the results
     results: tuple[Layout, ...]
+    order: list[int]  # the task's axes, closest in memory first
 
 
-def _positions(ndim: int, lacks: Shape, rank: int) -> list[int]:
-    """Which axes of the task the axes of an operand stand for."""
-    present = [k for k in range(ndim) if k not in lacks]
-    return present[len(present) - rank :]
+@functools.lru_cache(1024)
+def _positions(ndim: int, lacks: Shape, rank: int) -> Shape:
+    """Which axes of the task the axes of an operand stand for. They are too few if it has too many."""
+    present = tuple(k for k in range(ndim) if k not in lacks)
+    return present[max(len(present) - rank, 0) :]
 
 
 def _aligned_strides(name: str, layout: Layout, lacks: Shape, shape: Shape) -> Shape:
-    target = tuple(extent for k, extent in enumerate(shape) if k not in lacks)
-    if not broadcasts_to(layout.shape, target):
-        raise ValueError(f"{name} of shape {layout.shape} does not broadcast to shape {target}")
-    strides = [0] * len(shape)
-    positions = _positions(len(shape), lacks, len(layout.shape))
-    for k, extent, stride in zip(positions, layout.shape, layout.strides, strict=True):
+    strides, positions = [0] * len(shape), _positions(len(shape), lacks, len(layout.shape))
+    fits = len(positions) == len(layout.shape)
+    for k, extent, stride in zip(positions, layout.shape, layout.strides, strict=False):
+        fits &= extent in (1, shape[k])
         strides[k] = stride if extent > 1 else 0
+    if not fits:
+        target = tuple(extent for k, extent in enumerate(shape) if k not in lacks)
+        raise ValueError(f"{name} of shape {layout.shape} does not broadcast to shape {target}")
     return tuple(strides)
 
 
@@ -43,14 +47,19 @@ def _memory_order(shape: Shape, inputs: list[Shape]) -> list[int]:
     return order
 
 
+def in_order(shape: Shape, dtype: np.dtype, closest_first: list[int]) -> Layout:
+    """Of an array without gaps."""
+    strides, stride = [0] * len(shape), dtype.itemsize
+    for axis in closest_first:
+        strides[axis] = stride
+        stride *= shape[axis] or 1
+    return Layout(shape, tuple(strides), dtype)
+
+
 def _fresh_layout(result: Result, ndim: int, order: list[int]) -> Layout:
     """A result keeps its input's order in memory, as NumPy's do."""
     positions = _positions(ndim, result.lacks, len(result.shape))
-    strides, stride = [0] * len(positions), result.dtype.itemsize
-    for own in sorted(range(len(positions)), key=lambda own: order.index(positions[own])):
-        strides[own] = stride
-        stride *= max(result.shape[own], 1)
-    return Layout(result.shape, tuple(strides), result.dtype)
+    return in_order(result.shape, result.dtype, [positions.index(k) for k in order if k in positions])
 
 
 def check_out(out: Layout, shape: Shape, dtype: np.dtype) -> None:
@@ -95,7 +104,8 @@ def lower(task: Task, layouts: Layouts) -> Lowered:
     for result, layout in zip(task.results, results, strict=True):
         strides.append(_aligned_strides(result.name, layout, result.lacks, task.shape))
         operands.append(Operand(result.name, layout.dtype, result.per_slice, True))
-    axes = [Axis(task.shape[k], k in (task.axes or ()), tuple(each[k] for each in strides)) for k in order]
+    across = list(zip(*strides, strict=True))
+    axes = [Axis(task.shape[k], k in (task.axes or ()), across[k]) for k in order]
     offsets = (0,) * len(operands)
     if task.span is not None:
         if not task.axes:  # a single number is a slice of one
@@ -105,4 +115,4 @@ def lower(task: Task, layouts: Layouts) -> Lowered:
         axes[along], offsets = _spanned(axes[along], task.span, starts)
     joined = _merged(axes, len(operands), any_slices=task.axes is None)
     work = Work(task.kernel, task.precision, tuple(operands), joined, offsets, task.constants)
-    return Lowered(work, tuple(each.argument for each in inputs), tuple(results))
+    return Lowered(work, tuple(each.argument for each in inputs), tuple(results), order)

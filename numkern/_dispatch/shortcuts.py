@@ -2,7 +2,7 @@
 
 A call is *plain* if its arguments are NumPy arrays, None, flags, numbers, strings and tuples of axes. Its
 *extents* are 0, 1 and then the shapes of its arrays, end to end. Its *pattern* is all that can be said of it
-without those: the other arguments, the dtypes, which arrays are in C order, and which extents are equal. The
+without those: the other arguments, the dtypes, which extents are equal, and how the strides compare. The
 checks of an op on slices have the same outcome for all calls of one pattern, so only the first is checked.
 """
 
@@ -15,6 +15,7 @@ from typing import Any
 from numpy import ndarray
 
 from .._cpu.planning import fingerprinter
+from .._ir.blanks import picker
 from .arguments import PLANS_KEPT
 from .task import Shape
 
@@ -31,30 +32,26 @@ def _are_axes(items: tuple[Any, ...]) -> bool:
     return len(items) <= _MOST_AXES and all(type(item) is int for item in items)
 
 
+def _arrangement(array: ndarray) -> tuple[int, ...]:
+    """Tells the axes' order in memory, their directions, and where there are gaps between entries."""
+    steps = (*map(abs, strides := array.strides),)
+    distances = 0, array.itemsize, *steps, *map(operator.mul, steps, array.shape)
+    return (*map(sorted(distances).index, distances), *map(operator.eq, strides, steps))
+
+
 def pattern_of(values: Values) -> tuple[tuple[Any, ...], Shape] | None:
     """With the extents. None unless the call is plain."""
     pattern: tuple[Any, ...] = ()
     extents: Shape = 0, 1
     for value in values:
         if (kind := type(value)) is ndarray:
-            pattern += value.ndim, value.dtype, value.flags.c_contiguous
+            pattern += value.ndim, value.dtype, value.flags.c_contiguous or _arrangement(value)
             extents += value.shape
         elif kind in _PLAIN or (kind is tuple and _are_axes(value)):
             pattern += kind, value
         else:
             return None
     return (*pattern, *map(extents.index, extents)), extents
-
-
-def picker(places: Iterable[int]) -> Callable[[tuple[Any, ...]], tuple[Any, ...]]:
-    """Like `itemgetter`, but it gives a tuple also for one item or none."""
-    match list(places):
-        case []:
-            return operator.itemgetter(slice(0))
-        case [place]:
-            return operator.itemgetter(slice(place, place + 1))
-        case several:
-            return operator.itemgetter(*several)
 
 
 def like(shape: Iterable[int], extents: Shape) -> Callable[[Shape], Shape]:

@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable
+import operator
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
-from .slices import ceil_div
+from .slices import Launcher, ceil_div
 
 # A plan with blanks takes the numbers that fill them, and then the tuple of arrays.
 OpenLauncher = Callable[..., None]
+# From a `Work`'s extents, its strides axis by axis followed by its offsets, and its constants, to its
+# launcher. There is none for work that deserves a plan of its own.
+AnySize = Callable[[Sequence[int], Sequence[int], Iterable[float]], Launcher | None]
 
 
 class Rule(NamedTuple):
@@ -39,6 +43,13 @@ class Blank(int):
         return blank
 
 
+def times(size: int, factor: int) -> int:
+    """A product that is a blank if `size` is."""
+    if isinstance(size, Blank):
+        return Blank(size.stand_in, *size.rule[:-1], size.rule.factor * factor)
+    return size * factor
+
+
 def count_pieces(extent: int, chunk: int, others: Iterable[int] = ()) -> int:
     """The chunks of one axis times the extents of the others. One extent may be a multiple of a number."""
     chunks, extents = ceil_div(extent, chunk), list(others)
@@ -52,3 +63,14 @@ def count_pieces(extent: int, chunk: int, others: Iterable[int] = ()) -> int:
 
 def power_of_two_from(count: int) -> int:
     return 1 << (count - 1).bit_length()
+
+
+def picker(places: Iterable[int]) -> Callable[[tuple[Any, ...]], tuple[Any, ...]]:
+    """Like `itemgetter`, but it gives a tuple also for one item or none."""
+    match list(places):
+        case []:
+            return operator.itemgetter(slice(0))
+        case [place]:
+            return operator.itemgetter(slice(place, place + 1))
+        case several:
+            return operator.itemgetter(*several)

@@ -88,7 +88,7 @@ class _PlainRule(Rule):
             if (plans := family.plans.get(task)) is None:
                 options = family.examine, family.options, *task
                 plans = family.plans[task] = Plans(_describe, options, arrays, self._extents)
-            planned = self._planned[task] = plans.inputs, *(plans.at(self._extents) or plans.exact(arrays))
+            planned = self._planned[task] = plans.inputs, *plans.at(arrays, self._extents)
         inputs, launch, makers = planned
         results = [make() for make in makers]
         launch((*map(arrays.__getitem__, inputs), *results))

@@ -95,6 +95,7 @@ class SliceOp:
                 return self._grouped(given, options, groups).results(out)
             return evaluate(describe, options, given, required, out)
 
+        self._value: Callable[..., Any] = value
         op = functools.wraps(bind)(with_shortcuts(value, self._value_family))
         op.__annotations__ = bind.__annotations__ | {"return": "Any"}
         op.__signature__ = self.signature.replace(return_annotation="Any")  # type: ignore[attr-defined]
@@ -111,11 +112,11 @@ class SliceOp:
 
     def _plain(self, *args: Any, **keywords: Any) -> _PlainCall | None:
         """None unless the call is one task, which only its arrays' layouts shape."""
-        given, options, _ = self.bind(*args, **keywords)
+        given, options, out = self.bind(*args, **keywords)
         passed = dict(zip(self.signature.parameters, args, strict=False)) | keywords
-        arrays = {name: array for name, array in given.items() if array is not None}
-        # Any other array, such as `out` or labels, counts by more than its layout.
-        others = [value for name, value in passed.items() if name not in self.operands]
+        arrays = {name: array for name, array in (given | {"out": out}).items() if array is not None}
+        # Any other array, such as labels, counts by more than its layout.
+        others = [value for name, value in passed.items() if name not in (*self.operands, "out")]
         if "groups" in arrays or any(isinstance(each, np.ndarray) for each in others):
             return None
         if any(type(x) is not np.ndarray or x.dtype.hasobject for x in arrays.values()):
@@ -127,7 +128,10 @@ class SliceOp:
         if (call := self._plain(*args, **keywords)) is None:
             return None
         plans = Plans(self._describe, call.options, call.arrays, call.extents)
-        return value_family(plans, call.places) if len(plans.results) == 1 else None
+        names = [*list(self.signature.parameters)[: len(args)], *keywords]
+        return value_family(
+            plans, call.places, lambda values: self._value(**dict(zip(names, values, strict=True)))
+        )
 
     def _rule_family(self, *args: Any, **keywords: Any) -> Family | None:
         if (call := self._plain(*args, **keywords)) is None:

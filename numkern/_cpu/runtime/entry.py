@@ -49,6 +49,12 @@ def _form(launch: Table) -> Table:
     return Table([_Form(Table([words]), len(words), Table([rules]), Table(rules.values()), len(rules))])
 
 
+def _quotient(number: Word, divisor: Word) -> Word:
+    """Most blanks need no division, which is slow."""
+    quotient: Word = branch(divisor > 1, lambda: divmod(number, divisor)[0], lambda: number)
+    return quotient
+
+
 def _filled(form: _Form, numbers: Words) -> Launch:
     copy = words_on_stack(form.word_count)
     numbers[-1] = copy.address
@@ -56,7 +62,7 @@ def _filled(form: _Form, numbers: Words) -> Launch:
         copy[k] = Words(form.words)[k]
     for k in rolled(form.blank_count):
         number, scale, shift, divisor, factor = read_fields(Rule, form.rules, k)
-        copy[Words(form.places)[k]] = divmod(numbers[number] * scale + shift, divisor)[0] * factor
+        copy[Words(form.places)[k]] = _quotient(numbers[number] * scale + shift, divisor) * factor
     return read_fields(Launch, copy.address)
 
 

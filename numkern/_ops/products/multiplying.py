@@ -51,7 +51,9 @@ def _factoring(device: Device, described: tuple[Any, ...], axis: int, names: tup
     axis %= len(x.shape)
     shifts = Result("shift", x.shape[:axis] + x.shape[axis + 1 :], x.dtype, (axis,), per_slice=True)
     results = tuple(shifts if name == "shift" else Result(name, x.shape, x.dtype) for name in names)
-    work, _, layouts = lower(Task(FACTORS, x.shape, (axis,), x.dtype, (Input("x", "x"),), results), {"x": x})
+    work, _, layouts, _ = lower(
+        Task(FACTORS, x.shape, (axis,), x.dtype, (Input("x", "x"),), results), {"x": x}
+    )
     return device.plan(work), list(map(device.allocator, layouts))
 
 

@@ -13,8 +13,9 @@ from ..._dispatch import Layouts, dispatch
 from ..._dispatch.arguments import layouts_from, layouts_key
 from ..._dispatch.launch import exact_plan
 from ..._dispatch.rows import RowTask, plan_any_count
-from ..._dispatch.shortcuts import Family, Shortcut, Values, picker, remember, with_shortcuts
+from ..._dispatch.shortcuts import Family, Shortcut, Values, remember, with_shortcuts
 from ..._dispatch.task import Shape
+from ..._ir.blanks import picker
 from .lookups import SAMPLE, Lookups
 
 _ARRAYS = "weight", "indices", "offsets", SAMPLE

@@ -1,105 +1,142 @@
-"""Plans for small work on slices that lie end to end. They leave the slices' number and length open.
+"""Plans for small work, which leave its extents, strides, offsets and constants open.
 
-Such a plan is made once for each power of two, with that as the stand-in for the length. All the work that
-can have one does, so its bits do not depend on how a call came by its plan.
+Such a plan is made once for each *kind* of work and each rough size. All the work that can have one does, so
+its bits do not depend on how a call came by its plan.
 """
 
 from __future__ import annotations
 
+import bisect
 import functools
-from collections.abc import Callable
+import itertools
+import math
+import struct
+from collections.abc import Iterable, Sequence
 
 from numkern._cpu.runtime import parallel
 from numkern._cpu.runtime.compiler import traced_routine
-from numkern._cpu.runtime.native import Table
-from numkern._ir.blanks import Blank, OpenLauncher, count_pieces, power_of_two_from
+from numkern._ir.blanks import AnySize, Blank, picker
 from numkern._ir.slices import Axis, Launcher, Work
 from numkern._ir.stages import Kind
 
 from . import driver
-from .records import FIRST_ARRAY, AxisRecord
 from .schedule import Schedule
-from .tiling import SHORT_SLICE_BYTES, choose, runs_along
+from .tiling import SHORT_SLICE_BYTES, WHOLE_SLICE_BYTES, Tiling, choose
 from .writing import written_out
 
-_SLICES, _LENGTH = range(2)  # the launch's first numbers
-_MANY_SLICES = 2**16  # a stand-in that fills any tile
-_PLANS_KEPT = 1024
+_KINDS_KEPT = 1024
+_FAR = 2  # in a kind, stands for any stride of more or less than one entry
 
 
-def _is_end_to_end(work: Work) -> bool:
-    """Whether each operand's slices follow each other without a gap, unless it is broadcast."""
-    run, across, *others = work.axes
-    if others or not run.reduced or run.extent < 2 or across.extent < 1:
-        return False
-    return all(
-        offset == (run.extent - 1) * max(-within, 0)
-        and (not within or between in (0, run.extent * abs(within)))
-        for offset, within, between in zip(work.offsets, run.strides, across.strides, strict=True)
-    )
+def _stride_kind(stride: int, itemsize: int) -> int:
+    """All that a plan may know of a stride: its sign, and whether it is of one entry."""
+    return stride and (1 if abs(stride) == itemsize else _FAR) * (1 if stride > 0 else -1)
 
 
-def _pitches(work: Work, length: int, count: int) -> tuple[int, ...]:
-    """Each operand's bytes over `count` slices, where `length` stands in for theirs."""
-    run, across = work.axes
-    return tuple(
-        Blank(length, _LENGTH, count * abs(within)) if within and between else count * between
-        for within, between in zip(run.strides, across.strides, strict=True)
-    )
+def _kind_of(work: Work) -> Work:
+    itemsizes = [operand.dtype.itemsize for operand in work.operands]
+    axes = (Axis(0, axis.reduced, tuple(map(_stride_kind, axis.strides, itemsizes))) for axis in work.axes)
+    constants = tuple((name, 0.0) for name, _ in work.constants)
+    return Work(work.kernel, work.precision, work.operands, (*axes,), (*map(bool, work.offsets),), constants)
 
 
-def _opened(work: Work, length: int) -> Work:
-    run, across = work.axes
-    slices = _MANY_SLICES if across.extent > 1 else 1
-    axes = run._replace(extent=length), Axis(slices, False, _pitches(work, length, 1))
-    # A backward scan starts at the last entry.
-    offsets = tuple(Blank(length, _LENGTH, -stride, stride) if stride < 0 else 0 for stride in run.strides)
-    return work._replace(axes=axes, offsets=offsets)
+class _Opening:
+    """Work of one kind with blanks for its sizes, planned as if it had the extents `stand_ins`.
 
-
-@functools.lru_cache(_PLANS_KEPT)
-def _plan(work: Work, horizontal: bool) -> OpenLauncher | None:
-    """For opened work. None if its slices would be cut into column tiles."""
-    tiling = choose(work, any(stage.kind is Kind.SCAN for stage in work.stages()))
-    if tiling.horizontal != horizontal or tiling.count(reduced=True) > 1:
-        return None
-    length, slices = work.axes[0].extent, Blank(work.axes[1].extent, _SLICES)
-    row_tiles = count_pieces(slices, tiling.slices)
-    jumps = Table([[0] * FIRST_ARRAY, _pitches(work, length, tiling.slices)])
-    job = written_out(
-        tiling,
-        Schedule(tiling, work.stages(whole=True), shared=False),
-        length=Blank(length, _LENGTH),
-        row_tile_axes=Table([AxisRecord(row_tiles, tiling.slices, slices, jumps)]),
-        column_tile_axes=0,
-    )
-    return parallel.launcher(traced_routine(driver.run_row_tiles).address, job, row_tiles, 0)
-
-
-def launchers(work: Work) -> Callable[[int, int], OpenLauncher | None] | None:
-    """A function from the number and the length of such slices as the work's to their launcher.
-
-    The launcher's numbers start with those two. There is none for work that deserves a plan of its own.
+    A launch's numbers are its row tiles, its column tiles, and then its sizes at `places`.
     """
-    if not _is_end_to_end(work):
-        return None
-    itemsize, plans = work.precision.itemsize, dict[int, OpenLauncher | None]()
-    short, most = SHORT_SLICE_BYTES // itemsize, parallel.SERIAL_BYTES // itemsize
 
-    def launcher_for(slices: int, length: int) -> OpenLauncher | None:
-        if slices * length >= most and slices > 1:
+    def __init__(self, kind: Work, stand_ins: list[int]) -> None:
+        self.places: list[int] = []
+        self._place = itertools.count()  # the sizes come in the order that `AnySize` takes them
+        extents = [self._size(extent, extent > 1) for extent in stand_ins]
+        axes = [
+            Axis(extents[k], axis.reduced, self._strides(kind, axis, math.prod(stand_ins[:k])))
+            for k, axis in enumerate(kind.axes)
+        ]
+        offsets = tuple(self._size(0, bool(offset)) for offset in kind.offsets)
+        constants = tuple((name, self._size(0, True)) for name, _ in kind.constants)
+        self.work = kind._replace(axes=tuple(axes), offsets=offsets, constants=constants)
+
+    def _size(self, stand_in: int, varies: bool) -> int:
+        place = next(self._place)
+        if not varies:
+            return stand_in
+        self.places.append(place)
+        return Blank(stand_in, 1 + len(self.places))
+
+    def _strides(self, kind: Work, axis: Axis, closer: int) -> tuple[int, ...]:
+        """A far stride's stand-in tells only how far to prefetch: a little past the `closer` entries."""
+        return tuple(
+            self._size(stride // _FAR * (closer + 1) * operand.dtype.itemsize, True)
+            if abs(stride) == _FAR
+            else self._size(stride * operand.dtype.itemsize, False)
+            for stride, operand in zip(axis.strides, kind.operands, strict=True)
+        )
+
+
+class _Plan:
+    def __init__(self, opening: _Opening, tiling: Tiling) -> None:
+        row_tiles, column_tiles = tiling.count(reduced=False), tiling.count(reduced=True)
+        schedule = Schedule(tiling, tiling.work.stages(whole=column_tiles == 1), shared=False)
+        job = written_out(tiling, schedule, column_tiles=Blank(column_tiles, 1))
+        self._launch = parallel.launcher(
+            traced_routine(driver.run_row_tiles).address, job, Blank(row_tiles, 0), 0
+        )
+        self._pick = picker(opening.places)
+        self._cut = [
+            (k, axis.reduced, chunk)
+            for k, axis in enumerate(tiling.work.axes)
+            if (chunk := tiling.chunk(k)) < axis.extent
+        ]
+
+    def filled(self, sizes: tuple[int, ...]) -> Launcher:
+        tiles = [1, 1]
+        for axis, reduced, chunk in self._cut:
+            tiles[reduced] *= -(-sizes[axis] // chunk)
+        return functools.partial(self._launch, *tiles, *self._pick(sizes))
+
+
+def _plan(kind: Work, stand_ins: list[int], small: bool) -> _Plan | None:
+    opening = _Opening(kind, stand_ins)
+    tiling = choose(opening.work, any(stage.kind is Kind.SCAN for stage in opening.work.stages()))
+    return _Plan(opening, tiling) if small or tiling.count(reduced=True) == 1 else None
+
+
+@functools.lru_cache(_KINDS_KEPT)
+def _launchers(kind: Work) -> AnySize:
+    itemsize, count, plans = kind.precision.itemsize, len(kind.constants), dict[Sequence[int], _Plan | None]()
+    serial = parallel.SERIAL_BYTES // itemsize
+    # One slice has no use for threads while it is one tile.
+    longest = WHOLE_SLICE_BYTES // itemsize if kind.axes[0].reduced else 0
+    # An extent's stand-in is the next of these. It is never on the other side of where vectors turn.
+    powers = (2**k for k in range(max(serial, longest).bit_length()))
+    ladder = sorted([*powers, SHORT_SLICE_BYTES // itemsize - 1])
+    rung = functools.partial(bisect.bisect_left, ladder)
+    floats, words = struct.Struct(f"{count}d"), struct.Struct(f"{count}q")
+
+    def launcher_for(
+        extents: Sequence[int], steps: Sequence[int], constants: Iterable[float]
+    ) -> Launcher | None:
+        size = math.prod(extents)
+        if not (small := size < serial) and not size == extents[0] <= longest:
             return None
-        horizontal, rounded = runs_along(slices, length, itemsize), power_of_two_from(length)
-        # The stand-in must go in the same direction, which it then also tells.
-        stand_in = max(rounded, short) if horizontal else min(rounded, short - 1)
-        if stand_in not in plans:
-            plans[stand_in] = _plan(_opened(work, stand_in), horizontal)
-        return plans[stand_in]
+        if (key := (small, *map(rung, extents))) not in plans:
+            plans[key] = _plan(kind, [ladder[k] for k in key[1:]], small)
+        plan, bits = plans[key], words.unpack(floats.pack(*constants)) if count else ()
+        return plan.filled((*extents, *steps, *bits)) if plan else None
 
     return launcher_for
 
 
+def launchers(work: Work) -> AnySize | None:
+    """For all work of this one's kind."""
+    return _launchers(_kind_of(work)) if work.size else None
+
+
 def plan(work: Work) -> Launcher | None:
-    sizes = work.axes[1].extent, work.axes[0].extent
-    launch = launcher_for(*sizes) if (launcher_for := launchers(work)) else None
-    return None if launch is None else functools.partial(launch, *sizes)
+    """None for work that deserves a plan of its own."""
+    extents, _, strides = zip(*work.axes, strict=True)
+    constants = [number for _, number in work.constants]
+    launcher_for = launchers(work)
+    return launcher_for(extents, sum((*strides, work.offsets), ()), constants) if launcher_for else None

@@ -6,6 +6,7 @@ import math
 from dataclasses import dataclass
 
 from numkern._cpu.runtime.parallel import CORES, SERIAL_BYTES
+from numkern._ir.blanks import Blank, count_pieces
 from numkern._ir.slices import Axis, Work, ceil_div
 from numkern._lanes.target import VECTOR_BYTES, lanes
 
@@ -19,6 +20,12 @@ STRIDED_LINES = 32  # enough to pay for combining
 CROWDED_STRIDE, CROWDED_LINES = 2 * KIB, 16  # lines this far apart compete for the same few cache sets
 SCANNED_LINES = 8
 STRIDED_LINE_BYTES, SHORTEST_LINE_BYTES = 2 * KIB, KIB // 2
+
+
+def _is_small(work: Work) -> bool:
+    """Whether it fits the second-level cache, and is not worth compiling code of its own for."""
+    has_blanks = any(isinstance(axis.extent, Blank) for axis in work.axes)  # their stand-ins overstate it
+    return has_blanks or work.size * work.precision.itemsize < SERIAL_BYTES
 
 
 @dataclass(frozen=True)
@@ -52,8 +59,7 @@ class Tiling:
         whole = lanes(self.work.precision)
         few = self.slices < whole or (self.slices < 3 * whole and -self.slices % whole >= whole // 2)
         interleaved = not self.horizontal and self.slice_axis < self.run_axis
-        worth_compiling = self.work.size * self.work.precision.itemsize >= SERIAL_BYTES
-        return whole // 2 if few and interleaved and worth_compiling else whole
+        return whole // 2 if few and interleaved and not _is_small(self.work) else whole
 
     def is_crowded(self, operand: int) -> bool:
         stride = self.strides(operand)[0]
@@ -70,10 +76,13 @@ class Tiling:
         adjacent = self.width <= 1 or abs(self.strides(operand)[1]) == precision.itemsize
         return adjacent and self.work.operands[operand].dtype == precision
 
+    def chunk(self, axis: int) -> int:
+        """A tile's size on an axis."""
+        return {self.slice_axis: self.slices, self.run_axis: self.length}.get(axis, 1)
+
     def grid(self, reduced: bool) -> list[tuple[Axis, int]]:
         """The axes that column tiles (`reduced`) or row tiles step over, each with a tile's size on it."""
-        chunks = {self.slice_axis: self.slices, self.run_axis: self.length}
-        return [(axis, chunks.get(k, 1)) for k, axis in enumerate(self.work.axes) if axis.reduced == reduced]
+        return [(axis, self.chunk(k)) for k, axis in enumerate(self.work.axes) if axis.reduced == reduced]
 
     def count(self, reduced: bool) -> int:
         return math.prod(tiles(axis, chunk) for axis, chunk in self.grid(reduced))
@@ -81,18 +90,13 @@ class Tiling:
 
 def tiles(axis: Axis, chunk: int) -> int:
     """Empty slices still have one tile, which gives their results."""
-    return ceil_div(axis.extent, chunk) if axis.extent else 1
+    return count_pieces(axis.extent, chunk) if axis.extent else 1
 
 
 def _even(extent: int, most: int, multiple: int) -> int:
     """The size of the fewest equal chunks of about `most`, a multiple of `multiple` unless one is enough."""
     count = ceil_div(extent, max(most, multiple))
     return extent if count <= 1 else ceil_div(ceil_div(extent, count), multiple) * multiple
-
-
-def runs_along(slices: int, length: int, itemsize: int) -> bool:
-    """Whether vectors run along the slices, where those are not interleaved."""
-    return length >= slices or length * itemsize >= SHORT_SLICE_BYTES
 
 
 def _directions(work: Work) -> tuple[bool, int, int]:
@@ -107,7 +111,7 @@ def _directions(work: Work) -> tuple[bool, int, int]:
     nearest, longest = kept[0], max(kept, key=extent)
     if nearest < run and extent(nearest) >= per_vector // 3:
         return False, nearest, run
-    if runs_along(extent(longest), extent(run), work.precision.itemsize):
+    if extent(run) >= min(extent(longest), short):
         return True, nearest, run
     return False, nearest if extent(nearest) >= per_vector else longest, run
 
@@ -122,7 +126,7 @@ def choose(work: Work, scanning: bool) -> Tiling:
     direct = all(map(uncut.is_direct, varying))
     direct = direct and not scanning  # a scan has buffers of its own
     entries = (TILE_BYTES if direct else BUFFERED_TILE_BYTES) // size
-    interleaved = slice_axis < run_axis
+    interleaved, small = slice_axis < run_axis, _is_small(work)
     if horizontal and interleaved:
         length = _even(length, entries // slices, per_vector)
     elif horizontal:
@@ -138,7 +142,7 @@ def choose(work: Work, scanning: bool) -> Tiling:
         line = _even(slices, (STRIDED_LINE_BYTES if direct else SHORTEST_LINE_BYTES) // size, per_vector)
         if direct and length > STRIDED_LINES and any(map(uncut.is_crowded, varying)):
             length = _even(length, CROWDED_LINES, 1)
-        elif direct and length * min(line * size, SHORTEST_LINE_BYTES) <= WHOLE_STRIDED_BYTES:
+        elif direct and (length * min(line * size, SHORTEST_LINE_BYTES) <= WHOLE_STRIDED_BYTES or small):
             line = min(line, WHOLE_STRIDED_BYTES // size // max(length, 1))
         else:
             length = _even(length, max(STRIDED_LINES, entries // line), 1)

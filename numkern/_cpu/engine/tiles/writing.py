@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from numkern._cpu.runtime.native import Table
+from numkern._ir.blanks import times
 from numkern._ir.slices import Axis
 
 from .records import FIRST_ARRAY, AxisRecord, Job, PhaseRecord, StepRecord
@@ -24,7 +25,7 @@ def _phase(phase: Phase) -> PhaseRecord:
 
 
 def _axis(axis: Axis, chunk: int) -> AxisRecord:
-    jumps = Table([[0] * FIRST_ARRAY + [stride * chunk for stride in axis.strides]])
+    jumps = Table([[0] * FIRST_ARRAY + [times(stride, chunk) for stride in axis.strides]])
     return AxisRecord(tiles(axis, chunk), chunk, axis.extent, jumps)
 
 
