@@ -132,23 +132,32 @@ def _to_ptx(kernel: Any, arguments: tuple[Any, ...], most_threads: int) -> str:
     return str(ptx)
 
 
-def assemble(ptx: str, capability: tuple[int, int]) -> tuple[bytes, str]:
-    """The cubin for one kind of GPU, and the assembler's report.
-
-    NVIDIA's linker libraries assemble only relocatable code, in which a kernel with shuffles takes up to
+def _run_ptxas(ptx: str, capability: tuple[int, int], *tuning: str) -> tuple[bytes, str]:
+    """NVIDIA's linker libraries assemble only relocatable code, in which a kernel with shuffles takes up to
     twice the registers. The program `ptxas` assembles a whole kernel.
     """
     with tempfile.TemporaryDirectory() as folder:
         source, cubin = Path(folder, "kernel.ptx"), Path(folder, "kernel.cubin")
         source.write_text(ptx)
         options = f"--gpu-name=sm_{capability[0]}{capability[1]}", "--verbose", f"--output-file={cubin}"
-        run = subprocess.run([_PTXAS, *options, source], capture_output=True, text=True)
+        run = subprocess.run([_PTXAS, *options, *tuning, source], capture_output=True, text=True)
         if run.returncode:
             raise RuntimeError(
                 f"{_PTXAS} could not assemble for compute capability {capability}. "
                 f"It must know that GPU, and be as new as the installed NVVM.\n{run.stderr}"
             )
         return cubin.read_bytes(), run.stderr
+
+
+def assemble(ptx: str, capability: tuple[int, int]) -> tuple[bytes, str]:
+    """The cubin for one kind of GPU, and the assembler's report."""
+    cubin, report = _run_ptxas(ptx, capability)
+    if not re.search(r"[1-9]\d* bytes spill stores", report):
+        return cubin, report
+    # The assembler spills registers to fit one more block on a multiprocessor, or to pay for its bolder
+    # optimisations. Both are ruled out only here, because other kernels would then take more registers.
+    one_block = re.sub(r"\.maxntid.*", r"\g<0>\n.minnctapersm 1", ptx)
+    return _run_ptxas(one_block, capability, "--register-usage-level=3")
 
 
 def build(
