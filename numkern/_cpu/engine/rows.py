@@ -131,7 +131,7 @@ class _Array:
                 self._zero.lanes * self._dtype.itemsize,
             )
             for offset in (*range(0, nbytes, memory.CACHE_LINE), nbytes - 1):  # rows seldom start on a line
-                memory.prefetch_line(address + offset)
+                memory.prefetch_line(address + offset, level=1)
 
 
 class _Thread:

@@ -159,7 +159,7 @@ def _task(variant: _Variant) -> int:
             with when(stop - first < count * SHORT_RUN):
                 for at in (at for at, each in zip(origins, operands, strict=True) if not each.per_run):
                     for offset in steps(low, high, CACHE_LINE):
-                        prefetch_line(at + offset)
+                        prefetch_line(at + offset, level=1)
 
         def take(row: Word, place: Word, end: Word) -> Word:
             """Some runs from `place` on. Lanes past the end repeat the last one."""

@@ -109,12 +109,16 @@ def _store_tail(address: Word, count: Word, x: Vector) -> None:
     branch(count < half, functools.partial(_store_tail, address, count, low), past_the_low_half)
 
 
-def prefetch_line(address: Word) -> None:
-    """Start fetching a cache line into the first-level cache. Any address is harmless."""
+def prefetch_line(address: Word, level: int) -> None:
+    """Start fetching a cache line. Any address is harmless.
+
+    Level 1 is for the next few rows. A whole tile goes to level 2, or it would evict the one in use.
+    """
     pointer = address.builder.inttoptr(address.llvm, ir.IntType(8).as_pointer())
-    call_llvm(address.builder, "llvm.prefetch.p0", ir.VoidType(), pointer, INT32(0), INT32(3), INT32(1))
+    locality = INT32({1: 3, 2: 2}[level])
+    call_llvm(address.builder, "llvm.prefetch.p0", ir.VoidType(), pointer, INT32(0), locality, INT32(1))
 
 
 def prefetch(address: Word) -> None:
     for offset in range(0, VECTOR_BYTES, CACHE_LINE):
-        prefetch_line(address + offset)
+        prefetch_line(address + offset, level=2)

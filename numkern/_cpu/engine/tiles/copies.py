@@ -62,7 +62,7 @@ def copy_routine(
         source, target = addresses(ends, line, lane)
         start, array = (source, ends[0][1]) if inward else (target, ends[1][1])
         for k in range(height):
-            prefetch_line(start + array.ahead + k * array.lane_stride)
+            prefetch_line(start + array.ahead + k * array.lane_stride, level=2)
         if mirrored:  # a patch then starts in memory at its last number
             back = (breadth - 1) * stored.itemsize
             source, target = (source - back, target) if inward else (source, target - back)
