@@ -11,12 +11,13 @@ from .._dispatch.axes import common_shape
 from .._dispatch.devices import CPU, Device
 from .._dispatch.matrices import run
 from .._ir.matrices import MatrixKernel
+from .._ir.slices import ceil_div
 from . import crossovers
 from .batches import Array, by_matrix
 from .caching import cached_property
 from .factor import Points, Pullback
 
-_LANES, _LEAST_ITEMS = 16, 32
+_LANES, _LEAST_ITEMS = 16, 32  # a launch has a chunk for each lane, or else this many chunks in all
 _PARTIAL_NUMBERS = 2**19, 2**23  # that a launch's sums may take, on the CPU and on a GPU
 _NUMBERS_FOR_LANES = 2**21  # that they may take if the chunks then fill the lanes, which share one factor
 
@@ -31,7 +32,7 @@ def in_chunks(
     (count, d), gaussians = x.shape[-2:], math.prod(common_shape(x.shape[:-2], g.shape[:-1]))
     fitting = _PARTIAL_NUMBERS[device is not CPU] // max(gaussians * core, 1)
     chunks_in_lanes = 2 * gaussians < _LANES or _LANES * gaussians * core <= _NUMBERS_FOR_LANES
-    least = _LANES if chunks_in_lanes else -(-_LEAST_ITEMS // gaussians)
+    least = _LANES if chunks_in_lanes else ceil_div(_LEAST_ITEMS, gaussians)
     chunks = fitting - fitting % _LANES if fitting >= _LANES else max(fitting, least if fills_lanes else 1)
     whole, step = count - count % chunk, chunk * chunks
     for start in range(0, whole, step):
