@@ -21,6 +21,14 @@ COUNT_COMPILATIONS = """
     print(len(recorder.buffer))
 """
 
+# On a busy machine, one process could otherwise fill the cache before the others have imported numkern.
+WAIT_FOR_THREE = """
+    import os, pathlib, time, numkern
+    pathlib.Path(f"{os.getpid()}.ready").touch()
+    while len(list(pathlib.Path().glob("*.ready"))) < 3:
+        time.sleep(0.001)
+"""
+
 
 @pytest.fixture(scope="module")
 def warm_install(tmp_path_factory):
@@ -38,8 +46,8 @@ def install(warm_install, tmp_path):
     return shutil.copytree(warm_install, tmp_path / "install")
 
 
-def compilations(folder, NUMBA_CACHE_DIR="", **environment):
-    return int(run_script(COUNT_COMPILATIONS, folder, NUMBA_CACHE_DIR=NUMBA_CACHE_DIR, **environment))
+def compilations(folder, NUMBA_CACHE_DIR="", first="", **environment):
+    return int(run_script(first + COUNT_COMPILATIONS, folder, NUMBA_CACHE_DIR=NUMBA_CACHE_DIR, **environment))
 
 
 def test_importing_loads_no_gpu_back_end_and_no_optional_package():
@@ -67,7 +75,7 @@ def test_a_truncated_file_is_replaced(install):
 def test_several_processes_fill_one_empty_cache(install, tmp_path):
     cache = tmp_path / "cache"
     with ThreadPoolExecutor(3) as pool:
-        counts = list(pool.map(lambda _: compilations(install, cache), range(3)))
+        counts = list(pool.map(lambda _: compilations(install, cache, first=WAIT_FOR_THREE), range(3)))
     assert sum(count > 0 for count in counts) > 1, "the processes did not overlap"
     assert compilations(install, cache) == 0
     assert not list(cache.rglob("*.tmp"))
