@@ -2,16 +2,16 @@
 
 from ._distributions.kl import kl_divergence
 from ._distributions.normal import DiagonalNormal, LowRankMultivariateNormal, MultivariateNormal
-from ._ops import table_examples as _table_examples  # noqa: F401
+from ._op_types.groups import Groups
+from ._op_types.linearize import Linearization, linearize
+from ._op_types.tables import examples as _table_examples  # noqa: F401
 from ._ops.chain_logsumexp import chain_logsumexp
 from ._ops.cross_entropy import cross_entropy
 from ._ops.embedding import embedding
 from ._ops.embedding_bag import embedding_bag
 from ._ops.entropy_logits import entropy_logits
-from ._ops.groups import Groups
 from ._ops.kl_div import kl_div
 from ._ops.kl_div_logits import kl_div_logits
-from ._ops.linearize import Linearization, linearize
 from ._ops.log_matmul import log_matmul
 from ._ops.logcumsumexp import logcumsumexp
 from ._ops.logdiffexp import log1mexp, logdiffexp

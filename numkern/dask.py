@@ -7,8 +7,8 @@ from ._dask.embedding import embedding
 from ._dask.embedding_bag import embedding_bag
 from ._dask.products import chain_logsumexp, log_matmul
 from ._dask.slice_ops import lazy as _lazy
-from ._ops.groups import Groups
-from ._ops.registry import OPS as _OPS
+from ._op_types.groups import Groups
+from ._op_types.registry import OPS as _OPS
 
 globals().update({name: _lazy(op) for name, op in _OPS.items() if op.on_slices})
 

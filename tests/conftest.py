@@ -4,7 +4,7 @@ import hypothesis
 import numpy as np
 import pytest
 
-from numkern._distributions import crossovers
+from numkern._distributions.factors import crossovers
 
 from .kit.devices import Cpu, Gpu, usable_gpus, where_gpu_tests_run
 from .kit.kinds import KINDS

@@ -12,8 +12,8 @@ import numpy as np
 
 import numkern as nk
 
-from .._dispatch.task import Shape
-from .._ops.registry import Build, Example
+from .._dispatch.plans.task import Shape
+from .._op_types.registry import Build, Example
 from .peers import Peer
 
 __all__ = ["Build", "Calls", "Case", "Shape"]

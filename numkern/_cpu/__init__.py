@@ -1,1 +1,1 @@
-"""The CPU back end: one module of `@njit` kernels for each op family."""
+"""The CPU back end, which compiles formulas as vector code and runs them on threads."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from .._formulas.indices import Sort
+from .._formulas.tables.indices import Sort
 from .._ir.blanks import AnySize
 from .._ir.matrices import MatrixWork
 from .._ir.rows import RowWork

@@ -1,1 +1,1 @@
-"""The CUDA back end: one module of `@cuda.jit` kernels for each op family, named as on the CPU."""
+"""The CUDA back end, which compiles the same formulas for a GPU and launches them through CuPy."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from .._formulas.indices import Sort
+from .._formulas.tables.indices import Sort
 from .._ir.matrices import MatrixWork
 from .._ir.rows import RowWork
 from .._ir.slices import Launcher, Work

@@ -1,1 +1,1 @@
-"""`numkern.dask`: the public ops run on each block, and NumPy merges the small states that they leave."""
+"""`numkern.dask`: graphs whose tasks run numkern's own kernels on blocks, and merge their results."""

@@ -12,9 +12,9 @@ import numpy as np
 from dask.array.utils import meta_from_array
 from dask.base import is_dask_collection
 
+from .._dispatch.arrays.dtypes import check_numeric
+from .._dispatch.arrays.kinds import identify
 from .._dispatch.devices import CPU
-from .._dispatch.dtypes import check_numeric
-from .._dispatch.kinds import identify
 
 Sizes = tuple[Any, ...]  # of the chunks along one axis; NaN where Dask does not know them
 Chunks = tuple[Sizes, ...]

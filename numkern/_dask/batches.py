@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import dask.array as da
 import numpy as np
 
-from .._dispatch.task import Shape
+from .._dispatch.plans.task import Shape
 from .._distributions.parameters import CORES
 from .arguments import Chunks, chunked_as, common_chunks, require_sizes
 from .graphs import Placed, per_block, trailing

@@ -15,14 +15,14 @@ from dask.array.core import normalize_chunks
 import numkern as nk
 
 from .._dispatch import Arguments
-from .._dispatch.dtypes import precision_for
-from .._dispatch.task import Shape
-from .._distributions.coordinates import checked_indices, examine_value
-from .._distributions.dense import COVARIANCE, TRIL
+from .._dispatch.arrays.dtypes import precision_for
+from .._dispatch.plans.task import Shape
+from .._distributions.algebra.coordinates import checked_indices, examine_value
+from .._distributions.algebra.linear import examine_linear
+from .._distributions.factors.dense import COVARIANCE, TRIL
+from .._distributions.factors.low_rank import DIAGONAL
 from .._distributions.frozen import DiagonalProperties, Frozen, LowRankProperties
 from .._distributions.kl import paired_batch, refuse_side
-from .._distributions.linear import examine_linear
-from .._distributions.low_rank import DIAGONAL
 from .._distributions.parameters import (
     CORES,
     common_dtype,
@@ -31,7 +31,7 @@ from .._distributions.parameters import (
     singular_allowed,
     with_core,
 )
-from .._distributions.stored import as_stored, opens_old_pickles
+from .._distributions.singular.stored import as_stored, opens_old_pickles
 from .._distributions.values import as_generator, as_shape, check_noise, examine_points, expanded_shape
 from .arguments import read, require_sizes, shape_of, stand_ins
 from .batches import Batch, expanded, over_batches, parts_over_batches

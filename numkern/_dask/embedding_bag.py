@@ -15,10 +15,10 @@ import numpy as np
 
 import numkern as nk
 
-from .._dispatch.dtypes import FLOAT64, precision_for
-from .._formulas.sums import safe_scale
+from .._dispatch.arrays.dtypes import FLOAT64, precision_for
+from .._formulas.slices.sums import safe_scale
+from .._op_types.tables.entries import check_offsets
 from .._ops.embedding_bag import as_offsets
-from .._ops.tables.entries import check_offsets
 from .arguments import Chunks, chunked_as, common_chunks, read, refuse_out, require_sizes, shape_of
 from .graphs import Placed, collapsed, merged, per_block, trailing, without
 from .table import Rows, Table, checked_dtype, starts_of

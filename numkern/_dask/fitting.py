@@ -10,8 +10,9 @@ import numpy as np
 
 from .._dispatch import Arguments
 from .._dispatch.devices import CPU
-from .._dispatch.task import Shape
-from .._distributions import fitting, pooling
+from .._dispatch.plans.task import Shape
+from .._distributions.fitting import fit as fitting
+from .._distributions.fitting import pooling
 from .arguments import Chunks, chunked_as, common_chunks, read, require_sizes, shape_of, stand_ins
 from .graphs import Placed, collapsed, merged, per_block, without
 

@@ -13,8 +13,8 @@ from dask.core import flatten
 from dask.highlevelgraph import HighLevelGraph
 from dask.utils import funcname
 
+from .._dispatch.arrays.kinds import identify
 from .._dispatch.devices import CPU, Device
-from .._dispatch.kinds import identify
 from .arguments import Chunks
 
 Axes = tuple[int, ...]

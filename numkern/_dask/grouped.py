@@ -9,8 +9,8 @@ import dask.array as da
 import numpy as np
 from dask.base import compute
 
-from .._ops.grouped import grouped_axis
-from .._ops.groups import as_groups
+from .._op_types.groups import as_groups
+from .._op_types.slices.groups.grouped import grouped_axis
 from .arguments import require_sizes
 from .slices import Slices
 

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from .._dispatch import Slicing
-from .._dispatch.dtypes import FLOAT64
-from .._ops.loss_op import (
+from .._dispatch.arrays.dtypes import FLOAT64
+from .._op_types.slices.loss import (
     LossOptions,
     along_classes,
     kept_labels,

@@ -13,7 +13,7 @@ from dask.core import flatten
 
 import numkern as nk
 
-from .._formulas.inputs import COPY
+from .._formulas.slices.inputs import COPY
 from .graphs import device_of, from_tasks
 from .slices import Slices
 from .worker import Blocks, Worker

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from .._ops.registry import Op
+from .._op_types.registry import Op
 from .arguments import refuse_out
 from .complex import complex_results
 from .graphs import merged, per_block, trailing

@@ -7,9 +7,9 @@ from functools import partial
 from typing import Any
 
 from .._dispatch import Arguments
-from .._dispatch.arguments import layouts_key
-from .._ops.loss_op import LossOp
-from .._ops.registry import OPS
+from .._dispatch.arrays.arguments import layouts_key
+from .._op_types.registry import OPS
+from .._op_types.slices.loss import LossOp
 from .arguments import chunked_as, common_chunks, read, require_sizes, stand_ins
 from .graphs import collapsed, per_block, trailing, without
 from .losses import loss_operands, total

@@ -12,7 +12,7 @@ import numpy as np
 import numkern as nk
 
 from .._dispatch import Arguments, Layouts
-from .._dispatch.dtypes import promote
+from .._dispatch.arrays.dtypes import promote
 from .arguments import Sizes, chunked_as, common_chunks, require_sizes, shape_of, stand_ins
 from .graphs import Placed
 

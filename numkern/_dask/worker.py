@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._dispatch import Arguments, Layouts, Operands, Slicing, Task
-from .._dispatch.arguments import examined
-from .._dispatch.axes import common_shape
-from .._dispatch.dtypes import FLOAT64
+from .._dispatch.arrays.arguments import examined
+from .._dispatch.arrays.axes import common_shape
+from .._dispatch.arrays.dtypes import FLOAT64
 from .._ir.stages import Kernel, Kind, Summary, combining
-from .._ops.registry import OPS
-from .._ops.slice_rule import describe_results
+from .._op_types.registry import OPS
+from .._op_types.slices.rule import describe_results
 from .graphs import device_of
 
 Blocks = dict[str, Any]

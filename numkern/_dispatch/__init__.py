@@ -4,12 +4,12 @@ An op gathers its arrays as `Arguments`, and has `Operands` run a function that 
 from their layouts. Describing, checking and planning happen once for each layout.
 """
 
-from .arguments import Arguments
-from .axes import as_axis, as_flag
-from .launch import Operands, dispatch
-from .out import Out
-from .slicing import Slicing, slicing_of
-from .task import Input, Layout, Layouts, Result, Span, Task
+from .arrays.arguments import Arguments
+from .arrays.axes import as_axis, as_flag
+from .arrays.out import Out
+from .plans.launch import Operands, dispatch
+from .plans.slicing import Slicing, slicing_of
+from .plans.task import Input, Layout, Layouts, Result, Span, Task
 
 __all__ = [
     "Arguments",

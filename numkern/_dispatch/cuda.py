@@ -15,10 +15,10 @@ import numpy as np
 from .._ir.matrices import packed_strides
 from .._ir.slices import Launcher
 from .._runtime.first_use import undisturbed
+from .arrays.dtypes import floating
+from .arrays.peers import is_a, is_jax_array
 from .devices import AnyWork, copy_by_kernel
-from .dtypes import floating
-from .peers import is_a, is_jax_array
-from .task import Layout, Shape
+from .plans.task import Layout, Shape
 
 _DLPACK_CUDA = 2, 13  # device memory, and managed memory
 _DEFAULT_STREAM = 1  # the handle of the legacy default stream

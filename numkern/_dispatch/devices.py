@@ -10,13 +10,13 @@ from typing import Any, Protocol
 import numpy as np
 
 from .._cpu import planning
-from .._formulas.inputs import COPY
+from .._formulas.slices.inputs import COPY
 from .._ir.matrices import MatrixWork, packed_strides
 from .._ir.rows import RowWork
 from .._ir.slices import Launcher, Work
 from . import lapack
-from .lowering import lower
-from .task import Input, Layout, Result, Shape, Task
+from .plans.lowering import lower
+from .plans.task import Input, Layout, Result, Shape, Task
 
 AnyWork = Work | RowWork | MatrixWork
 

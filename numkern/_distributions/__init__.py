@@ -1,1 +1,1 @@
-"""The two Gaussians and their KL. The algebra is written once, on the arrays of either device."""
+"""The three Gaussian classes and their KL, written once for the arrays of either device."""

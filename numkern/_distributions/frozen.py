@@ -6,7 +6,7 @@ import abc
 import functools
 from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
-from .._dispatch.task import Shape
+from .._dispatch.plans.task import Shape
 
 F = TypeVar("F", bound="Frozen")
 

@@ -7,20 +7,20 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from .._dispatch.axes import common_shape
-from .._dispatch.matrices import run
-from .._dispatch.task import Shape
-from .._formulas.matrices import diagonal
-from .._ops.linearize import rule_of
-from .batches import Array, sum_to
+from .._dispatch.arrays.axes import common_shape
+from .._dispatch.plans.matrices import run
+from .._dispatch.plans.task import Shape
+from .._formulas.gaussians import diagonal
+from .._op_types.linearize import rule_of
 from .caching import cached_property
-from .degenerate import require_full_rank
-from .diagonal import Diagonal
-from .factor import Points
+from .factors.batches import Array, sum_to
+from .factors.diagonal import Diagonal
+from .factors.factor import Points
 from .frozen import Frozen
 from .normal import Gaussian
 from .parameters import common_batch, common_dtype
 from .rules import GaussianRule, Gradients
+from .singular.factor import require_full_rank
 from .values import Call
 
 

@@ -7,15 +7,17 @@ from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 
-from .._dispatch.task import Shape
-from . import coordinates, fitting, linear, results, values
-from .dense import COVARIANCE, PRECISION, TRIL
+from .._dispatch.plans.task import Shape
+from . import values
+from .algebra import coordinates, linear, results
+from .algebra.results import Batched
+from .factors.dense import COVARIANCE, PRECISION, TRIL
+from .factors.low_rank import DIAGONAL, FACTOR
+from .fitting import fit as fitting
 from .frozen import DiagonalProperties, Frozen, LowRankProperties
-from .low_rank import DIAGONAL, FACTOR
 from .parameters import CORES, Parameters, one_matrix, singular_allowed
-from .results import Batched
-from .semidefinite import Rooted
-from .stored import opens_old_pickles
+from .singular.algebra import Rooted
+from .singular.stored import opens_old_pickles
 
 G = TypeVar("G", bound="Gaussian")
 

@@ -9,19 +9,21 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._dispatch import Arguments, Layouts
-from .._dispatch.axes import as_flag, broadcasts_to, common_shape
+from .._dispatch.arrays.axes import as_flag, broadcasts_to, common_shape
+from .._dispatch.arrays.dtypes import check_real, epsilon, floating, precision_for, promote
 from .._dispatch.cuda import converted
 from .._dispatch.devices import Device, copy_by_kernel
-from .._dispatch.dtypes import check_real, epsilon, floating, precision_for, promote
-from .._dispatch.task import Shape
-from . import crossovers, singular, triangular
-from .batches import Array, mirrored
-from .degenerate import Degenerate, find_support
-from .dense import COVARIANCE, PRECISION, TRIL, Dense
-from .diagonal import Diagonal
-from .factor import Factor
-from .low_rank import DIAGONAL, FACTOR, LowRank
-from .stored import AS_STORED
+from .._dispatch.plans.task import Shape
+from .factors import cholesky as triangular
+from .factors import crossovers
+from .factors.batches import Array, mirrored
+from .factors.dense import COVARIANCE, PRECISION, TRIL, Dense
+from .factors.diagonal import Diagonal
+from .factors.factor import Factor
+from .factors.low_rank import DIAGONAL, FACTOR, LowRank
+from .singular import detection as singular
+from .singular.factor import Degenerate, find_support
+from .singular.stored import AS_STORED
 
 # The last axes of each parameter and property.
 CORES = {"loc": "d", COVARIANCE: "dd", PRECISION: "dd", TRIL: "dd", FACTOR: "dr", DIAGONAL: "d"}

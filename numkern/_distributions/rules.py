@@ -11,16 +11,16 @@ from typing import Any
 import numpy as np
 
 from .._dispatch import Arguments
-from .._dispatch.axes import padded
-from .._dispatch.dtypes import floating, precision_for
-from .._dispatch.task import Shape
-from .._ops.linearize import Rule, rule_of, tangent
+from .._dispatch.arrays.axes import padded
+from .._dispatch.arrays.dtypes import floating, precision_for
+from .._dispatch.plans.task import Shape
+from .._op_types.linearize import Rule, rule_of, tangent
 from . import values
-from .batches import Array, row_sums, sum_to, weighted_sum
 from .caching import cached_property
-from .degenerate import Degenerate
-from .factor import Points, all_finite
+from .factors.batches import Array, row_sums, sum_to, weighted_sum
+from .factors.factor import Points, all_finite
 from .normal import Gaussian
+from .singular.factor import Degenerate
 from .values import Call
 
 Gradients = Callable[[str], Array]  # by each name

@@ -10,13 +10,13 @@ import numpy as np
 from numpy import ndarray
 
 from .._dispatch import Arguments, Layouts
-from .._dispatch.axes import broadcasts_to, common_shape
-from .._dispatch.dtypes import precision_for
-from .._dispatch.out import deliver
-from .._dispatch.task import Shape
-from .batches import Array
-from .factor import HALF_LOG_TAU
-from .low_rank import FACTOR
+from .._dispatch.arrays.axes import broadcasts_to, common_shape
+from .._dispatch.arrays.dtypes import precision_for
+from .._dispatch.arrays.out import deliver
+from .._dispatch.plans.task import Shape
+from .factors.batches import Array
+from .factors.factor import HALF_LOG_TAU
+from .factors.low_rank import FACTOR
 from .parameters import Parameters, common_batch, common_dtype, with_core
 
 

@@ -1,1 +1,1 @@
-"""The public ops: one module for each family, with its signatures, checks and derivative rules."""
+"""What a user can name: each public op or class, with its signature, docstring, checks and declaration."""

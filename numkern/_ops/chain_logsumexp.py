@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 
 from .._dispatch import Arguments, Layouts
-from .._dispatch.dtypes import FLOAT64
-from .._dispatch.task import Shape
-from .groups import as_groups, run_starts
-from .linearize import rule_of
-from .products.chain import Runs, Stepless, Whole
-from .products.rule import Point, ProductRule, real_dtype
-from .registry import Example, declare, log_probabilities, logits
+from .._dispatch.arrays.dtypes import FLOAT64
+from .._dispatch.plans.task import Shape
+from .._op_types.batched.chains.chain import Runs, Stepless, Whole
+from .._op_types.batched.rule import Point, ProductRule, real_dtype
+from .._op_types.groups import as_groups, run_starts
+from .._op_types.linearize import rule_of
+from .._op_types.registry import Example, declare, log_probabilities, logits
 
 CORE_AXES = {"emission": 2, "transition": 2, "initial": 1}
 

@@ -10,13 +10,13 @@ import numpy as np
 from numpy.exceptions import AxisError
 
 from .._dispatch import Layouts, Slicing
-from .._dispatch.axes import as_choice
-from .._dispatch.dtypes import FLOAT64, check_real, is_floating, precision_for, promote
-from .._dispatch.task import Shape
-from .._formulas.cross_entropy import CROSS_ENTROPY, LABEL_CROSS_ENTROPY
-from .loss_op import LossOp
-from .registry import Build, Example, logits, probabilities, row_weights
-from .slice_op import Call, Number
+from .._dispatch.arrays.axes import as_choice
+from .._dispatch.arrays.dtypes import FLOAT64, check_real, is_floating, precision_for, promote
+from .._dispatch.plans.task import Shape
+from .._formulas.slices.cross_entropy import CROSS_ENTROPY, LABEL_CROSS_ENTROPY
+from .._op_types.registry import Build, Example, logits, probabilities, row_weights
+from .._op_types.slices.loss import LossOp
+from .._op_types.slices.op import Call, Number
 
 _OPERANDS = {"input": "x", "target": "p", "weight": "weight"}
 _REDUCTIONS = "none", "sum", "mean"

@@ -7,14 +7,14 @@ from typing import Any
 from numpy import ndarray
 
 from .._dispatch import Arguments, Layouts, as_flag
-from .._dispatch.rows import FaultError
-from .._formulas.embedding import Gather
+from .._dispatch.plans.rows import FaultError
+from .._formulas.tables.embedding import Gather
 from .._ir.rows import PADDING
-from .linearize import rule_of, tangent
-from .tables.entries import Entries
-from .tables.lookups import Lookups, answer, as_padding, lookups_of
-from .tables.one_launch import one_launch
-from .tables.rule import TableRule
+from .._op_types.linearize import rule_of, tangent
+from .._op_types.tables.entries import Entries
+from .._op_types.tables.lookups import Lookups, answer, as_padding, lookups_of
+from .._op_types.tables.one_launch import one_launch
+from .._op_types.tables.rule import TableRule
 
 _REQUIRED = "weight", "indices"
 

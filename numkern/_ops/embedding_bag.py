@@ -8,17 +8,17 @@ import numpy as np
 from numpy import ndarray
 
 from .._dispatch import Arguments, Layouts, as_flag
-from .._dispatch.kinds import Portable
-from .._dispatch.rows import FaultError, RowResult, RowTask
-from .._formulas.embedding import Dots, Max, Pool
+from .._dispatch.arrays.kinds import Portable
+from .._dispatch.plans.rows import FaultError, RowResult, RowTask
+from .._formulas.tables.embedding import Dots, Max, Pool
 from .._ir.rows import Constants
-from .groups import Groups, run_starts
-from .linearize import rule_of, tangent
-from .tables.entries import Entries
-from .tables.lookups import SAMPLE, Lookups, answer, as_padding, check_integers, lookups_of, run
-from .tables.one_launch import one_launch
-from .tables.pooling import needs_chunks, pooled, zeros
-from .tables.rule import TableRule, gradient_precision
+from .._op_types.groups import Groups, run_starts
+from .._op_types.linearize import rule_of, tangent
+from .._op_types.tables.entries import Entries
+from .._op_types.tables.lookups import SAMPLE, Lookups, answer, as_padding, check_integers, lookups_of, run
+from .._op_types.tables.one_launch import one_launch
+from .._op_types.tables.pooling import needs_chunks, pooled, zeros
+from .._op_types.tables.rule import TableRule, gradient_precision
 
 _MODES = "sum", "mean", "max"
 _REQUIRED = "weight", "indices"

@@ -5,10 +5,10 @@ from __future__ import annotations
 from typing import Any
 
 from .._dispatch import Layouts, Slicing, as_axis, as_flag, slicing_of
-from .._dispatch.axes import AxisLike
-from .._formulas.entropy_logits import ENTROPY_LOGITS
-from .registry import Example, logits
-from .slice_op import Call, SliceOp
+from .._dispatch.arrays.axes import AxisLike
+from .._formulas.slices.entropy_logits import ENTROPY_LOGITS
+from .._op_types.registry import Example, logits
+from .._op_types.slices.op import Call, SliceOp
 
 _OPERANDS = {"x": "x", "where": "where"}
 

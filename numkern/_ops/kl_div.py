@@ -5,10 +5,10 @@ from __future__ import annotations
 from typing import Any
 
 from .._dispatch import Layouts, Slicing, as_axis, as_flag, slicing_of
-from .._dispatch.axes import AxisLike, as_choice
-from .._formulas.kl_div import KL_DIV, LOG_KL_DIV
-from .registry import Example, log_probabilities, probabilities
-from .slice_op import Call, SliceOp
+from .._dispatch.arrays.axes import AxisLike, as_choice
+from .._formulas.slices.kl_div import KL_DIV, LOG_KL_DIV
+from .._op_types.registry import Example, log_probabilities, probabilities
+from .._op_types.slices.op import Call, SliceOp
 
 _OPERANDS = {"input": "input", "target": "target"}
 _REDUCTIONS = "none", "sum", "mean", "batchmean"

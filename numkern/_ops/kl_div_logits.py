@@ -6,10 +6,10 @@ from math import nan
 from typing import Any
 
 from .._dispatch import Layouts, Slicing, as_axis, as_flag, slicing_of
-from .._dispatch.axes import AxisLike
-from .._formulas.kl_div_logits import KL_DIV_LOGITS
-from .registry import Example, logits
-from .slice_op import Call, Number, SliceOp
+from .._dispatch.arrays.axes import AxisLike
+from .._formulas.slices.kl_div_logits import KL_DIV_LOGITS
+from .._op_types.registry import Example, logits
+from .._op_types.slices.op import Call, Number, SliceOp
 
 _OPERANDS = {"input": "x", "target": "t"}
 _TEMPERATURE = Number(

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 
 from .._dispatch import Arguments, Layouts
-from .._dispatch.task import Shape
-from .linearize import rule_of
-from .products.matmul import MatmulPoint
-from .products.rule import Point, ProductRule, real_dtype
-from .registry import Example, declare
+from .._dispatch.plans.task import Shape
+from .._op_types.batched.matmul.product import MatmulPoint
+from .._op_types.batched.rule import Point, ProductRule, real_dtype
+from .._op_types.linearize import rule_of
+from .._op_types.registry import Example, declare
 
 
 def log_matmul(a: Any, b: Any, *, out: Any = None) -> Any:

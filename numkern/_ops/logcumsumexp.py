@@ -5,12 +5,12 @@ from __future__ import annotations
 from typing import Any
 
 from .._dispatch import Layouts, Slicing, as_axis, as_flag, slicing_of
-from .._dispatch.axes import AxisLike
-from .._dispatch.slicing import Scan
-from .._formulas.logcumsumexp import LOGCUMSUMEXP
-from .registry import Example, in_runs, logits
-from .scan_op import ScanOp
-from .slice_op import Call
+from .._dispatch.arrays.axes import AxisLike
+from .._dispatch.plans.slicing import Scan
+from .._formulas.slices.logcumsumexp import LOGCUMSUMEXP
+from .._op_types.registry import Example, in_runs, logits
+from .._op_types.slices.op import Call
+from .._op_types.slices.scan import ScanOp
 
 _OPERANDS = {"x": "x", "bias": "bias", "where": "where"}
 

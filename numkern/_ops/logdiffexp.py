@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from .._dispatch import slicing_of
-from .._dispatch.task import Shape
-from .._formulas.logdiffexp import LOGDIFFEXP
-from .registry import Example
-from .slice_op import Call, SliceOp
+from .._dispatch.plans.task import Shape
+from .._formulas.slices.logdiffexp import LOGDIFFEXP
+from .._op_types.registry import Example
+from .._op_types.slices.op import Call, SliceOp
 
 
 def _positive(rng: np.random.Generator, shape: Shape) -> np.ndarray:

@@ -7,12 +7,12 @@ from typing import Any
 
 from .._cpu.kernels import complex_logsumexp as complex_kernels
 from .._dispatch import Layouts, Slicing, as_axis, as_flag, slicing_of
-from .._dispatch.axes import AxisLike
-from .._formulas.logsumexp import LOG_SOFTMAX, LOGMEANEXP, LOGSUMEXP, SOFTMAX
-from .._formulas.weighted_logsumexp import WEIGHTED_LOGSUMEXP
+from .._dispatch.arrays.axes import AxisLike
+from .._formulas.slices.logsumexp import LOG_SOFTMAX, LOGMEANEXP, LOGSUMEXP, SOFTMAX
+from .._formulas.slices.weighted_logsumexp import WEIGHTED_LOGSUMEXP
 from .._ir.stages import Kernel
-from .registry import Example, group_labels, in_runs, logits, row_weights
-from .slice_op import Call, SliceOp
+from .._op_types.registry import Example, group_labels, in_runs, logits, row_weights
+from .._op_types.slices.op import Call, SliceOp
 
 _SUMMED = {"a": "x", "b": "b", "bias": "bias", "where": "where"}
 _NORMALISED = {"x": "x", "bias": "bias", "where": "where"}

@@ -7,13 +7,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from .._dispatch import Arguments, Layouts
-from .._dispatch.dtypes import check_real, floating, precision_for
-from .._dispatch.rows import RowResult, RowTask
-from .._dispatch.task import Shape
-from .._formulas.embedding import Pool
-from .tables.entries import Entries
-from .tables.lookups import Lookups, check_integers
-from .tables.pooling import pooled
+from .._dispatch.arrays.dtypes import check_real, floating, precision_for
+from .._dispatch.plans.rows import RowResult, RowTask
+from .._dispatch.plans.task import Shape
+from .._formulas.tables.embedding import Pool
+from .._op_types.tables.entries import Entries
+from .._op_types.tables.lookups import Lookups, check_integers
+from .._op_types.tables.pooling import pooled
 
 
 def _as_shape(shape: Any) -> Shape:

@@ -14,7 +14,7 @@ from numpy.exceptions import AxisError
 
 from .._cpu.engine.linked import ANY_AXIS, BOTH_AXES, Plan, Sweep, extents, launcher
 from .._dispatch import Layout
-from .._ops.slice_op import Number, SliceOp
+from .._op_types.slices.op import Number, SliceOp
 from .._runtime.numba_internals import as_dtype
 
 _REAL = types.Boolean | types.Integer | types.Float

@@ -10,10 +10,10 @@ from numba import types
 from numpy.exceptions import AxisError
 
 from .._cpu.engine.linked import Plan, Sweep, launcher
-from .._dispatch.dtypes import FLOAT64
-from .._formulas.cross_entropy import CROSS_ENTROPY
-from .._formulas.inputs import COPY
-from .._ops.loss_op import LossOptions, reads
+from .._dispatch.arrays.dtypes import FLOAT64
+from .._formulas.slices.cross_entropy import CROSS_ENTROPY
+from .._formulas.slices.inputs import COPY
+from .._op_types.slices.loss import LossOptions, reads
 from .call import Call, derived, jit, known
 
 _LOSS = Sweep(CROSS_ENTROPY, ("x", "p", "weight"), ("share", "trust", "floor"), True)

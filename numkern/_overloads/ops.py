@@ -7,9 +7,9 @@ from typing import Any
 
 from numba.extending import overload
 
-from .._ops.loss_op import LossOp
-from .._ops.registry import OPS
-from .._ops.slice_op import SliceOp
+from .._op_types.registry import OPS
+from .._op_types.slices.loss import LossOp
+from .._op_types.slices.op import SliceOp
 from . import gaussians  # noqa: F401
 from .call import Call
 from .losses import LossCall

@@ -18,8 +18,9 @@ from numba.extending import overload
 
 from .._cpu.engine.linked import on_one_item
 from .._dispatch import Layout
-from .._dispatch.dtypes import promote
-from .._formulas.matrices import chains, products
+from .._dispatch.arrays.dtypes import promote
+from .._formulas.chains import sweeps as chains
+from .._formulas.matmul import small as products
 from .._ops.chain_logsumexp import CORE_AXES, chain_logsumexp
 from .._ops.log_matmul import log_matmul
 from .._runtime.numba_internals import as_dtype

@@ -12,7 +12,7 @@ import numpy as np
 import numkern as nk
 
 from .._distributions.frozen import DiagonalProperties, Frozen, LowRankProperties
-from .._distributions.stored import opens_old_pickles
+from .._distributions.singular.stored import opens_old_pickles
 from ._tracing import call, traced_among, untraced
 
 G = TypeVar("G", bound="_Gaussian")

@@ -1,1 +1,1 @@
-"""What differs from device to device: scans, row gathers and blocked solves."""
+"""The kernels that only the CPU has: its scans, its sort, its tiled products and complex numbers."""

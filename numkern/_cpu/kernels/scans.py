@@ -11,8 +11,8 @@ from collections.abc import Callable, Sequence
 from math import inf
 from typing import Any
 
-from numkern._formulas.logcumsumexp import decay, decayed
-from numkern._formulas.normaliser import combine, gap
+from numkern._formulas.slices.logcumsumexp import decay, decayed
+from numkern._formulas.slices.normaliser import combine, gap
 from numkern._ir.stages import Stage, State, several
 from numkern._lanes import Vector, any_lane, exp_nonpositive, fma, maximum, minimum, select
 from numkern._lanes.target import REGISTER_BYTES

@@ -1,1 +1,1 @@
-"""What differs from device to device: scans, row gathers and blocked solves."""
+"""The kernels that only a GPU has: its scans and its sort."""

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from numkern._formulas.indices import Sort
+from numkern._formulas.tables.indices import Sort
 from numkern._ir.rows import PADDING, Numbers, RowKernel, RowWork
 from numkern._ir.slices import Launcher
 from numkern._lanes import select

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from math import inf, nan
 
-from numkern._formulas.logcumsumexp import decay, decayed
-from numkern._formulas.normaliser import combine, gap
+from numkern._formulas.slices.logcumsumexp import decay, decayed
+from numkern._formulas.slices.normaliser import combine, gap
 from numkern._ir.stages import Stage, State
 from numkern._lanes import Vector, exp_nonpositive, select
 

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from ..._distributions.normal import DiagonalNormal
-from ..._distributions.semidefinite import lost_in_rounding
-from ..._formulas.matrices import dense_gradients, rotations
+from ..._distributions.singular.algebra import lost_in_rounding
+from ..._formulas.gaussians import dense_gradients, rotations
 from ..call import jit, known
 from .checks import OPTIONS, Implementation, Kernels, array_of, gaussian_of, method, refusal
 from .value import GaussianType, assemble

@@ -10,12 +10,12 @@ import numpy as np
 from numba import types
 from numba.extending import overload_attribute
 
-from ..._dispatch.dtypes import floating
-from ..._distributions import singular
-from ..._distributions.dense import COVARIANCE, PRECISION, TRIL
+from ..._dispatch.arrays.dtypes import floating
+from ..._distributions.factors.dense import COVARIANCE, PRECISION, TRIL
 from ..._distributions.normal import DiagonalNormal, LowRankMultivariateNormal, MultivariateNormal
 from ..._distributions.parameters import allowed_asymmetry, one_matrix
-from ..._formulas.matrices import dense, diagonal
+from ..._distributions.singular import detection as singular
+from ..._formulas.gaussians import dense, diagonal
 from ..call import jit, known
 from .checks import OPTIONS, Kernels, array_of, function, refusal
 from .value import assemble

@@ -13,7 +13,7 @@ from numba.extending import overload, overload_attribute, overload_method
 
 from ..._cpu.engine.linked import on_one_item
 from ..._dispatch import Layout
-from ..._dispatch.dtypes import promote
+from ..._dispatch.arrays.dtypes import promote
 from ..._ir.matrices import MatrixKernel
 from ..._runtime.numba_internals import as_dtype
 from .value import GaussianType

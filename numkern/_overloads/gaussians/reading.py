@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from ..._distributions.factor import HALF_LOG_TAU
+from ..._distributions.factors.factor import HALF_LOG_TAU
 from ..._distributions.kl import kl_divergence
-from ..._formulas.matrices import dense, dense_gradients, diagonal
+from ..._formulas.gaussians import dense, dense_gradients, diagonal
 from .checks import Implementation, Kernels, array_of, attribute, function, gaussian_of, method, refusal
 from .value import GaussianType
 

@@ -22,8 +22,8 @@ from numba.extending import (
 )
 
 from ..._dispatch.devices import CPU
-from ..._distributions.dense import Dense
-from ..._distributions.diagonal import Diagonal
+from ..._distributions.factors.dense import Dense
+from ..._distributions.factors.diagonal import Diagonal
 from ..._distributions.normal import DiagonalNormal, Gaussian, MultivariateNormal
 from ..._runtime.numba_internals import as_dtype, borrowed, lower_constant, unpack_tuple
 

@@ -1,0 +1,1 @@
+"""The arrays of a call: their kinds, dtypes and axes, and `out=`."""

@@ -1,0 +1,39 @@
+"""Call a kernel on consecutive runs along the last axis of arrays on the CPU."""
+
+from __future__ import annotations
+
+import functools
+import math
+
+import numpy as np
+
+from ..._cpu import planning
+from ..._ir.runs import SHORT_RUN, Pass, RunOperand, Runs, RunWork
+from ..._ir.stages import Kernel
+from ..arrays.arguments import PLANS_KEPT
+
+_PIECE_ENTRIES = 2**13  # that a thread takes at a time, about
+_LONGEST = 2**16  # a run stays on one thread, so a longer one would keep the others waiting
+
+_plan = functools.lru_cache(PLANS_KEPT)(planning.plan_runs)
+
+
+def runs_of(lengths: np.ndarray) -> Runs | None:
+    """None if they cannot be shared out evenly."""
+    if not 0 < (longest := int(lengths.max(initial=0))) <= _LONGEST:
+        return None
+    bounds, numbers = np.concatenate([[0], np.cumsum(lengths)]), np.arange(len(lengths))
+    pieces = (bounds[:-1] + numbers) // _PIECE_ENTRIES  # an empty run is work too
+    classes = pieces * (SHORT_RUN + 2) + np.minimum(lengths, SHORT_RUN + 1)
+    order = np.sort(classes * len(lengths) + numbers) % len(lengths)
+    return Runs(bounds, order, np.searchsorted(pieces, np.arange(pieces[-1] + 2)), longest)
+
+
+def fill(
+    kernel: Kernel, passes: tuple[Pass, ...], runs: Runs, operands: dict[RunOperand, np.ndarray]
+) -> None:
+    """The last operand, from the others. All are in C order and of one dtype, and their shapes must fit."""
+    *_, result = arrays = tuple(operands.values())
+    *tables, longest = runs
+    sizes = math.prod(result.shape[:-1]), int(runs.bounds[-1]), len(runs.order), len(runs.firsts) - 1
+    _plan(RunWork(kernel, result.dtype, tuple(operands), passes, *sizes, longest))((*tables, *arrays))

@@ -1,0 +1,106 @@
+"""Repeat a plain call without looking at its arguments again. A small call is otherwise mostly Python.
+
+A call is *plain* if its arguments are NumPy arrays, None, flags, numbers, strings and tuples of axes. Its
+*extents* are 0, 1 and then the shapes of its arrays, end to end. Its *pattern* is all that can be said of it
+without those: the other arguments, the dtypes, which extents are equal, and how the strides compare. The
+checks of an op on slices have the same outcome for all calls of one pattern, so only the first is checked.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from numpy import ndarray
+
+from ..._cpu.planning import fingerprinter
+from ..._ir.blanks import picker
+from ..arrays.arguments import PLANS_KEPT
+from .task import Shape
+
+_PLAIN = frozenset((type(None), bool, int, float, str))
+_MOST_AXES = 8  # a longer tuple is more likely data, which a key would keep alive
+
+Values = tuple[Any, ...]  # a call's arguments, keywords last
+Shortcut = Callable[[Values], Any]  # gives the result of calls with one set of layouts
+Family = Callable[[Values, Shape], Shortcut]  # gives the shortcut for a call of one pattern, and its extents
+
+
+def _are_axes(items: tuple[Any, ...]) -> bool:
+    """In a key, True and 1.0 would pass for 1."""
+    return len(items) <= _MOST_AXES and all(type(item) is int for item in items)
+
+
+def _arrangement(array: ndarray) -> tuple[int, ...]:
+    """Tells the axes' order in memory, their directions, and where there are gaps between entries."""
+    steps = (*map(abs, strides := array.strides),)
+    distances = 0, array.itemsize, *steps, *map(operator.mul, steps, array.shape)
+    return (*map(sorted(distances).index, distances), *map(operator.eq, strides, steps))
+
+
+def pattern_of(values: Values) -> tuple[tuple[Any, ...], Shape] | None:
+    """With the extents. None unless the call is plain."""
+    pattern: tuple[Any, ...] = ()
+    extents: Shape = 0, 1
+    for value in values:
+        if (kind := type(value)) is ndarray:
+            pattern += value.ndim, value.dtype, value.flags.c_contiguous or _arrangement(value)
+            extents += value.shape
+        elif kind in _PLAIN or (kind is tuple and _are_axes(value)):
+            pattern += kind, value
+        else:
+            return None
+    return (*pattern, *map(extents.index, extents)), extents
+
+
+def like(shape: Iterable[int], extents: Shape) -> Callable[[Shape], Shape]:
+    """A function from the extents of another call of this pattern to what `shape` is there."""
+    return picker(map(extents.index, shape))
+
+
+def remember(known: dict[Any, Any], key: Any, value: Any) -> None:
+    if len(known) >= PLANS_KEPT:
+        known.clear()
+    known[key] = value
+
+
+def _no_key(args: Values, keywords: dict[str, Any]) -> None:
+    return None
+
+
+def with_shortcuts(
+    function: Callable[..., Any], family_of: Callable[..., Family | None]
+) -> Callable[..., Any]:
+    """`function`, or the family that `family_of` finds for a pattern, once a call of it has worked."""
+    shortcuts: dict[bytes | None, tuple[Shortcut, list[Any]]] = {}  # each with what its key names by `id`
+    families: dict[tuple[Any, ...], Family | None] = {}
+    key_of: Callable[..., bytes | None] = _no_key  # until there is a family, so that nothing is compiled
+
+    def call(*args: Any, **keywords: Any) -> Any:
+        values = (*args, *keywords.values()) if keywords else args
+        if known := shortcuts.get(key := key_of(args, keywords)):
+            return known[0](values)
+        if (plain := pattern_of(values)) is None:
+            return function(*args, **keywords)
+        if (family := families.get(pattern := (plain[0], *keywords))) is None:
+            result = function(*args, **keywords)
+            if pattern not in families:
+                learn(pattern, family_of(*args, **keywords))
+            return result
+        shortcut = family(values, plain[1])
+        if key is not None:
+            remember(
+                shortcuts,
+                key,
+                (shortcut, [*keywords, *[x.dtype if type(x) is ndarray else x for x in values]]),
+            )
+        return shortcut(values)
+
+    def learn(pattern: tuple[Any, ...], family: Family | None) -> None:
+        nonlocal key_of
+        if family:
+            key_of = fingerprinter()
+        remember(families, pattern, family)
+
+    return call

@@ -1,0 +1,1 @@
+"""New Gaussians from old ones: `marginal`, `condition`, `transform` and `observe`."""

@@ -1,0 +1,168 @@
+"""The quick way to invert `W @ W.T + diag(D)`: by the capacitance `K = I + W.T @ (W / D)`, in float64."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from ..._dispatch.arrays.axes import common_shape
+from ..._dispatch.arrays.dtypes import FLOAT64
+from ..._dispatch.devices import Device
+from ..._dispatch.plans.matrices import run
+from ..._formulas.gaussians import low_rank as kernels
+from ..._formulas.gaussians import low_rank_gradients
+from ..caching import cached_property
+from . import cholesky as triangular
+from . import crossovers
+from .batches import Array, apply, diagonal, row_sums, sum_of_logs, transposed, wide
+from .factor import all_finite, density_at, half_gap, split_logdet
+from .slabs import LEAST_NUMBERS, Slabs
+
+# No density or solve loses more than a factor `trace(K)`, and float32 results have this much to spare.
+_MOST_SINGLE_TRACE = 2.0**26
+# For float64, a distance is a sum of squared residuals, whose error is `eps**2 * trace(K)`. Rounding `K`
+# costs the log-determinant `sum(diag(K) * diag(inv(K)))` eps, and a solve loses `1 / (diag(P) * D)`.
+_MOST_DOUBLE_TRACE, _MOST_LOSS_PER_DIMENSION, _MOST_SOLVING_LOSS = 2.0**40, 8.0, 16
+
+
+class Gradients(NamedTuple):
+    by_factor: Array
+    by_noise: Array
+
+
+class Capacitance:
+    """`trusted` says whether it is accurate for densities. Invalid parameters are never trusted."""
+
+    def __init__(self, device: Device, factor: Array, noise: Array) -> None:
+        self._device, self._factor, self._noise = device, factor, noise
+        (d, rank), matrices = factor.shape[-2:], math.prod(common_shape(factor.shape[:-2], noise.shape[:-1]))
+        self._kernel_squares = crossovers.kernel_squares_factor(device, d, rank, matrices)
+        self._kernel_applies = crossovers.kernel_applies_factor(device, d, rank)
+        limits = _MOST_SINGLE_TRACE, math.inf
+        if factor.dtype == FLOAT64:
+            limits = _MOST_DOUBLE_TRACE, _MOST_LOSS_PER_DIMENSION * d
+        # `_root` is the inverse of K's Cholesky factor.
+        if self._kernel_squares:
+            self._root, self.half_logdet = run(device, kernels.capacitance, factor, noise, constants=limits)
+        else:
+            self._root, self.half_logdet = self._by_library(matrices, *limits)
+        self.trusted = all_finite(device, self.half_logdet)
+
+    def _by_library(self, matrices: int, most_trace: float, most_loss: float) -> tuple[Array, Array]:
+        (d, rank), scales = self._factor.shape[-2:], 1 / np.sqrt(self._wide_noise)[..., None]
+        step = max(4 * rank, LEAST_NUMBERS // max(matrices * rank, 1))  # rows, which stay in the cache
+        matrix = np.diag(np.ones_like(scales, shape=(rank,)))
+        for start in range(0, max(d, 1), step):
+            scaled = self._factor[..., start : start + step, :] * scales[..., start : start + step, :]
+            matrix = matrix + transposed(scaled) @ scaled
+        tril, half_logdet = triangular.cholesky(self._device, matrix, math.inf, amid_products=True)
+        root = triangular.inverse(self._device, tril).copy(order="C")
+        loss = row_sums(diagonal(matrix), (root * root).sum(-2))
+        trusted = (diagonal(matrix).sum(-1) <= most_trace) & (loss <= most_loss)
+        return root, np.where(trusted, half_logdet + 0.5 * sum_of_logs(self._wide_noise), np.nan)
+
+    @property
+    def latent_root(self) -> Array:
+        """`latent_root.T @ latent_root` is `inv(K)`, the covariance of the latent factors given a point."""
+        return self._root
+
+    def split_half_logdet(self) -> tuple[Array, Array]:
+        noise_logs, noise_power = split_logdet(self._device, self._noise)
+        root_logs, root_power = split_logdet(self._device, diagonal(self._root))
+        return 0.5 * noise_logs - root_logs, 0.5 * noise_power - root_power
+
+    def _loses_at_most(self, factor: float) -> bool:
+        kept = self.precision_diagonal * self._wide_noise
+        return bool(self._device.download((kept >= 1 / factor).all()))
+
+    def solves_accurately(self) -> bool:
+        return self.trusted and (self._factor.dtype != FLOAT64 or self._loses_at_most(_MOST_SOLVING_LOSS))
+
+    def squares_accurately(self) -> bool:
+        """For `diagonal_gradients`, which loses the square of what a solve does."""
+        spare = _MOST_SOLVING_LOSS if self._factor.dtype == FLOAT64 else _MOST_SINGLE_TRACE
+        return self.trusted and self._loses_at_most(math.sqrt(spare))
+
+    @cached_property
+    def _wide_factor(self) -> Array:
+        return wide(self._factor)
+
+    @cached_property
+    def _wide_noise(self) -> Array:
+        return wide(self._noise)
+
+    def _latent(self, gap: Array) -> Array:
+        projected = apply(transposed(self._wide_factor), gap / self._wide_noise)
+        return apply(transposed(self._root), apply(self._root, projected))
+
+    def _residuals(self, gap: Array) -> tuple[Array, Array]:
+        """`gap - W @ a` and `a`, for the most likely latent factors `a`."""
+        latent = self._latent(gap)
+        return gap - apply(self._wide_factor, latent), latent
+
+    def density(self, x: Array, loc: Array, half_logdet: Array, shift: float) -> Array:
+        if self._kernel_applies:
+            operands = self._factor, self._noise, self._root, x, loc, half_logdet
+            return run(self._device, kernels.log_density, *operands, constants=(shift,))
+
+        def by_library(x: Array, loc: Array) -> Array:
+            gap = half_gap(wide(x), loc)
+            residuals, latent = self._residuals(gap)
+            distance = row_sums(residuals / self._wide_noise, residuals) + row_sums(latent, latent)
+            return density_at(distance, gap, half_logdet + shift)
+
+        return Slabs(self._root.shape[:-2], self._factor.size, x, loc).numbers(by_library, x, loc)
+
+    def solve(self, x: Array, loc: Array) -> tuple[Array, Array]:
+        """`u = P @ (x - loc)`, and `W.T @ u`."""
+        if self._kernel_applies:
+            solved, latent = run(self._device, kernels.solve, self._factor, self._noise, self._root, x, loc)
+            return solved, latent
+        residuals, latent = self._residuals(wide(x) - loc)
+        return residuals / self._wide_noise, latent
+
+    def latent(self, x: Array, loc: Array) -> Array:
+        """`W.T @ P @ (x - loc)`, the likeliest latent factors."""
+        if self._kernel_applies:
+            return run(self._device, kernels.latent, self._factor, self._noise, self._root, x, loc)
+        return self._latent(wide(x) - loc)
+
+    @cached_property
+    def precision_diagonal(self) -> Array:
+        if self._kernel_squares:
+            return run(self._device, kernels.precision_diagonal, self._factor, self._noise, self._root)
+        return self.logdet_gradients(np.full_like(self._root, 2, shape=())).by_noise
+
+    def logdet_gradients(self, g: Array) -> Gradients:
+        """Of `g * half_logdet`."""
+        rows = self._factor, self._noise, self._root[..., None, :, :], g[..., None]
+        return Gradients(*run(self._device, low_rank_gradients.of_logdet, *rows))
+
+    def point_gradients(self, x: Array, loc: Array, g: Array, g_logdet: Array) -> tuple[Array, ...]:
+        """Of `sum(g * half_distance) + g_logdet * half_logdet`: by the factor, the noise and `loc`.
+
+        `x` has the shape `(*batch, chunks, points, d)`, and the results have a sum for each chunk.
+        """
+        latent = np.moveaxis(self.latent(np.moveaxis(x, (-3, -2), (0, 1)), loc), (0, 1), (-3, -2))
+        rows = self._factor[..., None, :, :], self._noise[..., None, :], self._root[..., None, None, :, :]
+        points = loc[..., None, :], transposed(x), latent[..., None, :, :], g[..., None, :]
+        return tuple(run(self._device, low_rank_gradients.of_points, *rows, g_logdet[..., None], *points))
+
+    def diagonal_gradients(self, weights: Array) -> Gradients:
+        """Of `sum(weights * diag(P)) / 2`."""
+        if self._kernel_squares:
+            inner = run(
+                self._device,
+                low_rank_gradients.inner_products,
+                self._factor,
+                self._noise,
+                self._root,
+                weights,
+            )
+        else:
+            solved = self.logdet_gradients(np.ones_like(weights, shape=())).by_factor
+            inner = transposed(solved) @ (weights[..., None] * solved)
+        rows = self._factor, self._noise, self._root[..., None, :, :], weights, inner[..., None, :, :]
+        return Gradients(*run(self._device, low_rank_gradients.of_diagonal, *rows))

@@ -1,0 +1,1 @@
+"""`fit`, and the weighted sums over many points that it shares with the gradients."""

@@ -1,0 +1,180 @@
+"""The maximum-likelihood Gaussian of weighted points, from the moments of chunks of them."""
+
+from __future__ import annotations
+
+import functools
+import math
+import numbers
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from ..._dispatch import Arguments, Layouts
+from ..._dispatch.arrays.axes import common_shape
+from ..._dispatch.arrays.dtypes import precision_for
+from ..._dispatch.cuda import converted
+from ..._dispatch.devices import Device
+from ..._dispatch.plans.matrices import run
+from ..._dispatch.plans.task import Shape
+from ..._formulas.gaussians import dense, diagonal
+from ..factors import crossovers
+from ..factors.batches import Array, mirrored, wide
+from ..factors.factor import all_finite, refuse_first
+from ..factors.slabs import LEAST_NUMBERS
+from ..parameters import common_batch, common_dtype
+from ..singular import detection as singular
+from . import pooling
+from .moments import in_chunks
+from .pooling import Moments
+
+# BLAS sums float32 points as they are if there are this many coordinates, whose error bound has room for it,
+# and then this many points at a time.
+_LEAST_SINGLE_SIDE, _MOST_SLAB_POINTS = 64, 8192
+
+
+def examine_fit(layouts: Layouts) -> tuple[np.dtype, Shape]:
+    """The result's dtype and batch shape."""
+    dtype, shape = common_dtype(layouts), layouts["x"].shape
+    if len(shape) < 2:
+        raise ValueError(f"x must have shape (n, ..., d), not {shape}")
+    weights = layouts["weights"].shape if "weights" in layouts else shape[:1]
+    if weights[:1] != shape[:1]:
+        raise ValueError(f"weights must have shape (n, ...) with n = {shape[0]} as in x, not {weights}")
+    return dtype, common_batch({"x": shape[1:-1], "weights": weights[1:]})
+
+
+def checked_ridge(ridge: Any) -> float:
+    number = ridge[()] if isinstance(ridge, np.ndarray) else ridge
+    if not isinstance(number, numbers.Real):
+        raise TypeError(f"ridge must be a number, not {type(ridge).__name__}")
+    if not 0 <= float(number) < math.inf:
+        raise ValueError(f"ridge must be finite and not negative, not {ridge}")
+    return float(number)
+
+
+def _parts(device: Device, x: Array, weights: Array, full: bool, careful: bool) -> Iterator[Moments]:
+    """For points `(..., n, d)` and weights `(..., n)`. Only if `careful` can a weight of 0 drop NaN."""
+    (count, d), gaussians = x.shape[-2:], math.prod(common_shape(x.shape[:-2], weights.shape[:-1]))
+    if count * d and not careful and (not full or crossovers.kernel_fits(device, d, gaussians)):
+        chunk, kernel = (
+            crossovers.points_per_chunk(device, d, count, gaussians, full),
+            dense.fit if full else diagonal.fit,
+        )
+        for rows, some in in_chunks(device, x, weights, chunk, d * (d if full else 3)):
+            *sums, total = run(device, kernel, rows, some)
+            yield pooling.pooled(Moments(total, *sums))
+        return
+    step = max(4 * d, LEAST_NUMBERS // max(gaussians * d, 1), count // max(2 * gaussians, 4))
+    step = min(step, max(4 * d, _MOST_SLAB_POINTS)) if d >= _LEAST_SINGLE_SIDE else step
+    for start in range(0, max(count, 1), step):
+        rows, some = x[..., start : start + step, :], weights[..., start : start + step]
+        if careful:
+            yield pooling.of_any_rows(rows, some, full)
+        else:
+            yield pooling.of_rows(rows if d >= _LEAST_SINGLE_SIDE else wide(rows), some, full)
+
+
+class BadWeight(ValueError):
+    """Dask gives it the index in the whole array."""
+
+    def __init__(self, found: Any, index: Shape) -> None:
+        super().__init__(found, index)
+
+    def __str__(self) -> str:
+        return "weights must not be negative or NaN, but has {} at {}".format(*self.args)
+
+
+def _check_weights(device: Device, weights: Array) -> None:
+    for index in map(tuple, np.argwhere(device.download(~(wide(weights) >= 0)))[:1].tolist()):
+        raise BadWeight(device.download(weights[index]), index)
+
+
+def _is_in_range(device: Device, moments: Moments, ridge: float, precision: np.dtype) -> bool:
+    """Whether no square that matters can have overflowed or underflowed. A negative weight gives NaN."""
+    limits, variances = np.finfo(precision), moments.variances + ridge
+    large_enough = (variances >= float(limits.tiny / limits.eps)) | (moments.total == 0)[..., None]
+    in_range = (large_enough & (variances < float(limits.max) / 4)).all()
+    return bool(device.download(in_range & np.isfinite(moments.total).all()))
+
+
+def moments_of(arguments: Arguments, ridge: float, dtype: np.dtype, full: bool) -> Moments:
+    """Of the checked `x` and `weights`, for a result of `dtype`."""
+    device, precision = arguments.device, precision_for(dtype)
+    x = device.convert(arguments.arrays["x"], precision)
+    if "weights" in arguments.arrays:
+        weights = device.convert(arguments.arrays["weights"], precision)
+    else:
+        weights = np.broadcast_to(np.ones_like(x, shape=()), x.shape[:1])
+    parts = functools.partial(_parts, device, np.moveaxis(x, 0, -2), np.moveaxis(weights, 0, -1), full)
+    quick = functools.reduce(pooling.merged, parts(careful=False))
+    if _is_in_range(device, quick, ridge, precision):
+        return quick
+    _check_weights(device, weights)
+    return functools.reduce(pooling.merged_in_range, parts(careful=True))
+
+
+def _with_ridge(moments: Moments, ridge: float) -> tuple[Array, Array | None]:
+    """The spread, and the powers of 2 that are its units. If there are any, its variances are about 1."""
+    ridges = np.full_like(moments.centre, ridge)
+    if moments.powers is not None:
+        deviations = moments.exponents(np.sqrt(abs(moments.variances)))
+        powers = np.maximum(deviations, pooling.exponents(np.sqrt(ridges)))
+        moments, ridges = moments.in_units(powers), np.ldexp(ridges, -2 * powers)
+    if not moments.is_full:
+        return moments.spread + ridges, moments.powers
+    spread = mirrored(moments.spread)
+    if ridge:
+        spread = spread + ridges[..., None] * np.diag(np.ones_like(ridges, shape=ridges.shape[-1:]))
+    return spread, moments.powers
+
+
+def parameters_from(
+    device: Device, moments: Moments, ridge: float, dtype: np.dtype, weighted: bool, corner: Shape = ()
+) -> tuple[Array, Array]:
+    """The mean, and the covariance's Cholesky factor or the variances.
+
+    If these Gaussians are a block of a larger batch, `corner` is the index there of their first.
+    """
+    total, full, precision = moments.total, moments.is_full, precision_for(dtype)
+    refuse = functools.partial(refuse_first, device, "x", corner=corner)
+
+    def require_finite(spread: Array, fault: str) -> None:
+        if not all_finite(device, spread):
+            refuse(~np.isfinite(spread).all((-2, -1) if full else -1), lambda index: fault)
+
+    if not all_finite(device, np.log(total)):
+        if not weighted:
+            raise ValueError("x has no points: its first axis is empty")
+        bad = ~((total > 0) & (total < np.inf))
+        refuse(bad, lambda index: f"has weights whose total is {device.download(total[index])}")
+    loc = moments.centre + moments.offset
+    loc = loc if moments.powers is None else np.ldexp(loc, moments.powers)
+    spread, powers = _with_ridge(moments, ridge)
+    require_finite(spread, "has a point that is not finite")
+    if full:
+        least = singular.least_eigenvalue(precision, precision)
+        spread, bad = singular.judged_cholesky(device, converted(spread, precision), 0.0, least)
+    else:
+        bad = ~(spread > 0).all(-1)
+    fault = f"has a singular covariance, to within rounding; pass a ridge larger than {ridge}"
+    refuse(bad, lambda index: fault)
+    if powers is not None:
+        spread = np.ldexp(wide(spread), powers[..., None] if full else 2 * powers)
+    spread = converted(spread, dtype)
+    if powers is not None or dtype != precision:
+        fault = f"has a {'standard deviation' if full else 'variance'} that is too {{}} for {dtype}"
+        require_finite(spread, fault.format("large"))
+        pivots = wide(np.diagonal(spread, 0, -2, -1) if full else spread)
+        refuse((pivots == 0).any(-1), lambda index: fault.format("small") + "; rescale it, or pass a ridge")
+    return converted(loc, dtype), spread
+
+
+def fit(x: Any, weights: Any, ridge: Any, full: bool) -> tuple[Any, Any]:
+    """`parameters_from` the points, in the user's kind of array."""
+    ridge, arguments = checked_ridge(ridge), Arguments({"x": x, "weights": weights}, ("x",))
+    dtype, _ = arguments.examine(examine_fit)
+    with arguments.device.computing():
+        moments = moments_of(arguments, ridge, dtype, full)
+        loc, spread = parameters_from(arguments.device, moments, ridge, dtype, weights is not None)
+    return arguments.give(loc), arguments.give(spread)

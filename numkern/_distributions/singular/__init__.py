@@ -1,0 +1,1 @@
+"""Covariances that are singular: how one is recognised, and its support, densities and algebra."""

@@ -1,0 +1,58 @@
+"""Whether a matrix is positive definite only by luck of rounding.
+
+That is judged by the smallest eigenvalue of its correlation matrix. The factorisation raises a cheap doubt,
+with a wide margin, and only doubtful matrices get a closer look.
+"""
+
+from __future__ import annotations
+
+import functools
+
+import numpy as np
+
+from ..._dispatch.arrays.dtypes import epsilon, precision_for
+from ..._dispatch.devices import CPU, Device
+from ..factors import cholesky as triangular
+from ..factors.batches import Array, diagonal, row_sums
+
+MARGIN = 30  # an estimate within this factor of the least eigenvalue allowed raises the doubt
+_LOST_EPS = 26  # rank-deficient sample covariances were measured at up to 22, and 30 is promised to pass
+_ITERATIONS = 6
+
+
+@functools.cache
+def least_eigenvalue(stored: np.dtype, precision: np.dtype) -> float:
+    """Half precision is rounded only once, from sums that were taken in more."""
+    return max(_LOST_EPS * max(epsilon(precision_for(stored)), epsilon(precision)), epsilon(stored))
+
+
+def _smallest_eigenvalues(matrices: np.ndarray, tril: np.ndarray) -> np.ndarray:
+    """Of the correlation matrices, by inverse iteration. No estimate is too low."""
+    scales = np.sqrt(diagonal(matrices))
+    unit = tril / scales[..., None]
+    vectors, origin = unit.sum(-1), np.zeros(unit.shape[-1], unit.dtype)
+    for _ in range(_ITERATIONS):
+        vectors = triangular.solve(CPU, unit, vectors, origin)
+        vectors /= abs(vectors).max(-1, keepdims=True)
+    # The Rayleigh quotient is of the matrix itself, in more digits, so the factor's rounding does not count.
+    weights = vectors.astype(np.float64 if vectors.dtype == np.float32 else np.longdouble) / scales
+    return np.asarray(
+        row_sums(weights, row_sums(matrices, weights[..., None, :])) / row_sums(vectors, vectors)
+    )
+
+
+def are_singular(device: Device, matrices: Array, tril: Array, doubtful: Array, least: float) -> Array:
+    """Which of the `doubtful` matrices have an eigenvalue under `least`."""
+    chosen = np.asarray(device.download(doubtful))
+    singular = np.zeros_like(chosen)
+    if chosen.any():
+        singular[chosen] = ~(
+            _smallest_eigenvalues(device.download(matrices)[chosen], device.download(tril)[chosen]) >= least
+        )
+    return device.upload(singular)
+
+
+def judged_cholesky(device: Device, matrices: Array, tolerance: float, least: float) -> tuple[Array, Array]:
+    """The factors, and which of them are singular or otherwise not valid."""
+    tril, half_logdet = triangular.cholesky(device, matrices, tolerance, MARGIN * least, amid_products=True)
+    return tril, np.isnan(half_logdet) | are_singular(device, matrices, tril, np.isinf(half_logdet), least)

@@ -1,0 +1,128 @@
+"""A batch of covariances of which some are singular. Each Gaussian lives on its `Support`."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import numpy as np
+
+from ..._dispatch.arrays.dtypes import epsilon
+from ..._dispatch.devices import CPU, Device
+from ..caching import cached_property
+from ..factors import cholesky as triangular
+from ..factors.batches import Array, apply, averaged, diagonal, row_sums, transposed, wide
+from ..factors.dense import COVARIANCE
+from ..factors.factor import HALF_LOG_TAU, Factor, density_at, half_gap, refuse_first
+from ..factors.slabs import Slabs
+from . import detection as singular
+from . import support
+from .support import Support
+
+_ULPS = 4  # by which a coordinate of a point on the support may have been rounded
+
+
+def _refuse(what: str) -> NoReturn:
+    raise NotImplementedError(f"{what} is not implemented where the rank of {COVARIANCE} is short")
+
+
+def find_support(device: Device, matrices: Array, tolerance: float, stored: np.dtype) -> Support:
+    """On the host. A matrix that would be accepted alone has full rank here too."""
+    least = singular.least_eigenvalue(stored, matrices.dtype)
+    tril, short = map(device.download, singular.judged_cholesky(device, matrices, tolerance, least))
+    given, short = wide(device.download(matrices)), np.asarray(short)
+    finite, symmetric = np.isfinite(given).all((-2, -1)), triangular.is_symmetric(given, tolerance)
+    usable = np.where((finite & symmetric)[..., None, None], averaged(given), 0)
+    found, indefinite = support.of_short_rank(usable[short], least, epsilon(stored))
+    bad = np.array(~(finite & symmetric))
+    bad[short] |= indefinite
+
+    def fault(index: tuple[int, ...]) -> str:
+        if not finite[index]:
+            return "is not finite"
+        return "is not positive semidefinite" if symmetric[index] else "is not symmetric"
+
+    refuse_first(CPU, COVARIANCE, bad, fault)
+    fields = []
+    for some, others in zip(found, support.of_full_rank(wide(tril[~short])), strict=True):
+        fields.append(field := np.empty(short.shape + some.shape[1:], some.dtype))
+        field[short], field[~short] = some, others
+    return Support(*fields)
+
+
+class Degenerate(Factor):
+    """Its algebra is in float64. It has no derivative for the matrix, and no KL."""
+
+    def __init__(self, device: Device, matrices: Array, found: Support, stored: np.dtype) -> None:
+        self.device, self.batch, self._matrices = device, matrices.shape[:-2], matrices
+        self.on_host, self._support = found, Support(*map(device.upload, found))
+        self.root, self.half_logdet = self._support.root, self._support.half_logdet
+        self._eps = max(epsilon(stored), epsilon(matrices.dtype))
+
+    @property
+    def rank(self) -> Array:
+        return self._support.rank
+
+    @cached_property
+    def covariance(self) -> Array:
+        return averaged(self._matrices)
+
+    @cached_property
+    def variance(self) -> Array:
+        return diagonal(self._matrices)
+
+    @property
+    def stddev(self) -> Array:
+        return np.sqrt(wide(self.variance))
+
+    @cached_property
+    def precision(self) -> Array:
+        _refuse("precision_matrix")
+
+    @cached_property
+    def tril(self) -> Array:
+        _refuse("scale_tril")
+
+    def _density(self, x: Array, loc: Array, offset: Array) -> Array:
+        x, loc, found = wide(x), wide(loc), self._support
+        gap, rounding = half_gap(x, loc), _ULPS * self._eps * np.maximum(abs(x), abs(loc)) / 2
+        z = apply(found.whitener, gap)
+        distance = row_sums(z, z)
+        allowed = found.slack / 2 + (found.tilt * np.sqrt(distance))[..., None]
+        off = abs(apply(found.normals, gap)) > allowed + apply(abs(found.normals), rounding)
+        off = off | ((self.stddev == 0) & (abs(gap) > rounding + found.leeway / 2))
+        return density_at(np.where(off.any(-1) & ~np.isnan(distance), np.inf, distance), gap, offset)
+
+    def density(self, x: Array, loc: Array, half_logdet: Array, shift: Any) -> Array:
+        function = functools.partial(self._density, offset=half_logdet + shift)
+        return Slabs(self.batch, self.root.size, x, loc).numbers(function, x, loc)
+
+    def log_density(self, x: Array, loc: Array) -> Array:
+        return self.density(x, loc, self.half_logdet, self.rank * HALF_LOG_TAU)
+
+    @cached_property
+    def _pseudo_inverse_root(self) -> Array:
+        return self._support.whitener @ self._support.projector
+
+    def solve(self, x: Array, loc: Array) -> tuple[Array, ...]:
+        """By the pseudo-inverse, so that a gradient lies along the support."""
+        root = self._pseudo_inverse_root
+        return (apply(transposed(root), apply(root, wide(x) - wide(loc))),)
+
+    def colour(self, draws: Array, loc: Array) -> Array:
+        return wide(loc) + apply(self.root, wide(draws))
+
+    def _no_gradient(self, name: str, *_: Any, **__: Any) -> NoReturn:
+        _refuse(f"the gradient for {name}")
+
+    logdet_gradient = distance_gradient = traced_gradient = colour_gradient = _no_gradient
+
+    def trace_gradients(self, g: Array, other: Factor, careful: bool) -> Callable[[str], Array]:
+        return self._no_gradient
+
+
+def require_full_rank(**factors: Factor) -> None:
+    for side, factor in factors.items():
+        if isinstance(factor, Degenerate):
+            _refuse(f"kl_divergence with this {side}")

@@ -1,0 +1,1 @@
+"""Sweeps along a chain of discrete states, for one sequence."""

@@ -1,0 +1,1 @@
+"""Ops on batches of matrices, which broadcast as in a generalised ufunc."""

@@ -1,0 +1,1 @@
+"""Ops on slices, run on groups of any sizes."""

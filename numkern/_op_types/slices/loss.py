@@ -1,0 +1,170 @@
+"""What a loss adds to an op on slices: labels, weights for the classes, and a sum or mean over the slices."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..._dispatch import Arguments, Layout, Operands, Out, Slicing
+from ..._dispatch.arrays.dtypes import FLOAT64
+from ..._dispatch.devices import Device
+from ..linearize import Rule
+from .op import SliceOp
+from .rule import SliceRule, describe_gradient, describe_results, summed_to
+
+_INT64 = np.dtype(np.int64)
+
+
+class LossOptions(NamedTuple):
+    axis: int
+    ignore_index: int | None
+    label_smoothing: float
+    reduction: str
+
+
+def reads(slicing: Slicing, name: str) -> bool:
+    """Whether the kernel gets the operand of this name."""
+    return name in dict(slicing.operands).values()
+
+
+def along_classes(array: Any, slicing: Slicing) -> Any:
+    """A 1-D array, shaped to broadcast along the slices."""
+    return array.reshape((slicing.length,) + (1,) * (len(slicing.shape) - 1 - slicing.axes[0]))
+
+
+def positions(slicing: Slicing) -> Any:
+    """The classes' numbers, which kernels compare with the label."""
+    return along_classes(np.arange(slicing.length).astype(slicing.precision), slicing)
+
+
+def _can_hold(dtype: np.dtype, label: int) -> bool:
+    limits = np.iinfo(dtype if dtype.kind in "iu" else _INT64)
+    return limits.min <= label <= limits.max
+
+
+def kept_labels(device: Device, target: Any, classes: int, ignore_index: int | None, place: bool) -> Any:
+    """Check the labels, and give a mask of those not ignored, or None for all. Errors may give a `place`."""
+    labels, kept = device.convert(target, _INT64), None
+    bad = (labels < 0) | (labels >= classes)
+    if ignore_index is not None and _can_hold(target.dtype, ignore_index):
+        kept = device.convert(target, target.dtype) != ignore_index
+        bad = bad & kept
+    if device.download(bad.any()):
+        first = np.unravel_index(device.download(bad).argmax(), target.shape)
+        found = int(device.download(device.snapshot(target))[first])
+        label = f"target[{', '.join(map(str, first)) or '()'}]" if place else "a label in target"
+        hint = "; pass ignore_index=-100 to ignore it" if found == -100 else ""
+        raise IndexError(f"{label} is {found}, which is outside the {classes} classes{hint}")
+    return kept
+
+
+def label_weights(device: Device, target: Any, weight: Any, kept: Any) -> Any:
+    """What each checked label counts for in a mean. It is 0 for one that is ignored."""
+    if weight is None or 0 in weight.shape:
+        return device.upload(np.ones(())) if kept is None else kept.astype(FLOAT64)
+    # Clipping serves the ignored labels, and any that another thread has changed since the check.
+    labels = np.minimum(np.maximum(device.convert(target, _INT64), 0), weight.shape[0] - 1)
+    picked = device.convert(weight, FLOAT64)[labels]
+    return picked if kept is None else np.where(kept, picked, 0.0)
+
+
+def over_total(shares: Any, total: Any) -> Any:
+    """A mean over a total of 0 is 0, and what is ignored stays so."""
+    return np.where((total == 0) | (shares == 0), 0.0, shares / total)
+
+
+class LossRule(SliceRule):
+    """Each slice's `loss` is part of the state, so the value outlives a gradient written over the logits."""
+
+    def __init__(self, arguments: Arguments, slicing: Slicing, options: LossOptions) -> None:
+        super().__init__(arguments, slicing, ("input",) if reads(slicing, "label") else ("input", "target"))
+        self._options = options
+        self._derived: dict[str, Any] = {}
+
+    def _shares(self) -> Any:
+        slicing, device, arrays = self.slicing, self.arguments.device, self.arguments.arrays
+        count, mean = math.prod(slicing.reduced_shape), self._options.reduction == "mean"
+        kept = weight = None
+        if reads(slicing, "label"):
+            kept = kept_labels(device, arrays["target"], slicing.length, self._options.ignore_index, True)
+            weight = arrays.get("weight")
+        if kept is None and weight is None:
+            return device.upload(np.array(1 / count if mean and count else 1.0))
+        shares = weights = label_weights(device, arrays["target"], weight, kept)
+        if reads(slicing, "weight"):  # then the kernel weighs each class itself
+            shares = label_weights(device, arrays["target"], None, kept)
+        return over_total(shares, weights.sum()) if mean else shares
+
+    def _operands(self, arguments: Arguments) -> Operands:
+        if not self._derived:
+            slicing, device = self.slicing, arguments.device
+            with device.computing():
+                derived = {"share": self._shares()}
+                if reads(slicing, "position"):
+                    derived["position"] = device.upload(positions(slicing))
+                if reads(slicing, "weight"):
+                    weight = device.convert(arguments.arrays["weight"], slicing.precision)
+                    derived["weight"] = along_classes(weight, slicing)
+            # Arithmetic on a single label gives a NumPy scalar, and kernels take only arrays.
+            self._derived |= {k: np.array(x) if isinstance(x, np.generic) else x for k, x in derived.items()}
+        return Operands(arguments, self._derived)
+
+    def state_names(self, slicing: Slicing) -> tuple[str, ...]:
+        return slicing.kernel.state
+
+    def _like_the_value(self, arguments: Arguments, per_slice: Any, stacked: bool, out: Any) -> Any:
+        like = Layout(self.value_shape, (), self.slicing.value_dtype)
+        return summed_to(arguments, per_slice, like, stacked, out)
+
+    def evaluate(self, out: Any) -> Any:
+        """The op's result, keeping nothing."""
+        operands, options = self._operands(self.arguments), (self.slicing, ("value",))
+        if self.slicing.total is None:
+            return operands.call(describe_results, options, out)
+        return self._like_the_value(self.arguments, operands.run(describe_results, options)[0], False, out)
+
+    def value(self) -> Any:
+        losses = self._with_state(self.arguments, self.slicing).arrays["loss"]
+        return self._like_the_value(self.arguments, losses, False, None)
+
+    def jvp(self, arguments: Arguments, out: Any) -> Any:
+        if self.slicing.total is None:
+            return super().jvp(arguments, out)
+        options = self._along(self.slicing, "jvp"), ("jvp",)
+        (changes,) = self._with_state(arguments, self.slicing).run(describe_results, options)
+        return self._like_the_value(arguments, changes, self._stack is not None, out)
+
+    def vjp(self, arguments: Arguments, name: str, out: Any) -> Any:
+        """If it comes first, the same launch makes the state, while each slice is in the cache."""
+        slicing, operands = self._slicing_for(name), self._operands(arguments)
+        if self._stack is not None or slicing.precision in self.states:
+            return super().vjp(arguments, name, out)
+        state, target = slicing.kernel.state, None if out is None else Out(arguments, out)
+        options = slicing, f"vjp_{dict(slicing.operands)[name]}", name, state
+        gradient, *made = (
+            operands.run_into(describe_gradient, options, target)
+            if target
+            else operands.run(describe_gradient, options)
+        )
+        self.states[slicing.precision] = dict(zip(state, made, strict=True))
+        return target.written() if target else arguments.give(gradient)
+
+
+class LossOp(SliceOp):
+    """For the arrays `input`, `target` and `weight`, with `LossOptions`.
+
+    Its kernels also take `position`, the classes' numbers, and `share`, what each slice counts for.
+    """
+
+    def _rule(self, given: dict[str, Any], options: tuple[Any, ...]) -> LossRule:
+        arguments = Arguments(given, self.required)
+        return LossRule(arguments, arguments.examine(self.examine, *options), LossOptions(*options))
+
+    def evaluator(self) -> Callable[..., Any]:
+        return lambda _, options, given, required, out: self._rule(given, options).evaluate(out)
+
+    def _linearize(self, *args: Any, **keywords: Any) -> Rule:
+        return self._rule(*self.bind(*args, **keywords)[:2])

@@ -1,0 +1,1 @@
+"""Ops that look up the rows of a table by index."""

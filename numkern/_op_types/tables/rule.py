@@ -1,0 +1,78 @@
+"""What the derivatives of embedding and embedding_bag share: the gradient of the table."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from ..._dispatch import Arguments, as_flag
+from ..._dispatch.arrays.dtypes import floating, precision_for
+from ..._dispatch.plans.rows import RowResult, RowTask
+from ..._dispatch.plans.task import Shape
+from ..._formulas.tables.embedding import Pool
+from ..._ir.rows import Constants
+from ..._ops.sparse_rows import SparseRows
+from ..linearize import Rule
+from .entries import Entries, first_integers
+from .lookups import Lookups, remembered
+from .pooling import pooled, zeros
+
+
+def gradient_precision(lookups: Lookups, gradient: np.dtype) -> np.dtype:
+    """The gradient of integers is float64, even where the value is not."""
+    return precision_for(gradient if gradient.itemsize > lookups.dtype.itemsize else lookups.dtype)
+
+
+@remembered
+def _gradient_task(lookups: Lookups, runs: Constants, shape: Shape, dtype: np.dtype, sparse: bool) -> RowTask:
+    n, out = (
+        runs._replace(items=min(runs.items, shape[0]), derivative=1),
+        RowResult("out", shape, dtype, not sparse),
+    )
+    return RowTask(Pool, gradient_precision(lookups, dtype), n, (out,), (("table", lookups.value_shape),))
+
+
+class TableRule(Rule):
+    def __init__(
+        self, arguments: Arguments, lookups: Lookups, scale_grad_by_freq: bool, sparse: bool
+    ) -> None:
+        self.arguments, self._lookups, self.value_shape = arguments, lookups, lookups.value_shape
+        self._scaled = as_flag("scale_grad_by_freq", scale_grad_by_freq)
+        self._sparse = as_flag("sparse", sparse)
+        self._entries: Entries | None = None
+
+    def stacked(self, count: int) -> Rule:
+        if self._sparse:
+            raise ValueError("stacked=True cannot be used with sparse=True")
+        return super().stacked(count)
+
+    def _checked(self) -> Entries:
+        """Every use checks the indices, but goes on with the first copy, which the rest was made from."""
+        latest = Entries(self.arguments, self._lookups)
+        self._entries = self._entries or latest
+        return self._entries
+
+    def _gradient_dtype(self, name: str) -> np.dtype:
+        return floating(self.arguments.arrays[name].dtype)
+
+    def _table_gradient(self, arguments: Arguments, entries: Entries, out: Any, **terms: Any) -> Any:
+        """The sums by row of `terms`, which are operands of `Pool`. With no terms, zeros."""
+        shape, dtype = self._lookups.table, self._gradient_dtype("weight")
+        if self._sparse:
+            if out is not None:
+                raise ValueError(
+                    "out cannot be used with sparse=True: the number of rows is not known beforehand"
+                )
+            shape = int(arguments.device.download(entries.runs().bounds["found"])[0]), shape[1]
+        if terms:
+            runs = entries.runs()
+            task = _gradient_task(self._lookups, runs.n, shape, dtype, self._sparse)
+            hits, targets = runs.counts() if self._scaled else None, None if self._sparse else runs.targets
+            values = pooled(arguments, task, out, hits, targets, **terms, **runs.bounds)
+        else:
+            values = zeros(arguments, shape, dtype, out)
+        if not self._sparse:
+            return values
+        rows = first_integers(arguments, entries.runs().targets, shape[0])
+        return SparseRows(self.arguments.give(rows), values, self._lookups.table)

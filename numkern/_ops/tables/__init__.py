@@ -1,1 +1,0 @@
-"""What embedding, embedding_bag and SparseRows share."""
