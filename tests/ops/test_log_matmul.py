@@ -1,5 +1,3 @@
-import tracemalloc
-
 import autograd
 import dask.array as da
 import mpmath
@@ -20,6 +18,7 @@ from numkern._op_types.batched.matmul import product as matmul
 
 from ..kit.derivatives import check_op
 from ..kit.devices import Cpu
+from ..kit.memory import kept_and_peak_bytes
 
 
 @pytest.fixture(params=["lanes", "tiles", "library"])
@@ -167,11 +166,15 @@ def test_no_array_of_all_the_terms(rng):
     a, b = rng.normal(0, 300, (100, 1, 100)), rng.normal(0, 300, (100, 100))
     linear = nk.linearize(nk.log_matmul, a, b, wrt=("a", "b"))
     linear.hvp(1, (a, b))
-    tracemalloc.start()
-    linear.hvp(1, (a, b))
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
+    _, peak = kept_and_peak_bytes(lambda: linear.hvp(1, (a, b)))
     assert peak < 30 * a.nbytes
+
+
+def test_plans_do_not_grow_with_the_batch():
+    a, b = np.zeros((5020, 40, 2)), np.zeros((5020, 2, 1))
+    nk.log_matmul(a, b)
+    kept, _ = kept_and_peak_bytes(lambda: [nk.log_matmul(a[:n], b[:n]).shape for n in range(5000, 5010)])
+    assert kept < 200_000
 
 
 def test_dtypes_and_out():

@@ -8,6 +8,7 @@ Unlike BLAS, this leaves no threads spinning on the cores that the next kernel n
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from collections.abc import Callable
 from math import nan
@@ -18,6 +19,7 @@ import numpy as np
 from numkern._formulas.matmul.large import quick_entry
 from numkern._formulas.matmul.small import factors_of
 from numkern._formulas.matrices import Variable, View, Word, when
+from numkern._ir.matrices import packed_strides
 from numkern._ir.slices import ceil_div
 from numkern._lanes import any_lane, fma, select
 from numkern._lanes.statements import rolled, steps
@@ -44,7 +46,7 @@ class _Operand(NamedTuple):
     lines: Any
     line_stride: Any
     runs: Any
-    offsets: Any  # in bytes, for each of its matrices
+    offsets: Any  # a table of axes, that gives the bytes to each of its matrices
 
 
 class _Job(NamedTuple):
@@ -53,7 +55,22 @@ class _Job(NamedTuple):
     mover: Any
     left: Any
     right: Any
-    rights: Any  # for each product of the batch, the number of its matrix of `b`
+    rights: Any  # a table of axes, that gives each product of the batch the number of its matrix of `b`
+
+
+def _table_of_axes(shape: tuple[int, ...], strides: tuple[int, ...], batch: tuple[int, ...]) -> Table:
+    """The batch's rank, then each axis's extent and stride from the last. A broadcast axis has stride 0."""
+    own = [stride if extent > 1 else 0 for extent, stride in zip(shape, strides, strict=True)]
+    return Table([[len(batch)], *itertools.zip_longest(batch[::-1], own[::-1], fillvalue=0)])
+
+
+def _offset(table: Word, item: Word) -> Word:
+    """Of an item of the batch, from its number in C order and a `_table_of_axes`."""
+    cells, rest, offset = Words(table), Variable(item), Variable(item.like(0))
+    for axis in steps(0, cells[0]):
+        rest.value, place = divmod(rest.value, cells[2 * axis + 1])
+        offset.value += place * cells[2 * axis + 2]
+    return offset.value
 
 
 def _aligned(address: Word) -> Word:
@@ -79,7 +96,7 @@ class _Product:
         return View(storage, address, (self.job.terms,), (ENTRY_BYTES,))
 
     def _fill(self, panel: Word, array: int, operand: _Operand, matrix: Word, line: Word) -> None:
-        start = array_data(self.arrays, array) + Words(operand.offsets)[matrix]
+        start = array_data(self.arrays, array) + _offset(operand.offsets, matrix)
         count = (operand.lines - line).minimum(self.lanes)
         invoke(self.job.mover, (start + line * operand.line_stride, panel, count, operand.runs))
         if self.in_logs:
@@ -138,7 +155,7 @@ class _Product:
             (_TILE_PANELS * ENTRY_BYTES, ENTRY_BYTES),
         )
         out = array_data(self.arrays, _OUT) + (item * self.left.lines + first) * width * self.itemsize
-        earlier = Words(self.job.rights)[item] * self.right_panels
+        earlier = _offset(self.job.rights, item) * self.right_panels
         for panel in steps(0, self.right_panels, _TILE_PANELS):
             numbers = [earlier + (panel + j).minimum(self.right_panels - 1) for j in range(_TILE_PANELS)]
             columns = [self._entries(self.vectors, self._right_panel(number)) for number in numbers]
@@ -171,14 +188,6 @@ def _tasks(precision: np.dtype, in_logs: bool) -> tuple[int, int]:
     return fill.address, multiply.address
 
 
-def _offsets(shape: tuple[int, ...], strides: tuple[int, ...]) -> np.ndarray:
-    return np.asarray(sum(map(np.multiply, np.indices(shape, sparse=True), strides), 0))
-
-
-def _table(numbers: np.ndarray, batch: tuple[int, ...]) -> Table:
-    return Table([np.broadcast_to(numbers, batch).ravel().tolist()])
-
-
 def plan(
     a: Any, b: Any, batch: tuple[int, ...], in_logs: bool
 ) -> Callable[[np.ndarray, np.ndarray], tuple[np.ndarray, bool]]:
@@ -188,11 +197,11 @@ def plan(
 
     def operand(x: Any, lines: int, axis: int, shape: tuple[int, ...]) -> Table:
         line_stride, stride = x.strides[axis], x.strides[-3 - axis]
-        offsets = _table(_offsets(x.shape[:-2], x.strides[:-2]), shape)
+        offsets = _table_of_axes(x.shape[:-2], x.strides[:-2], shape)
         return Table([_Operand(lines, line_stride, Table([Runs(line_stride, 1, 0, k, stride)]), offsets)])
 
     left, right = operand(a, n, -2, batch), operand(b, m, -1, own)
-    rights = _table(np.arange(math.prod(own)).reshape(own), batch)
+    rights = _table_of_axes(own, packed_strides(own, 1), batch)
     block = 64 if k < 512 else 128  # its rounding must stay under `sqrt(k)` eps, and its panels in the cache
     job = Table([_Job(k, block, mover(precision, precision, True, ENTRY_BYTES), left, right, rights)])
     panels = math.prod(own) * ceil_div(m, lanes)
