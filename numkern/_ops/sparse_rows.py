@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+import numbers
 import operator
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from .._dispatch import Arguments, Layouts
-from .._dispatch.arrays.dtypes import check_real, floating, precision_for
+from .._dispatch.arrays.dtypes import FLOAT64, check_real, floating, precision_for, promote
+from .._dispatch.devices import empty
 from .._dispatch.plans.rows import RowResult, RowTask
-from .._dispatch.plans.task import Shape
+from .._dispatch.plans.task import Layout, Shape
 from .._formulas.tables.embedding import Pool
-from .._op_types.tables.entries import Entries
+from .._op_types.tables.entries import Entries, first_integers
 from .._op_types.tables.lookups import Lookups, check_integers
 from .._op_types.tables.pooling import pooled
 
@@ -35,11 +39,34 @@ def _lookups(layouts: Layouts, shape: Shape) -> Lookups:
     return Lookups(rows, shape, floating(layouts["values"].dtype))
 
 
+def _end_to_end(first: Arguments, second: Arguments, lookups: Lookups) -> Arguments:
+    """The `rows` and `values` of both."""
+    both, split = first.joined(second.prefixed("the other's ")), first.arrays["rows"].shape[0]
+    device, precision = both.device, precision_for(lookups.dtype)
+    rows = empty(device, lookups.shape, np.dtype(np.int64))
+    values = empty(device, lookups.value_shape, precision)
+    with device.computing():
+        for prefix, start, stop in ("", 0, split), ("the other's ", split, lookups.entries):
+            rows[start:stop] = first_integers(both, both.arrays[prefix + "rows"], stop - start)
+            values[start:stop] = device.convert(both.arrays[prefix + "values"], precision)
+    return both.replaced({"rows": rows, "values": values})
+
+
+def _with_unique_rows(arguments: Arguments, lookups: Lookups) -> SparseRows:
+    runs = Entries(arguments, lookups, "rows").runs()
+    count = int(arguments.device.download(runs.bounds["found"])[0])
+    result = RowResult("out", (count, lookups.table[1]), lookups.dtype)
+    task = RowTask(Pool, precision_for(lookups.dtype), runs.n._replace(items=count), (result,))
+    values = pooled(arguments, task, None, table=arguments.arrays["values"], **runs.bounds)
+    return SparseRows(arguments.give(first_integers(arguments, runs.targets, count)), values, lookups.table)
+
+
 @dataclass(frozen=True, eq=False)
 class SparseRows:
     """A table of `shape` that is zero apart from `rows`, which hold `values`.
 
     In a gradient the rows are sorted and unique, so ``weight[g.rows] -= rate * g.values`` is an update.
+    Two of one shape can be added, and one can be multiplied by a number.
 
     Examples
     --------
@@ -49,6 +76,9 @@ class SparseRows:
            [2., 3.]])
     """
 
+    __module__ = "numkern"  # the first release's pickles name this file instead, so the class must stay here
+    __array_ufunc__ = None  # so that a NumPy number on the left of `*` leaves the product to this class
+
     rows: Any
     values: Any
     shape: tuple[int, ...]
@@ -56,15 +86,49 @@ class SparseRows:
     def __array__(self, *args: Any, **options: Any) -> Any:
         raise TypeError("SparseRows does not become a dense array implicitly; call its toarray()")
 
-    def toarray(self) -> Any:
-        """The whole table, as the same kind of array as `values`. Repeated rows are summed."""
+    def _checked(self) -> tuple[Arguments, Lookups, Entries]:
         arguments = Arguments({"values": self.values, "rows": self.rows}, ("values", "rows"))
         lookups = arguments.examine(_lookups, _as_shape(self.shape))
-        runs, result = (
-            Entries(arguments, lookups, "rows").runs(),
-            RowResult("out", lookups.table, lookups.dtype, zeroed=True),
-        )
+        return arguments, lookups, Entries(arguments, lookups, "rows")
+
+    def toarray(self) -> Any:
+        """The whole table, as the same kind of array as `values`. Repeated rows are summed."""
+        arguments, lookups, entries = self._checked()
+        runs, result = entries.runs(), RowResult("out", lookups.table, lookups.dtype, zeroed=True)
         task = RowTask(Pool, precision_for(lookups.dtype), runs.n, (result,))
         return pooled(
             arguments, task, None, targets=runs.targets, table=arguments.arrays["values"], **runs.bounds
         )
+
+    def __add__(self, other: object) -> SparseRows:
+        """The sum's rows are sorted and unique. 0 may be added too, since Python's `sum` starts from it."""
+        if type(other) is int and other == 0:
+            return self * 1
+        if not isinstance(other, SparseRows):
+            found = type(other).__name__
+            raise TypeError(f"SparseRows can be added only to SparseRows, not to {found}; call its toarray()")
+        (left, own, _), (right, others, _) = self._checked(), other._checked()
+        if own.table != others.table:
+            raise ValueError(f"SparseRows of shapes {own.table} and {others.table} cannot be added")
+        dtype = promote([Layout((), (), each.dtype) for each in (own, others)])
+        lookups = Lookups((own.entries + others.entries,), own.table, dtype)
+        return _with_unique_rows(_end_to_end(left, right, lookups), lookups)
+
+    __radd__ = __add__
+
+    def __mul__(self, factor: object) -> SparseRows:
+        """The values keep their floating dtype."""
+        number = factor[()] if isinstance(factor, np.ndarray) else factor
+        if not isinstance(number, numbers.Real):
+            raise TypeError(
+                f"SparseRows can be multiplied only by a real number, not by {type(factor).__name__}"
+            )
+        arguments, lookups, entries = self._checked()
+        device = arguments.device
+        with device.computing():  # in float64, where the number itself can neither overflow nor underflow
+            values = device.convert(
+                device.convert(arguments.arrays["values"], FLOAT64) * float(number), lookups.dtype
+            )
+        return SparseRows(arguments.give(entries.ids), arguments.give(values), lookups.table)
+
+    __rmul__ = __mul__
