@@ -143,6 +143,12 @@ class Groups:
     def _runs(self) -> Runs | None:
         return runs_of(self._lengths) if self._order is None else None
 
+    def _labels(self) -> np.ndarray:
+        labels = np.repeat(np.arange(self.count), self._lengths)
+        if self._order is not None:
+            labels[self._order] = labels.copy()
+        return labels
+
     def __repr__(self) -> str:
         return f"Groups(count={self.count}, size={self.size})"
 
@@ -155,9 +161,7 @@ class Groups:
         """A stored format, which every later release must open."""
         if self._order is None:
             return Groups.from_lengths, (self._lengths,)
-        labels = np.empty_like(self._order)
-        labels[self._order] = np.repeat(np.arange(self.count), self._lengths)
-        return Groups, (labels, self.count)
+        return Groups, (self._labels(), self.count)
 
 
 def as_groups(groups: Any) -> Groups:

@@ -18,9 +18,8 @@ from ..._dispatch.plans.task import Shape
 from ..groups import as_groups
 from ..linearize import Rule, rule_of
 from ..registry import Example, declare
-from .groups.grouped import GroupedRule, grouped_axis
-from .groups.in_runs import RunsRule, lie_in_runs
-from .groups.packed import PackedRule
+from .groups.blocks import grouped_rule
+from .groups.grouped import GroupedRule
 from .plain_rule import PlainRules
 from .rule import SliceRule
 
@@ -143,9 +142,7 @@ class SliceOp:
     def _grouped(self, given: dict[str, Any], options: tuple[Any, ...], groups: Any) -> GroupedRule:
         arguments, groups = Arguments(given, self.required), as_groups(groups)
         slicing = arguments.examine(self.examine, *options)
-        axis = grouped_axis(slicing, groups, options[0])
-        rule = RunsRule if lie_in_runs(arguments, slicing, groups, axis) else PackedRule
-        return rule(arguments, slicing, self.differentiable, self.rule, groups, axis)
+        return grouped_rule(arguments, slicing, self.differentiable, self.rule, groups, options[0])
 
     def _linearize(self, *args: Any, **keywords: Any) -> Rule:
         given, options, _ = self.bind(*args, **keywords)

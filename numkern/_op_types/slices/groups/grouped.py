@@ -14,6 +14,7 @@ from numkern._dispatch import Arguments, Slicing
 from numkern._dispatch.arrays.dtypes import FLOAT64, floating
 from numkern._dispatch.arrays.out import deliver
 from numkern._dispatch.plans.task import Shape
+from numkern._ir.typing import Array
 from numkern._op_types.groups import Groups
 
 from ...linearize import Rule
@@ -50,6 +51,7 @@ class GroupedRule(Rule):
     ) -> None:
         self.arguments, self.differentiable, self._slicing = arguments, differentiable, slicing
         self._device, self._groups, self._dense = arguments.device, groups, dense
+        self._axis = axis
         self._stack: Shape = ()
         before, after = slicing.shape[:axis], slicing.shape[axis + 1 :]
         self._sides = math.prod(before), math.prod(after)
@@ -63,8 +65,8 @@ class GroupedRule(Rule):
         self._precision = FLOAT64 if FLOAT64 in strong else slicing.precision
 
     @abc.abstractmethod
-    def results(self, out: Any = None, keep_state: bool = False) -> Any:
-        """What the op itself returns."""
+    def _results(self, keep_state: bool) -> list[Array]:
+        """As new arrays of the device's."""
 
     @abc.abstractmethod
     def _derive(self, derivative: str, arguments: Arguments, *name: str) -> Any:
@@ -83,6 +85,12 @@ class GroupedRule(Rule):
             return self._slicing.dtype
         like = self.arguments.arrays[name[0]]
         return floating(like.dtype) if like.shape == self._slicing.shape else self._precision
+
+    def results(self, out: Any = None, keep_state: bool = False) -> Any:
+        """What the op itself returns."""
+        first, *others = self._results(keep_state)
+        answer = deliver(self.arguments, first, out)
+        return (answer, *map(self.arguments.give, others)) if others else answer
 
     def value(self) -> Any:
         return self.results(keep_state=True)

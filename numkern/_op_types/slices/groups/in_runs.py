@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from numkern._dispatch import Arguments, Slicing
-from numkern._dispatch.arrays.out import deliver
 from numkern._dispatch.devices import CPU
 from numkern._dispatch.plans import runs
 from numkern._ir.runs import Pass, RunOperand
+from numkern._ir.typing import Array
 from numkern._op_types.groups import Groups
 
 from ...linearize import tangent
@@ -57,12 +57,12 @@ class RunsRule(GroupedRule):
             operands[RunOperand("where", False)] = np.ones(slicing.shape, self._precision)
         runs.fill(slicing.kernel, _passes(slicing, wanted.name), found, operands | {wanted: result})
 
-    def results(self, out: Any = None, keep_state: bool = False) -> Any:
+    def _results(self, keep_state: bool) -> list[Array]:
         slicing = self._slicing
         with CPU.computing():
             value = np.empty(self.value_shape, self._precision)
             self._fill(RunOperand(slicing.results[0], slicing.reduces), value, self.arguments.arrays)
-            return deliver(self.arguments, value.astype(slicing.dtype, copy=False), out)
+            return [value.astype(slicing.dtype, copy=False)]
 
     def _derive(self, derivative: str, arguments: Arguments, *name: str) -> Any:
         arrays, slicing = arguments.arrays, self._slicing

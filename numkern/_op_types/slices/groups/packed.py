@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 
 from numkern._dispatch import Arguments, Layouts, Operands
-from numkern._dispatch.arrays.out import deliver
 from numkern._dispatch.devices import empty
 from numkern._dispatch.plans.rows import RowResult, RowTask
 from numkern._dispatch.plans.task import Shape
 from numkern._formulas.tables.packing import PackNumbers, PackRows, UnpackNumbers, UnpackRows
 from numkern._ir.rows import Constants
+from numkern._ir.typing import Array
 
 from ...linearize import Rule, tangent
 from ..rule import SliceRule
@@ -110,15 +110,13 @@ class PackedRule(GroupedRule):
             ]
         return list(zip(self._groups._buckets.each, self._rules, strict=True))
 
-    def results(self, out: Any = None, keep_state: bool = False) -> Any:
+    def _results(self, keep_state: bool) -> list[Array]:
         slicing, per_group = self._slicing, self._slicing.reduces
         with self._device.computing():
             packed = [self._new(per_group) for _ in slicing.results]
             for bucket, rule in self._each_bucket():
                 rule.store([self._of(bucket, each, per_group) for each in packed], keep_state)
-            first, *others = (self._unpack(each, per_group, slicing.dtype) for each in packed)
-        answer = deliver(self.arguments, first, out)
-        return (answer, *map(self.arguments.give, others)) if others else answer
+            return [self._unpack(each, per_group, slicing.dtype) for each in packed]
 
     def stacked(self, count: int) -> Rule:
         with self._device.computing():
