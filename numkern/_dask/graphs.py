@@ -66,13 +66,14 @@ def per_block(
     )
 
 
-def from_tasks(tasks: dict[Any, Any], name: str, like: Any) -> Any:
-    """The array whose blocks are the tasks `(name, *block)`. They may read `like`, whose chunks it has."""
+def from_tasks(tasks: dict[Any, Any], name: str, like: Any, chunks: Chunks | None = None) -> Any:
+    """The array whose blocks are the tasks `(name, *block)`. They may read the array `like`."""
+    chunks = like.chunks if chunks is None else chunks
     if not hasattr(like, "expr"):
-        return da.Array(HighLevelGraph.from_collections(name, tasks, [like]), name, like.chunks, like.dtype)
+        return da.Array(HighLevelGraph.from_collections(name, tasks, [like]), name, chunks, like.dtype)
     # Under query planning, an array is made from a graph only in the way that `persist` does it.
-    from_graph, (meta, chunks, *_) = like.__dask_postpersist__()
-    keys = [(name, *block) for block in np.ndindex(like.numblocks)]
+    from_graph, (meta, *_) = like.__dask_postpersist__()
+    keys = [(name, *block) for block in np.ndindex(*map(len, chunks))]
     return from_graph(dict(like.__dask_graph__()) | tasks, meta, chunks, keys, name)
 
 

@@ -28,7 +28,7 @@ def scanned(slices: Slices) -> Any:
     return slices.per_entry(partial(_scan_from, slices.worker), carry=carries)
 
 
-def _entries(worker: Worker, blocks: Blocks) -> Any:
+def summed_entries(worker: Worker, blocks: Blocks) -> Any:
     """What is summed, in full precision."""
     return worker.run(("value",), blocks, kernel=COPY, scan=None, axes=(), dtype=worker.slicing.precision)[
         "value"
@@ -36,10 +36,10 @@ def _entries(worker: Worker, blocks: Blocks) -> Any:
 
 
 def _block_total(worker: Worker, **blocks: Any) -> Any:
-    return nk.logsumexp(_entries(worker, blocks), worker.slicing.axes, keepdims=True).astype(np.float64)
+    return nk.logsumexp(summed_entries(worker, blocks), worker.slicing.axes, keepdims=True).astype(np.float64)
 
 
-def _add(*totals: Any) -> Any:
+def added(*totals: Any) -> Any:
     with device_of(*totals).computing():
         return nk.logsumexp(np.stack(totals), 0)
 
@@ -71,14 +71,14 @@ def _carries(totals: Any, axis: int, reverse: bool) -> Any:
         line = block[:axis] + block[axis + 1 :]
         k = totals.numblocks[axis] - 1 - block[axis] if reverse else block[axis]
         shorter_runs = ((run, *line, end) for end in _runs_before(k, start=k & (k + 1)))
-        graph[(run, *line, k + 1)] = _add, total, *shorter_runs
+        graph[(run, *line, k + 1)] = added, total, *shorter_runs
         earlier_runs = ((run, *line, end) for end in _runs_before(k))
-        graph[(carry, *block)] = (_add, *earlier_runs) if k else (_empty_sum, total)
+        graph[(carry, *block)] = (added, *earlier_runs) if k else (_empty_sum, total)
     return from_tasks(graph, carry, like=totals)
 
 
 def _scan_from(worker: Worker, carry: Any = None, **blocks: Any) -> Blocks:
-    (axis, *_), scan, x = worker.slicing.axes or (0,), worker.slicing.scan, _entries(worker, blocks)
+    (axis, *_), scan, x = worker.slicing.axes or (0,), worker.slicing.scan, summed_entries(worker, blocks)
     assert scan
     if carry is not None:
         x = np.concatenate((x, carry) if scan.reverse else (carry, x), axis, dtype=x.dtype)

@@ -43,7 +43,7 @@ def lazy(declared: Op) -> Callable[..., Any]:
         refuse_out(out)
         groups, slices = given.pop("groups", None), Slices(name, given, options)
         if groups is not None:
-            return grouped(op, slices, dict(declared.on_slices.signature.bind(*args, **keywords).arguments))
+            return grouped(slices, groups, options[0])
         return slices.answer(_results(slices))
 
     op.__module__, op.__doc__ = "numkern.dask", f"`numkern.{name}` as a lazy Dask array."

@@ -48,7 +48,7 @@ class Slices:
         placed = trailing(self.arrays | states, len(self.chunks))
         return per_block(f, placed, collapsed(self.chunks, self.slicing.axes))
 
-    def answer(self, results: Any) -> Any:
+    def answer(self, results: Any, keepdims: bool = False) -> Any:
         """From blocks that hold a dict of the op's results, to the arrays that the user gets."""
         slicing, arrays = self.slicing, []
         for name in slicing.results:
@@ -62,5 +62,6 @@ class Slices:
             )
             if slicing.total is not None:
                 return without(total(array, slicing.total), tuple(range(array.ndim)))
-            arrays.append(array if slicing.keepdims or not slicing.reduces else without(array, slicing.axes))
+            keeps = keepdims or slicing.keepdims or not slicing.reduces
+            arrays.append(array if keeps else without(array, slicing.axes))
         return tuple(arrays) if len(arrays) > 1 else arrays[0]

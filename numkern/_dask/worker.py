@@ -84,7 +84,7 @@ class Worker(NamedTuple):
         return self.run(wanted, states, _describe_elementwise, **changes)
 
     def summarise(self, number: int, **blocks: Any) -> Blocks:
-        return self.run(self.summaries()[number].names, _with_states(blocks), dtype=self.slicing.precision)
+        return self.run(self.summaries()[number].names, with_states(blocks), dtype=self.slicing.precision)
 
     def combine(self, number: int, earlier: Blocks, later: Blocks) -> Blocks:
         summary = self.summaries()[number]
@@ -97,7 +97,7 @@ class Worker(NamedTuple):
 
     def finish(self, **blocks: Any) -> Blocks:
         """The op's results, from the arguments' blocks or the whole slices' states or both."""
-        slicing, known = self.slicing, _with_states(blocks)
+        slicing, known = self.slicing, with_states(blocks)
         if not slicing.reduces or not blocks.keys().isdisjoint(self.entries):
             return self.run(slicing.results, known)
         return (
@@ -106,8 +106,12 @@ class Worker(NamedTuple):
             else self._on_states(slicing.kernel, slicing.results, known, slicing.dtype)
         )
 
+    def finish_entries(self, **blocks: Any) -> Blocks:
+        """The results of an op that does not reduce, where each entry comes with its slice's states."""
+        return self.run(self.slicing.results, with_states(blocks), _describe_elementwise, axes=())
 
-def _with_states(blocks: Blocks) -> Blocks:
+
+def with_states(blocks: Blocks) -> Blocks:
     return {
         name: x
         for key, block in blocks.items()

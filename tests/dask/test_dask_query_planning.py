@@ -12,6 +12,7 @@ SCRIPT = """
         lambda ops, put: ops.logsumexp(put(x), 1),
         lambda ops, put: ops.softmax(put(x), 1, where=put(x > -1)),
         lambda ops, put: ops.logcumsumexp(put(x), 1),
+        lambda ops, put: ops.logsumexp(put(x), 0, groups=[1, 0, 1, 1, 0, 0]),
         lambda ops, put: ops.kl_div(put(x), np.exp(x)),
         lambda ops, put: ops.kl_div_logits(put(x), put(2 * x)),
         lambda ops, put: ops.embedding(put(indices), put(x)),

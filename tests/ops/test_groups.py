@@ -5,17 +5,22 @@ import pickle
 import dask.array as da
 import numpy as np
 import pytest
+from dask.core import flatten, get_deps
+from dask.optimization import cull
 from numpy import inf, log, nan
 from numpy.testing import assert_allclose, assert_array_equal
 
 import numkern as nk
 import numkern.dask as nkd
+from numkern._dask.graphs import device_of
+from numkern._op_types.slices.groups import blocks
 
 from ..kit import reference
 from ..kit.accuracy import assert_close
 from ..kit.derivatives import check_op
-from ..kit.devices import Cpu
-from ..kit.laziness import computed
+from ..kit.devices import Cpu, Gpu
+from ..kit.laziness import computed, nothing_computed, scattered
+from ..kit.memory import kept_and_peak_bytes
 from ..kit.reference import wide
 
 EMPTY = {"logsumexp": -inf, "logmeanexp": nan}
@@ -140,6 +145,93 @@ def test_a_group_may_span_chunks(op, rng):
     x = rng.standard_normal((2, len(labels)))
     got = computed(getattr(nkd, op)(da.from_array(x, (2, 40)), 1, bias=0.5, groups=labels))
     assert_close(got, one_by_one(op, x + 0.5, labels, 1))
+
+
+@pytest.mark.parametrize("shuffled", [False, True], ids=["runs", "shuffled"])
+@pytest.mark.parametrize(
+    ("op", "options"),
+    [*((op, {}) for op in MAIN), ("logcumsumexp", {"reverse": True, "exclusive": True})],
+    ids=str,
+)
+def test_any_chunks_and_special_values(op, options, shuffled, rng):
+    labels = labels_of(rng, shuffled)
+    for _ in range(3):
+        x, bias = rng.normal(0, 30, (2, len(labels), 1)), rng.standard_normal(3)
+        x[0, ::9], x[1, 5], x[1, 99] = -inf, inf, nan
+        where = rng.random((len(labels), 3)) < 0.9
+        given = options | {"groups": nk.Groups(labels, 12)}
+        with nothing_computed():
+            got = getattr(nkd, op)(scattered(rng, x), 1, bias=scattered(rng, bias), where=where, **given)
+        assert_allclose(computed(got), getattr(nk, op)(x, 1, bias=bias, where=where, **given), 1e-13, 1e-15)
+
+
+@pytest.mark.slow_if_emulated
+@pytest.mark.parametrize("op", ["logsumexp", "softmax", "logcumsumexp"])
+def test_chunks_on_a_gpu(op, rng):
+    gpu, x, labels = Gpu(), rng.standard_normal(8), np.array([2, 0, 2, 2, 0, 0, 2, 0])
+    with device_of(gpu.put(x)).computing():
+        lazy = da.from_array(x, 4).map_blocks(gpu.put, meta=gpu.put(np.empty(0)))
+        got = getattr(nkd, op)(lazy, groups=labels).map_blocks(gpu.get, meta=np.empty(0))
+        assert_close(got.compute(scheduler="sync"), getattr(nk, op)(x, groups=labels))
+
+
+def test_signs_and_nothing_in_dask():
+    got = nkd.logsumexp(da.zeros(3, chunks=1), b=[1, 2, -3], groups=[0, 2, 0], return_sign=True)
+    assert_allclose(computed(got), [[log(2), -inf, log(2)], [-1, 0, 1]], 1e-15)
+    assert_array_equal(computed(nkd.logsumexp(da.zeros(0), groups=nk.Groups([], 2))), [-inf] * 2)
+    for op in MAIN:
+        assert computed(getattr(nkd, op)(da.zeros(0), groups=[])).shape == (0,)
+
+
+@pytest.mark.parametrize("op", MAIN)
+def test_the_graph_of_shuffled_groups_is_linear_in_the_chunks(op, rng):
+    def reads_of_each_task(chunks):
+        labels = rng.integers(5 * chunks, size=100 * chunks)
+        result = getattr(nkd, op)(da.zeros(len(labels), chunks=100), groups=labels)
+        return list(map(len, get_deps(dict(result.__dask_graph__()))[0].values()))
+
+    few, many = reads_of_each_task(10), reads_of_each_task(100)
+    assert len(many) < 12 * len(few)
+    assert max(many) <= 2 * np.log2(100)
+
+
+@pytest.mark.parametrize("op", MAIN)
+def test_consecutive_runs_need_only_neighbouring_chunks(op):
+    x = da.zeros(1000, chunks=10)
+    result = getattr(nkd, op)(x, groups=nk.Groups.from_lengths([4] * 250))
+    middle = list(flatten(result.__dask_keys__()))[50]
+    needed, _ = cull(dict(result.__dask_graph__()), [middle])
+    assert 0 < sum(key[0] == x.name for key in needed) < 15
+
+
+@pytest.mark.parametrize("shuffled", [False, True], ids=["runs", "shuffled"])
+def test_a_bias_makes_no_array_of_the_joint_shape(shuffled, rng):
+    x, bias, labels = rng.standard_normal((1500, 1)), rng.standard_normal(3000), np.arange(3000) // 300
+    groups = nk.Groups(rng.permutation(labels) if shuffled else labels)
+
+    def value_and_gradients():
+        linear = nk.linearize(nk.logsumexp, x, 1, bias=bias, groups=groups, wrt=("a", "bias"))
+        return linear.value, *linear.vjp()
+
+    value, for_x, for_bias = value_and_gradients()
+    totals = np.bincount(groups._labels(), np.exp(bias))
+    assert_allclose(value, x + log(totals), 1e-14)
+    assert_allclose(for_x, 10, 1e-14)
+    assert_allclose(for_bias, 1500 * np.exp(bias) / totals[groups._labels()], 1e-14)
+    assert kept_and_peak_bytes(value_and_gradients)[1] < 8 * x.size * bias.size / 6
+
+
+@pytest.mark.parametrize("op", ["logsumexp", pytest.param("logcumsumexp", marks=pytest.mark.slow)])
+@pytest.mark.slow_if_emulated
+def test_blocks_of_a_broadcast(device, op, rng, monkeypatch):
+    monkeypatch.setattr(blocks, "_CPU_BLOCK", 10)
+    monkeypatch.setattr(blocks, "_GPU_BLOCK", 10)
+    x, bias, labels = rng.standard_normal((3, 1, 1)), rng.standard_normal((5, 2)), [2, 0, 2, 2, 0]
+    got = device.call(getattr(nk, op), x, 1, bias=bias, groups=labels)
+    assert_allclose(got, getattr(nk, op)(x + bias, 1, groups=labels), 1e-14)
+    check_op(device, getattr(nk, op), {MAIN[op]: x, "bias": bias}, axis=1, groups=labels)
+    linear = nk.linearize(getattr(nk, op), x, 1, bias=bias, groups=labels, wrt="bias")
+    assert_array_equal(linear.jvp(np.stack([bias, 2 * bias]), stacked=True)[1], 2 * linear.jvp(bias))
 
 
 def test_as_the_offsets_of_bags(rng):
