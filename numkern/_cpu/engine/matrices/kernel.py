@@ -37,15 +37,20 @@ def _layout(job: Job, index: int) -> CoreLayout:
 
 
 def _view(core: _Core, layout: CoreLayout, address: Word, space: Word) -> View:
-    strides = layout.row_stride, layout.column_stride
+    shape = layout.layers, layout.rows, layout.columns
+    strides = layout.layer_stride, layout.row_stride, layout.column_stride
     if core.storage.shared is None:
         size = core.storage.entry_bytes
-        address, strides = space + layout.buffer, (layout.columns * size, size)
-    return View(core.storage, address, (layout.rows, layout.columns)[-core.ndim :], strides[-core.ndim :])
+        address = space + layout.buffer
+        strides = layout.rows * layout.columns * size, layout.columns * size, size
+    return View(core.storage, address, shape[-core.ndim :], strides[-core.ndim :])
 
 
-def _move(layout: CoreLayout, address: Word, space: Word, count: Word) -> None:
-    invoke(layout.mover, (address, space + layout.buffer, count, layout.runs))
+def _move(core: _Core, layout: CoreLayout, address: Word, space: Word, count: Word) -> None:
+    buffer = _view(core, layout, address, space)
+    for layer in each(layout.moves) if core.ndim == 3 else [0]:
+        ends = address + layer * layout.layer_stride, buffer.address + layer * buffer.strides[0]
+        invoke(layout.mover, (*ends, count, layout.runs))
 
 
 def _load_number(core: _Core, layout: CoreLayout, address: Word, count: Word) -> Vector:
@@ -90,7 +95,7 @@ def _task(kernel: MatrixKernel, cores: tuple[_Core, ...], constants: int) -> int
             if core.ndim:
                 if core.storage.shared is None and not core.written:
                     with when(step.equals(0) | ~layout.step_stride.equals(0)):
-                        _move(layout, address, space, count)
+                        _move(core, layout, address, space, count)
                 arguments.append(_view(core, layout, address, space))
             elif not core.written:
                 arguments.append(_load_number(core, layout, address, count))
@@ -102,7 +107,7 @@ def _task(kernel: MatrixKernel, cores: tuple[_Core, ...], constants: int) -> int
             if core.written and not core.ndim:
                 _store_number(core, layout, origins[k] + step * layout.step_stride, count, next(numbers))
             elif core.written and core.storage.shared is None:
-                _move(layout, origins[k] + step * layout.step_stride, space, count)
+                _move(core, layout, origins[k] + step * layout.step_stride, space, count)
 
     def matrices(address: Word, arrays: Word, start: Word, stop: Word) -> None:
         job = read_fields(Job, address)
@@ -125,12 +130,13 @@ def _task(kernel: MatrixKernel, cores: tuple[_Core, ...], constants: int) -> int
 
 def plan(work: MatrixWork) -> Launcher:
     precision, scratch = work.precision, work.scratch_shapes(InLanes.block)
-    job, pieces, sharing, size = schedule(work, scratch)
+    job, pieces, sharing, size, alone = schedule(work, scratch)
     cores = []
     for operand, shared in zip(work.operands, sharing, strict=True):
         storage = InLanes(precision, operand.dtype if shared else None, operand.dtype != precision, size)
         cores.append(_Core(storage, len(operand.core), operand.dtype, operand.written))
-    cores += [_Core(InLanes(precision, None, False, size), len(shape), precision, True) for shape in scratch]
+    storage = InLanes(precision, precision if alone else None, False, size)
+    cores += [_Core(storage, len(shape), precision, True) for shape in scratch]
     if work.kernel.is_wide:
         cores = [core._replace(storage=AlongRows(precision, precision, False)) for core in cores]
     return parallel.launcher(_task(work.kernel, tuple(cores), len(work.constants)), job, pieces, work.cost)

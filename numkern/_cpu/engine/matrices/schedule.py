@@ -23,6 +23,7 @@ from .storage import ENTRY_BYTES
 _MOST_BUFFER_BYTES = 2**22  # beyond this, lanes are left idle instead
 _MOST_STEPPED_BYTES = 2**20  # every piece reads all of this again, so it must stay in a cache
 _LEAST_PAIRED_NUMBERS, _MOST_PAIRED_BYTES = 2**20, 2**19  # that a job uses, and in its buffers
+_ALONE_BYTES = 16  # a short vector is as quick as one number, and its `select` never becomes a branch
 _BUFFERING_COST = 3  # of a number, in units of using it once in every lane
 
 
@@ -42,8 +43,11 @@ class CoreLayout(NamedTuple):
     buffer: Any  # its offset in the work space
     mover: Any
     runs: Any
+    moves: Any  # calls of the mover: one, or one for each layer if they do not follow each other evenly
+    layers: Any  # 1 unless the core has three axes
     rows: Any  # 1 for a vector
     columns: Any
+    layer_stride: Any
     row_stride: Any
     column_stride: Any
 
@@ -53,6 +57,7 @@ class Schedule(NamedTuple):
     pieces: int
     shared: tuple[bool, ...]  # for each operand
     entry_bytes: int
+    alone: bool  # whether a large kernel takes its items one by one, so that its scratch needs no lanes
 
 
 class _Axis(NamedTuple):
@@ -89,17 +94,22 @@ def _entry_bytes(work: MatrixWork, across: _Axis, scratch: list[Shape]) -> int:
     return pair if shares and filled and fits and work.items * used >= _LEAST_PAIRED_NUMBERS else ENTRY_BYTES
 
 
-def _as_matrix(shape: Shape, strides: Shape) -> Shape:
-    return *(1, 1, *shape)[-2:], *(0, 0, *strides)[-2:]
+def _as_layers(shape: Shape, strides: Shape) -> Shape:
+    return *(1, 1, 1, *shape)[-3:], *(0, 0, 0, *strides)[-3:]
 
 
-def _runs(operand: MatrixOperand, lane_stride: int) -> Runs:
-    rows, columns, row_stride, column_stride = _as_matrix(operand.core, operand.core_strides)
+def _runs(operand: MatrixOperand, lane_stride: int) -> tuple[Runs, int]:
+    """What one call of the mover takes, and how many calls there are."""
+    layers, rows, columns, layer_stride, row_stride, column_stride = _as_layers(
+        operand.core, operand.core_strides
+    )
+    if layer_stride == rows * row_stride:
+        layers, rows = 1, layers * rows
     if columns == 1:
-        return Runs(lane_stride, 1, 0, rows, row_stride)
+        return Runs(lane_stride, 1, 0, rows, row_stride), layers
     if row_stride == columns * column_stride:
-        return Runs(lane_stride, 1, 0, rows * columns, column_stride)
-    return Runs(lane_stride, rows, row_stride, columns, column_stride)
+        return Runs(lane_stride, 1, 0, rows * columns, column_stride), layers
+    return Runs(lane_stride, rows, row_stride, columns, column_stride), layers
 
 
 def schedule(work: MatrixWork, scratch: list[Shape]) -> Schedule:
@@ -107,7 +117,8 @@ def schedule(work: MatrixWork, scratch: list[Shape]) -> Schedule:
     axes = [_Axis(n, tuple(each.strides[k] for each in work.operands)) for k, n in enumerate(work.extents)]
     choices = [still] if work.kernel.is_wide else [still, *axes]
     across = min(choices, key=lambda axis: _cost_in_lanes(work, axis, lanes))
-    buffered, entry = _buffered(work, across), _entry_bytes(work, across, scratch)
+    buffered, alone = _buffered(work, across), across is still and work.kernel.large
+    entry = _ALONE_BYTES if alone else _entry_bytes(work, across, scratch)
     others = [axis for axis in axes[::-1] if axis is not across]
     largest = buffered.index(max(buffered))
     along = next((axis for axis in others if any(buffered) and _suits_steps(work, axis, largest)), still)
@@ -119,16 +130,17 @@ def schedule(work: MatrixWork, scratch: list[Shape]) -> Schedule:
     ):
         moves = lane_stride and operand.core
         move = mover(operand.dtype, work.precision, not operand.written, entry) if moves else 0
-        runs, core = Table([_runs(operand, lane_stride)]), _as_matrix(operand.core, operand.core_strides)
-        layouts.append(CoreLayout(lane_stride, step, space, move, runs, *core))
+        (runs, calls), core = _runs(operand, lane_stride), _as_layers(operand.core, operand.core_strides)
+        layouts.append(CoreLayout(lane_stride, step, space, move, Table([runs]), calls, *core))
         space += size * entry
     for shape in scratch:
-        strides = packed_strides(shape, work.precision.itemsize)  # which only the wide form uses
-        layouts.append(CoreLayout(0, 0, space, 0, 0, *_as_matrix(shape, strides)))
-        space += math.prod(shape) * entry
+        strides = packed_strides(shape, work.precision.itemsize)  # if the lanes share it
+        layouts.append(CoreLayout(0, 0, space, 0, 0, 0, *_as_layers(shape, strides)))
+        size = math.prod(shape) * (work.precision.itemsize if alone else entry)
+        space += ceil_div(size, ENTRY_BYTES) * ENTRY_BYTES
 
     bits = np.array(work.constants, work.precision).view(f"i{work.precision.itemsize}").tolist()
     tables = Table([(axis.extent, *axis.strides) for axis in outer]), Table(layouts), Table([bits])
     job = Job(space + ENTRY_BYTES, across.extent, along.extent, len(outer), *tables)
     pieces = count_pieces(across.extent, entry // work.precision.itemsize, (axis.extent for axis in outer))
-    return Schedule(Table([job]), pieces, tuple(stride == 0 for stride in across.strides), entry)
+    return Schedule(Table([job]), pieces, tuple(stride == 0 for stride in across.strides), entry, alone)
