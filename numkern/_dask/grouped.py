@@ -50,7 +50,7 @@ class _Reading(NamedTuple):
 
 def _taken(array: Array, places: np.ndarray, axis: int) -> Array:
     """`axis` counts from the end, and gives way to the axes of `places`."""
-    return array[(..., device_of(array).upload(places), *[slice(None)] * (-1 - axis))]
+    return np.take(array, device_of(array).upload(places), axis)
 
 
 def _states_of(labels: np.ndarray, summaries: _Summaries, axis: int) -> Blocks:
