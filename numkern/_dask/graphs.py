@@ -15,6 +15,7 @@ from dask.utils import funcname
 
 from .._dispatch.arrays.kinds import identify
 from .._dispatch.devices import CPU, Device
+from .._runtime.numpy_warnings import NoWarnings
 from .arguments import Chunks
 
 Axes = tuple[int, ...]
@@ -90,7 +91,7 @@ def _merge_parts(merge: Callable[..., Any], parts: Any, computing_meta: bool = F
     if computing_meta:
         return parts
     states = list(flatten([parts]))
-    with np.errstate(all="ignore"):
+    with NoWarnings():
         if isinstance(states[0], dict):
             return reduce(merge, states)
         if isinstance(states[0], tuple):

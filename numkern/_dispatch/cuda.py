@@ -15,6 +15,7 @@ import numpy as np
 from .._ir.matrices import packed_strides
 from .._ir.slices import Launcher
 from .._runtime.first_use import undisturbed
+from .._runtime.numpy_warnings import NoWarnings
 from .arrays.dtypes import floating
 from .arrays.peers import is_a, is_jax_array
 from .devices import AnyWork, copy_by_kernel
@@ -127,7 +128,7 @@ class Gpu:
 
     @contextlib.contextmanager
     def computing(self) -> Iterator[None]:
-        with adapter().selected(self.number), np.errstate(all="ignore"):  # for what is read back
+        with adapter().selected(self.number), NoWarnings():  # for what is read back
             yield
 
     def convert(self, array: Any, dtype: np.dtype) -> Any:

@@ -14,6 +14,7 @@ from .._formulas.slices.inputs import COPY
 from .._ir.matrices import MatrixWork, packed_strides
 from .._ir.rows import RowWork
 from .._ir.slices import Launcher, Work
+from .._runtime.numpy_warnings import NoWarnings
 from . import lapack
 from .plans.lowering import lower
 from .plans.task import Input, Layout, Result, Shape, Task
@@ -116,7 +117,7 @@ class _Cpu:
         np.copyto(target, source)
 
     def computing(self) -> AbstractContextManager[Any]:
-        return np.errstate(all="ignore")
+        return NoWarnings()
 
     def convert(self, array: np.ndarray, dtype: np.dtype) -> np.ndarray:
         return array.astype(dtype, copy=False)

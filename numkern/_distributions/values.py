@@ -14,6 +14,7 @@ from .._dispatch.arrays.axes import broadcasts_to, common_shape
 from .._dispatch.arrays.dtypes import precision_for
 from .._dispatch.arrays.out import deliver
 from .._dispatch.plans.task import Shape
+from .._runtime.numpy_warnings import without_warnings
 from .factors.batches import Array
 from .factors.factor import HALF_LOG_TAU
 from .factors.low_rank import FACTOR
@@ -85,7 +86,7 @@ def _broadcast(points: Shape, batch: Shape) -> Shape | None:
     return common if broadcasts_to(points, common) and broadcasts_to(batch, common) else None
 
 
-@np.errstate(all="ignore")
+@without_warnings
 def evaluated_log_prob(parameters: Parameters, batch: Shape, value: Any) -> Any:
     """`log_prob`, with a shortcut for NumPy points in the precision of a Gaussian on NumPy's arrays."""
     dtype, arguments = parameters.dtype, parameters.arguments

@@ -7,7 +7,6 @@ that class's fields.
 
 from __future__ import annotations
 
-import dataclasses
 import enum
 import functools
 import inspect
@@ -76,7 +75,7 @@ def add(earlier: State, later: State) -> State:
 
 
 def label_of(formula: Formula) -> str:
-    """What its compiled code is filed under."""
+    """For messages and profilers. Different formulas may share one."""
     return f"{formula.__module__}.{formula.__qualname__}"
 
 
@@ -85,7 +84,7 @@ class Stage:
     kind: Kind
     label: str
     # Takes a value for each of `takes`, after the part or the running sum if it has one.
-    formula: Formula = dataclasses.field(compare=False)
+    formula: Formula
     takes: tuple[str | None, ...]  # None, once resolved, for an optional operand that is absent
     optional: frozenset[str]
     makes: tuple[str, ...]
@@ -105,7 +104,8 @@ class Stage:
 
     def added_up(self) -> Stage:
         """An elementwise stage's results, summed over the slice."""
-        return replace(self, kind=Kind.REDUCTION, formula=lambda part, *x: part.sum(self.formula, *x))
+        term = self.formula  # and not the whole stage, so that its renamed forms share their compiled code
+        return replace(self, kind=Kind.REDUCTION, formula=lambda part, *x: part.sum(term, *x))
 
 
 def _stage(kind: Kind, makes: tuple[str, ...], **details: Any) -> Callable[[Formula], Stage]:
@@ -213,7 +213,6 @@ class Kernel:
         summary: Summary | None = None,
     ) -> None:
         self.name, self.state, self.summary, self._stages, self._whole = name, state, summary, stages, whole
-        self._resolved: dict[tuple[Any, ...], list[Stage]] = {}
         self.names = {"g", *inputs, *(f"v_{each}" for each in inputs)}
         for stage in stages:
             if unknown := {name for name in stage.takes if name} - self.names:
@@ -226,6 +225,10 @@ class Kernel:
 
     def __repr__(self) -> str:
         return f"Kernel({self.name})"
+
+    @functools.cached_property
+    def _resolved(self) -> dict[tuple[Any, ...], list[Stage]]:
+        return {}
 
     def resolve(
         self,

@@ -9,7 +9,7 @@ from typing import Any, Generic, TypeVar
 from llvmlite import ir
 
 from .._runtime.numba_internals import alloca_once
-from .values import INT32, Mask, Value, Word, each
+from .values import INT32, Mask, Value, Word, each, loop_body
 
 V = TypeVar("V", bound=Value)
 
@@ -59,14 +59,18 @@ def set_unrolling(jump_back: ir.Branch, turns: int) -> None:
     jump_back.set_metadata("llvm.loop", loop)
 
 
-def repeat_while(builder: ir.IRBuilder, condition: Callable[[], Mask]) -> Iterator[None]:
-    """For a `for` statement whose body repeats for as long as the condition holds."""
+def repeat_while(
+    builder: ir.IRBuilder, condition: Callable[[], Mask], turns: Word | None = None
+) -> Iterator[None]:
+    """For a `for` statement whose body repeats while the condition holds. `turns` is an estimate."""
+    watched = loop_body(builder, turns)
     test, body, after = (builder.append_basic_block(name) for name in ("test", "body", "after"))
     builder.branch(test)
     builder.position_at_end(test)
     builder.cbranch(condition().llvm, body, after)
     builder.position_at_end(body)
-    yield
+    with watched:
+        yield
     back = builder.branch(test)
     if builder.module.triple.startswith("nvptx"):
         set_unrolling(back, 1)  # more would cost a GPU registers, and so threads
@@ -75,8 +79,9 @@ def repeat_while(builder: ir.IRBuilder, condition: Callable[[], Mask]) -> Iterat
 
 def steps(start: Word | int, stop: Word, step: int = 1) -> Iterator[Word]:
     """Like `range`, with a positive step."""
-    index = Variable(stop.like(start))
-    for _ in repeat_while(stop.builder, lambda: index.value < stop):
+    builder, index = stop.builder, Variable(stop.like(start))
+    turns = Word(builder, builder.sdiv((stop - start).llvm, stop.like(step).llvm)) + 1
+    for _ in repeat_while(builder, lambda: index.value < stop, turns):
         yield index.value
         index.value += step
 
@@ -89,7 +94,5 @@ def span(start: Word | int, stop: Word, step: int = 1) -> Iterator[Word]:
 
 def rolled(count: Word) -> Iterator[Word]:
     """`each`, for a body that has no registers to spare for being unrolled."""
-    for index in each(count):
-        yield index
-        last_block = count.builder.block
-    set_unrolling(last_block.terminator, 1)
+    jump_back = yield from each(count)
+    set_unrolling(jump_back, 1)

@@ -8,7 +8,8 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, TypeVar
 
 import numpy as np
@@ -259,10 +260,29 @@ def branch(
     return join(*(result for result, _ in arms))
 
 
-def each(count: Word) -> Iterator[Word]:
-    """For a `for` statement whose body, traced once, runs for each index under `count`."""
+class LoopWatcher(ir.IRBuilder):
+    """A builder that adds instructions of its own to the loops that it writes."""
+
+    def watch_loop(self, turns: Word | None) -> AbstractContextManager[None]:
+        """Called before a loop, with its number of turns if that is known. The result encloses its body."""
+        raise NotImplementedError
+
+
+def loop_body(builder: ir.IRBuilder, turns: Word | None) -> AbstractContextManager[None]:
+    return builder.watch_loop(turns) if isinstance(builder, LoopWatcher) else nullcontext()
+
+
+def each(count: Word) -> Generator[Word, None, ir.Branch]:
+    """For a `for` statement whose body, traced once, runs for each index under `count`.
+
+    The generator's result is the jump back to the loop's start, on which LLVM takes hints.
+    """
+    body = loop_body(count.builder, count)
     with for_range(count.builder, count.llvm) as loop:
-        yield Word(count.builder, loop.index)
+        with body:
+            yield Word(count.builder, loop.index)
+        last_block = count.builder.block
+    return last_block.terminator
 
 
 def counted(

@@ -11,7 +11,6 @@ import contextlib
 import hashlib
 import os
 import sys
-import tempfile
 import uuid
 from pathlib import Path
 
@@ -19,15 +18,15 @@ import llvmlite
 import numba
 import numpy as np
 
+from .keys import SHARED_FOLDERS, digest
 from .numba_internals import personal_cache_folder
 
 _PACKAGE = Path(__file__).resolve().parent.parent
-_SHARED = "_formulas", "_ir", "_lanes", "_runtime"  # the folders that shape both back ends' code
 _SEAL_BYTES = hashlib.sha256().digest_size
 
 
-def digest(*parts: object) -> str:
-    return hashlib.sha256(repr(parts).encode()).hexdigest()[:20]
+def _draft_in(folder: Path) -> Path:
+    return folder / f"{uuid.uuid4().hex}.tmp"
 
 
 class Cache:
@@ -35,12 +34,14 @@ class Cache:
 
     def __init__(self, back_end: str, target: object) -> None:
         sources = [
-            path for folder in (*_SHARED, back_end) for path in sorted((_PACKAGE / folder).rglob("*.py"))
+            path
+            for folder in (*SHARED_FOLDERS, back_end)
+            for path in sorted((_PACKAGE / folder).rglob("*.py"))
         ]
-        self._stamp = digest(*(path.read_bytes() for path in sources)).encode()
+        self._stamp = hashlib.sha256(b"\0".join(path.read_bytes() for path in sources)).digest()
         versions = sys.implementation.cache_tag, numba.__version__, llvmlite.__version__, np.__version__
-        name = f"numkern{back_end}-{digest(versions, target, numba.config.OPT)}"
-        shared = f"{name}-{digest(_PACKAGE)}"  # several installs may use one folder
+        name = f"numkern{back_end}-{digest(versions, target, repr(numba.config.OPT))}"
+        shared = f"{name}-{digest(str(_PACKAGE))}"  # several installs may use one folder
         # Where to look, in order. Code is saved in the first that can be written.
         if numba.config.CACHE_DIR:
             self.folders = [Path(numba.config.CACHE_DIR, shared)]
@@ -54,7 +55,9 @@ class Cache:
         for folder in self.folders:
             with contextlib.suppress(OSError):
                 folder.mkdir(parents=True, exist_ok=True)
-                tempfile.TemporaryFile(dir=folder).close()
+                # Not `tempfile`, which on Windows may answer a refusal by trying other names for hours.
+                (probe := _draft_in(folder)).touch()
+                probe.unlink()
                 return folder
         return None
 
@@ -74,7 +77,7 @@ class Cache:
     def save(self, name: str, body: bytes) -> None:
         """Save if possible: with no writable folder, the next process compiles again."""
         for folder in self.folders:
-            draft = folder / f"{uuid.uuid4().hex}.tmp"
+            draft = _draft_in(folder)
             try:
                 folder.mkdir(parents=True, exist_ok=True)
                 draft.write_bytes(self._seal(body) + body)

@@ -18,6 +18,7 @@ from autograd.extend import Box, defjvp_argnums, defvjp_argnums, primitive, vspa
 from autograd.tracer import getval
 
 from .. import Linearization, SparseRows, linearize
+from .._runtime.numpy_warnings import NoWarnings
 
 Slots = tuple[Any, ...]  # None is the open one; a tangent is a tuple with an array for each traced argument
 
@@ -71,7 +72,7 @@ def _dense(gradients: tuple[Any, ...]) -> tuple[Any, ...]:
 
 def _second_tangent(linear: Linearization, v: tuple[Any, ...], w: tuple[Any, ...]) -> Any:
     """The derivative of `jvp(v)` along `w`. It is the transpose of `hvp`, so it takes one for each entry."""
-    with np.errstate(all="ignore"):
+    with NoWarnings():
         # NaN from the other entries' inputs must be left out of the sums, so these say where it belongs.
         undefined = np.isnan(linear.jvp(v)) | np.isnan(linear.jvp(w))
         result, unit = np.full_like(linear.value, np.nan), np.zeros_like(linear.value)

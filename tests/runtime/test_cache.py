@@ -1,5 +1,6 @@
 """Compilation is lazy, and kept on disk without going stale."""
 
+import os
 import re
 import shutil
 import sys
@@ -9,6 +10,7 @@ from pathlib import Path
 import pytest
 
 import numkern as nk
+from numkern._runtime.cache import Cache
 
 from ..kit.processes import run_script
 
@@ -126,3 +128,21 @@ def test_a_numba_without_an_essential_name_gets_one_clear_message():
             print(error)
     """
     assert re.match(r"numkern does not know Numba .* lacks .*global_compiler_lock", run_script(script))
+
+
+def test_a_folder_that_refuses_files_is_asked_once(monkeypatch, tmp_path):
+    """As on Windows, where `os.access` calls such a folder writable, so that `tempfile` keeps trying."""
+    cache, attempts = Cache("_cpu", "a target"), []
+
+    def refuse(path, *arguments, **options):
+        attempts.append(path)
+        raise PermissionError(path)
+
+    cache.folders = [tmp_path]
+    assert cache.writable_folder() == tmp_path
+    assert not list(tmp_path.iterdir())
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "open", refuse)
+        patch.setattr(os, "name", "nt")
+        folder = cache.writable_folder()
+    assert (folder, len(attempts)) == (None, 1)

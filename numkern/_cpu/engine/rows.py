@@ -18,7 +18,7 @@ from numkern._lanes.target import VECTOR_BYTES
 from numkern._lanes.values import INT64, Word, branch, call_llvm, zeros
 
 from ..runtime import memory, parallel
-from ..runtime.compiler import traced_routine
+from ..runtime.compiler import traced_task
 from ..runtime.memory import read, write
 from ..runtime.native import WORD, Table, array_data
 from .formats import read_as, write_as
@@ -192,7 +192,7 @@ def _compiled(
             operands[storage.name] = _Array(storage, array_data(arrays, k), fields, thread)
         kernel(thread, n, operands).run()
 
-    return traced_routine(body, kernel.label(), precision, lanes, storages).address
+    return traced_task(body, kernel.label(), kernel, precision, lanes, storages)
 
 
 def plan_rows(work: RowWork) -> Launcher:

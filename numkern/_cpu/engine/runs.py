@@ -22,7 +22,7 @@ from numkern._lanes.statements import Variable, repeat_while, steps, when
 from numkern._lanes.values import Word, branch, zeros
 
 from ..runtime import parallel
-from ..runtime.compiler import traced_routine
+from ..runtime.compiler import traced_task
 from ..runtime.memory import CACHE_LINE, load_first, load_splat, on_stack, prefetch_line, store_first
 from ..runtime.native import Table, Words, array_data, read_fields, release, work_space
 from .linked.whole import run_stages
@@ -184,7 +184,7 @@ def _task(variant: _Variant) -> int:
                 place.value = take(row, place.value, end)
         release(memory)
 
-    return traced_routine(runs, f"{variant.kernel.name}.runs", variant).address
+    return traced_task(runs, f"{variant.kernel.name}.runs", variant)
 
 
 def plan_runs(work: RunWork) -> Launcher:

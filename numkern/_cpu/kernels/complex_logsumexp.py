@@ -15,6 +15,7 @@ from numpy.lib.stride_tricks import as_strided
 
 from numkern._ir.slices import Launcher, Work
 from numkern._ir.stages import Kernel, Stage
+from numkern._runtime.numpy_warnings import NoWarnings
 
 from ..runtime import parallel
 from ..runtime.compiler import inline, routine
@@ -126,7 +127,7 @@ class ComplexKernel(Kernel):
             x, b, result = np.empty(shape, complex), np.empty(shape, complex), np.empty(result_shape, complex)
             x[...], b[...] = views["x"], np.where(views.get("where", True), views.get("b", 1), 0)
             run((x, b, result))
-            with np.errstate(all="ignore"):
+            with NoWarnings():
                 if per_slice:
                     rows = work.slices, length
                     _redo_infinite(x.reshape(rows), b.reshape(rows), result.reshape(-1, 1))

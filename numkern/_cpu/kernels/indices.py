@@ -11,7 +11,7 @@ from numkern._lanes.statements import Variable, when
 from numkern._lanes.values import Word, each
 
 from ..runtime import parallel
-from ..runtime.compiler import traced_routine
+from ..runtime.compiler import traced_task
 from ..runtime.native import Table, Words, array_data
 
 _DIGIT_BITS = 11  # at most, so that a pass's counters and the lines that it writes stay in cache
@@ -64,5 +64,5 @@ def plan_sort(work: RowWork) -> Launcher:
     entries, key_bits = work.n.entries, max(work.n.rows.bit_length(), 1)
     passes = ceil_div(key_bits, _DIGIT_BITS)
     bits = ceil_div(key_bits, passes)
-    run = parallel.launcher(traced_routine(_sort).address, Table([[entries, passes, bits]]), 1, 0)
+    run = parallel.launcher(traced_task(_sort), Table([[entries, passes, bits]]), 1, 0)
     return lambda arrays: run((*arrays, np.empty(entries, np.int64), np.empty(1 << bits, np.int64)))

@@ -29,7 +29,7 @@ from numkern._lanes.values import INT64
 from ..engine.matrices.buffers import Runs, mover
 from ..engine.matrices.storage import ENTRY_BYTES, InLanes
 from ..runtime import memory, parallel
-from ..runtime.compiler import traced_routine
+from ..runtime.compiler import traced_task
 from ..runtime.native import Table, Words, array_data, invoke, read_fields, release, work_space
 
 # A tile's sums fill half of the registers.
@@ -184,8 +184,8 @@ def _tasks(precision: np.dtype, in_logs: bool) -> tuple[int, int]:
             product.multiply(piece, space)
         release(space)
 
-    fill, multiply = (traced_routine(each, "", precision, in_logs) for each in (fill_panels, multiply_tiles))
-    return fill.address, multiply.address
+    fill, multiply = (traced_task(each, "", precision, in_logs) for each in (fill_panels, multiply_tiles))
+    return fill, multiply
 
 
 def plan(

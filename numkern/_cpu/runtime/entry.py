@@ -9,18 +9,18 @@ from __future__ import annotations
 import functools
 from typing import Any, NamedTuple
 
-from llvmlite import ir
-
 from numkern._ir.blanks import Blank, OpenLauncher, Rule
-from numkern._lanes.statements import rolled
-from numkern._lanes.values import Word, branch, call_llvm
+from numkern._lanes.statements import rolled, when
+from numkern._lanes.values import Word, branch
+from numkern._runtime.float_mode import enter_default_mode, restore_mode
 
 from .built_in import built_in, call_python, new_reference, words_on_stack
+from .interrupts import HEADER_BYTES, MAIN_THREAD_ADDRESS, release_gil, take_gil, was_interrupted
 from .native import WORD, Table, Words, invoke, read_fields
 
 
 class Launch(NamedTuple):
-    """Asks for `routine(crew, threads, task, job, arrays, pieces)`, which gives 0 unless memory ran out."""
+    """Asks for `routine(crew, threads, task, job, arrays, pieces)`, which gives 0 if it finished."""
 
     routine: Any  # 0 to run the task directly, so that a small call compiles nothing more
     crew: Any
@@ -36,6 +36,7 @@ class _Form(NamedTuple):
     places: Any  # of the blanks among the words
     rules: Any  # where the number -1 is the copy's own address
     blank_count: Any
+    main_thread: Any  # the address of its identity
 
 
 def _form(launch: Table) -> Table:
@@ -46,7 +47,8 @@ def _form(launch: Table) -> Table:
         elif isinstance(cell, Table) and cell.has_blanks:
             rules[place] = Rule(-1, shift=len(words) * WORD)
             words += cell.cells
-    return Table([_Form(Table([words]), len(words), Table([rules]), Table(rules.values()), len(rules))])
+    blanks = Table([rules]), Table(rules.values()), len(rules)
+    return Table([_Form(Table([words]), len(words), *blanks, MAIN_THREAD_ADDRESS)])
 
 
 def _quotient(number: Word, divisor: Word) -> Word:
@@ -76,15 +78,32 @@ def run(launch: Launch, arrays: Word) -> Word:
     return status
 
 
+def _addresses(arrays: Word) -> Word:
+    """From a tuple of NumPy arrays to a table of where their numbers start, with room for a header before it.
+
+    This is `PyArray_DATA(PyTuple_GET_ITEM(arrays, k))`. C extensions inline both macros, so the offsets are
+    part of the ABI. Passing arrays as Numba's arguments would compile once for each dtype, rank and layout.
+    """
+    count, items = Words(arrays + object.__basicsize__)[0], Words(arrays + tuple.__basicsize__)
+    table = Words(words_on_stack(count + HEADER_BYTES // WORD).address + HEADER_BYTES)
+    for k in rolled(count):
+        table[k] = Words(items[k] + object.__basicsize__)[0]
+    return table.address
+
+
 def _enter(none: Word, arguments: Word, count: Word) -> Word:
     """The function `(form's address, *numbers, arrays)`."""
     builder, objects, integers = none.builder, Words(arguments), words_on_stack(count)
     for k in rolled(count - 1):
         integers[k] = call_python(builder, "PyLong_AsSsize_t", objects[k])
-    launch = _filled(read_fields(_Form, integers[0]), Words(integers.address + WORD))
-    state = call_python(builder, "PyEval_SaveThread")
-    status = run(launch, objects[count - 1])
-    call_llvm(builder, "PyEval_RestoreThread", ir.VoidType(), state.llvm)
+    form, arrays = read_fields(_Form, integers[0]), _addresses(objects[count - 1])
+    launch, callers_mode = _filled(form, Words(integers.address + WORD)), enter_default_mode(builder)
+    release_gil(arrays, Words(form.main_thread)[0])
+    status = run(launch, arrays)
+    take_gil(arrays)
+    restore_mode(builder, callers_mode)
+    with when(was_interrupted(arrays), likely=False):
+        builder.ret(none.like(0).llvm)
     result: Word = branch(
         status.equals(0), lambda: new_reference(none), lambda: call_python(builder, "PyErr_NoMemory")
     )
@@ -98,7 +117,7 @@ class _Address(int):
 
 
 def entry(launch: Launch) -> OpenLauncher:
-    """A function `(*numbers, arrays)` that runs no Python, releases the GIL, and checks nothing."""
+    """A function `(*numbers, arrays)` that releases the GIL and checks nothing. Ctrl-C stops it."""
     form = _form(Table([launch]))
     address = _Address(form.address)
     address.table = form

@@ -14,7 +14,7 @@ from numba.extending import intrinsic
 
 from numkern._ir.blanks import Blank
 from numkern._lanes.statements import when
-from numkern._lanes.values import INT64, Word, call_llvm
+from numkern._lanes.values import INT64, LoopWatcher, Word, call_llvm
 
 from .checked_access import ALLOCATE, RELEASE, announce, checked_size
 from .memory import read_word
@@ -111,10 +111,25 @@ def write_fields(address: Word, fields: Iterable[Word | int]) -> None:
 words = pointer_reader(np.dtype(np.int64))
 
 
+class Watcher(LoopWatcher):
+    """A builder that is also told of calls of other routines, and of the work space that it holds."""
+
+    def watch_call(self) -> None:
+        raise NotImplementedError
+
+    def watch_allocation(self, address: Word) -> None:
+        raise NotImplementedError
+
+    def watch_release(self, address: Word) -> None:
+        raise NotImplementedError
+
+
 @traced
 def invoke(address: Any, arguments: tuple[Any, ...]) -> Any:
     """Call the routine at `address`."""
     builder = address.builder
+    if isinstance(builder, Watcher):
+        builder.watch_call()
     function = builder.inttoptr(address.llvm, ir.FunctionType(INT64, [INT64] * len(arguments)).as_pointer())
     return Word(builder, builder.call(function, [address.like(argument).llvm for argument in arguments]))
 
@@ -130,6 +145,8 @@ def allocate(size: Any) -> Any:
 
 @traced
 def release(address: Any) -> None:
+    if isinstance(address.builder, Watcher):
+        address.builder.watch_release(address)
     announce(RELEASE, address)
     call_llvm(address.builder, "free", ir.VoidType(), address.builder.inttoptr(address.llvm, _POINTER))
 
@@ -139,6 +156,8 @@ def work_space(size: Word) -> Word:
     address: Word = allocate(size)
     with when(address.equals(0), likely=False):
         size.builder.ret(INT64(1))
+    if isinstance(size.builder, Watcher):
+        size.builder.watch_allocation(address)
     return address
 
 
@@ -151,11 +170,5 @@ def copy_bytes(target: Any, source: Any, size: Any) -> None:
 
 @traced
 def array_data(arrays: Any, index: Any) -> Any:
-    """Where the numbers of `arrays[index]` start, given the `id` of a tuple of NumPy arrays.
-
-    This is `PyArray_DATA(PyTuple_GET_ITEM(arrays, index))`. C extensions inline both macros, so the
-    offsets are part of the ABI. Passing arrays as Numba arguments instead would compile once for each
-    dtype, rank, layout and flag.
-    """
-    item = read_word(arrays + tuple.__basicsize__ + index * WORD)
-    return read_word(item + object.__basicsize__)
+    """Where the numbers of a launch's array number `index` start."""
+    return read_word(arrays + index * WORD)

@@ -1,8 +1,8 @@
 """The only place that decides between serial and threaded.
 
 A *task routine* `(job, arrays, start, stop)` does the pieces `start` to `stop` of a job and returns 0,
-or 1 if it ran out of memory. What a piece computes never depends on who runs it, so results do not
-depend on the number of threads. Under bounds checks all pieces run on the calling thread.
+or 1 if it ran out of memory or was interrupted. What a piece computes never depends on who runs it, so
+results do not depend on the number of threads. Under bounds checks all pieces run on the calling thread.
 """
 
 from __future__ import annotations

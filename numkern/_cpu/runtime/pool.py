@@ -17,7 +17,9 @@ from llvmlite import ir
 
 from numkern._lanes.statements import Variable, repeat_while, rolled, when
 from numkern._lanes.values import INT32, INT64, Word, branch, call_llvm
+from numkern._runtime.float_mode import enter_default_mode
 
+from .interrupts import THREAD_IDENTITY, should_stop
 from .memory import CACHE_LINE
 from .native import WORD, Words, invoke, read_fields, write_fields
 
@@ -112,8 +114,7 @@ def _ring(alarm: Word) -> None:
 
 
 def _start_thread(function: Word, argument: Word) -> None:
-    identity = ir.IntType(8 * ctypes.sizeof(ctypes.c_ulong))
-    call_llvm(function.builder, "PyThread_start_new_thread", identity, function.llvm, argument.llvm)
+    call_llvm(function.builder, "PyThread_start_new_thread", THREAD_IDENTITY, function.llvm, argument.llvm)
 
 
 def _seat(pool: Word, number: Word) -> Word:
@@ -135,7 +136,7 @@ def _take_pieces(pool: Word, own: Word) -> None:
             stop = (start.value + order.grain).minimum(end)
             with when(invoke(order.task, (order.job, order.arrays, start.value, stop)) > 0):
                 _add(pool + _FAILURES, 1)
-            start.value = _add(cursor, order.grain)
+            start.value = branch(should_stop(order.arrays), lambda: end, lambda: _add(cursor, order.grain))
 
     for k in rolled(order.threads):
         take_from(divmod(own + k, order.threads)[1])
@@ -143,6 +144,7 @@ def _take_pieces(pool: Word, own: Word) -> None:
 
 def serve(seat: Word) -> None:
     """A worker's whole life."""
+    enter_default_mode(seat.builder)
     number, idle = _read(seat + _NUMBER), Variable(seat.like(0))
 
     def work() -> None:
@@ -176,10 +178,11 @@ def _invite(seat: Word, number: Word, worker: Word) -> None:
             _start_thread(worker, seat)
 
 
-def _withdraw(seat: Word) -> None:
+def _withdraw(seat: Word, arrays: Word) -> None:
     """Take an invitation back, or wait for the worker that took it up."""
     for _ in repeat_while(seat.builder, lambda: _swap_if(seat, _INVITED, _IDLE).equals(_WORKING)):
         _offer_core(seat.builder)
+        should_stop(arrays)  # only the caller can notice Ctrl-C for the worker
 
 
 def spread(crew_address: Word, threads: Word, task: Word, job: Word, arrays: Word, pieces: Word) -> Word:
@@ -196,7 +199,7 @@ def spread(crew_address: Word, threads: Word, task: Word, job: Word, arrays: Wor
             _invite(_seat(pool, k + 1), k + 1, worker)
         _take_pieces(pool, pool.like(0))
         for k in rolled(threads - 1):
-            _withdraw(_seat(pool, k + 1))
+            _withdraw(_seat(pool, k + 1), arrays)
         failures = _read(pool + _FAILURES)
         _swap(pool + _TAKEN, 0)
         return failures

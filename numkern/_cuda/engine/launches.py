@@ -50,10 +50,9 @@ _loaded: dict[tuple[Any, ...], Any] = {}
 
 def _function(work: Work, stages: list[Stage], shape: Geometry, gpu: Any) -> Any:
     ranks = len(shape.grid.kept_extents), len(shape.grid.outer_extents)
-    code = tuple((stage.label, stage.kind, stage.takes, stage.makes) for stage in stages)
     constants = tuple(name for name, _ in work.constants)
     variant = (
-        code,
+        tuple(stages),
         work.precision,
         work.operands,
         constants,

@@ -140,7 +140,11 @@ def _write_kernel(work: RowWork, pack: int) -> Any:
 
 def _function(work: RowWork, pack: int, gpu: Any) -> Any:
     label = f"{work.kernel.label()}_{work.precision}"
-    variant = label, tuple((each.name, each.dtype, len(each.strides)) for each in work.operands)
+    variant = (
+        work.kernel,
+        work.precision,
+        tuple((each.name, each.dtype, len(each.strides)) for each in work.operands),
+    )
     if (gpu, variant) not in _loaded:
         arguments = 0, work.n, tuple((0, *operand.fields) for operand in work.operands)
         write = functools.partial(_write_kernel, work, pack)

@@ -27,8 +27,10 @@ import numba_cuda
 import numpy as np
 from cuda.pathfinder import load_nvidia_dynamic_lib
 
-from numkern._runtime.cache import Cache, digest
+from numkern._runtime.cache import Cache
 from numkern._runtime.first_use import undisturbed
+from numkern._runtime.float_mode import default_mode
+from numkern._runtime.keys import digest
 
 F = TypeVar("F", bound=Callable[..., Any])
 OLDEST_GPU = 7, 5  # the oldest that CUDA 13 compiles for
@@ -170,7 +172,7 @@ def build(
 ) -> Binary:
     """Compile `write_kernel()` for arguments like these, or load it from disk.
 
-    `variant` must name everything that shapes the code. Profilers show the kernel as `label`.
+    `variant` must hold everything that shapes the code. Profilers show the kernel as `label`.
     """
     if capability < OLDEST_GPU:
         raise RuntimeError(
@@ -180,7 +182,8 @@ def build(
     with undisturbed(), global_compiler_lock:
         if saved := _CACHE.load(name):
             return Binary(name, saved.decode(), capability)
-        start, ptx = time.perf_counter(), _to_ptx(write_kernel(), arguments, most_threads)
+        with default_mode():
+            start, ptx = time.perf_counter(), _to_ptx(write_kernel(), arguments, most_threads)
         ptx = ptx.replace(re.findall(r"\.entry\s+(\w+)", ptx)[0], name)
         _log.info("compiled %s for the GPU in %.2f s", name, time.perf_counter() - start)
         _CACHE.save(name, ptx.encode())

@@ -56,7 +56,7 @@ def _routine(kernel: MatrixKernel, precision: np.dtype, dtypes: tuple[np.dtype, 
         for (storage, address), number in zip(targets, numbers, strict=True):
             storage.write(address, number)
 
-    return traced_routine(emit, f"{kernel.name}.alone", precision, dtypes)
+    return traced_routine(emit, f"{kernel.name}.alone", kernel, precision, dtypes)
 
 
 class _Call:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from numkern._cpu.runtime import parallel
-from numkern._cpu.runtime.compiler import traced_routine
+from numkern._cpu.runtime.compiler import traced_task
 from numkern._cpu.runtime.memory import read_word
 from numkern._cpu.runtime.native import WORD, array_data, invoke, read_fields, release, work_space
 from numkern._formulas.matrices import View, when
@@ -125,7 +125,7 @@ def _task(kernel: MatrixKernel, cores: tuple[_Core, ...], constants: int) -> int
         counted(stop - start, (outer, vector * lanes), take_piece)
         release(memory)
 
-    return traced_routine(matrices, kernel.name, cores, constants).address
+    return traced_task(matrices, kernel.name, kernel, cores, constants)
 
 
 def plan(work: MatrixWork) -> Launcher:

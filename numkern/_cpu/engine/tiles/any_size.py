@@ -14,7 +14,7 @@ import struct
 from collections.abc import Iterable, Sequence
 
 from numkern._cpu.runtime import parallel
-from numkern._cpu.runtime.compiler import traced_routine
+from numkern._cpu.runtime.compiler import traced_task
 from numkern._ir.blanks import AnySize, Blank, picker
 from numkern._ir.slices import Axis, Launcher, Work
 from numkern._ir.stages import Kind
@@ -80,9 +80,7 @@ class _Plan:
         row_tiles, column_tiles = tiling.count(reduced=False), tiling.count(reduced=True)
         schedule = Schedule(tiling, tiling.work.stages(whole=column_tiles == 1), shared=False)
         job = written_out(tiling, schedule, column_tiles=Blank(column_tiles, 1))
-        self._launch = parallel.launcher(
-            traced_routine(driver.run_row_tiles).address, job, Blank(row_tiles, 0), 0
-        )
+        self._launch = parallel.launcher(traced_task(driver.run_row_tiles), job, Blank(row_tiles, 0), 0)
         self._pick = picker(opening.places)
         self._cut = [
             (k, axis.reduced, chunk)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from numkern._cpu.runtime import parallel
-from numkern._cpu.runtime.compiler import traced_routine
+from numkern._cpu.runtime.compiler import traced_task
 from numkern._ir.slices import Launcher, Work, ceil_div
 from numkern._ir.stages import Kind
 
@@ -35,7 +35,7 @@ def plan(work: Work) -> Launcher:
     schedule = Schedule(tiling, work.stages(whole=column_tiles == 1), shared)
     if not shared:
         return parallel.launcher(
-            traced_routine(driver.run_row_tiles).address, written_out(tiling, schedule), row_tiles, nbytes
+            traced_task(driver.run_row_tiles), written_out(tiling, schedule), row_tiles, nbytes
         )
     # A power of two, so that a piece is a whole branch of the tree.
     piece_column_tiles = 1 << (ceil_div(column_tiles, 2 * workers * _PIECES_PER_THREAD) - 1).bit_length()
@@ -44,7 +44,7 @@ def plan(work: Work) -> Launcher:
     sharing = {
         "piece_column_tiles": piece_column_tiles,
         "stretch_pieces": stretch,
-        "piece_task": traced_routine(driver.run_pieces).address,
+        "piece_task": traced_task(driver.run_pieces),
     }
     job = written_out(
         tiling, schedule, pieces=(pieces - 1) // stretch * stretch if scanning else pieces, **sharing

@@ -89,5 +89,14 @@ def stage_routine(
             )
 
     return traced_routine(
-        on_tile, stage.label, stage.kind, takes, makes, precision, lanes, horizontal
+        on_tile,
+        stage.label,
+        stage.formula,
+        stage.kind,
+        stage.sums,
+        takes,
+        makes,
+        precision,
+        lanes,
+        horizontal,
     ).address
