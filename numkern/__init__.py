@@ -4,7 +4,6 @@ from ._distributions.kl import kl_divergence
 from ._distributions.normal import DiagonalNormal, LowRankMultivariateNormal, MultivariateNormal
 from ._op_types.groups import Groups
 from ._op_types.linearize import Linearization, linearize
-from ._op_types.tables import examples as _table_examples  # noqa: F401
 from ._ops.chain_logsumexp import chain_logsumexp
 from ._ops.cross_entropy import cross_entropy
 from ._ops.embedding import embedding

@@ -13,7 +13,7 @@ import numpy as np
 import numkern as nk
 
 from .._dispatch.plans.task import Shape
-from .._op_types.registry import Build, Example
+from .._op_types.examples import Build, Example
 from .peers import Peer
 
 __all__ = ["Build", "Calls", "Case", "Shape"]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 
-from .._op_types.registry import OPS
+from .._op_types.op import OPS
 from .case import Case
 from .gaussians import GAUSSIAN_CASES
 from .peers import PEERS

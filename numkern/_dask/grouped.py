@@ -15,13 +15,13 @@ from typing import Any, NamedTuple
 
 import dask.array as da
 import numpy as np
-from dask.base import compute, tokenize
+from dask.base import tokenize
 from dask.core import flatten
 
 import numkern as nk
 
 from .._ir.typing import Array
-from .._op_types.groups import Groups, as_groups
+from .._op_types.groups import Groups
 from .._op_types.slices.groups.grouped import grouped_axis
 from .arguments import require_sizes
 from .graphs import device_of, from_tasks, per_block, trailing
@@ -189,9 +189,9 @@ def _readings(groups: Groups, sizes: Sequence[int], parts: list[np.ndarray]) -> 
     return [_Reading(part, span or range(1)) for part, span in zip(parts, spans, strict=True)]
 
 
-def grouped(slices: Slices, given_groups: Any, given_axis: Any) -> Any:
+def grouped(slices: Slices, groups: Groups, given_axis: Any) -> Any:
     """The op of `slices`, on each group."""
-    worker, slicing, groups = slices.worker, slices.slicing, as_groups(*compute(given_groups))
+    worker, slicing = slices.worker, slices.slicing
     require_sizes("the input", map(sum, slices.chunks))
     axis = grouped_axis(slicing, groups, given_axis) - len(slicing.shape)
     sizes, flat = slices.chunks[axis], groups._labels()

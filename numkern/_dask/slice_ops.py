@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from .._op_types.registry import Op
-from .arguments import refuse_out
+from .._op_types.op import Call
+from .._op_types.slices.op import SliceOp
 from .complex import complex_results
 from .graphs import merged, per_block, trailing
 from .grouped import grouped
@@ -34,17 +32,8 @@ def _results(slices: Slices) -> Any:
     return slices.per_entry(worker.finish, **states)
 
 
-def lazy(declared: Op) -> Callable[..., Any]:
-    name = declared.function.__name__
-
-    @functools.wraps(declared.function)
-    def op(*args: Any, **keywords: Any) -> Any:
-        given, options, out = declared.on_slices.bind(*args, **keywords)
-        refuse_out(out)
-        groups, slices = given.pop("groups", None), Slices(name, given, options)
-        if groups is not None:
-            return grouped(slices, groups, options[0])
-        return slices.answer(_results(slices))
-
-    op.__module__, op.__doc__ = "numkern.dask", f"`numkern.{name}` as a lazy Dask array."
-    return op
+def slice_results(op: SliceOp, call: Call) -> Any:
+    slices = Slices(op, call.arrays, call.options)
+    if call.groups is not None:
+        return grouped(slices, call.groups, call.options[0])
+    return slices.answer(_results(slices))

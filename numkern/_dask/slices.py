@@ -8,8 +8,8 @@ from typing import Any
 
 from .._dispatch import Arguments
 from .._dispatch.arrays.arguments import layouts_key
-from .._op_types.registry import OPS
 from .._op_types.slices.loss import LossOp
+from .._op_types.slices.op import SliceOp
 from .arguments import chunked_as, common_chunks, read, require_sizes, stand_ins
 from .graphs import collapsed, per_block, trailing, without
 from .losses import loss_operands, total
@@ -23,13 +23,13 @@ def _picked(results: Blocks, name: str) -> Any:
 class Slices:
     """The arguments broadcast together and cut into slices, as the plain op checks them."""
 
-    def __init__(self, op: str, given: dict[str, Any], options: tuple[Any, ...]) -> None:
-        required = OPS[op].on_slices.required
+    def __init__(self, op: SliceOp, given: dict[str, Any], options: tuple[Any, ...]) -> None:
+        required = op.required
         arrays = read(given, required, on_any_device=True)
         gathered = Arguments(stand_ins(arrays), required)
-        self.worker = Worker(op, options, gathered.weak, layouts_key(gathered.arrays))
+        self.worker = Worker(op.name, options, gathered.weak, layouts_key(gathered.arrays))
         self.slicing = self.worker.slicing
-        if isinstance(OPS[op].on_slices, LossOp):
+        if isinstance(op, LossOp):
             arrays = loss_operands(arrays, self.slicing, options)
         self.chunks = common_chunks(arrays)
         require_sizes(" and ".join(required), (sum(self.chunks[k]) for k in self.slicing.averaged or ()))

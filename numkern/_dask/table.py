@@ -3,37 +3,18 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import dask.array as da
 import numpy as np
 
-import numkern as nk
-
-from .._dispatch import Arguments, Layouts
-from .._dispatch.arrays.dtypes import promote
-from .arguments import Sizes, chunked_as, common_chunks, require_sizes, shape_of, stand_ins
+from .arguments import Sizes, chunked_as, common_chunks
 from .graphs import Placed
 
 
 def starts_of(sizes: Sizes) -> Any:
     """Where each chunk starts, as a Dask array with one entry to a block."""
     return da.from_array(np.cumsum((0, *sizes[:-1])), 1)
-
-
-def _promoted(layouts: Layouts) -> np.dtype:
-    return promote(list(layouts.values()))
-
-
-def checked_dtype(op: Callable[..., Any], arrays: dict[str, Any], **options: Any) -> np.dtype:
-    """The dtype of the result, once the plain op has accepted the shapes and options."""
-    require_sizes("weight", shape_of(arrays["weight"]))
-    given = stand_ins(arrays)
-    nk.linearize(op, **given, **options)  # computes nothing
-    floats = {name: array for name, array in given.items() if name not in ("indices", "offsets")}
-    dtype: np.dtype = Arguments(floats, ()).examine(_promoted)
-    return dtype
 
 
 class Rows(NamedTuple):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -12,7 +12,8 @@ from .._dispatch.arrays.arguments import examined
 from .._dispatch.arrays.axes import common_shape
 from .._dispatch.arrays.dtypes import FLOAT64
 from .._ir.stages import Kernel, Kind, Summary, combining
-from .._op_types.registry import OPS
+from .._op_types.op import OPS
+from .._op_types.slices.op import SliceOp
 from .._op_types.slices.rule import describe_results
 from .graphs import device_of
 
@@ -50,7 +51,7 @@ class Worker(NamedTuple):
     @property
     def slicing(self) -> Slicing:
         """Of the whole arrays."""
-        whole: Slicing = examined(OPS[self.op].on_slices.examine, self.options, self.weak, self.layouts)
+        whole: Slicing = examined(cast(SliceOp, OPS[self.op]).examine, self.options, self.weak, self.layouts)
         return whole
 
     @property

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any, Protocol
@@ -14,12 +15,16 @@ from .._formulas.slices.inputs import COPY
 from .._ir.matrices import MatrixWork, packed_strides
 from .._ir.rows import RowWork
 from .._ir.slices import Launcher, Work
+from .._ir.typing import Array
 from .._runtime.numpy_warnings import NoWarnings
 from . import lapack
+from .arrays.axes import padded
 from .plans.lowering import lower
 from .plans.task import Input, Layout, Result, Shape, Task
 
 AnyWork = Work | RowWork | MatrixWork
+
+_SURELY_AVAILABLE_BYTES = 2**28
 
 
 class Device(Protocol):
@@ -75,6 +80,32 @@ def empty(device: Device, shape: Shape, dtype: np.dtype) -> Any:
     """In C order."""
     strides = packed_strides(tuple(max(extent, 1) for extent in shape), dtype.itemsize)
     return device.allocator(Layout(shape, strides, dtype))()
+
+
+def filled(device: Device, number: float, shape: Shape, dtype: np.dtype) -> Array:
+    """A constant array that takes no memory."""
+    if device is CPU:  # in a fifth of the time
+        return np.ndarray(shape, dtype, dtype.type(number).tobytes(), 0, (0,) * len(shape))
+    return np.broadcast_to(device.upload(np.full((), number, dtype)), shape)
+
+
+def refuse_impossible(device: Device, shape: Shape, dtype: np.dtype) -> None:
+    """Raise before any work is done on a result that there is no memory for."""
+    if (size := math.prod(shape) * dtype.itemsize) > _SURELY_AVAILABLE_BYTES:
+        try:
+            empty(device, shape, dtype)  # its pages are never touched
+        except (MemoryError, ValueError, OverflowError):
+            raise MemoryError(f"a result of shape {shape} would take {size / 1e9:.3g} GB") from None
+
+
+def sum_to(array: Array, shape: Shape) -> Array:
+    """Undo a broadcast from `shape`. NumPy adds along such axes one by one, hence float64."""
+    if array.shape == shape:
+        return array
+    axes = tuple(k for k, extent in enumerate(padded(shape, array.ndim)) if extent != array.shape[k])
+    if axes:
+        array = array.sum(axes, dtype=np.float64, keepdims=True).astype(array.dtype, copy=False)
+    return array.reshape(shape)
 
 
 def copy_by_kernel(device: Device, source: Any, target: Any) -> None:

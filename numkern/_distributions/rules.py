@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import abc
 import functools
-import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -15,6 +14,7 @@ from .._dispatch.arrays.axes import padded
 from .._dispatch.arrays.dtypes import floating, precision_for
 from .._dispatch.plans.task import Shape
 from .._op_types.linearize import Rule, rule_of, tangent
+from .._op_types.rule import Outs
 from . import values
 from .caching import cached_property
 from .factors.batches import Array, row_sums, sum_to, weighted_sum
@@ -43,11 +43,6 @@ class GaussianRule(Rule):
     def _gradients(self, g: Array, careful: bool) -> Gradients:
         """The gradient by each name, for `g` of the value's shape. It may keep axes that were broadcast."""
 
-    @cached_property
-    def _running(self) -> weakref.WeakKeyDictionary[Arguments, Callable[[bool], Gradients]]:
-        """So that the gradients of one call of `vjp` share their work, and none is kept after it."""
-        return weakref.WeakKeyDictionary()
-
     def _input(self, arguments: Arguments, name: str) -> Array:
         return arguments.device.convert(arguments.arrays[name], precision_for(self._call.dtype))
 
@@ -63,18 +58,21 @@ class GaussianRule(Rule):
         like = self.arguments.arrays[name]
         return Call(self.arguments, floating(like.dtype), like.shape).deliver(sum_to(result, like.shape), out)
 
-    def vjp(self, arguments: Arguments, name: str, out: Any) -> Any:
+    def vjp(self, arguments: Arguments, outs: Outs) -> tuple[Any, ...]:
+        def gradient(name: str, careful: bool) -> Array:
+            return gradients(careful)(name)
+
         with arguments.device.computing():
-            if arguments not in self._running:
-                g = self._cotangent(arguments)
-                self._running[arguments] = functools.cache(functools.partial(self._gradients, g))
-            gradients = self._running[arguments]
-            return self._as_gradient(self._found(lambda careful: gradients(careful)(name)), name, out)
+            gradients = functools.cache(functools.partial(self._gradients, self._cotangent(arguments)))
+            return tuple(
+                self._as_gradient(self._found(functools.partial(gradient, name)), name, out)
+                for name, out in outs.items()
+            )
 
     def jvp(self, arguments: Arguments, out: Any) -> Any:
         raise NotImplementedError(f"{self.label} has no jvp, only vjp")
 
-    def hvp(self, arguments: Arguments, name: str, out: Any) -> Any:
+    def hvp(self, arguments: Arguments, outs: Outs) -> tuple[Any, ...]:
         raise NotImplementedError(f"{self.label} has no hvp, only vjp")
 
 
@@ -165,7 +163,10 @@ class LogProb(_Method):
             call = Call(self.arguments, self._call.dtype, stack + self.value_shape)
             return call.deliver(self._found(derivative), out)
 
-    def hvp(self, arguments: Arguments, name: str, out: Any, stack: Shape = ()) -> Any:
+    def hvp(self, arguments: Arguments, outs: Outs, stack: Shape = ()) -> tuple[Any, ...]:
+        return tuple(self._hvp_for(arguments, name, out, stack) for name, out in outs.items())
+
+    def _hvp_for(self, arguments: Arguments, name: str, out: Any, stack: Shape) -> Any:
         def term(
             careful: bool, like: Array, v_value: Array, v_loc: Array, g: Array, *dropped: Array
         ) -> Array:
@@ -200,14 +201,14 @@ class _Stacked(Rule):
     def value(self) -> Any:
         return self._rule.value()
 
-    def vjp(self, arguments: Arguments, name: str, out: Any) -> Any:
-        return self._one_by_one.vjp(arguments, name, out)
+    def vjp(self, arguments: Arguments, outs: Outs) -> tuple[Any, ...]:
+        return self._one_by_one.vjp(arguments, outs)
 
     def jvp(self, arguments: Arguments, out: Any) -> Any:
         return self._rule.jvp(arguments, out, self._stack)
 
-    def hvp(self, arguments: Arguments, name: str, out: Any) -> Any:
-        return self._rule.hvp(arguments, name, out, self._stack)
+    def hvp(self, arguments: Arguments, outs: Outs) -> tuple[Any, ...]:
+        return self._rule.hvp(arguments, outs, self._stack)
 
 
 @rule_of(Gaussian.entropy)

@@ -13,7 +13,7 @@ from .._dispatch.arrays.axes import broadcasts_to
 from .._dispatch.arrays.dtypes import ComplexInputError, check_numeric, floating
 from .._dispatch.plans.slicing import tangent
 from .._dispatch.plans.task import Shape
-from .rule import Rule
+from .rule import Gradients, Outs, Rule
 
 __all__ = ["Linearization", "Rule", "linearize", "rule_of", "tangent"]
 
@@ -142,24 +142,28 @@ class Linearization:
         return rule.stacked(*stack) if stack else rule, arguments, stack
 
     def _gradients(
-        self, derive: Callable[[Arguments, str, Any], Any], arguments: Arguments, stack: Shape, out: Any
+        self, derive: Callable[[Arguments, Outs], Gradients], arguments: Arguments, stack: Shape, out: Any
     ) -> Any:
         if not self._several:
-            return derive(arguments, self._names[0], out)
+            return derive(arguments, {self._names[0]: out})[0]
         if out is None:
-            return tuple(derive(arguments, name, None) for name in self._names)
-        outs, arrays = self._each("out", out), arguments.arrays
-        targets = [Out(arguments, each) for each in outs]
-        for name, target in zip(self._names, targets, strict=True):  # all of them, before any is written
+            return derive(arguments, dict.fromkeys(self._names))
+        outs, arrays = dict(zip(self._names, self._each("out", out), strict=True)), arguments.arrays
+        targets = {name: Out(arguments, each) for name, each in outs.items()}
+        for name, target in targets.items():  # all of them, before any is written
             target.check(stack + arrays[name].shape, floating(arrays[name].dtype))
-        if not any(target.overlaps(array) for target in targets for array in arrays.values()):
-            return tuple(derive(arguments, name, each) for name, each in zip(self._names, outs, strict=True))
+        if not any(target.overlaps(array) for target in targets.values() for array in arrays.values()):
+            return derive(arguments, outs)
         # One gradient would overwrite what the next one reads.
-        fresh = arguments.including({name: derive(arguments, name, None) for name in self._names}).arrays
-        return tuple(target.store(fresh[name]) for name, target in zip(self._names, targets, strict=True))
+        fresh = arguments.including(
+            dict(zip(outs, derive(arguments, dict.fromkeys(outs)), strict=True))
+        ).arrays
+        return tuple(target.store(fresh[name]) for name, target in targets.items())
 
 
 def _checked_wrt(wrt: Any, op: Callable[..., Any], rule: Rule) -> str | tuple[str, ...]:
+    if not rule.differentiable:
+        raise NotImplementedError(f"{op.__name__} has no derivatives")
     if wrt is None:
         if not rule.has_default:
             given = (name for name in rule.differentiable if name in rule.arguments.arrays)

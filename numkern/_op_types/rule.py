@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import abc
 from collections.abc import Callable
-from functools import partial
 from typing import Any
+
+import numpy as np
 
 from .._dispatch import Arguments, Layout
 from .._dispatch.arrays.dtypes import floating, promote
@@ -13,12 +14,17 @@ from .._dispatch.arrays.out import deliver
 from .._dispatch.devices import empty
 from .._dispatch.plans.slicing import tangent
 from .._dispatch.plans.task import Shape
+from .._ir.typing import Array
+
+Outs = dict[str, Any]  # the arguments whose gradients are wanted, each with its `out` or None
+Gradients = tuple[Any, ...]  # in that order
 
 
 class Rule(abc.ABC):
-    """An op at one point. It is built from the op's own arguments, apart from `out`.
+    """An op at one point.
 
-    Its derivatives get `arguments` with the checked cotangent `g` and each `tangent(name)` added.
+    Its derivatives get `arguments` with the checked cotangent `g` and each `tangent(name)` added. Where there
+    are several `outs`, none overlaps an argument.
     """
 
     differentiable: tuple[str, ...]
@@ -30,25 +36,41 @@ class Rule(abc.ABC):
     def value(self) -> Any: ...
 
     @abc.abstractmethod
-    def vjp(self, arguments: Arguments, name: str, out: Any) -> Any: ...
+    def vjp(self, arguments: Arguments, outs: Outs) -> Gradients: ...
 
     @abc.abstractmethod
     def jvp(self, arguments: Arguments, out: Any) -> Any: ...
 
     @abc.abstractmethod
-    def hvp(self, arguments: Arguments, name: str, out: Any) -> Any: ...
+    def hvp(self, arguments: Arguments, outs: Outs) -> Gradients: ...
 
-    def plain_vjp(self, g: Any, names: tuple[str, ...]) -> tuple[Any, ...]:
+    def plain_vjp(self, g: Any, names: tuple[str, ...]) -> Gradients:
         """Each `vjp` from the user's own unchecked `g`, or nothing if the rule has no shortcut for that."""
         return ()
 
     def stacked(self, count: int) -> Rule:
         """The rule for `count` directions, along a first axis of `vjp`'s `g` or else of the tangents."""
-        return _OneByOne(self, count)
+        return _InTurns(self, count)
 
 
-class _OneByOne(Rule):
-    """For an op whose kernels take one direction. They still share its state."""
+class SeparateGradients(Rule):
+    """For an op whose gradients share nothing but its state, so that each is found on its own."""
+
+    @abc.abstractmethod
+    def vjp_for(self, arguments: Arguments, name: str, out: Any) -> Any: ...
+
+    @abc.abstractmethod
+    def hvp_for(self, arguments: Arguments, name: str, out: Any) -> Any: ...
+
+    def vjp(self, arguments: Arguments, outs: Outs) -> Gradients:
+        return tuple([self.vjp_for(arguments, name, out) for name, out in outs.items()])
+
+    def hvp(self, arguments: Arguments, outs: Outs) -> Gradients:
+        return tuple([self.hvp_for(arguments, name, out) for name, out in outs.items()])
+
+
+class _InTurns(Rule):
+    """For an op whose kernels take one direction. The directions still share its state."""
 
     def __init__(self, rule: Rule, count: int) -> None:
         self._rule, self._count = rule, count
@@ -56,34 +78,47 @@ class _OneByOne(Rule):
     def value(self) -> Any:
         return self._rule.value()
 
-    def _loop(
-        self, derive: Callable[..., Any], arguments: Arguments, stacked: list[str], like: Any, out: Any
-    ) -> Any:
+    def _stack(self, arguments: Arguments, shape: Shape, dtype: np.dtype) -> Array:
+        return empty(arguments.device, (self._count, *shape), floating(dtype))
+
+    def _turns(self, arguments: Arguments, stacked: list[str]) -> list[Arguments]:
         device, arrays = arguments.device, arguments.arrays
-        results = empty(device, (self._count, *like.shape), floating(like.dtype))
-        with device.computing():
-            stacks = {
-                name: device.convert(arrays[name], arrays[name].dtype) for name in stacked if name in arrays
-            }
-            for k in range(self._count):
-                derive(
-                    arguments.replaced({name: x[k, ...] for name, x in stacks.items()}), out=results[k, ...]
-                )
-        return deliver(arguments, results, out)
+        stacks = {
+            name: device.convert(arrays[name], arrays[name].dtype) for name in stacked if name in arrays
+        }
+        return [
+            arguments.replaced({name: x[k, ...] for name, x in stacks.items()}) for k in range(self._count)
+        ]
 
     def _tangents(self) -> list[str]:
         return list(map(tangent, self._rule.differentiable))
 
-    def vjp(self, arguments: Arguments, name: str, out: Any) -> Any:
-        return self._loop(partial(self._rule.vjp, name=name), arguments, ["g"], arguments.arrays[name], out)
+    def _gradients(
+        self,
+        derive: Callable[[Arguments, Outs], Gradients],
+        arguments: Arguments,
+        stacked: list[str],
+        outs: Outs,
+    ) -> Gradients:
+        arrays = arguments.arrays
+        results = {name: self._stack(arguments, arrays[name].shape, arrays[name].dtype) for name in outs}
+        with arguments.device.computing():
+            for k, turn in enumerate(self._turns(arguments, stacked)):
+                derive(turn, {name: stack[k, ...] for name, stack in results.items()})
+        return tuple(deliver(arguments, results[name], out) for name, out in outs.items())
+
+    def vjp(self, arguments: Arguments, outs: Outs) -> Gradients:
+        return self._gradients(self._rule.vjp, arguments, ["g"], outs)
+
+    def hvp(self, arguments: Arguments, outs: Outs) -> Gradients:
+        return self._gradients(self._rule.hvp, arguments, self._tangents(), outs)
 
     def jvp(self, arguments: Arguments, out: Any) -> Any:
         rule = self._rule
         floats = [(name, x) for name, x in rule.arguments.arrays.items() if name in rule.differentiable]
         dtype = promote([Layout((), (), x.dtype, name in rule.arguments.weak) for name, x in floats])
-        return self._loop(rule.jvp, arguments, self._tangents(), Layout(rule.value_shape, (), dtype), out)
-
-    def hvp(self, arguments: Arguments, name: str, out: Any) -> Any:
-        return self._loop(
-            partial(self._rule.hvp, name=name), arguments, self._tangents(), arguments.arrays[name], out
-        )
+        result = self._stack(arguments, rule.value_shape, dtype)
+        with arguments.device.computing():
+            for k, turn in enumerate(self._turns(arguments, self._tangents())):
+                rule.jvp(turn, result[k, ...])
+        return deliver(arguments, result, out)

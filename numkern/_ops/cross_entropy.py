@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 from math import nan
 from typing import Any
 
@@ -10,13 +9,13 @@ import numpy as np
 from numpy.exceptions import AxisError
 
 from .._dispatch import Layouts, Slicing
-from .._dispatch.arrays.axes import as_choice
 from .._dispatch.arrays.dtypes import FLOAT64, check_real, is_floating, precision_for, promote
 from .._dispatch.plans.task import Shape
 from .._formulas.slices.cross_entropy import CROSS_ENTROPY, LABEL_CROSS_ENTROPY
-from .._op_types.registry import Build, Example, logits, probabilities, row_weights
+from .._ir.typing import Array
+from .._op_types.examples import Build, Example, logits, probabilities, row_weights
+from .._op_types.options import Choice, Number, as_integer, as_integer_or_none
 from .._op_types.slices.loss import LossOp
-from .._op_types.slices.op import Call, Number
 
 _OPERANDS = {"input": "x", "target": "p", "weight": "weight"}
 _REDUCTIONS = "none", "sum", "mean"
@@ -27,12 +26,6 @@ _SMOOTHING = Number(
     lambda amount, tiny: 1 - amount if 0 <= amount <= 1 else nan,
     "between 0 and 1",
 )
-
-
-def _as_integer(name: str, given: Any) -> int:
-    if isinstance(given, bool | np.bool_) or not hasattr(given, "__index__") or np.ndim(given):
-        raise TypeError(f"{name} must be one integer, not {given!r}")
-    return operator.index(given)
 
 
 def _holds_labels(layouts: Layouts, axis: int) -> bool:
@@ -90,16 +83,6 @@ _SOFT: dict[str, Build] = {"input": logits, "target": probabilities}
 _SMOOTHED: dict[str, Any] = {"label_smoothing": 0.1}
 
 
-@LossOp(
-    _examine,
-    _OPERANDS,
-    Example({"input": logits}, {"ignore_index": 0}, fixed={"target": _labels}),
-    Example(_SOFT, _SMOOTHED | {"reduction": "none"}, "soft", {"weight": _class_weights}),
-    Example({"input": logits}, label="plain", fixed={"target": _labels}, warm_only=True),
-    Example({"input": logits}, _SMOOTHED, "smoothed", {"target": _labels}, warm_only=True),
-    Example(_SOFT, label="unweighted", warm_only=True),
-    numbers=(_SMOOTHING,),
-)
 def cross_entropy(
     input: Any,
     target: Any,
@@ -110,7 +93,7 @@ def cross_entropy(
     label_smoothing: float = 0.0,
     reduction: str = "mean",
     out: Any = None,
-) -> Call:
+) -> Array:
     """The cross-entropy of `target` with ``softmax(input)``, as in ``torch.nn.functional.cross_entropy``.
 
     .. warning::
@@ -144,10 +127,24 @@ def cross_entropy(
     >>> print(f"{nk.cross_entropy(np.float32([[0, -20, -20]]), [0]):.4e}")
     4.1223e-09
     """
-    options = (
-        _as_integer("axis", axis),
-        None if ignore_index is None else _as_integer("ignore_index", ignore_index),
-        _SMOOTHING.checked(label_smoothing),
-        as_choice("reduction", reduction, _REDUCTIONS),
-    )
-    return {"input": input, "target": target, "weight": weight}, options, out
+    return _CROSS_ENTROPY.call(input, target, axis, weight, ignore_index, label_smoothing, reduction, out)
+
+
+_CROSS_ENTROPY = LossOp(
+    cross_entropy,
+    _examine,
+    _OPERANDS,
+    options={
+        "axis": as_integer,
+        "ignore_index": as_integer_or_none,
+        "label_smoothing": _SMOOTHING,
+        "reduction": Choice(_REDUCTIONS),
+    },
+    examples=[
+        Example({"input": logits}, {"ignore_index": 0}, fixed={"target": _labels}),
+        Example(_SOFT, _SMOOTHED | {"reduction": "none"}, "soft", {"weight": _class_weights}),
+        Example({"input": logits}, label="plain", fixed={"target": _labels}, warm_only=True),
+        Example({"input": logits}, _SMOOTHED, "smoothed", {"target": _labels}, warm_only=True),
+        Example(_SOFT, label="unweighted", warm_only=True),
+    ],
+)

@@ -4,19 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
-from numpy import ndarray
-
-from .._dispatch import Arguments, Layouts, as_flag
-from .._dispatch.plans.rows import FaultError
-from .._formulas.tables.embedding import Gather
-from .._ir.rows import PADDING
-from .._op_types.linearize import rule_of, tangent
-from .._op_types.tables.entries import Entries
-from .._op_types.tables.lookups import Lookups, answer, as_padding, lookups_of
-from .._op_types.tables.one_launch import one_launch
-from .._op_types.tables.rule import TableRule
-
-_REQUIRED = "weight", "indices"
+from .._ir.typing import Array
+from .._op_types.examples import Example, logits, row_indices
+from .._op_types.options import as_flag, as_integer_or_none
+from .._op_types.tables.op import TableOp
 
 
 def embedding(
@@ -28,7 +19,7 @@ def embedding(
     scale_grad_by_freq: bool = False,
     sparse: bool = False,
     out: Any = None,
-) -> Any:
+) -> Array:
     """``weight[indices]``, with every index checked. A bad one leaves `out` as it was.
 
     Parameters
@@ -55,62 +46,29 @@ def embedding(
     array([[3., 3.],
            [0., 0.]])
     """
-    padding, zero_padding = as_padding(padding_idx), as_flag("zero_padding", zero_padding)
-    as_flag("scale_grad_by_freq", scale_grad_by_freq)
-    as_flag("sparse", sparse)
-    if out is None and type(weight) is ndarray and weight.size:
-        try:
-            return _in_one_launch(weight, indices, None, None, padding, zero_padding)
-        except FaultError:
-            pass  # the check below names the index
-    arguments = Arguments({"weight": weight, "indices": indices}, _REQUIRED)
-    return _value(arguments, arguments.examine(_zeroed_lookups, padding, zero_padding), out)
+    return _EMBEDDING.call(indices, weight, padding_idx, zero_padding, scale_grad_by_freq, sparse, out)
 
 
-def _zeroed_lookups(layouts: Layouts, padding: int | None, zero_padding: bool) -> Lookups:
-    """With a padding row only if that comes back as zeros."""
-    lookups = lookups_of(layouts, padding)
-    return lookups if zero_padding else lookups._replace(padding=PADDING)
-
-
-_in_one_launch = one_launch(_zeroed_lookups, lambda lookups, *options: lookups.checking_task(Gather))
-
-
-def _value(arguments: Arguments, lookups: Lookups, out: Any) -> Any:
-    ids = Entries(arguments, lookups).ids
-    return answer(arguments, lookups.task(Gather), out, table=arguments.arrays["weight"], ids=ids)
-
-
-@rule_of(embedding)
-class _LookupRule(TableRule):
-    differentiable = ("weight",)
-
-    def __init__(
-        self,
-        indices: Any,
-        weight: Any,
-        padding_idx: int | None = None,
-        *,
-        zero_padding: bool = True,
-        scale_grad_by_freq: bool = False,
-        sparse: bool = False,
-    ) -> None:
-        arguments = Arguments({"weight": weight, "indices": indices}, _REQUIRED)
-        self._options = as_padding(padding_idx), as_flag("zero_padding", zero_padding)
-        super().__init__(
-            arguments, arguments.examine(lookups_of, self._options[0]), scale_grad_by_freq, sparse
-        )
-
-    def value(self) -> Any:
-        return _value(self.arguments, self.arguments.examine(_zeroed_lookups, *self._options), None)
-
-    def vjp(self, arguments: Arguments, name: str, out: Any) -> Any:
-        return self._table_gradient(arguments, self._checked(), out, table=arguments.arrays["g"])
-
-    def jvp(self, arguments: Arguments, out: Any) -> Any:
-        entries, task, v = self._checked(), self._lookups.task(Gather), arguments.arrays[tangent("weight")]
-        factors = entries.runs().shares(None, task.precision) if self._scaled else None
-        return answer(arguments, task, out, table=v, ids=entries.ids, factors=factors)
-
-    def hvp(self, arguments: Arguments, name: str, out: Any) -> Any:
-        return self._table_gradient(arguments, self._checked(), out)
+# An example's shape is the table's. The first has a run of hits on one row that is long enough to share.
+_EMBEDDING = TableOp(
+    embedding,
+    arrays=("weight", "indices"),
+    options={
+        "padding_idx": as_integer_or_none,
+        "zero_padding": as_flag,
+        "scale_grad_by_freq": as_flag,
+        "sparse": as_flag,
+    },
+    examples=[
+        Example(
+            {"weight": logits},
+            {"padding_idx": 0, "scale_grad_by_freq": True},
+            "",
+            {"indices": row_indices},
+            ((2400, 12), (40, 301)),
+        ),
+        Example(
+            {"weight": logits}, {}, "plain", {"indices": row_indices}, ((70, 12), (40, 301)), warm_only=True
+        ),
+    ],
+)

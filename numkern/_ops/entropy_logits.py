@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from typing import Any
 
-from .._dispatch import Layouts, Slicing, as_axis, as_flag, slicing_of
+from .._dispatch import Layouts, Slicing, slicing_of
 from .._dispatch.arrays.axes import AxisLike
 from .._formulas.slices.entropy_logits import ENTROPY_LOGITS
-from .._op_types.registry import Example, logits
-from .._op_types.slices.op import Call, SliceOp
+from .._ir.typing import Array
+from .._op_types.examples import Example, logits
+from .._op_types.options import as_axes, as_flag
+from .._op_types.slices.op import SliceOp
 
 _OPERANDS = {"x": "x", "where": "where"}
 
@@ -17,10 +19,9 @@ def _examine(layouts: Layouts, axis: AxisLike, keepdims: bool) -> Slicing:
     return slicing_of(ENTROPY_LOGITS, _OPERANDS, layouts, axis)._replace(reduces=True, keepdims=keepdims)
 
 
-@SliceOp(_examine, _OPERANDS, Example({"x": logits}))
 def entropy_logits(
     x: Any, axis: AxisLike = -1, *, keepdims: bool = False, where: Any = None, out: Any = None
-) -> Call:
+) -> Array:
     """The entropy of ``softmax(x)`` in nats, accurate also when one class has nearly all the mass.
 
     Parameters
@@ -42,4 +43,13 @@ def entropy_logits(
     >>> print(f"{nk.entropy_logits(np.float32([0, -20, -20])):.4e}")
     8.6568e-08
     """
-    return {"x": x, "where": where}, (as_axis(axis), as_flag("keepdims", keepdims)), out
+    return _ENTROPY_LOGITS.call(x, axis, keepdims, where, out)
+
+
+_ENTROPY_LOGITS = SliceOp(
+    entropy_logits,
+    _examine,
+    _OPERANDS,
+    options={"axis": as_axes, "keepdims": as_flag},
+    examples=[Example({"x": logits})],
+)

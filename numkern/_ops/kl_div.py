@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from typing import Any
 
-from .._dispatch import Layouts, Slicing, as_axis, as_flag, slicing_of
-from .._dispatch.arrays.axes import AxisLike, as_choice
+from .._dispatch import Layouts, Slicing, slicing_of
+from .._dispatch.arrays.axes import AxisLike
 from .._formulas.slices.kl_div import KL_DIV, LOG_KL_DIV
-from .._op_types.registry import Example, log_probabilities, probabilities
-from .._op_types.slices.op import Call, SliceOp
+from .._ir.typing import Array
+from .._op_types.examples import Example, log_probabilities, probabilities
+from .._op_types.options import Choice, as_axes, as_flag
+from .._op_types.slices.op import SliceOp
 
 _OPERANDS = {"input": "input", "target": "target"}
 _REDUCTIONS = "none", "sum", "mean", "batchmean"
@@ -23,20 +25,6 @@ def _examine(layouts: Layouts, reduction: str, log_target: bool, axis: AxisLike)
     return slicing._replace(reduces=reduces).averaging(averaged)
 
 
-@SliceOp(
-    _examine,
-    _OPERANDS,
-    Example({"input": log_probabilities, "target": probabilities}, {"reduction": "sum"}),
-    Example(
-        dict.fromkeys(_OPERANDS, log_probabilities), {"reduction": "sum", "log_target": True}, "log_target"
-    ),
-    Example(
-        {"input": log_probabilities, "target": probabilities},
-        {"reduction": "none", "axis": None},
-        "none",
-        warm_only=True,
-    ),
-)
 def kl_div(
     input: Any,
     target: Any,
@@ -45,7 +33,7 @@ def kl_div(
     log_target: bool = False,
     axis: AxisLike = None,
     out: Any = None,
-) -> Call:
+) -> Array:
     """The terms ``p * (log(p) - input)`` of KL(target || input), as in ``torch.nn.functional.kl_div``.
 
     .. warning::
@@ -74,5 +62,26 @@ def kl_div(
     >>> nk.kl_div([np.log(0.25), np.log(0.75), -np.inf], [0.5, 0.5, 0], reduction="sum").round(4)
     np.float64(0.1438)
     """
-    options = as_choice("reduction", reduction, _REDUCTIONS), as_flag("log_target", log_target), as_axis(axis)
-    return {"input": input, "target": target}, options, out
+    return _KL_DIV.call(input, target, reduction, log_target, axis, out)
+
+
+_KL_DIV = SliceOp(
+    kl_div,
+    _examine,
+    _OPERANDS,
+    options={"reduction": Choice(_REDUCTIONS), "log_target": as_flag, "axis": as_axes},
+    examples=[
+        Example({"input": log_probabilities, "target": probabilities}, {"reduction": "sum"}),
+        Example(
+            dict.fromkeys(_OPERANDS, log_probabilities),
+            {"reduction": "sum", "log_target": True},
+            "log_target",
+        ),
+        Example(
+            {"input": log_probabilities, "target": probabilities},
+            {"reduction": "none", "axis": None},
+            "none",
+            warm_only=True,
+        ),
+    ],
+)

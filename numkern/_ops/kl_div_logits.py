@@ -5,11 +5,13 @@ from __future__ import annotations
 from math import nan
 from typing import Any
 
-from .._dispatch import Layouts, Slicing, as_axis, as_flag, slicing_of
+from .._dispatch import Layouts, Slicing, slicing_of
 from .._dispatch.arrays.axes import AxisLike
 from .._formulas.slices.kl_div_logits import KL_DIV_LOGITS
-from .._op_types.registry import Example, logits
-from .._op_types.slices.op import Call, Number, SliceOp
+from .._ir.typing import Array
+from .._op_types.examples import Example, logits
+from .._op_types.options import Number, as_axes, as_flag
+from .._op_types.slices.op import SliceOp
 
 _OPERANDS = {"input": "x", "target": "t"}
 _TEMPERATURE = Number(
@@ -26,7 +28,6 @@ def _examine(layouts: Layouts, axis: AxisLike, temperature: float, keepdims: boo
     return slicing._replace(reduces=True, keepdims=keepdims, constants=(beta,))
 
 
-@SliceOp(_examine, _OPERANDS, Example({"input": logits, "target": logits}), numbers=(_TEMPERATURE,))
 def kl_div_logits(
     input: Any,
     target: Any,
@@ -35,7 +36,7 @@ def kl_div_logits(
     temperature: float = 1.0,
     keepdims: bool = False,
     out: Any = None,
-) -> Call:
+) -> Array:
     """``KL(softmax(target / T) || softmax(input / T))``, accurate also when the two nearly agree.
 
     Parameters
@@ -62,5 +63,13 @@ def kl_div_logits(
     >>> print(f"{nk.kl_div_logits(np.float32([0, 1, 2]), np.float32([0, 1 + 2**-13, 2])):.4e}")
     1.3772e-09
     """
-    options = as_axis(axis), _TEMPERATURE.checked(temperature), as_flag("keepdims", keepdims)
-    return {"input": input, "target": target}, options, out
+    return _KL_DIV_LOGITS.call(input, target, axis, temperature, keepdims, out)
+
+
+_KL_DIV_LOGITS = SliceOp(
+    kl_div_logits,
+    _examine,
+    _OPERANDS,
+    options={"axis": as_axes, "temperature": _TEMPERATURE, "keepdims": as_flag},
+    examples=[Example({"input": logits, "target": logits})],
+)

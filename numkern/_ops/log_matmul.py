@@ -6,15 +6,16 @@ from typing import Any
 
 import numpy as np
 
-from .._dispatch import Arguments, Layouts
 from .._dispatch.plans.task import Shape
+from .._formulas.matmul.small import small_product
+from .._ir.typing import Array
 from .._op_types.batched.matmul.product import MatmulPoint
-from .._op_types.batched.rule import Point, ProductRule, real_dtype
-from .._op_types.linearize import rule_of
-from .._op_types.registry import Example, declare
+from .._op_types.batched.op import BatchedOp
+from .._op_types.batched.point import Kernels
+from .._op_types.examples import Example
 
 
-def log_matmul(a: Any, b: Any, *, out: Any = None) -> Any:
+def log_matmul(a: Any, b: Any, *, out: Any = None) -> Array:
     """``log(exp(a) @ exp(b))``, right however far an entry lies below its row's and column's maxima.
 
     Parameters
@@ -35,33 +36,7 @@ def log_matmul(a: Any, b: Any, *, out: Any = None) -> Any:
     >>> nk.log_matmul([[0.0, -1000.0]], [[-1000.0, 0.0], [0.0, -1000.0]]).round(2)
     array([[-999.31,    0.  ]])
     """
-    return MatmulRule(a, b).evaluate(out)
-
-
-def _examine(layouts: Layouts) -> tuple[np.dtype, Shape]:
-    dtype, a, b = real_dtype(layouts), layouts["a"].shape, layouts["b"].shape
-    for name, layout in layouts.items():
-        if not layout.shape:
-            raise ValueError(f"{name} must be a vector or a matrix, but it has no axes")
-    if a[-1] != (inner := b[-min(len(b), 2)]):
-        raise ValueError(f"a of shape {a} has rows of {a[-1]}, but b of shape {b} has columns of {inner}")
-    try:
-        batch = np.broadcast_shapes(a[:-2], b[:-2])
-    except ValueError:
-        raise ValueError(f"the batches of a, of shape {a}, and b, of shape {b}, do not broadcast") from None
-    return dtype, (*batch, *a[-2:-1], *b[1:][-1:])
-
-
-@rule_of(log_matmul)
-class MatmulRule(ProductRule):
-    differentiable = "a", "b"
-
-    def __init__(self, a: Any, b: Any) -> None:
-        super().__init__(Arguments({"a": a, "b": b}, self.differentiable))
-        self.dtype, self.value_shape = self.arguments.examine(_examine)
-
-    def point(self, **arrays: Any) -> Point:
-        return MatmulPoint(self.device, **arrays)
+    return _LOG_MATMUL.call(a, b, out)
 
 
 def _left(rng: np.random.Generator, shape: Shape) -> np.ndarray:
@@ -80,8 +55,18 @@ def _right_with_a_low_row(rng: np.random.Generator, shape: Shape) -> np.ndarray:
     return b
 
 
-declare(
+_LOG_MATMUL = BatchedOp(
     log_matmul,
-    Example({"a": _left, "b": _right}, shapes=((20, 12), (40, 70)), timed_core=(256,)),
-    Example({"a": _left, "b": _right_with_a_low_row}, label="wide", shapes=((40, 70),), timed_core=(256,)),
+    arrays=("a", "b"),
+    cores="(rows?,terms),(terms,columns?)->(rows?,columns?)",
+    kernels=Kernels(small_product),
+    point=MatmulPoint,
+    is_small=lambda batching: False,
+    separable=("rows", "columns"),
+    examples=[
+        Example({"a": _left, "b": _right}, shapes=((20, 12), (40, 70)), timed_core=(256,)),
+        Example(
+            {"a": _left, "b": _right_with_a_low_row}, label="wide", shapes=((40, 70),), timed_core=(256,)
+        ),
+    ],
 )

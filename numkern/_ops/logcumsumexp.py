@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from typing import Any
 
-from .._dispatch import Layouts, Slicing, as_axis, as_flag, slicing_of
+from .._dispatch import Layouts, Slicing, slicing_of
 from .._dispatch.arrays.axes import AxisLike
 from .._dispatch.plans.slicing import Scan
 from .._formulas.slices.logcumsumexp import LOGCUMSUMEXP
-from .._op_types.registry import Example, in_runs, logits
-from .._op_types.slices.op import Call
+from .._ir.typing import Array
+from .._op_types.examples import Example, in_runs, logits
+from .._op_types.options import as_axes, as_flag
 from .._op_types.slices.scan import ScanOp
 
 _OPERANDS = {"x": "x", "bias": "bias", "where": "where"}
@@ -24,13 +25,6 @@ def _examine(layouts: Layouts, axis: AxisLike, reverse: bool, exclusive: bool) -
     return slicing._replace(scan=Scan(reverse, exclusive))
 
 
-@ScanOp(
-    _examine,
-    _OPERANDS,
-    Example({"x": logits}),
-    Example({"x": logits}, {"reverse": True}, "reverse", warm_only=True),
-    in_runs("x", reverse=True),
-)
 def logcumsumexp(
     x: Any,
     axis: int | None = None,
@@ -41,7 +35,7 @@ def logcumsumexp(
     groups: Any = None,
     where: Any = None,
     out: Any = None,
-) -> Call:
+) -> Array:
     """The running logsumexp: ``log(cumsum(exp(x)))``, with every prefix accurate.
 
     Parameters
@@ -67,5 +61,17 @@ def logcumsumexp(
     >>> nk.logcumsumexp([-2000.0, 0.0, -40.0, 1000.0])
     array([-2.00000000e+03,  0.00000000e+00,  4.24835426e-18,  1.00000000e+03])
     """
-    options = as_axis(axis), as_flag("reverse", reverse), as_flag("exclusive", exclusive)
-    return {"x": x, "bias": bias, "groups": groups, "where": where}, options, out
+    return _LOGCUMSUMEXP.call(x, axis, reverse, exclusive, bias, groups, where, out)
+
+
+_LOGCUMSUMEXP = ScanOp(
+    logcumsumexp,
+    _examine,
+    _OPERANDS,
+    options={"axis": as_axes, "reverse": as_flag, "exclusive": as_flag},
+    examples=[
+        Example({"x": logits}),
+        Example({"x": logits}, {"reverse": True}, "reverse", warm_only=True),
+        in_runs("x", reverse=True),
+    ],
+)

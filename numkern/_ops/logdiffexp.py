@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -10,8 +11,9 @@ import numpy as np
 from .._dispatch import slicing_of
 from .._dispatch.plans.task import Shape
 from .._formulas.slices.logdiffexp import LOGDIFFEXP
-from .._op_types.registry import Example
-from .._op_types.slices.op import Call, SliceOp
+from .._ir.typing import Array
+from .._op_types.examples import Example
+from .._op_types.slices.op import SliceOp
 
 
 def _positive(rng: np.random.Generator, shape: Shape) -> np.ndarray:
@@ -22,12 +24,11 @@ def _negative(rng: np.random.Generator, shape: Shape) -> np.ndarray:
     return -_positive(rng, shape)
 
 
-def _elementwise(operands: dict[str, str], example: Example) -> SliceOp:
-    return SliceOp(partial(slicing_of, LOGDIFFEXP, operands, axis=()), operands, example)
+def _elementwise(function: Callable[..., Array], operands: dict[str, str], example: Example) -> SliceOp:
+    return SliceOp(function, partial(slicing_of, LOGDIFFEXP, operands, axis=()), operands, {}, [example])
 
 
-@_elementwise({"a": "a", "b": "b"}, Example({"a": _positive, "b": _negative}))
-def logdiffexp(a: Any, b: Any, *, out: Any = None) -> Call:
+def logdiffexp(a: Any, b: Any, *, out: Any = None) -> Array:
     """``log(exp(a) - exp(b))``, entry by entry.
 
     It is ``-inf`` at a finite ``a == b``, `a` where `b` is ``-inf``, and NaN where ``a < b`` or both
@@ -39,11 +40,13 @@ def logdiffexp(a: Any, b: Any, *, out: Any = None) -> Call:
     >>> nk.logdiffexp([1000.0, 0.0], [999.0, -1e-20]).round(4)
     array([999.5413, -46.0517])
     """
-    return {"a": a, "b": b}, (), out
+    return _LOGDIFFEXP.call(a, b, out)
 
 
-@_elementwise({"x": "b"}, Example({"x": _negative}))
-def log1mexp(x: Any, *, out: Any = None) -> Call:
+_LOGDIFFEXP = _elementwise(logdiffexp, {"a": "a", "b": "b"}, Example({"a": _positive, "b": _negative}))
+
+
+def log1mexp(x: Any, *, out: Any = None) -> Array:
     """``log(1 - exp(x))`` for ``x <= 0``, and NaN above: the logarithm of a probability's complement.
 
     .. warning::
@@ -55,4 +58,7 @@ def log1mexp(x: Any, *, out: Any = None) -> Call:
     >>> nk.log1mexp([-1e-20, -50.0])
     array([-4.60517019e+01, -1.92874985e-22])
     """
-    return {"x": x}, (), out
+    return _LOG1MEXP.call(x, out)
+
+
+_LOG1MEXP = _elementwise(log1mexp, {"x": "b"}, Example({"x": _negative}))

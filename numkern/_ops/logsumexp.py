@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 from .._cpu.kernels import complex_logsumexp as complex_kernels
-from .._dispatch import Layouts, Slicing, as_axis, as_flag, slicing_of
+from .._dispatch import Layouts, Slicing, slicing_of
 from .._dispatch.arrays.axes import AxisLike
 from .._formulas.slices.logsumexp import LOG_SOFTMAX, LOGMEANEXP, LOGSUMEXP, SOFTMAX
 from .._formulas.slices.weighted_logsumexp import WEIGHTED_LOGSUMEXP
 from .._ir.stages import Kernel
-from .._op_types.registry import Example, group_labels, in_runs, logits, row_weights
-from .._op_types.slices.op import Call, SliceOp
+from .._ir.typing import Array
+from .._op_types.examples import Example, group_labels, in_runs, logits, row_weights
+from .._op_types.options import as_axes, as_flag
+from .._op_types.slices.op import SliceOp
 
 _SUMMED = {"a": "x", "b": "b", "bias": "bias", "where": "where"}
 _NORMALISED = {"x": "x", "bias": "bias", "where": "where"}
@@ -27,15 +30,6 @@ def _examine_sum(layouts: Layouts, axis: AxisLike, keepdims: bool, signed: bool)
     return slicing._replace(kernel=kernel, reduces=True, keepdims=keepdims, results=results)
 
 
-@SliceOp(
-    _examine_sum,
-    _SUMMED,
-    Example({"a": logits}),
-    Example({"a": logits, "b": row_weights}, label="b"),
-    Example({"a": logits, "bias": row_weights}, label="bias"),
-    Example({"a": logits}, label="groups", fixed={"groups": group_labels}),
-    in_runs("a"),
-)
 def logsumexp(
     a: Any,
     axis: AxisLike = None,
@@ -47,7 +41,7 @@ def logsumexp(
     groups: Any = None,
     where: Any = None,
     out: Any = None,
-) -> Call:
+) -> Array:
     """``log(sum(b * exp(a)))``, without overflow and accurate near zero.
 
     Parameters
@@ -84,8 +78,22 @@ def logsumexp(
     >>> nk.logsumexp([[1000.0, 1000.0], [0.0, -40.0]], axis=1)
     array([1.00069315e+03, 4.24835426e-18])
     """
-    options = as_axis(axis), as_flag("keepdims", keepdims), as_flag("return_sign", return_sign)
-    return {"a": a, "b": b, "bias": bias, "groups": groups, "where": where}, options, out
+    return _LOGSUMEXP.call(a, axis, b, keepdims, return_sign, bias, groups, where, out)
+
+
+_LOGSUMEXP = SliceOp(
+    logsumexp,
+    _examine_sum,
+    _SUMMED,
+    options={"axis": as_axes, "keepdims": as_flag, "return_sign": as_flag},
+    examples=[
+        Example({"a": logits}),
+        Example({"a": logits, "b": row_weights}, label="b"),
+        Example({"a": logits, "bias": row_weights}, label="bias"),
+        Example({"a": logits}, label="groups", fixed={"groups": group_labels}),
+        in_runs("a"),
+    ],
+)
 
 
 _AVERAGED = {"a": "x", "bias": "bias", "where": "where"}
@@ -95,7 +103,6 @@ def _examine_mean(layouts: Layouts, axis: AxisLike, keepdims: bool) -> Slicing:
     return slicing_of(LOGMEANEXP, _AVERAGED, layouts, axis)._replace(reduces=True, keepdims=keepdims)
 
 
-@SliceOp(_examine_mean, _AVERAGED, Example({"a": logits}))
 def logmeanexp(
     a: Any,
     axis: AxisLike = None,
@@ -105,7 +112,7 @@ def logmeanexp(
     groups: Any = None,
     where: Any = None,
     out: Any = None,
-) -> Call:
+) -> Array:
     """``log(mean(exp(a)))``, accurate also near zero.
 
     The parameters are those of `logsumexp`. The mean is over the entries that `where` keeps, those at
@@ -117,8 +124,16 @@ def logmeanexp(
     >>> print(f"{nk.logmeanexp(np.float32([1e-8, 3e-8])):.4e}")
     2.0000e-08
     """
-    options = as_axis(axis), as_flag("keepdims", keepdims)
-    return {"a": a, "bias": bias, "groups": groups, "where": where}, options, out
+    return _LOGMEANEXP.call(a, axis, keepdims, bias, groups, where, out)
+
+
+_LOGMEANEXP = SliceOp(
+    logmeanexp,
+    _examine_mean,
+    _AVERAGED,
+    options={"axis": as_axes, "keepdims": as_flag},
+    examples=[Example({"a": logits})],
+)
 
 
 def _examine_shares(real: Kernel, if_complex: Kernel, layouts: Layouts, axis: AxisLike) -> Slicing:
@@ -126,19 +141,17 @@ def _examine_shares(real: Kernel, if_complex: Kernel, layouts: Layouts, axis: Ax
     return slicing._replace(kernel=if_complex) if slicing.dtype.kind == "c" else slicing
 
 
-def _normalising(real: Kernel, if_complex: Kernel) -> SliceOp:
-    return SliceOp(
+def _normalising(function: Callable[..., Array], real: Kernel, if_complex: Kernel) -> SliceOp:
+    examine, examples = (
         functools.partial(_examine_shares, real, if_complex),
-        _NORMALISED,
-        Example({"x": logits}),
-        in_runs("x"),
+        [Example({"x": logits}), in_runs("x")],
     )
+    return SliceOp(function, examine, _NORMALISED, {"axis": as_axes}, examples)
 
 
-@_normalising(SOFTMAX, complex_kernels.SOFTMAX)
 def softmax(
     x: Any, axis: AxisLike = None, *, bias: Any = None, groups: Any = None, where: Any = None, out: Any = None
-) -> Call:
+) -> Array:
     """``exp(x) / sum(exp(x))``, without overflow.
 
     Parameters
@@ -168,13 +181,15 @@ def softmax(
     >>> nk.softmax([3.0, 3.0, 9.0], where=[True, True, False])
     array([0.5, 0.5, 0. ])
     """
-    return {"x": x, "bias": bias, "groups": groups, "where": where}, (as_axis(axis),), out
+    return _SOFTMAX.call(x, axis, bias, groups, where, out)
 
 
-@_normalising(LOG_SOFTMAX, complex_kernels.LOG_SOFTMAX)
+_SOFTMAX = _normalising(softmax, SOFTMAX, complex_kernels.SOFTMAX)
+
+
 def log_softmax(
     x: Any, axis: AxisLike = None, *, bias: Any = None, groups: Any = None, where: Any = None, out: Any = None
-) -> Call:
+) -> Array:
     """``x - logsumexp(x)``, accurate also where it is nearly zero.
 
     The parameters are those of `softmax`. Entries that are dropped or ``-inf`` give ``-inf``.
@@ -185,4 +200,7 @@ def log_softmax(
     >>> nk.log_softmax([0.0, -40.0])
     array([-4.24835426e-18, -4.00000000e+01])
     """
-    return {"x": x, "bias": bias, "groups": groups, "where": where}, (as_axis(axis),), out
+    return _LOG_SOFTMAX.call(x, axis, bias, groups, where, out)
+
+
+_LOG_SOFTMAX = _normalising(log_softmax, LOG_SOFTMAX, complex_kernels.LOG_SOFTMAX)

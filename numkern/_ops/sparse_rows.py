@@ -10,13 +10,13 @@ from typing import Any
 import numpy as np
 
 from .._dispatch import Arguments, Layouts
-from .._dispatch.arrays.dtypes import FLOAT64, check_real, floating, precision_for, promote
+from .._dispatch.arrays.dtypes import FLOAT64, check_integers, check_real, floating, precision_for, promote
 from .._dispatch.devices import empty
 from .._dispatch.plans.rows import RowResult, RowTask
 from .._dispatch.plans.task import Layout, Shape
 from .._formulas.tables.embedding import Pool
 from .._op_types.tables.entries import Entries, first_integers
-from .._op_types.tables.lookups import Lookups, check_integers
+from .._op_types.tables.lookups import Lookups
 from .._op_types.tables.pooling import pooled
 
 
@@ -31,7 +31,7 @@ def _as_shape(shape: Any) -> Shape:
 
 
 def _lookups(layouts: Layouts, shape: Shape) -> Lookups:
-    check_integers("rows", layouts)
+    check_integers("rows", layouts["rows"])
     check_real("values", layouts["values"].dtype)
     rows, values = layouts["rows"].shape, layouts["values"].shape
     if len(rows) != 1 or values != (*rows, shape[1]):

@@ -14,7 +14,8 @@ from numpy.exceptions import AxisError
 
 from .._cpu.engine.linked import ANY_AXIS, BOTH_AXES, Plan, Sweep, extents, launcher
 from .._dispatch import Layout
-from .._op_types.slices.op import Number, SliceOp
+from .._op_types.options import Number
+from .._op_types.slices.op import SliceOp
 from .._runtime.numba_internals import as_dtype
 
 _REAL = types.Boolean | types.Integer | types.Float
@@ -135,7 +136,7 @@ class Call:
             raise self._error("return_sign is not supported")
 
     def _error(self, message: str) -> Exception:
-        error: Exception = TypingError(f"numkern.{self._op.bind.__name__} in @njit code: {message}")
+        error: Exception = TypingError(f"numkern.{self._op.name} in @njit code: {message}")
         return error
 
     def _layout(self, name: str, kind: Any) -> Layout:

@@ -7,7 +7,7 @@ from typing import Any
 
 from numba.extending import overload
 
-from .._op_types.registry import OPS
+from .._op_types.op import OPS
 from .._op_types.slices.loss import LossOp
 from .._op_types.slices.op import SliceOp
 from . import gaussians  # noqa: F401
@@ -25,8 +25,8 @@ def _function(op: SliceOp, lines: list[str], functions: dict[str, Any]) -> Calla
         name if each.default is each.empty else f"{name}={each.default!r}"
         for name, each in op.signature.parameters.items()
     )
-    exec("\n    ".join([f"def {op.bind.__name__}({', '.join(parameters)}):", *lines]), functions)
-    made: Callable[..., Any] = functions[op.bind.__name__]
+    exec("\n    ".join([f"def {op.name}({', '.join(parameters)}):", *lines]), functions)
+    made: Callable[..., Any] = functions[op.name]
     return made
 
 
@@ -44,5 +44,5 @@ def _overload(function: Callable[..., Any], op: SliceOp) -> None:
 def overload_all() -> None:
     overload_products()
     for declared in OPS.values():
-        if declared.on_slices:
-            _overload(declared.function, declared.on_slices)
+        if isinstance(declared, SliceOp):
+            _overload(declared.function, declared)

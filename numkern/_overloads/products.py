@@ -21,7 +21,7 @@ from .._dispatch import Layout
 from .._dispatch.arrays.dtypes import promote
 from .._formulas.chains import sweeps as chains
 from .._formulas.matmul import small as products
-from .._ops.chain_logsumexp import CORE_AXES, chain_logsumexp
+from .._ops.chain_logsumexp import chain_logsumexp
 from .._ops.log_matmul import log_matmul
 from .._runtime.numba_internals import as_dtype
 
@@ -29,6 +29,7 @@ from .._runtime.numba_internals import as_dtype
 _MOST_FOR_PRODUCT, _MOST_FOR_CHAIN, _EXP = 60_000, 200_000, 20
 
 
+CORE_AXES = {"emission": 2, "transition": 2, "initial": 1}
 _inline = numba.njit(forceinline=True)
 
 

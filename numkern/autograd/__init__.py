@@ -3,7 +3,7 @@
 import typing as _typing
 
 from .._op_types.groups import Groups
-from .._op_types.registry import OPS as _OPS
+from .._op_types.op import OPS as _OPS
 from ._gaussians import DiagonalNormal, LowRankMultivariateNormal, MultivariateNormal, kl_divergence
 from ._ops import differentiable as _differentiable
 

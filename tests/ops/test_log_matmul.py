@@ -191,8 +191,13 @@ def test_dtypes_and_out():
 @pytest.mark.parametrize(
     ("a", "b", "error", "message"),
     [
-        (1.0, [1.0], ValueError, "a must be a vector or a matrix"),
-        (np.ones((2, 3)), np.ones((2, 3)), ValueError, "rows of 3, but b .* columns of 2"),
+        (1.0, [1.0], ValueError, r"a must have shape \(\.\.\., rows, terms\), not \(\)"),
+        (
+            np.ones((2, 3)),
+            np.ones((2, 3)),
+            ValueError,
+            r"a has 3 terms, so b must end in \(3, columns\).*\(2, 3\)",
+        ),
         (np.ones((2, 1, 1)), np.ones((3, 1, 1)), ValueError, "do not broadcast"),
         ([1.0], [1j], TypeError, "b must be real"),
     ],
@@ -209,7 +214,7 @@ def test_small_product_in_njit_needs_no_python(rng, monkeypatch):
     a[0], b[1, :2] = -inf, nan
     with np.errstate(invalid="ignore"):
         assert_within_the_bound(compiled(a, b), a, b)
-        with pytest.raises(ValueError, match="rows of 50, but b"):
+        with pytest.raises(ValueError, match="a has 50 terms, so b"):
             compiled(a[:1], b[:3])
         monkeypatch.delattr("numkern._ops.log_matmul.MatmulRule")
         a, b = a[:3, :4].copy(), b[:4, :5].copy()

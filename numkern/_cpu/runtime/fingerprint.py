@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from numkern._lanes.statements import Variable, repeat_while, rolled, when
-from numkern._lanes.values import INT32, Mask, Word, branch, call_llvm
+from numkern._lanes.statements import Variable, rolled, when
+from numkern._lanes.values import INT32, Word, branch
 
 from .built_in import built_in, call_python, new_reference, words_on_stack
 from .native import WORD, Words, read_fields
@@ -30,9 +30,8 @@ class _Array(NamedTuple):
 
 
 def _fingerprint(none: Word, arguments: Word, count: Word) -> Word:
-    builder, (ndarray, args, keywords) = none.builder, (Words(arguments)[k] for k in range(3))
+    builder, (ndarray, args) = none.builder, (Words(arguments)[k] for k in range(2))
     key, used = words_on_stack(count.like(_MOST_WORDS)), Variable(count.like(0))
-    position, name, value = (words_on_stack(count.like(1)) for _ in range(3))
 
     def put(*words: Word) -> None:
         with when(used.value > _MOST_WORDS - len(words), likely=False):
@@ -53,25 +52,15 @@ def _fingerprint(none: Word, arguments: Word, count: Word) -> Word:
             Words(argument + _HEAD)[-1].equals(ndarray), lambda: put_layout(argument), lambda: put(argument)
         )
 
-    def next_keyword() -> Mask:
-        places = (each.address.llvm for each in (position, name, value))
-        found = call_llvm(builder, "PyDict_Next", INT32, keywords.llvm, *places)
-        return Mask(builder, builder.icmp_signed("!=", found, INT32(0)))
-
-    put(length := Words(args + _HEAD)[0])
-    for k in rolled(length):
+    for k in rolled(Words(args + _HEAD)[0]):
         put_argument(Words(args + tuple.__basicsize__)[k])
-    position[0] = 0
-    for _ in repeat_while(builder, next_keyword):
-        put(name[0])
-        put_argument(value[0])
     return call_python(builder, "PyBytes_FromStringAndSize", key.address, used.value * WORD)
 
 
-def fingerprinter() -> Callable[[tuple[Any, ...], dict[str, Any]], bytes | None]:
-    """A function from a call's `args` and `keywords` to its key, or to None if that would be too long.
+def fingerprinter() -> Callable[[tuple[Any, ...]], bytes | None]:
+    """A function from a call's arguments to their key, or to None if that would be too long.
 
-    A key holds the shape and strides of each NumPy array, and the `id` of its dtype, of each keyword and of
-    each other argument. So it means the same only for as long as those are kept alive.
+    A key holds the shape and strides of each NumPy array, and the `id` of its dtype and of each other
+    argument. So it means the same only for as long as those are kept alive.
     """
     return functools.partial(built_in(_fingerprint), np.ndarray)

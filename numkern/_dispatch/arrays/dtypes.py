@@ -32,6 +32,13 @@ def check_real(name: str, dtype: np.dtype) -> None:
         raise ComplexInputError(f"{name} must be real, not {dtype}")
 
 
+def check_integers(name: str, layout: Layout) -> None:
+    if layout.dtype.kind not in "iu" and not (
+        0 in layout.shape and layout.dtype == FLOAT64
+    ):  # as `[]` becomes
+        raise TypeError(f"{name} must hold integers, not {layout.dtype}")
+
+
 @functools.cache
 def floating(dtype: np.dtype) -> np.dtype:
     """The dtype of a result or gradient for input of `dtype`."""

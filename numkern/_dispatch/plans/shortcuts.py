@@ -22,7 +22,7 @@ from .task import Shape
 _PLAIN = frozenset((type(None), bool, int, float, str))
 _MOST_AXES = 8  # a longer tuple is more likely data, which a key would keep alive
 
-Values = tuple[Any, ...]  # a call's arguments, keywords last
+Values = tuple[Any, ...]  # a call's arguments, in the order of the op's parameters
 Shortcut = Callable[[Values], Any]  # gives the result of calls with one set of layouts
 Family = Callable[[Values, Shape], Shortcut]  # gives the shortcut for a call of one pattern, and its extents
 
@@ -65,42 +65,46 @@ def remember(known: dict[Any, Any], key: Any, value: Any) -> None:
     known[key] = value
 
 
-def _no_key(args: Values, keywords: dict[str, Any]) -> None:
+def _no_key(values: Values) -> None:
     return None
 
 
-def with_shortcuts(
-    function: Callable[..., Any], family_of: Callable[..., Family | None]
-) -> Callable[..., Any]:
-    """`function`, or the family that `family_of` finds for a pattern, once a call of it has worked."""
-    shortcuts: dict[bytes | None, tuple[Shortcut, list[Any]]] = {}  # each with what its key names by `id`
-    families: dict[tuple[Any, ...], Family | None] = {}
-    key_of: Callable[..., bytes | None] = _no_key  # until there is a family, so that nothing is compiled
+class Shortcuts:
+    """Quick ways to `general(values)`, from the family that `family_of` finds once a pattern has worked.
 
-    def call(*args: Any, **keywords: Any) -> Any:
-        values = (*args, *keywords.values()) if keywords else args
-        if known := shortcuts.get(key := key_of(args, keywords)):
-            return known[0](values)
+    A caller runs `known.get(key_of(values), find)(values)`, written out because a method would cost a frame.
+    """
+
+    def __init__(self, general: Shortcut, family_of: Callable[[Values], Family | None]) -> None:
+        self.general, self._family_of = general, family_of
+        self.known: dict[bytes | None, Shortcut] = {}
+        self.key_of: Callable[[Values], bytes | None] = _no_key  # nothing is compiled until there is a family
+        self._families: dict[tuple[Any, ...], Family | None] = {}
+
+    def find(self, values: Values) -> Any:
         if (plain := pattern_of(values)) is None:
-            return function(*args, **keywords)
-        if (family := families.get(pattern := (plain[0], *keywords))) is None:
-            result = function(*args, **keywords)
-            if pattern not in families:
-                learn(pattern, family_of(*args, **keywords))
+            return self.general(values)
+        pattern, extents = plain
+        if (family := self._families.get(pattern)) is None:
+            result = self.general(values)
+            if pattern not in self._families:
+                remember(self._families, pattern, family := self._family_of(values))
+                if family:
+                    self.key_of = fingerprinter()
             return result
-        shortcut = family(values, plain[1])
-        if key is not None:
-            remember(
-                shortcuts,
-                key,
-                (shortcut, [*keywords, *[x.dtype if type(x) is ndarray else x for x in values]]),
-            )
+        shortcut = family(values, extents)
+        if (key := self.key_of(values)) is not None:
+            remember(self.known, _Key.holding(key, values), shortcut)
         return shortcut(values)
 
-    def learn(pattern: tuple[Any, ...], family: Family | None) -> None:
-        nonlocal key_of
-        if family:
-            key_of = fingerprinter()
-        remember(families, pattern, family)
 
-    return call
+class _Key(bytes):
+    """A fingerprint names some objects by `id`, so it must keep them alive."""
+
+    named: list[Any]
+
+    @classmethod
+    def holding(cls, key: bytes, values: Values) -> _Key:
+        held = cls(key)
+        held.named = [x.dtype if type(x) is ndarray else x for x in values]
+        return held

@@ -1,111 +1,121 @@
-"""From a call's arguments to arrays of one precision, and from the results back to the user."""
+"""From a call's arguments to a `Point`, and from that point's results back to the user."""
 
 from __future__ import annotations
 
-import abc
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ..._dispatch import Arguments, Layouts
-from ..._dispatch.arrays.dtypes import FLOAT32, check_real, floating, precision_for, promote
+from ..._dispatch import Arguments
+from ..._dispatch.arrays.dtypes import floating, precision_for
 from ..._dispatch.arrays.out import deliver
-from ..._dispatch.devices import CPU, Device
+from ..._dispatch.devices import filled, refuse_impossible, sum_to
+from ..._dispatch.plans.slicing import tangent
 from ..._dispatch.plans.task import Shape
-from ..linearize import Rule, tangent
+from ..._ir.typing import Array
+from ..groups import run_starts
+from ..op import Call
+from ..rule import Gradients, Outs, Rule
+from .point import Arrays, Point, Site
+from .signature import Batching
 
-Arrays = dict[str, Any]
-
-
-class Point(Protocol):
-    """An op at its arguments. Cotangents have the value's shape, and `v` has a tangent for every argument."""
-
-    def value(self) -> Any: ...
-
-    def jvp(self, v: Arrays) -> Any: ...
-
-    def gradient(self, name: str, g: Any, v: Arrays | None) -> Any:
-        """The vjp, or with `v` the hvp. One call's gradients are all asked for with the same `g` object."""
+if TYPE_CHECKING:
+    from .op import BatchedOp
 
 
-def real_dtype(layouts: Layouts) -> np.dtype:
-    for name, layout in layouts.items():
-        check_real(name, layout.dtype)
-    return promote(list(layouts.values()))
+class BatchedRule(Rule):
+    """Serves the plain op too, through `results`."""
 
-
-def filled(device: Device, number: float, shape: Shape, dtype: np.dtype) -> Any:
-    """A constant array that takes no memory."""
-    if device is CPU:  # in a fifth of the time
-        return np.ndarray(shape, dtype, dtype.type(number).tobytes(), 0, (0,) * len(shape))
-    return np.broadcast_to(device.upload(np.full((), number, dtype)), shape)
-
-
-class ProductRule(Rule):
-    """Serves the plain op too, through `evaluate`."""
-
-    dtype: np.dtype
-    least_precision: np.dtype = FLOAT32
-
-    def __init__(self, arguments: Arguments) -> None:
-        self.arguments, self.device = arguments, arguments.device
+    def __init__(self, op: BatchedOp, call: Call) -> None:
+        self._op, self._call, self.differentiable = op, call, op.differentiable
+        self.arguments = Arguments(call.arrays, op.required)
+        self.batching: Batching = self.arguments.examine(op.examine, *call.options)
+        runs = None
+        if call.groups is not None and op.runs:
+            run_starts("groups", call.groups, self.batching.sizes[op.runs])
+            runs = op.runs, call.groups.count
+        self.layouts = self.batching.results(runs)
+        self.value_shape = self.layouts[0].shape
         self._points: dict[np.dtype, Point] = {}
-        self._latest: tuple[Any, ...] = None, None, None
 
-    @abc.abstractmethod
-    def point(self, **arrays: Any) -> Point: ...
-
-    def _precision(self, *dtypes: np.dtype) -> np.dtype:
-        return np.result_type(self.least_precision, *map(precision_for, dtypes))
+    def _whole(self, name: str, array: Array | None, fill: float, precision: np.dtype) -> Array:
+        """An argument or its tangent, with all the axes of its core."""
+        device, shape = self.arguments.device, self.batching.shapes[name]
+        if array is None:
+            return filled(device, fill, shape, precision)
+        converted = device.convert(array, precision)
+        return converted if array.shape == shape else converted.reshape(shape)
 
     def _at(self, precision: np.dtype) -> Point:
         if precision not in self._points:
-            arrays = {name: self.device.convert(x, precision) for name, x in self.arguments.arrays.items()}
-            self._points[precision] = self.point(**arrays)
+            op, call, batching, device = self._op, self._call, self.batching, self.arguments.device
+            for layout in self.layouts:
+                refuse_impossible(device, layout.shape, layout.dtype)
+            arrays = {
+                name: self._whole(name, self.arguments.arrays.get(name), op.fills.get(name, 0), precision)
+                for name in op.arrays
+            }
+            kernels = op.kernels(*call.options)
+            site = Site(
+                device, arrays, precision, batching, call.options, call.groups, call.tolerant, kernels
+            )
+            is_small = call.groups is None and op.is_small(batching)
+            self._points[precision] = Point(site) if is_small else op.point(site)
         return self._points[precision]
 
-    def _deliver(self, arguments: Arguments, result: Any, shape: Shape, dtype: np.dtype, out: Any) -> Any:
-        return deliver(arguments, self.device.convert(result[...].reshape(shape), dtype), out)
+    def _deliver(self, arguments: Arguments, result: Array, shape: Shape, dtype: np.dtype, out: Any) -> Any:
+        return deliver(arguments, arguments.device.convert(result[...].reshape(shape), dtype), out)
 
     def _tangents(self, arguments: Arguments, precision: np.dtype) -> Arrays:
         given = arguments.arrays
         return {
-            name: self.device.convert(given[tangent(name)], precision)
-            if tangent(name) in given
-            else filled(self.device, 0, x.shape, precision)
-            for name, x in self.arguments.arrays.items()
+            name: self._whole(name, given.get(tangent(name)), 0, precision) for name in self.differentiable
         }
 
-    def value_at(self, point: Any) -> Any:
-        return point.value()
-
-    def evaluate(self, out: Any) -> Any:
-        with self.device.computing():
-            value = self.value_at(self._at(self._precision(self.dtype)))
-            return self._deliver(self.arguments, value, self.value_shape, self.dtype, out)
+    def results(self, out: Any = None) -> Any:
+        """What the op itself returns."""
+        with self.arguments.device.computing():
+            pairs = zip(self._at(self.batching.precision).results(), self.layouts, strict=False)
+            results = [self._deliver(self.arguments, x, like.shape, like.dtype, out) for x, like in pairs]
+        return tuple(results) if len(results) > 1 else results[0]
 
     def value(self) -> Any:
-        return self.evaluate(None)
+        return self.results()
 
     def jvp(self, arguments: Arguments, out: Any) -> Any:
-        precision = self._precision(self.dtype)
-        with self.device.computing():
+        precision = self.batching.precision
+        with arguments.device.computing():
             moved = self._at(precision).jvp(self._tangents(arguments, precision))
-            return self._deliver(arguments, moved, self.value_shape, self.dtype, out)
+            return self._deliver(arguments, moved, self.value_shape, self.batching.dtype, out)
 
-    def _gradient(self, arguments: Arguments, name: str, out: Any, second: bool) -> Any:
+    def _cotangent(self, arguments: Arguments, precision: np.dtype) -> Array:
+        batching, g = self.batching, arguments.device.convert(arguments.arrays["g"], precision)
+        g = g if g.shape == self.value_shape else np.broadcast_to(g, self.value_shape)
+        core = batching.signature.results[0]
+        if len(batching.result_axes(core)) == len(core.axes):
+            return g
+        return g.reshape(batching.batch + core.shape(batching.sizes))
+
+    def _gradients(self, arguments: Arguments, outs: Outs, second: bool) -> Gradients:
+        given, names = arguments.arrays, tuple(outs)
         # A gradient has its own dtype's accuracy, which for integers may be more than the value's.
-        precision = self._precision(*(floating(x.dtype) for x in self.arguments.arrays.values()))
-        with self.device.computing():
-            latest = self._latest  # read once, since another thread may replace it
-            if latest[0] is not arguments:
-                g = np.broadcast_to(self.device.convert(arguments.arrays["g"], precision), self.value_shape)
-                self._latest = latest = arguments, g, self._tangents(arguments, precision) if second else None
-            gradient, given = self._at(precision).gradient(name, *latest[1:]), arguments.arrays[name]
-            return self._deliver(arguments, gradient, given.shape, floating(given.dtype), out)
+        dtypes = {name: floating(given[name].dtype) for name in names}
+        precision = np.result_type(self.batching.precision, *map(precision_for, dtypes.values()))
+        with arguments.device.computing():
+            point, g = self._at(precision), self._cotangent(arguments, precision)
+            found = (
+                point.hvp(g, self._tangents(arguments, precision), names) if second else point.vjp(g, names)
+            )
+            sums = {name: sum_to(found.pop(name), self.batching.shapes[name]) for name in names}
+            return tuple(
+                self._deliver(arguments, sums[name], given[name].shape, dtypes[name], out)
+                for name, out in outs.items()
+            )
 
-    def vjp(self, arguments: Arguments, name: str, out: Any) -> Any:
-        return self._gradient(arguments, name, out, second=False)
+    def vjp(self, arguments: Arguments, outs: Outs) -> Gradients:
+        return self._gradients(arguments, outs, second=False)
 
-    def hvp(self, arguments: Arguments, name: str, out: Any) -> Any:
-        return self._gradient(arguments, name, out, second=True)
+    def hvp(self, arguments: Arguments, outs: Outs) -> Gradients:
+        if self._op.order < 2:
+            raise NotImplementedError(f"{self._op.name} has no hvp, only vjp and jvp")
+        return self._gradients(arguments, outs, second=True)

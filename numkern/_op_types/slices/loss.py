@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,7 +10,7 @@ import numpy as np
 from ..._dispatch import Arguments, Layout, Operands, Out, Slicing
 from ..._dispatch.arrays.dtypes import FLOAT64
 from ..._dispatch.devices import Device
-from ..linearize import Rule
+from ..op import Call
 from .op import SliceOp
 from .rule import SliceRule, describe_gradient, describe_results, summed_to
 
@@ -137,11 +136,11 @@ class LossRule(SliceRule):
         (changes,) = self._with_state(arguments, self.slicing).run(describe_results, options)
         return self._like_the_value(arguments, changes, self._stack is not None, out)
 
-    def vjp(self, arguments: Arguments, name: str, out: Any) -> Any:
+    def vjp_for(self, arguments: Arguments, name: str, out: Any) -> Any:
         """If it comes first, the same launch makes the state, while each slice is in the cache."""
         slicing, operands = self._slicing_for(name), self._operands(arguments)
         if self._stack is not None or slicing.precision in self.states:
-            return super().vjp(arguments, name, out)
+            return super().vjp_for(arguments, name, out)
         state, target = slicing.kernel.state, None if out is None else Out(arguments, out)
         options = slicing, f"vjp_{dict(slicing.operands)[name]}", name, state
         gradient, *made = (
@@ -159,12 +158,13 @@ class LossOp(SliceOp):
     Its kernels also take `position`, the classes' numbers, and `share`, what each slice counts for.
     """
 
-    def _rule(self, given: dict[str, Any], options: tuple[Any, ...]) -> LossRule:
-        arguments = Arguments(given, self.required)
-        return LossRule(arguments, arguments.examine(self.examine, *options), LossOptions(*options))
+    def is_one_task(self, options: tuple[Any, ...]) -> bool:
+        return False
 
-    def evaluator(self) -> Callable[..., Any]:
-        return lambda _, options, given, required, out: self._rule(given, options).evaluate(out)
+    def _dense_rule(self, arguments: Arguments, slicing: Slicing, options: tuple[Any, ...]) -> LossRule:
+        return LossRule(arguments, slicing, LossOptions(*options))
 
-    def _linearize(self, *args: Any, **keywords: Any) -> Rule:
-        return self._rule(*self.bind(*args, **keywords)[:2])
+    def _dense_value(self, call: Call) -> Any:
+        arguments = Arguments(call.arrays, self.required)
+        slicing = arguments.examine(self.examine, *call.options)
+        return self._dense_rule(arguments, slicing, call.options).evaluate(call.out)

@@ -13,7 +13,7 @@ from ..._dispatch import Arguments, Layouts, Slicing, Task
 from ..._dispatch.plans.families import Plans
 from ..._dispatch.plans.shortcuts import Shortcut, Values, like
 from ..._dispatch.plans.task import Shape
-from ..rule import Rule
+from ..rule import Gradients, Outs, Rule
 from .rule import SliceRule
 
 Examine = Callable[..., Slicing]
@@ -130,14 +130,14 @@ class _PlainRule(Rule):
                 self._general.states[slicing.precision] = self._state
         return self._general
 
-    def vjp(self, arguments: Arguments, name: str, out: Any) -> Any:
-        return self._rule().vjp(arguments, name, out)
+    def vjp(self, arguments: Arguments, outs: Outs) -> Gradients:
+        return self._rule().vjp(arguments, outs)
 
     def jvp(self, arguments: Arguments, out: Any) -> Any:
         return self._rule().jvp(arguments, out)
 
-    def hvp(self, arguments: Arguments, name: str, out: Any) -> Any:
-        return self._rule().hvp(arguments, name, out)
+    def hvp(self, arguments: Arguments, outs: Outs) -> Gradients:
+        return self._rule().hvp(arguments, outs)
 
     def stacked(self, count: int) -> Rule:
         return self._rule().stacked(count)

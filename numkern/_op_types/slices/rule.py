@@ -9,6 +9,7 @@ from ..._dispatch import Arguments, Layouts, Operands, Out, Slicing, Task
 from ..._dispatch.arrays.dtypes import FLOAT64, floating
 from ..._formulas.slices.inputs import COPY
 from ..linearize import Rule, tangent
+from ..rule import SeparateGradients
 
 
 def describe_results(layouts: Layouts, slicing: Slicing, wanted: tuple[str, ...]) -> Task:
@@ -42,7 +43,7 @@ def summed_to(arguments: Arguments, gradient: Any, like: Any, stacked: int, out:
     return operands.call(_describe_sum, (stacked,), out)
 
 
-class SliceRule(Rule):
+class SliceRule(SeparateGradients):
     """Keeps the kernel's state, from whichever launch ran first."""
 
     def __init__(self, arguments: Arguments, slicing: Slicing, differentiable: tuple[str, ...]) -> None:
@@ -120,10 +121,10 @@ class SliceRule(Rule):
             operands = operands.with_arrays(_made(operands, slicing, first))
         return operands.call(describe_gradient, (slicing, wanted, name), out)
 
-    def vjp(self, arguments: Arguments, name: str, out: Any) -> Any:
+    def vjp_for(self, arguments: Arguments, name: str, out: Any) -> Any:
         return self.gradient("vjp", arguments, name, out)
 
-    def hvp(self, arguments: Arguments, name: str, out: Any) -> Any:
+    def hvp_for(self, arguments: Arguments, name: str, out: Any) -> Any:
         return self.gradient("hvp", arguments, name, out)
 
     def jvp(self, arguments: Arguments, out: Any) -> Any:

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from math import inf
 from typing import Any
 
 from ..._dispatch import Arguments, Input, Layouts, Operands, Out, Result, Slicing, Span, Task
 from ..._dispatch.arrays.dtypes import floating
 from ..._formulas.slices.inputs import COPY
+from ..op import Call
 from .op import SliceOp
 from .rule import SliceRule, describe_gradient, describe_results, summed_to
 
@@ -78,17 +78,14 @@ class _ScanRule(SliceRule):
 
 
 class ScanOp(SliceOp):
-    rule = _ScanRule
+    rule_type = _ScanRule
 
     def is_one_task(self, options: tuple[Any, ...]) -> bool:
         _, _, exclusive = options
         return not exclusive
 
-    def evaluator(self) -> Callable[..., Any]:
-        def evaluate(
-            _: Any, options: tuple[Any, ...], given: dict[str, Any], required: tuple[str, ...], out: Any
-        ) -> Any:
-            arguments = Arguments(given, required)
-            return _scanned(Operands(arguments), arguments.examine(self.examine, *options), "value", out)
-
-        return evaluate
+    def _dense_value(self, call: Call) -> Any:
+        arguments = Arguments(call.arrays, self.required)
+        return _scanned(
+            Operands(arguments), arguments.examine(self.examine, *call.options), "value", call.out
+        )

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import functools
 import math
-import operator
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ..._dispatch import Arguments, Layouts, Operands
 from ..._dispatch.arrays.arguments import PLANS_KEPT
-from ..._dispatch.arrays.dtypes import check_real, precision_for, promote
+from ..._dispatch.arrays.dtypes import check_integers, check_real, precision_for, promote
 from ..._dispatch.plans.rows import RowResult, RowTask
 from ..._dispatch.plans.task import Shape
 from ..._ir.rows import PADDING, Constants, RowKernel
@@ -20,6 +19,14 @@ SAMPLE = "per_sample_weights"
 remembered = functools.lru_cache(PLANS_KEPT)  # building a task costs as much as a small launch
 _MOST_AXES = 64  # of a NumPy array
 _OPERAND_OF = ("weight", "table"), ("indices", "ids"), ("offsets", "starts"), (SAMPLE, "factors")
+
+
+class TableOptions(NamedTuple):
+    padding_idx: int | None = None
+    zero_padding: bool = True
+    mode: str | None = None  # of pooling; None for a plain lookup
+    scale_grad_by_freq: bool = False
+    sparse: bool = False
 
 
 class Lookups(NamedTuple):
@@ -36,6 +43,10 @@ class Lookups(NamedTuple):
     @property
     def value_shape(self) -> Shape:
         return (*(self.shape if self.bags is None else (self.bags,)), self.table[1])
+
+    def for_value(self, options: TableOptions) -> Lookups:
+        """With a padding row only if that comes back as zeros."""
+        return self if options.zero_padding else self._replace(padding=PADDING)
 
     def constants(self, mean: int = 0) -> Constants:
         """With an item for each bag or, in a plain lookup, for each entry."""
@@ -74,28 +85,11 @@ def answer(arguments: Arguments, task: RowTask, out: Any, /, **arrays: Any) -> A
     return _operands(arguments, arrays).call(_as_given, (task,), out)  # type: ignore[arg-type]
 
 
-def as_padding(padding_idx: Any) -> int | None:
-    if padding_idx is None:
-        return None
-    try:
-        if not isinstance(padding_idx, bool | np.bool_):
-            return operator.index(padding_idx)
-    except TypeError:
-        pass
-    raise TypeError(f"padding_idx must be an integer or None, not {padding_idx!r}")
-
-
-def check_integers(name: str, layouts: Layouts) -> None:
-    shape, _, dtype, _ = layouts[name]
-    if dtype.kind not in "iu" and not (0 in shape and dtype == np.float64):  # which `[]` becomes
-        raise TypeError(f"{name} must hold integers, not {dtype}")
-
-
 def lookups_of(layouts: Layouts, padding: int | None) -> Lookups:
     floats = [name for name in ("weight", SAMPLE) if name in layouts]
     for name in floats:
         check_real(name, layouts[name].dtype)
-    check_integers("indices", layouts)
+    check_integers("indices", layouts["indices"])
     if len(layouts["indices"].shape) == _MOST_AXES:
         raise ValueError(f"indices has {_MOST_AXES} dimensions, which leaves none for the table's columns")
     table = layouts["weight"].shape
@@ -105,3 +99,27 @@ def lookups_of(layouts: Layouts, padding: int | None) -> Lookups:
         raise IndexError(f"padding_idx is {padding}, which is outside a table of {table[0]} rows")
     dtype = promote([layouts[name] for name in floats])
     return Lookups(layouts["indices"].shape, table, dtype, PADDING if padding is None else padding % table[0])
+
+
+def _bags(layouts: Layouts, padding: int | None) -> Lookups:
+    lookups = lookups_of(layouts, padding)
+    shape = lookups.shape
+    if SAMPLE in layouts and layouts[SAMPLE].shape != shape:
+        raise ValueError(f"{SAMPLE} has shape {layouts[SAMPLE].shape}, but indices has shape {shape}")
+    if len(shape) != (1 if "offsets" in layouts else 2):
+        raise ValueError(f"indices must be 2-D, or 1-D with offsets, but it has shape {shape}")
+    if "offsets" not in layouts:
+        return lookups._replace(bags=shape[0])
+    check_integers("offsets", layouts["offsets"])
+    if len(offsets := layouts["offsets"].shape) != 1:
+        raise ValueError(f"offsets must be 1-D, but it has shape {offsets}")
+    if shape[0] and not offsets[0]:
+        raise ValueError(f"offsets must start at 0, but it is empty and there are {shape[0]} indices")
+    return lookups._replace(bags=offsets[0])
+
+
+def examine(layouts: Layouts, *settings: Any) -> Lookups:
+    options = TableOptions(*settings)
+    if options.mode == "max" and SAMPLE in layouts:
+        raise ValueError(f"{SAMPLE} is for the modes 'sum' and 'mean', not 'max'")
+    return (lookups_of if options.mode is None else _bags)(layouts, options.padding_idx)

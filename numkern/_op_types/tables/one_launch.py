@@ -7,95 +7,88 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+from numpy import ndarray
 
 from ..._cpu.planning import SERIAL_BYTES
-from ..._dispatch import Layouts, dispatch
+from ..._dispatch import Layouts
 from ..._dispatch.arrays.arguments import layouts_from, layouts_key
 from ..._dispatch.plans.launch import exact_plan
-from ..._dispatch.plans.rows import RowTask, plan_any_count
-from ..._dispatch.plans.shortcuts import Family, Shortcut, Values, remember, with_shortcuts
+from ..._dispatch.plans.rows import FaultError, RowTask, plan_any_count
+from ..._dispatch.plans.shortcuts import Shortcut, Values, remember
 from ..._dispatch.plans.task import Shape
+from ..._formulas.tables.embedding import Gather, Max, Pool
 from ..._ir.blanks import picker
-from .lookups import SAMPLE, Lookups
-
-_ARRAYS = "weight", "indices", "offsets", SAMPLE
-
-
-def one_launch(examine: Callable[..., Lookups], task_of: Callable[..., RowTask]) -> Callable[..., Any]:
-    """The function `(weight, indices, offsets, per_sample_weights, *options)`, which may raise `FaultError`.
-
-    It runs `task_of(examine(layouts, *options), *options)`.
-    """
-
-    def describe(layouts: Layouts, *options: Any) -> RowTask:
-        return task_of(examine(layouts, *options), *options)
-
-    def call(*values: Any) -> Any:
-        given = dict(zip(_ARRAYS, values, strict=False))
-        return dispatch(describe, values[len(_ARRAYS) :], given, _ARRAYS[:2], None)
-
-    def family_of(*values: Any) -> Family | None:
-        places = {name: k for k, name in enumerate(_ARRAYS) if values[k] is not None}
-        if any(type(values[k]) is not np.ndarray or values[k].dtype.hasobject for k in places.values()):
-            return None
-        return _Family(examine, task_of, describe, places, values)
-
-    return with_shortcuts(call, family_of)
+from .lookups import Lookups, TableOptions, examine
+from .pooling import needs_chunks
 
 
-class _Family:
-    """Small calls on one table share a plan, whatever their numbers of indices and bags."""
+def fits_one_launch(arrays: dict[str, Any], options: TableOptions) -> bool:
+    weight, indices = arrays["weight"], arrays["indices"]
+    if type(weight) is not ndarray or not weight.size:
+        return False
+    if options.mode is None:
+        return True
+    return type(indices) is ndarray and (
+        options.mode == "max"
+        or not needs_chunks(indices.size, indices.shape[1] if indices.ndim == 2 else 0, arrays.get("offsets"))
+    )
 
-    def __init__(
-        self,
-        examine: Callable[..., Lookups],
-        task_of: Callable[..., RowTask],
-        describe: Callable[..., RowTask],
-        places: dict[str, int],
-        values: Values,
-    ) -> None:
-        self._examine, self._task_of, self._describe = examine, task_of, describe
-        self._names, self._pick, self._options = (
-            tuple(places),
-            picker(places.values()),
-            values[len(_ARRAYS) :],
-        )
-        self._in_order = all(x.flags.c_contiguous and x.size for x in self._pick(values))
+
+def _checking_task(lookups: Lookups, options: TableOptions) -> RowTask:
+    if options.mode is None:
+        return lookups.for_value(options).checking_task(Gather)
+    return lookups.checking_task(Max if options.mode == "max" else Pool, mean=int(options.mode == "mean"))
+
+
+def describe_checking(layouts: Layouts, *options: Any) -> RowTask:
+    """Its launch raises `FaultError` at a bad index or offset."""
+    return _checking_task(examine(layouts, *options), TableOptions(*options))
+
+
+class OneLaunch:
+    """The value's family of shortcuts. Small calls on one table share a plan, whatever their lengths."""
+
+    def __init__(self, options: TableOptions, places: dict[str, int], general: Shortcut) -> None:
+        self._options, self._names, self._pick = options, tuple(places), picker(places.values())
+        self._general = general
         self._lookups: dict[Shape, Lookups] = {}  # for each table, since the checks depend on its length
         self._launchers: dict[tuple[Any, ...], Callable[..., None]] = {}
 
-    def _arrays(self, values: Values) -> dict[str, Any]:
-        return dict(zip(self._names, self._pick(values), strict=True))
-
-    def _layouts(self, values: Values) -> Layouts:
-        return layouts_from((), layouts_key(self._arrays(values)))
-
-    def _shared_plan(self, values: Values) -> tuple[Callable[..., None], Callable[[], Any], Any] | None:
-        weight, indices, offsets = values[:3]
-        if not self._in_order or indices.size * weight.shape[1] * weight.itemsize >= SERIAL_BYTES:
-            return None
+    def _plan(self, arrays: dict[str, Any]) -> tuple[Callable[..., None], Callable[[], Any], Any]:
+        """The launcher, the maker of the result, and the numbers that the launcher still needs."""
+        weight, indices = arrays["weight"], arrays["indices"]
+        in_order = all(x.flags.c_contiguous and x.size for x in arrays.values())
+        if not in_order or indices.size * weight.shape[1] * weight.itemsize >= SERIAL_BYTES:
+            exact, (make,) = exact_plan(describe_checking, self._options, arrays)
+            return exact, make, ()
         if (like := self._lookups.get(weight.shape)) is None:
-            remember(
-                self._lookups, weight.shape, like := self._examine(self._layouts(values), *self._options)
-            )
-        bags = None if like.bags is None else len(indices if offsets is None else offsets)
-        task = self._task_of(
-            Lookups(indices.shape, like.table, like.dtype, like.padding, bags), *self._options
+            like = examine(layouts_from((), layouts_key(arrays)), *self._options)
+            remember(self._lookups, weight.shape, like)
+        bags = None if like.bags is None else len(arrays.get("offsets", indices))
+        task = _checking_task(
+            Lookups(indices.shape, like.table, like.dtype, like.padding, bags), self._options
         )
         if (launch := self._launchers.get(key := (task.kernel, task.n.columns))) is None:
-            launch = self._launchers[key] = plan_any_count(task, self._layouts(values))
+            launch = self._launchers[key] = plan_any_count(task, layouts_from((), layouts_key(arrays)))
         return launch, partial(np.empty, task.results[0].shape, like.dtype), task.n
 
     def __call__(self, values: Values, extents: Shape) -> Shortcut:
-        launch: Callable[..., None]
-        if shared := self._shared_plan(values):
-            launch, make, numbers = shared
-        else:
-            (launch, (make,)), numbers = exact_plan(self._describe, self._options, self._arrays(values)), ()
-        pick = self._pick
+        pick, names, general, options = self._pick, self._names, self._general, self._options
+        arrays = dict(zip(names, pick(values), strict=True))
+        # Whether long input fits may depend on its offsets' values, so there each call is asked.
+        always_fits = fits_one_launch(arrays | {"offsets": None}, options)
+        if not always_fits and not ("offsets" in arrays and arrays["weight"].size):
+            return general
+        launch, make, numbers = self._plan(arrays)
 
         def shortcut(values: Values) -> Any:
-            launch((*pick(values), result := make()), *numbers)
-            return result
+            given = pick(values)
+            if not (always_fits or fits_one_launch(dict(zip(names, given, strict=True)), options)):
+                return general(values)
+            try:
+                launch((*given, result := make()), *numbers)
+            except FaultError:
+                result = None
+            return general(values) if result is None else result
 
         return shortcut

@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
+import abc
 from typing import Any
 
 import numpy as np
 
-from ..._dispatch import Arguments, as_flag
+from ..._dispatch import Arguments
 from ..._dispatch.arrays.dtypes import floating, precision_for
 from ..._dispatch.plans.rows import RowResult, RowTask
 from ..._dispatch.plans.task import Shape
 from ..._formulas.tables.embedding import Pool
 from ..._ir.rows import Constants
 from ..._ops.sparse_rows import SparseRows
-from ..linearize import Rule
+from ..rule import Rule, SeparateGradients
 from .entries import Entries, first_integers
-from .lookups import Lookups, remembered
+from .lookups import Lookups, TableOptions, examine, remembered
 from .pooling import pooled, zeros
 
 
@@ -33,14 +34,20 @@ def _gradient_task(lookups: Lookups, runs: Constants, shape: Shape, dtype: np.dt
     return RowTask(Pool, gradient_precision(lookups, dtype), n, (out,), (("table", lookups.value_shape),))
 
 
-class TableRule(Rule):
-    def __init__(
-        self, arguments: Arguments, lookups: Lookups, scale_grad_by_freq: bool, sparse: bool
-    ) -> None:
-        self.arguments, self._lookups, self.value_shape = arguments, lookups, lookups.value_shape
-        self._scaled = as_flag("scale_grad_by_freq", scale_grad_by_freq)
-        self._sparse = as_flag("sparse", sparse)
+class TableRule(SeparateGradients):
+    def __init__(self, arguments: Arguments, options: TableOptions, differentiable: tuple[str, ...]) -> None:
+        self.arguments, self._options, self.differentiable = arguments, options, differentiable
+        self.lookups: Lookups = arguments.examine(examine, *options)
+        self.value_shape = self.lookups.value_shape
+        self._scaled, self._sparse = options.scale_grad_by_freq, options.sparse
         self._entries: Entries | None = None
+
+    @abc.abstractmethod
+    def result(self, out: Any) -> Any:
+        """What the op itself returns."""
+
+    def value(self) -> Any:
+        return self.result(None)
 
     def stacked(self, count: int) -> Rule:
         if self._sparse:
@@ -49,7 +56,7 @@ class TableRule(Rule):
 
     def _checked(self) -> Entries:
         """Every use checks the indices, but goes on with the first copy, which the rest was made from."""
-        latest = Entries(self.arguments, self._lookups)
+        latest = Entries(self.arguments, self.lookups)
         self._entries = self._entries or latest
         return self._entries
 
@@ -58,7 +65,7 @@ class TableRule(Rule):
 
     def _table_gradient(self, arguments: Arguments, entries: Entries, out: Any, **terms: Any) -> Any:
         """The sums by row of `terms`, which are operands of `Pool`. With no terms, zeros."""
-        shape, dtype = self._lookups.table, self._gradient_dtype("weight")
+        shape, dtype = self.lookups.table, self._gradient_dtype("weight")
         if self._sparse:
             if out is not None:
                 raise ValueError(
@@ -67,7 +74,7 @@ class TableRule(Rule):
             shape = int(arguments.device.download(entries.runs().bounds["found"])[0]), shape[1]
         if terms:
             runs = entries.runs()
-            task = _gradient_task(self._lookups, runs.n, shape, dtype, self._sparse)
+            task = _gradient_task(self.lookups, runs.n, shape, dtype, self._sparse)
             hits, targets = runs.counts() if self._scaled else None, None if self._sparse else runs.targets
             values = pooled(arguments, task, out, hits, targets, **terms, **runs.bounds)
         else:
@@ -75,4 +82,4 @@ class TableRule(Rule):
         if not self._sparse:
             return values
         rows = first_integers(arguments, entries.runs().targets, shape[0])
-        return SparseRows(self.arguments.give(rows), values, self._lookups.table)
+        return SparseRows(self.arguments.give(rows), values, self.lookups.table)

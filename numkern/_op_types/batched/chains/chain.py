@@ -10,13 +10,13 @@ from typing import Any
 
 import numpy as np
 
-from numkern._dispatch.devices import CPU, Device, empty
+from numkern._dispatch.devices import CPU, Device, empty, filled, sum_to
 from numkern._dispatch.plans.task import Shape
 from numkern._op_types.groups import Groups
 
 from ...slices.groups.buckets import Bucket, Buckets
-from ..rule import Arrays, filled
-from .sequences import Sequences, sequences_of, summed_to
+from ..point import Arrays, Point, Site
+from .sequences import Sequences, sequences_of
 from .sweeps import Chains, Moves, with_axis
 
 _MOST_COUNTS = 2**22  # numbers in the matrices of counts that one launch gives, unless its emissions are more
@@ -27,28 +27,20 @@ _known_buckets: weakref.WeakKeyDictionary[Groups, dict[int, Buckets]] = weakref.
 
 
 class Chain(abc.ABC):
-    """One sweep gives the gradients for all arguments, and they are handed out one by one."""
+    """One sweep gives the gradients for all arguments."""
 
     def __init__(self, device: Device, arrays: Arrays, shape: Shape) -> None:
-        self.device, self.shape, self.dtype = device, shape, arrays["emission"].dtype
-        self.arrays = self.completed(arrays)
-        self._latest: tuple[Any, Arrays] = None, {}  # a cotangent, and its gradients that are left
+        self.device, self.arrays, self.shape, self.dtype = device, arrays, shape, arrays["emission"].dtype
 
-    def completed(self, arrays: Arrays) -> Arrays:
-        """With zeros for an `initial` that was not given."""
-        return {"initial": filled(self.device, 0, arrays["emission"].shape[-1:], self.dtype)} | arrays
+    @abc.abstractmethod
+    def value(self) -> Any: ...
+
+    @abc.abstractmethod
+    def jvp(self, v: Arrays) -> Any: ...
 
     @abc.abstractmethod
     def gradients(self, g: Any, v: Arrays | None) -> Arrays:
         """Each may still have axes to be summed over."""
-
-    def gradient(self, name: str, g: Any, v: Arrays | None) -> Any:
-        latest, gradients = self._latest
-        if g is not latest or name not in gradients:
-            gradients = self.gradients(g, v and self.completed(v))
-            self._latest = g, gradients
-        gradient = summed_to(gradients.pop(name), self.arrays[name].shape)
-        return gradient.copy() if name == "transition" else gradient  # the counts lie transposed
 
 
 class Stepless(Chain):
@@ -81,7 +73,7 @@ class Whole(Chain):
         return self._sequences.value()
 
     def jvp(self, v: Arrays) -> Any:
-        return self._sequences.jvp(self.completed(v))
+        return self._sequences.jvp(v)
 
     def gradients(self, g: Any, v: Arrays | None) -> Arrays:
         posterior, counts = self._sequences.hvp(g, v) if v else self._sequences.vjp(g)
@@ -147,7 +139,7 @@ class Runs(Chain):
         return self._by_run([each.value() for each in self._sequences])
 
     def jvp(self, v: Arrays) -> Any:
-        tangents = self._split(self.completed(v))
+        tangents = self._split(v)
         return self._by_run([each.jvp(own) for each, own in zip(self._sequences, tangents, strict=True)])
 
     def gradients(self, g: Any, v: Arrays | None) -> Arrays:
@@ -164,3 +156,49 @@ class Runs(Chain):
             initial = initial + posterior[..., 0, :].sum(-2, dtype=np.float64)
         emission = np.moveaxis(by_step[:-1], 0, -2).copy() if batch else by_step[:-1]
         return {"emission": emission, "transition": transition, "initial": initial}
+
+
+class ChainPoint(Point):
+    def __init__(self, site: Site) -> None:
+        super().__init__(site)
+        self._chain = self._chain_of(site.arrays)
+
+    def _chain_of(self, arrays: Arrays) -> Chain:
+        groups, batch, (steps, states) = (
+            self.site.groups,
+            self.site.batching.batch,
+            arrays["emission"].shape[-2:],
+        )
+        common = self.site.device, arrays, batch if groups is None else (*batch, groups.count)
+        if 0 in (steps, states, *common[-1]):
+            return Stepless(*common, steps if groups is None else groups.lengths)
+        return Whole(*common) if groups is None else Runs(*common, groups)
+
+    def results(self) -> tuple[Any, ...]:
+        """Huge scores may overflow on the way to a finite total, so it is found again from smaller ones.
+
+        Beside such scores only the best path counts, and its score scales exactly.
+        """
+        value, arrays, device = self._chain.value(), self.site.arrays, self.site.device
+        if device.download(np.isfinite(value).all()):
+            return (value,)
+        scale = 2.0 ** (2 * arrays["emission"].shape[-2]).bit_length()  # more than the terms of a path
+        sizes, safe = map(abs, arrays.values()), np.finfo(value.dtype).max / scale
+        if not any(device.download(((size > safe) & (size < np.inf)).any()) for size in sizes):
+            return (value,)
+        smaller = self._chain_of({name: x / scale for name, x in arrays.items()}).value()
+        return (np.where(np.isfinite(value), value, smaller * scale),)
+
+    def jvp(self, v: Arrays) -> Any:
+        return self._chain.jvp(v)
+
+    def _gradients(self, g: Any, v: Arrays | None) -> Arrays:
+        gradients = self._chain.gradients(g, v)
+        counts = sum_to(gradients["transition"], self.site.arrays["transition"].shape)
+        return gradients | {"transition": counts.copy()}  # they lie transposed
+
+    def vjp(self, g: Any, names: tuple[str, ...]) -> Arrays:
+        return self._gradients(g, None)
+
+    def hvp(self, g: Any, v: Arrays, names: tuple[str, ...]) -> Arrays:
+        return self._gradients(g, v)

@@ -9,13 +9,12 @@ from typing import Any
 import numpy as np
 
 from numkern._dispatch.arrays.dtypes import FLOAT64
-from numkern._dispatch.devices import CPU, Device
+from numkern._dispatch.devices import CPU, Device, filled
 from numkern._dispatch.plans.matrices import run
-from numkern._dispatch.plans.task import Shape
 from numkern._formulas.chains import pieces as kernels
 from numkern._ir.slices import ceil_div
 
-from ..rule import Arrays, filled
+from ..point import Arrays
 from .sweeps import Chains, Tangents, with_axis
 
 _STEPS = 256  # a shorter sequence is not worth cutting
@@ -41,13 +40,6 @@ def piece_steps(device: Device, sequences: int, steps: int, states: int) -> int:
     length = next((each for each in range(length, length // 2, -1) if steps % each == 0), length)
     # No fewer steps than states, so that the pieces' matrices take no more memory than the emissions.
     return min(max(length, states), steps)
-
-
-def summed_to(x: Any, shape: Shape) -> Any:
-    """Over the axes that `shape` broadcasts along. NumPy adds those up one by one, hence float64."""
-    own = (1,) * (x.ndim - len(shape)) + shape
-    axes = tuple(axis for axis, extent in enumerate(own) if extent != x.shape[axis])
-    return (x.sum(axes, dtype=FLOAT64, keepdims=True) if axes else x).reshape(shape)
 
 
 def _from_each_state(pieces: Chains) -> Any:

@@ -11,13 +11,13 @@ import numpy as np
 
 from numkern._dispatch.arrays.axes import common_shape
 from numkern._dispatch.arrays.dtypes import FLOAT64
-from numkern._dispatch.devices import Device
+from numkern._dispatch.devices import Device, filled
 from numkern._dispatch.plans.matrices import run
 from numkern._dispatch.plans.task import Shape
 from numkern._formulas.matmul import small as kernels
 from numkern._ops.logsumexp import logsumexp
 
-from ..rule import Arrays, filled
+from ..point import Arrays, Point, Site
 from .multiplying import factored, in_tiles, log_product, matmul, transposed
 
 SMALL = 32  # matrices with no longer side go in our lanes, several at a time
@@ -172,36 +172,30 @@ class Product:
         return {}
 
 
-def _as_matrices(a: Any, b: Any) -> tuple[Any, Any]:
-    return a[None] if a.ndim == 1 else a, b[:, None] if b.ndim == 1 else b
+class MatmulPoint(Point):
+    def __init__(self, site: Site) -> None:
+        super().__init__(site)
+        self._product = Product(site.device, **site.arrays)
 
-
-class MatmulPoint:
-    """A `Product` whose operands may be vectors."""
-
-    def __init__(self, device: Device, a: Any, b: Any) -> None:
-        self._a, self._b, self._product = a, b, Product(device, *_as_matrices(a, b))
-        self._latest: tuple[Any, Arrays] = None, {}  # a cotangent, and its small gradients that are left
-
-    def value(self) -> Any:
-        if self._b.ndim == 1:
-            return logsumexp(self._a, -1, bias=self._b)
-        if self._a.ndim == 1:
-            return logsumexp(self._b, -2, bias=self._a[:, None])
-        return self._product.value()
+    def results(self) -> tuple[Any, ...]:
+        (a, b), kept = self.site.arrays.values(), self.site.batching.kept
+        if len(kept["b"]) == 1:
+            return (logsumexp(a, -1, bias=b[:, 0]),)
+        if len(kept["a"]) == 1:
+            return (logsumexp(b, -2, bias=transposed(a)),)
+        return (self._product.value(),)
 
     def jvp(self, v: Arrays) -> Any:
-        return self._product.jvp(*_as_matrices(**v))
+        return self._product.jvp(*v.values())
 
-    def gradient(self, name: str, g: Any, v: Arrays | None) -> Any:
-        if not v:
-            latest = self._latest  # read once, since another thread may replace it
-            if latest[0] is not g:
-                self._latest = latest = g, self._product.small_gradients(g.reshape(self._product.shape))
-            if name in latest[1]:
-                return latest[1].pop(name)
-        g, tangents = g.reshape(self._product.shape), _as_matrices(**v) if v else ()
+    def _gradient(self, name: str, g: Any, tangents: tuple[Any, ...]) -> Any:
         if name == "a":
             return self._product.left_gradient(g, tangents)
         tangents = tuple(map(transposed, tangents[::-1]))
         return transposed(self._product.transposed().left_gradient(transposed(g), tangents))
+
+    def vjp(self, g: Any, names: tuple[str, ...]) -> Arrays:
+        return self._product.small_gradients(g) or {name: self._gradient(name, g, ()) for name in names}
+
+    def hvp(self, g: Any, v: Arrays, names: tuple[str, ...]) -> Arrays:
+        return {name: self._gradient(name, g, tuple(v.values())) for name in names}

@@ -18,6 +18,7 @@ from numkern._ir.typing import Array
 from numkern._op_types.groups import Groups
 
 from ...linearize import Rule
+from ...rule import SeparateGradients
 from ..rule import SliceRule, summed_to
 
 
@@ -37,7 +38,7 @@ def grouped_axis(slicing: Slicing, groups: Groups, axis: Any) -> int:
     return slicing.axes[0]
 
 
-class GroupedRule(Rule):
+class GroupedRule(SeparateGradients):
     """`dense` makes the op's rule for dense slices."""
 
     def __init__(
@@ -106,10 +107,10 @@ class GroupedRule(Rule):
             return deliver(arguments, gradient, out)
         return summed_to(arguments, gradient, like, len(self._stack), out)
 
-    def vjp(self, arguments: Arguments, name: str, out: Any) -> Any:
+    def vjp_for(self, arguments: Arguments, name: str, out: Any) -> Any:
         return self._gradient("vjp", arguments, name, out)
 
-    def hvp(self, arguments: Arguments, name: str, out: Any) -> Any:
+    def hvp_for(self, arguments: Arguments, name: str, out: Any) -> Any:
         return self._gradient("hvp", arguments, name, out)
 
     def jvp(self, arguments: Arguments, out: Any) -> Any:

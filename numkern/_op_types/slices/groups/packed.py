@@ -143,5 +143,6 @@ class PackedRule(GroupedRule):
                     {key: self._of(bucket, *each) for key, each in directions.items()}
                 )
                 derive = getattr(rule.stacked(*stack) if stack else rule, derivative)
-                derive(given, *name, self._of(bucket, packed, per_group))
+                target = self._of(bucket, packed, per_group)
+                derive(given, {name[0]: target} if name else target)
             return self._unpack(packed, per_group, self._derived_dtype(*name))

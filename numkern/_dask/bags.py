@@ -1,4 +1,4 @@
-"""embedding_bag: a task pools one block of indices from one block of the table, and a tree joins the pools.
+"""Bags: a task pools one block of indices from one block of the table, and a tree joins the pools.
 
 The tasks' grid has four axes: bags, entries, rows and columns.
 """
@@ -18,42 +18,18 @@ import numkern as nk
 from .._dispatch.arrays.dtypes import FLOAT64, precision_for
 from .._formulas.slices.sums import safe_scale
 from .._op_types.tables.entries import check_offsets
-from .._ops.embedding_bag import as_offsets
-from .arguments import Chunks, chunked_as, common_chunks, read, refuse_out, require_sizes, shape_of
+from .arguments import Chunks, chunked_as, common_chunks
 from .graphs import Placed, collapsed, merged, per_block, trailing, without
-from .table import Rows, Table, checked_dtype, starts_of
+from .table import Rows, Table, starts_of
 
 _BAGS, _ENTRIES, _ROWS = range(3)
 _POOLED = _ENTRIES, _ROWS
 _SCALE = safe_scale(FLOAT64)
 
 
-def embedding_bag(
-    indices: Any,
-    weight: Any,
-    offsets: Any = None,
-    *,
-    mode: str = "mean",
-    per_sample_weights: Any = None,
-    padding_idx: int | None = None,
-    scale_grad_by_freq: bool = False,
-    sparse: bool = False,
-    out: Any = None,
-) -> Any:
-    """`numkern.embedding_bag` as a lazy Dask array. A bag may span any number of chunks.
-
-    Keep `offsets` in memory if they fit. As a Dask array, each of their chunks must meet each of `indices`.
-    """
-    refuse_out(out)
-    offsets = as_offsets(offsets, indices)
-    given = {"indices": indices, "weight": weight, "offsets": offsets}
-    arrays = read(given | {"per_sample_weights": per_sample_weights}, ("indices", "weight"))
-    if offsets is not None:
-        for name, array in arrays.items():
-            require_sizes(name, shape_of(array))
-    flags = {"scale_grad_by_freq": scale_grad_by_freq, "sparse": sparse}
-    dtype = checked_dtype(nk.embedding_bag, arrays, mode=mode, padding_idx=padding_idx, **flags)
-    pooling = _Pooling(Table(arrays.pop("weight"), padding_idx), mode, dtype)
+def pooled_bags(table: Table, arrays: dict[str, Any], mode: str, dtype: np.dtype) -> Any:
+    """A bag may span any number of chunks."""
+    pooling = _Pooling(table, mode, dtype)
     offsets = arrays.pop("offsets", None)
     chunks = common_chunks(arrays)
     entries = {name: chunked_as(array, chunks) for name, array in arrays.items()}

@@ -1,10 +1,10 @@
-"""The array ops, as autograd, Dask, `@njit`, the commands and the benchmarks learn of them."""
+"""Typical calls of an op, which `check`, `warm` and the tests of every op make, and their arrays."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -28,19 +28,6 @@ class Example:
     shapes: tuple[Shape, ...] = ()
     warm_only: bool = False  # common options, which compile differently but reach no further stage
     timed_core: Shape = (4096,)  # the last axes of the shape that is timed
-
-
-class Op(NamedTuple):
-    function: Callable[..., Any]
-    examples: tuple[Example, ...]  # together they must reach all its stages
-    on_slices: Any = None  # its `SliceOp`, if it is one
-
-
-OPS: dict[str, Op] = {}
-
-
-def declare(function: Callable[..., Any], *examples: Example, on_slices: Any = None) -> None:
-    OPS[function.__name__] = Op(function, examples, on_slices)
 
 
 def logits(rng: np.random.Generator, shape: Shape) -> np.ndarray:
@@ -68,3 +55,10 @@ def probabilities(rng: np.random.Generator, shape: Shape) -> np.ndarray:
 
 def log_probabilities(rng: np.random.Generator, shape: Shape) -> np.ndarray:
     return np.asarray(np.log(probabilities(rng, shape)))
+
+
+def row_indices(rng: np.random.Generator, shape: Shape) -> np.ndarray:
+    """As many as the table has rows. Most differ, but one row takes a sixteenth of the hits."""
+    indices = rng.permutation(shape[0])
+    indices[::16] = 1
+    return indices

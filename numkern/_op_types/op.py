@@ -1,0 +1,116 @@
+"""The declaration of an array op, from which its value, its derivatives and its integrations all follow."""
+
+from __future__ import annotations
+
+import abc
+import inspect
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+from numpy import ndarray
+
+from .._dispatch.plans.shortcuts import Family, Shortcuts, Values
+from .examples import Example
+from .groups import Groups, as_groups
+from .linearize import rule_of
+from .options import Check
+from .rule import Rule
+
+OPS: dict[str, Op] = {}
+
+
+class Call(NamedTuple):
+    """An op's arguments, sorted by what they are. The options are checked, and the arrays not yet."""
+
+    arrays: dict[str, Any]  # None for one that was not given
+    options: tuple[Any, ...]
+    groups: Groups | None = None
+    out: Any = None
+    # Whether a numerical failure gives NaN instead of raising, as a sampler needs in order to go on.
+    tolerant: bool = False
+
+
+def _in_order(name: str, signature: inspect.Signature) -> Callable[..., Values]:
+    """A function with this signature that returns its arguments. `Signature.bind` takes 30 times as long."""
+    bare = [each.replace(annotation=each.empty) for each in signature.parameters.values()]
+    scope: dict[str, Callable[..., Values]] = {}
+    exec(f"def {name}{inspect.Signature(bare)}: return {', '.join(signature.parameters)},", scope)
+    return scope[name]
+
+
+class Op(abc.ABC):
+    """The body of the public `function` hands its parameters, in order, to `call`.
+
+    Each parameter is one of `arrays`, one of `options`, `groups` or `out`. The `examples` are the calls that
+    `check`, `warm` and the tests of every op make, and together they must reach all of the op's kernels.
+    """
+
+    differentiable: tuple[str, ...]
+    order = 2  # of its highest derivative
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        arrays: Iterable[str],
+        options: dict[str, Check],
+        examples: Iterable[Example],
+    ) -> None:
+        self.function, self.name, self.signature = function, function.__name__, inspect.signature(function)
+        self.arrays, self.options, self.examples = tuple(arrays), options, tuple(examples)
+        parameters = self.signature.parameters
+        self.required = tuple(name for name in self.arrays if parameters[name].default is not None)
+        self.values_of = _in_order(self.name, self.signature)
+        self.places = {name: place for place, name in enumerate(parameters)}
+        self._values = Shortcuts(lambda values: self.evaluate(self.sort(values)), self._value_family)
+        self._rules = Shortcuts(lambda values: self.rule(self.sort(values)), self._rule_family)
+        OPS[self.name] = self
+        rule_of(function)(self._linearized)
+
+    def call(self, *values: Any) -> Any:
+        """`evaluate`, or a shortcut to its result if the call is like an earlier one."""
+        shortcuts = self._values
+        return shortcuts.known.get(shortcuts.key_of(values), shortcuts.find)(values)
+
+    def _linearized(self, *args: Any, **keywords: Any) -> Rule:
+        values, shortcuts = self.values_of(*args, **keywords), self._rules
+        rule: Rule = shortcuts.known.get(shortcuts.key_of(values), shortcuts.find)(values)
+        return rule
+
+    def sort(self, values: Values) -> Call:
+        places = self.places
+        options = tuple([check(name, values[places[name]]) for name, check in self.options.items()])
+        groups = values[places["groups"]] if "groups" in places else None
+        return Call(
+            {name: values[places[name]] for name in self.arrays},
+            options,
+            None if groups is None else as_groups(groups),
+            values[places["out"]] if "out" in places else None,
+        )
+
+    def bind(self, *args: Any, **keywords: Any) -> Call:
+        """From arguments as the public function takes them."""
+        return self.sort(self.values_of(*args, **keywords))
+
+    def plain_places(self, values: Values) -> dict[str, int] | None:
+        """Where the arrays and `out` are among the values, if those are all NumPy's and no other value is."""
+        given = {name: k for name, k in self.places.items() if values[k] is not None}
+        places = {name: given[name] for name in (*self.arrays, "out") if name in given}
+        numeric = {
+            name for name, k in given.items() if type(values[k]) is ndarray and not values[k].dtype.hasobject
+        }
+        return places if numeric == places.keys() else None
+
+    @abc.abstractmethod
+    def evaluate(self, call: Call) -> Any:
+        """What the public function returns."""
+
+    @abc.abstractmethod
+    def rule(self, call: Call) -> Rule:
+        """The op at this point, for `linearize`."""
+
+    def _value_family(self, values: Values) -> Family | None:
+        """The shortcuts for all plain calls of the pattern of this one, if this kind of op has any."""
+        return None
+
+    def _rule_family(self, values: Values) -> Family | None:
+        return None

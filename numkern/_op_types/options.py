@@ -1,0 +1,64 @@
+"""Checks on an op's options. Each takes the option's name and value, and gives a plain, hashable value."""
+
+from __future__ import annotations
+
+import math
+import numbers
+import operator
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .._dispatch.arrays.axes import AxisLike, as_axis, as_choice, as_flag
+
+__all__ = ["Check", "Choice", "Number", "as_axes", "as_flag", "as_integer", "as_integer_or_none"]
+
+Check = Callable[[str, Any], Hashable]
+
+
+def as_axes(name: str, given: Any) -> AxisLike:
+    return as_axis(given)
+
+
+def as_integer(name: str, given: Any, wanted: str = "one integer") -> int:
+    if type(given) is int:
+        return given
+    if not isinstance(given, bool | np.bool_) and not np.ndim(given):
+        try:
+            return operator.index(given)
+        except TypeError:
+            pass
+    raise TypeError(f"{name} must be {wanted}, not {given!r}")
+
+
+def as_integer_or_none(name: str, given: Any) -> int | None:
+    return None if given is None else as_integer(name, given, "an integer or None")
+
+
+class Choice(NamedTuple):
+    allowed: tuple[str, ...]
+
+    def __call__(self, name: str, given: Any) -> str:
+        return as_choice(name, given, self.allowed)
+
+
+class Number(NamedTuple):
+    """A numeric option that a kernel takes as a constant. Inside `@njit` it may vary at run time."""
+
+    option: str
+    constant: str
+    # From the option and the precision's smallest normal number; NaN for a bad option. Numba compiles it.
+    derive: Callable[[float, float], float]
+    requirement: str
+
+    def __call__(self, name: str, given: Any) -> float:
+        number = given[()] if isinstance(given, np.ndarray) else given
+        if type(number) is not float and not isinstance(number, numbers.Real):
+            raise ValueError(f"{name} must be {self.requirement}, not {given!r}")
+        return float(number)
+
+    def constant_for(self, number: float, precision: np.dtype) -> tuple[str, float]:
+        if math.isnan(derived := self.derive(number, float(np.finfo(precision).tiny))):
+            raise ValueError(f"{self.option} must be {self.requirement}, not {number}")
+        return self.constant, derived
