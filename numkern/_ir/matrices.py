@@ -17,6 +17,7 @@ import numpy as np
 Shape = tuple[int, ...]
 
 WIDE_BYTES = 64  # of a row, that the CPU's wide form of a kernel takes at a time
+PADDED_BYTES = 32  # the same for a `padded` kernel, whose rows are often short
 
 
 def _parse_cores(text: str) -> list[tuple[str, ...]]:
@@ -40,8 +41,9 @@ class MatrixKernel:
         scratch: str,
         precision: np.dtype | None,
         large: bool,
+        padded: bool,
     ) -> None:
-        self.formula, self.precision, self.large = formula, precision, large
+        self.formula, self.precision, self.large, self.padded = formula, precision, large, padded
         self.name = f"{formula.__module__.rpartition('.')[2]}_{formula.__name__}"
         self.inputs, self.results = map(_parse_cores, signature.split("->"))
         self.scratch = _parse_cores(scratch)
@@ -63,7 +65,11 @@ class MatrixKernel:
 
 
 def matrix_kernel(
-    signature: str, scratch: str = "", precision: np.dtype | None = None, large: bool = False
+    signature: str,
+    scratch: str = "",
+    precision: np.dtype | None = None,
+    large: bool = False,
+    padded: bool = False,
 ) -> Callable[[Callable[..., Any]], MatrixKernel]:
     """Make a kernel for both devices of a formula whose `signature` is like "(d,d),(d)->(d),()".
 
@@ -71,9 +77,11 @@ def matrix_kernel(
     constants. It returns the results that are numbers. A scratch axis may be a number, or `block` for the
     device's `Storage.block`. The work and its results are in `precision`, or else in the first input's.
     A `large` kernel does much with each number, so the CPU fills its lanes however much memory that takes.
+    If it is also `padded`, it loops `along` no rows but those of its scratch. The CPU then runs a few items,
+    or very large ones, in the wide form, and pads those rows to whole vectors. The formula must clear them.
     """
     return functools.partial(
-        MatrixKernel, signature=signature, scratch=scratch, precision=precision, large=large
+        MatrixKernel, signature=signature, scratch=scratch, precision=precision, large=large, padded=padded
     )
 
 

@@ -12,7 +12,7 @@ from numkern._cpu.runtime.compiler import traced_task
 from numkern._cpu.runtime.memory import read_word
 from numkern._cpu.runtime.native import WORD, array_data, invoke, read_fields, release, work_space
 from numkern._formulas.matrices import View, when
-from numkern._ir.matrices import MatrixKernel, MatrixWork
+from numkern._ir.matrices import PADDED_BYTES, MatrixKernel, MatrixWork
 from numkern._ir.slices import Launcher
 from numkern._lanes import Vector, select
 from numkern._lanes.values import Word, branch, counted, each
@@ -96,6 +96,8 @@ def _task(kernel: MatrixKernel, cores: tuple[_Core, ...], constants: int) -> int
                 if core.storage.shared is None and not core.written:
                     with when(step.equals(0) | ~layout.step_stride.equals(0)):
                         _move(core, layout, address, space, count)
+                if k >= operands:  # a stride that the compiler knows takes no register
+                    layout = layout._replace(column_stride=space.like(precision.itemsize))
                 arguments.append(_view(core, layout, address, space))
             elif not core.written:
                 arguments.append(_load_number(core, layout, address, count))
@@ -139,4 +141,9 @@ def plan(work: MatrixWork) -> Launcher:
     cores += [_Core(storage, len(shape), precision, True) for shape in scratch]
     if work.kernel.is_wide:
         cores = [core._replace(storage=AlongRows(precision, precision, False)) for core in cores]
+    elif alone and work.kernel.padded:
+        cores = [
+            core._replace(storage=AlongRows(precision, core.dtype, core.storage.widened, PADDED_BYTES))
+            for core in cores
+        ]
     return parallel.launcher(_task(work.kernel, tuple(cores), len(work.constants)), job, pieces, work.cost)

@@ -13,7 +13,7 @@ import numpy as np
 
 from numkern._cpu.runtime.native import Table
 from numkern._ir.blanks import count_pieces
-from numkern._ir.matrices import MatrixOperand, MatrixWork, Shape, packed_strides
+from numkern._ir.matrices import PADDED_BYTES, MatrixOperand, MatrixWork, Shape, packed_strides
 from numkern._ir.slices import ceil_div
 from numkern._lanes.target import REGISTER_BYTES
 
@@ -21,6 +21,7 @@ from .buffers import Runs, mover
 from .storage import ENTRY_BYTES
 
 _MOST_BUFFER_BYTES = 2**22  # beyond this, lanes are left idle instead
+_MOST_SCRATCH_BYTES = 2**25  # the same for a padded kernel, whose wide form needs no scratch for each lane
 _MOST_STEPPED_BYTES = 2**20  # every piece reads all of this again, so it must stay in a cache
 _LEAST_PAIRED_NUMBERS, _MOST_PAIRED_BYTES = 2**20, 2**19  # that a job uses, and in its buffers
 _ALONE_BYTES = 16  # a short vector is as quick as one number, and its `select` never becomes a branch
@@ -79,6 +80,14 @@ def _cost_in_lanes(work: MatrixWork, axis: _Axis, lanes: int) -> float:
     return (used + _BUFFERING_COST * buffered) * ceil_div(axis.extent, lanes) / axis.extent
 
 
+def _suits_lanes(work: MatrixWork, axis: _Axis, scratch: list[Shape]) -> bool:
+    """A padded kernel loses little by taking items one by one, so it does that to save memory."""
+    return not work.kernel.padded or (
+        sum(_buffered(work, axis)) * ENTRY_BYTES <= _MOST_BUFFER_BYTES
+        and sum(map(math.prod, scratch)) * ENTRY_BYTES <= _MOST_SCRATCH_BYTES
+    )
+
+
 def _suits_steps(work: MatrixWork, axis: _Axis, largest: int) -> bool:
     stepped = axis.extent * sum(_buffered(work, axis)) * work.precision.itemsize
     return axis.strides[largest] == 0 and stepped <= _MOST_STEPPED_BYTES
@@ -91,6 +100,7 @@ def _entry_bytes(work: MatrixWork, across: _Axis, scratch: list[Shape]) -> int:
     filled = 8 * (-across.extent % lanes) < across.extent and work.items >= 8 * lanes
     fits = (sum(buffered) + sum(map(math.prod, scratch))) * pair <= _MOST_PAIRED_BYTES
     shares = 2 * (used - sum(buffered)) > used
+    shares &= not work.kernel.padded  # its many sums would not fit in registers
     return pair if shares and filled and fits and work.items * used >= _LEAST_PAIRED_NUMBERS else ENTRY_BYTES
 
 
@@ -115,7 +125,9 @@ def _runs(operand: MatrixOperand, lane_stride: int) -> tuple[Runs, int]:
 def schedule(work: MatrixWork, scratch: list[Shape]) -> Schedule:
     lanes, still = ENTRY_BYTES // work.precision.itemsize, _Axis(1, (0,) * len(work.operands))
     axes = [_Axis(n, tuple(each.strides[k] for each in work.operands)) for k, n in enumerate(work.extents)]
-    choices = [still] if work.kernel.is_wide else [still, *axes]
+    choices = (
+        [still] if work.kernel.is_wide else [still, *(a for a in axes if _suits_lanes(work, a, scratch))]
+    )
     across = min(choices, key=lambda axis: _cost_in_lanes(work, axis, lanes))
     buffered, alone = _buffered(work, across), across is still and work.kernel.large
     entry = _ALONE_BYTES if alone else _entry_bytes(work, across, scratch)
@@ -134,9 +146,12 @@ def schedule(work: MatrixWork, scratch: list[Shape]) -> Schedule:
         layouts.append(CoreLayout(lane_stride, step, space, move, Table([runs]), calls, *core))
         space += size * entry
     for shape in scratch:
-        strides = packed_strides(shape, work.precision.itemsize)  # if the lanes share it
+        room = shape
+        if alone and work.kernel.padded:
+            room = *shape[:-1], shape[-1] + -shape[-1] % (PADDED_BYTES // work.precision.itemsize)
+        strides = packed_strides(room, work.precision.itemsize)  # if the lanes share it
         layouts.append(CoreLayout(0, 0, space, 0, 0, 0, *_as_layers(shape, strides)))
-        size = math.prod(shape) * (work.precision.itemsize if alone else entry)
+        size = math.prod(room) * (work.precision.itemsize if alone else entry)
         space += ceil_div(size, ENTRY_BYTES) * ENTRY_BYTES
 
     bits = np.array(work.constants, work.precision).view(f"i{work.precision.itemsize}").tolist()

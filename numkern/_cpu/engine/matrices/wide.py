@@ -54,7 +54,8 @@ class AlongRows(InLanes):
         return replace(self, shared=None) if isinstance(index, _Stretch) else self
 
     def along(self, length: Word) -> Iterator[Word]:
-        return (_Stretch(k.builder, (k * self.lanes).llvm) for k in rolled(divmod(length, self.lanes)[0]))
+        vectors = divmod(length + (self.lanes - 1), self.lanes)[0]
+        return (_Stretch(k.builder, (k * self.lanes).llvm) for k in rolled(vectors))
 
     def combined(self, part: Vector, combine: Callable[[Vector, Vector], Vector]) -> Vector:
         return reduce_lanes(part, combine).pick([0] * self.lanes)
