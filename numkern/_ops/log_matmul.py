@@ -7,11 +7,9 @@ from typing import Any
 import numpy as np
 
 from .._dispatch.plans.task import Shape
-from .._formulas.matmul.small import small_product
 from .._ir.typing import Array
-from .._op_types.batched.matmul.product import MatmulPoint
+from .._op_types.batched.matmul.product import KERNELS, MatmulPoint, is_small
 from .._op_types.batched.op import BatchedOp
-from .._op_types.batched.point import Kernels
 from .._op_types.examples import Example
 
 
@@ -47,11 +45,16 @@ def _right(rng: np.random.Generator, shape: Shape) -> np.ndarray:
     return rng.standard_normal((shape[-1], 24))
 
 
+def _left_with_a_high_column(rng: np.random.Generator, shape: Shape) -> np.ndarray:
+    a = _left(rng, shape)
+    a[..., 0] += 1000
+    return a
+
+
 def _right_with_a_low_row(rng: np.random.Generator, shape: Shape) -> np.ndarray:
-    """Only the exact derivatives can tell how little that row weighs."""
+    """It meets the high column, so that every term lies far below the maxima and is summed exactly."""
     b = _right(rng, shape)
-    b[0] -= 100
-    b[1] -= 500
+    b[0] -= 1000
     return b
 
 
@@ -59,14 +62,17 @@ _LOG_MATMUL = BatchedOp(
     log_matmul,
     arrays=("a", "b"),
     cores="(rows?,terms),(terms,columns?)->(rows?,columns?)",
-    kernels=Kernels(small_product),
+    kernels=KERNELS,
     point=MatmulPoint,
-    is_small=lambda batching: False,
+    is_small=is_small,
     separable=("rows", "columns"),
     examples=[
-        Example({"a": _left, "b": _right}, shapes=((20, 12), (40, 70)), timed_core=(256,)),
+        Example({"a": _left, "b": _right}, shapes=((4, 12), (40, 70)), timed_core=(256,)),
         Example(
-            {"a": _left, "b": _right_with_a_low_row}, label="wide", shapes=((40, 70),), timed_core=(256,)
+            {"a": _left_with_a_high_column, "b": _right_with_a_low_row},
+            label="wide",
+            shapes=((40, 70),),
+            timed_core=(256,),
         ),
     ],
 )

@@ -12,8 +12,9 @@ import numkern as nk
 import numkern.autograd
 import numkern.dask
 from numkern._dispatch.devices import CPU
-from numkern._formulas.matmul import small as products
-from numkern._op_types.batched.matmul import multiplying
+from numkern._dispatch.plans.matrices import run
+from numkern._formulas.matmul import derivatives as formulas
+from numkern._op_types.batched.matmul import derivatives, multiplying
 from numkern._op_types.batched.matmul import product as matmul
 
 from ..kit.derivatives import check_op
@@ -23,7 +24,8 @@ from ..kit.memory import kept_and_peak_bytes
 
 @pytest.fixture(params=["lanes", "tiles", "library"])
 def route(request, monkeypatch):
-    monkeypatch.setattr(matmul.Product, "in_lanes", request.param == "lanes")
+    monkeypatch.setattr(matmul, "_SMALL_WORK", 0)
+    monkeypatch.setattr(matmul.MatmulPoint, "in_lanes", request.param == "lanes")
     monkeypatch.setattr(multiplying, "_LEAST_LINES", 0 if request.param == "tiles" else inf)
 
 
@@ -92,7 +94,7 @@ def test_patterns_of_minus_infinity_stay_on_the_quick_path(width, dtype, rng, mo
     with monkeypatch.context() as patch:
         patch.delattr(multiplying, "_finish")
         nk.log_matmul(a, a)
-    monkeypatch.delattr(products, "exact_gradient")
+    monkeypatch.delattr(formulas, "mended_vjp")
     assert (nk.linearize(nk.log_matmul, a, a).vjp()[a == -inf] == 0).all()
 
 
@@ -130,7 +132,7 @@ def test_derivatives_of_every_shape(left, right, rng):
 
 
 @pytest.mark.parametrize("depth", [0, 500], ids=["quick", "exact"])
-def test_derivatives(device, depth, rng):
+def test_derivatives(device, route, depth, rng):
     a, b = rng.standard_normal((2, 3, 4)), rng.standard_normal((4, 5))
     a[..., :2] -= depth
     b[2:] -= depth
@@ -141,12 +143,78 @@ def test_derivatives(device, depth, rng):
 @pytest.mark.parametrize("scale", [1, 5, 12, 100])
 def test_small_gradients_keep_their_relative_accuracy(route, scale, rng, monkeypatch):
     if scale < 100:  # float64 then has room for the factors
-        monkeypatch.delattr(products, "exact_gradient")
+        monkeypatch.delattr(formulas, "mended_vjp")
     a, b = rng.normal(0, scale, (2, 9, 9)).astype("f4")
     weights = scipy.special.softmax(terms_of(a, b)[0].astype(float), 1)
     got = nk.linearize(nk.log_matmul, a, b, wrt=("a", "b")).vjp()
     for gradient, want in zip(got, (weights.sum(2), weights.sum(0)), strict=True):
         assert_allclose(gradient, want, 1e-5, 1e-36)
+
+
+def exact_derivatives(a, b, g, v_a, v_b):
+    """The jvp, both vjps and both hvps from all the terms, each with the sum of its terms' sizes."""
+    weights = scipy.special.softmax(terms_of(a, b)[0], -2)
+    moves = v_a.astype(weights.dtype)[..., None] + v_b[..., None, :, :]
+    tangent, size = (weights * moves).sum(-2, keepdims=True), (weights * abs(moves)).sum(-2, keepdims=True)
+    first = weights * g[..., None, :]
+    second, second_size = first * (moves - tangent), abs(first) * (abs(v_a)[..., None] + abs(v_b) + size)
+    return [
+        (tangent[..., 0, :], (weights * (abs(v_a)[..., None] + abs(v_b))).sum(-2)),
+        *((first.sum(axis), abs(first).sum(axis)) for axis in (-1, -3)),
+        *((second.sum(axis), second_size.sum(axis)) for axis in (-1, -3)),
+    ]
+
+
+@pytest.mark.parametrize("spread", [1, 12, 25])
+@pytest.mark.parametrize(("g_scale", "v_scale"), [(1, 1), (1e-25, 1), (1, 1e-25), (1e25, 1), (1, 1e25)])
+def test_derivatives_at_any_scale(route, spread, g_scale, v_scale, rng):
+    a, b = (rng.normal(0, spread, shape).astype("f4") for shape in [(20, 6), (6, 21)])
+    g = (g_scale * rng.standard_normal((20, 21))).astype("f4")
+    v = tuple(
+        (v_scale * rng.standard_normal(x.shape) * (rng.random(x.shape) < 0.3)).astype("f4") for x in (a, b)
+    )
+    linear = nk.linearize(nk.log_matmul, a, b, wrt=("a", "b"))
+    lost = [v_scale, *[g_scale] * 2, *[g_scale * v_scale] * 2]  # with the weights that underflow
+    found = linear.jvp(v), *linear.vjp(g), *linear.hvp(g, v)
+    for got, (want, size), scale in zip(found, exact_derivatives(a, b, g, *v), lost, strict=True):
+        assert (abs(got - want) <= 1e-5 * size + 1e-36 * max(scale, 1)).all()
+
+
+def test_a_small_tangent_of_a_term_far_below_the_maxima(route):
+    linear = nk.linearize(nk.log_matmul, np.float32([[0, -38, -inf]]), np.float32([[-inf], [-38], [0]]))
+    assert_allclose(linear.jvp(np.full((1, 3), 1e-13, "f4")), [[1e-13]], 1e-6)
+
+
+@pytest.mark.parametrize("low", [-100, -1000, -1e9])
+def test_only_the_entries_that_need_it_go_term_by_term(low, dtype, rng, monkeypatch):
+    doubted = []
+
+    def counting(device, kernel, *arrays):
+        doubted.append(int(arrays[-2 if kernel is formulas.mended_tangents else -3].sum()))
+        return run(device, kernel, *arrays)
+
+    monkeypatch.setattr(derivatives, "run", counting)
+    a, b, g, *v = rng.standard_normal((5, 40, 40)).astype(dtype)
+    a[0, 0] = low
+    for expected in [], [1] * 5:
+        linear = nk.linearize(nk.log_matmul, a, b, wrt=("a", "b"))
+        found = linear.jvp(v), *linear.vjp(g), *linear.hvp(g, v)
+        assert doubted == expected
+        for got, (want, size) in zip(found, exact_derivatives(a, b, g, *v), strict=True):
+            assert (abs(got - want) <= 1e3 * np.finfo(dtype).eps * size + 1e3 * np.finfo(dtype).tiny).all()
+        a[3, :20] = b[20:, 5] = -500  # which leaves one entry with no term near the maxima
+
+
+def test_long_sums_in_the_kernels_for_one_item_do_not_drift(monkeypatch):
+    monkeypatch.setattr(matmul.MatmulPoint, "in_lanes", True)
+    a = np.float32([[0.3] * 100_000, [0.7] * 100_000])
+    assert_within_the_bound(nk.log_matmul(a, a.T), a, a.T)
+
+
+def test_an_impossible_batch_is_refused_at_once():
+    a = np.broadcast_to(0.0, (10**7, 1, 40, 2))
+    with pytest.raises(MemoryError, match=r"10000000, 10000000, 40, 40"):
+        nk.log_matmul(a, a[:, 0].mT)
 
 
 def test_weights_beside_a_huge_mask(route):
@@ -216,7 +284,7 @@ def test_small_product_in_njit_needs_no_python(rng, monkeypatch):
         assert_within_the_bound(compiled(a, b), a, b)
         with pytest.raises(ValueError, match="a has 50 terms, so b"):
             compiled(a[:1], b[:3])
-        monkeypatch.delattr("numkern._ops.log_matmul.MatmulRule")
+        monkeypatch.delattr("numkern._op_types.batched.op.BatchedRule")
         a, b = a[:3, :4].copy(), b[:4, :5].copy()
         assert_within_the_bound(compiled(a, b), a, b)
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator
-from math import inf, nan
+from math import inf
 
 import numpy as np
 
@@ -31,7 +31,7 @@ def _half_range(x: Vector) -> int:
     return int(np.finfo(x.dtype).maxexp) // 2 - 1
 
 
-def _headroom(x: Vector) -> int:
+def headroom(x: Vector) -> int:
     return _half_range(x) - _SPARE_BITS
 
 
@@ -44,18 +44,8 @@ def shifted_exp(x: Vector, shift: Vector, lowest: float) -> Vector:
 
 def factor(x: Vector, shift: Vector) -> Vector:
     """NaN for NaN and for `+inf`, which sends the whole row or column the exact way."""
-    lowest = -(_half_range(x) + _headroom(x)) * math.log(2)
-    return select(x == -inf, 0, shifted_exp(x, shift, lowest) * 2.0 ** _headroom(x))
-
-
-def plain_factor(x: Vector, shift: Vector) -> Vector:
-    """`exp(x - shift)` for the derivatives, which need even the small factors to be accurate.
-
-    It is NaN where the product of two might underflow, and 0 where no weight could be a normal number.
-    """
-    below, lowest = x - shift, math.log(np.finfo(x.dtype).tiny)
-    unusual = select(below < 2 * lowest, x.like(0), nan)
-    return select(below > 0.45 * lowest, shifted_exp(x, shift, lowest), unusual)
+    lowest = -(_half_range(x) + headroom(x)) * math.log(2)
+    return select(x == -inf, 0, shifted_exp(x, shift, lowest) * 2.0 ** headroom(x))
 
 
 def _larger(earlier: State, later: State) -> State:
@@ -63,26 +53,22 @@ def _larger(earlier: State, later: State) -> State:
 
 
 @reduction("x_max", combine=_larger, identity=(LOWEST,))
-def _largest(part: Part, x: Entries) -> State:
+def largest_of_line(part: Part, x: Entries) -> State:
     return (part.max(lambda x: x, x),)
 
 
 @slicewise("shift")
-def _shift(x_max: Vector) -> Vector:
+def shift_of_line(x_max: Vector) -> Vector:
     return floor(x_max)
 
 
-FACTORS = Kernel(
-    "factors",
-    *(_largest, _shift, elementwise("factor")(factor), elementwise("plain_factor")(plain_factor)),
-    inputs=("x",),
-)
+FACTORS = Kernel("factors", largest_of_line, shift_of_line, elementwise("factor")(factor), inputs=("x",))
 
 
 def quick_entry(product: Vector, shift: Vector, terms: Word) -> tuple[Vector, Mask]:
     """The entry from a sum of products of factors, and whether raised factors may have spoilt it."""
     least = product.like(terms) * (16 * 2.0**-_SPARE_BITS / float(np.finfo(product.dtype).eps))
-    entry = select(product == 0, -inf, log_shifted(product, -2 * _headroom(product), shift))
+    entry = select(product == 0, -inf, log_shifted(product, -2 * headroom(product), shift))
     return entry, ~((product >= least) & (product < inf) | (product == 0))
 
 

@@ -1,19 +1,32 @@
-"""log_matmul and its gradients on small matrices, and its derivatives term by term."""
+"""log_matmul and its derivatives for one pair of matrices. They take any size, but suit small ones."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from functools import partial
-from math import inf
+from typing import NamedTuple
 
 import numpy as np
 
-from numkern._lanes import Vector, any_lane, exp_nonpositive, floor, maximum, product, select, two_sum
+from numkern._lanes import Mask, Vector, any_lane, floor, maximum, select
+from numkern._lanes.statements import repeat_while, steps
 
-from ..log_terms import finite_or_zero, gap, log_times
-from ..matrices import Variable, View, each, matrix_kernel, row_products, when
-from ..slices.sums import empty_sum
-from .large import exact_entry, factor, plain_factor, quick_entry
+from ..log_terms import finite_or_zero
+from ..matrices import Variable, View, Word, each, matrix_kernel, row_dots, when
+from .derivatives import (
+    ExactEntry,
+    Line,
+    add_compensated,
+    exact_factor,
+    has_terms,
+    moved_factor,
+    quick_gradient,
+    quick_shares,
+    quick_tangent,
+)
+from .large import exact_entry, factor, quick_entry
+
+_LEAST_BLOCK = 32
 
 
 def _shift(x: View) -> Vector:
@@ -31,6 +44,25 @@ def factors_of(x: View, found: View, form: Callable[[Vector, Vector], Vector] = 
     return shift
 
 
+def _add_products(matrix: View, x: View, sums: View) -> None:
+    """`sums += matrix @ x`, in blocks of about `sqrt(length)`, which bounds the error by as many eps."""
+    block, start = Variable(x.length.like(_LEAST_BLOCK)), Variable(x.length.like(0))
+    for _ in repeat_while(x.length.builder, lambda: block.value * block.value < x.length):
+        block.value *= 2
+    for _ in repeat_while(x.length.builder, lambda: start.value < x.length):
+        part, count = matrix.T.rows_from(start.value).T, (x.length - start.value).minimum(block.value)
+        for first in steps(0, matrix.length, x.storage.rows):
+            for k, total in enumerate(row_dots(part, first, x.rows_from(start.value), count)):
+                with when(first + k < matrix.length):
+                    sums[first + k] += total
+        start.value += block.value
+
+
+def _multiply(matrix: View, x: View, sums: View) -> None:
+    sums.fill(0)
+    _add_products(matrix, x, sums)
+
+
 def _pairs(row: View, column: View) -> Iterator[tuple[Vector, Vector]]:
     for k in each(row.length):
         yield row[k], column[k]
@@ -42,8 +74,7 @@ def small_product(a: View, b: View, c: View, row: View, columns: View, shifts: V
         shifts[j] = factors_of(b.T[j], columns[j])
     for i in each(a.length):
         shift = factors_of(a[i], row)
-        for j, total in row_products(columns, row, row.length):
-            sums[j] = total
+        _multiply(columns, row, sums)
         for j in each(columns.length):
             quick, doubtful = quick_entry(sums[j], shift + shifts[j], row.length)
             c[i, j] = quick
@@ -53,69 +84,125 @@ def small_product(a: View, b: View, c: View, row: View, columns: View, shifts: V
                 )
 
 
-@matrix_kernel("(n,k),(k,m),(n,m)->(n,k),(k,m),()", scratch="(n,k),(m,k),(n,m)")
-def small_gradients(
-    a: View, b: View, g: View, for_a: View, for_b: View, rows: View, columns: View, scaled: View
-) -> Vector:
-    """Both vjps, as products of the plain factors. Gives 0, or NaN if they must go term by term instead."""
-    check = Variable(a.zero)
-    for j in each(columns.length):
-        factors_of(b.T[j], columns[j], plain_factor)
-    for i in each(rows.length):
-        factors_of(a[i], rows[i], plain_factor)
-        for j, total in row_products(columns, rows[i], b.length):
-            scaled[i, j] = total
-        for j in each(columns.length):
-            total = scaled[i, j]
-            scaled[i, j] = ratio = g[i, j] / total
-            with when(any_lane(total == 0)):  # the terms may all be dropped, or all lie far below the maxima
-                dropped = Variable(total == 0)
-                for x, y in _pairs(a[i], b.T[j]):
-                    dropped.value &= log_times(x, y) == -inf
-                scaled[i, j] = select(dropped.value, 0, ratio)
-    for gradient, own, other, weights in (for_a, rows, columns, scaled), (for_b.T, columns, rows, scaled.T):
-        for i in each(own.length):
-            for k, total in row_products(other.T, weights[i], other.length):
-                gradient[i, k] = entry = own[i, k] * total
-                check.value += entry - entry
-    return check.value
+class _Operand(NamedTuple):
+    """`a` or the transpose of `b`, with room for its factors. With a tangent `v`, they have one too."""
+
+    x: View
+    factors: View
+    v: View | None = None
+    moved: View | None = None
+
+    def line(self, i: Word) -> Line:
+        return Line(self.x[i], self.v and self.v[i])
+
+    def find_factors(self) -> None:
+        for i in each(self.x.length):
+            factors_of(self.x[i], self.factors[i], exact_factor)
+            if self.v and self.moved:
+                for k in each(self.x.shape[1]):
+                    self.moved[i, k] = moved_factor(self.x[i, k], self.factors[i, k], self.v[i, k])
+
+    def clear_nans(self) -> None:
+        """They have put their lines in doubt, where the shares are 0."""
+        for i in each(self.x.length):
+            for k in each(self.x.shape[1]):
+                for found in filter(None, (self.factors, self.moved)):
+                    found[i, k] = finite_or_zero(found[i, k])
 
 
-def _term(x: Vector, y: Vector) -> tuple[Vector, Vector]:
-    """`x + y` and its rounding error, so that a huge `x` does not hide the differences among the `y`."""
-    return log_times(x, y), finite_or_zero(two_sum(x, y)[1])
+def _totals(
+    left: _Operand, right: _Operand, totals: View, moved_totals: View | None
+) -> Iterator[tuple[Word, Word, Vector, Vector | None]]:
+    """For a `for` statement over the entries, with the product of the factors and its tangent."""
+    left.find_factors()
+    right.find_factors()
+    for i in each(left.x.length):
+        _multiply(right.factors, left.factors[i], totals[i])
+        if left.moved and right.moved and moved_totals:
+            _multiply(right.factors, left.moved[i], moved_totals[i])
+            _add_products(right.moved, left.factors[i], moved_totals[i])
+        for j in each(right.x.length):
+            yield i, j, totals[i, j], moved_totals[i, j] if moved_totals else None
 
 
-def _weighted(x: Vector, y: Vector, top: Vector, top_error: Vector, amount: Vector) -> Vector:
-    """`amount * exp(x + y - top)`, and 0 for a dropped term."""
-    term, error = _term(x, y)
-    return select(term == -inf, 0, product(exp_nonpositive(gap(term, top) + (error - top_error)), amount))
+def _if_doubted(doubt: Mask, row: Line, column: Line, weights: View) -> Iterator[ExactEntry]:
+    """For a `for` statement whose body runs if any lane's entry is in doubt and has terms."""
+    with when(any_lane(doubt), likely=False), when(any_lane(doubt & has_terms(row.x, column.x))):
+        yield ExactEntry(row, column, weights)
 
 
-@matrix_kernel("(k),(k),(k),(k)->(),(),(),()")
-def exact_tangent(row: View, column: View, v_row: View, v_column: View) -> tuple[Vector, ...]:
-    """An entry's largest term in two parts, the sum of the weights relative to it, and its tangent."""
-    zero = row.zero
-    top, top_error, total, moved = Variable(zero.like(-inf)), Variable(zero), empty_sum(zero), empty_sum(zero)
-    for x, y in _pairs(row, column):
-        term, error = _term(x, y)
-        leads = (term > top.value) | (term == top.value) & (error > top_error.value)
-        top.value, top_error.value = select(leads, term, top.value), select(leads, error, top_error.value)
-    for k in each(row.length):
-        weighted = partial(_weighted, row[k], column[k], top.value, top_error.value)
-        total.add(weighted(zero.like(1)))
-        moved.add(weighted(v_row[k] + v_column[k]))
-    weights = total.rounded()
-    return top.value, top_error.value, weights, select(weights == 0, 0, moved.rounded() / weights)
+@matrix_kernel("(n,k),(k,m),(n,k),(k,m)->(n,m)", scratch="(n,k),(m,k),(n,k),(m,k),(n,m),(k)")
+def small_jvp(a: View, b: View, v_a: View, v_b: View, v_c: View, *work: View) -> None:
+    rows, columns, moved_rows, moved_columns, totals, weights = work
+    left, right = _Operand(a, rows, v_a, moved_rows), _Operand(b.T, columns, v_b.T, moved_columns)
+    for i, j, total, moved_total in _totals(left, right, totals, v_c):
+        tangent, doubt = quick_tangent(total, moved_total)
+        v_c[i, j] = select(doubt, 0, tangent)
+        for entry in _if_doubted(doubt, left.line(i), right.line(j), weights):
+            v_c[i, j] = select(doubt, entry.tangent(), tangent)
 
 
-@matrix_kernel("(),(m),(m),(m),(m),(m),(),(m),(m)->()")
-def exact_gradient(
-    a: Vector, b: View, top: View, top_error: View, total: View, g: View, v_a: Vector, v_b: View, v_c: View
-) -> Vector:
-    """For one entry of `a`, the sum of `g * weight * (v_a + v_b - v_c)` over the terms that it is in."""
-    gradient = empty_sum(b.zero)
-    for j in each(b.length):
-        amount = product(g[j] / total[j], v_a + v_b[j] - v_c[j])
-        gradient.add(_weighted(a, b[j], top[j], top_error[j], amount))
-    return gradient.rounded()
+class _Gradient(NamedTuple):
+    """Of an `_Operand`. `errors` is what rounding took from the sums of exact terms."""
+
+    sums: View
+    errors: View
+
+    def add_products(
+        self, own: _Operand, other: _Operand, shares: View, moved_shares: View | None, *spare: View
+    ) -> None:
+        summed, moved = spare
+        for i in each(own.x.length):
+            _multiply(other.factors.T, shares[i], summed)
+            if other.moved and moved_shares:
+                _multiply(other.moved.T, shares[i], moved)
+                _add_products(other.factors.T, moved_shares[i], moved)
+            for k in each(summed.length):
+                moves = (own.moved[i, k], moved[k]) if own.moved else ()
+                self.sums[i, k] += self.errors[i, k] + quick_gradient(own.factors[i, k], summed[k], *moves)
+
+
+def _gradients(
+    left: _Operand, right: _Operand, g: View, for_a: View, for_b: View, moved_shares: View | None, *work: View
+) -> None:
+    errors_a, errors_b, shares, weights, spare = work
+    for_left, for_right, doubted = (
+        _Gradient(for_a, errors_a),
+        _Gradient(for_b.T, errors_b),
+        Variable(g.zero != 0),
+    )
+    for sums in (*for_left, *for_right):
+        sums.fill(0)
+    for i, j, total, moved_total in _totals(left, right, shares, moved_shares):
+        shares[i, j], moved_share, doubt = quick_shares(total, moved_total, g[i, j])
+        if moved_shares:
+            moved_shares[i, j] = moved_share
+        doubted.value |= doubt
+        for entry in _if_doubted(doubt, left.line(i), right.line(j), weights):
+            for k, term in entry.gradients(g[i, j], doubt):
+                add_compensated(for_left.sums[i], for_left.errors[i], k, term)
+                add_compensated(for_right.sums[j], for_right.errors[j], k, term)
+    with when(any_lane(doubted.value), likely=False):
+        left.clear_nans()
+        right.clear_nans()
+    for_left.add_products(left, right, shares, moved_shares, weights, spare)
+    for_right.add_products(right, left, shares.T, moved_shares and moved_shares.T, weights, spare)
+
+
+_GRADIENT_WORK = "(n,k),(m,k),(n,m),(k),(k)"
+
+
+@matrix_kernel("(n,k),(k,m),(n,m)->(n,k),(k,m)", scratch=f"(n,k),(m,k),{_GRADIENT_WORK}")
+def small_vjp(
+    a: View, b: View, g: View, for_a: View, for_b: View, rows: View, columns: View, *work: View
+) -> None:
+    _gradients(_Operand(a, rows), _Operand(b.T, columns), g, for_a, for_b, None, *work)
+
+
+@matrix_kernel(
+    "(n,k),(k,m),(n,m),(n,k),(k,m)->(n,k),(k,m)", scratch=f"(n,k),(m,k),(n,k),(m,k),(n,m),{_GRADIENT_WORK}"
+)
+def small_hvp(a: View, b: View, g: View, v_a: View, v_b: View, for_a: View, for_b: View, *work: View) -> None:
+    rows, columns, moved_rows, moved_columns, *others = work
+    left, right = _Operand(a, rows, v_a, moved_rows), _Operand(b.T, columns, v_b.T, moved_columns)
+    _gradients(left, right, g, for_a, for_b, *others)

@@ -9,28 +9,30 @@ from typing import Any
 import numpy as np
 
 from numkern._cpu.kernels import tiled_matmul as tiled
+from numkern._dispatch import Arguments, Layouts, Operands, Slicing
 from numkern._dispatch.arrays.arguments import PLANS_KEPT, layouts_from, layouts_key
 from numkern._dispatch.arrays.axes import common_shape
 from numkern._dispatch.devices import CPU, Device, empty
-from numkern._dispatch.plans.lowering import lower
 from numkern._dispatch.plans.rows import RowResult, RowTask, plan_rows
-from numkern._dispatch.plans.task import Input, Layout, Result, Task
+from numkern._dispatch.plans.task import Layout, Task
 from numkern._formulas.matmul.large import FACTORS, Finish
 from numkern._ir.rows import Constants
+from numkern._ir.stages import Kernel
+from numkern._ir.typing import Array
 
 _MOST_TERMS = 2**13  # beyond these, the tiles' panels leave the cache
 _LEAST_LINES = 9  # with fewer rows and columns, most of a tile would be padding
 
 
-def transposed(x: Any) -> Any:
+def transposed(x: Array) -> Array:
     return x.transpose(*range(x.ndim - 2), -1, -2)
 
 
-def in_tiles(device: Device, a: Any, b: Any) -> bool:
+def in_tiles(device: Device, a: Array, b: Array) -> bool:
     return device is CPU and a.shape[-1] <= _MOST_TERMS and max(a.shape[-2], b.shape[-1]) >= _LEAST_LINES
 
 
-def _described(x: Any) -> tuple[Any, ...]:
+def _described(x: Array) -> tuple[Any, ...]:
     return x.shape, x.strides, x.dtype
 
 
@@ -40,29 +42,24 @@ def _tiling(left: tuple[Any, ...], right: tuple[Any, ...], in_logs: bool) -> Any
     return tiled.plan(a, b, common_shape(a.shape[:-2], b.shape[:-2]), in_logs)
 
 
-def matmul(device: Device, a: Any, b: Any) -> Any:
+def matmul(device: Device, a: Array, b: Array) -> Array:
     """`a @ b`, for arrays of one precision that are not empty."""
     return _tiling(_described(a), _described(b), False)(a, b)[0] if in_tiles(device, a, b) else a @ b
 
 
-@functools.lru_cache(PLANS_KEPT)
-def _factoring(device: Device, described: tuple[Any, ...], axis: int, names: tuple[str, ...]) -> Any:
-    x = Layout(*described)
-    axis %= len(x.shape)
-    shifts = Result("shift", x.shape[:axis] + x.shape[axis + 1 :], x.dtype, (axis,), per_slice=True)
-    results = tuple(shifts if name == "shift" else Result(name, x.shape, x.dtype) for name in names)
-    work, _, layouts, _ = lower(
-        Task(FACTORS, x.shape, (axis,), x.dtype, (Input("x", "x"),), results), {"x": x}
-    )
-    return device.plan(work), list(map(device.allocator, layouts))
+def _describe_stages(
+    layouts: Layouts, kernel: Kernel, wanted: tuple[str, ...], axis: int | None, reduces: bool
+) -> Task:
+    shape, dtype = common_shape(*(x.shape for x in layouts.values())), next(iter(layouts.values())).dtype
+    operands, axes = tuple((name, name) for name in layouts), () if axis is None else (axis % len(shape),)
+    return Slicing(kernel, operands, shape, axes, dtype, dtype, reduces).task(layouts, wanted)
 
 
-def factored(device: Device, x: Any, axis: int, *names: str) -> tuple[Any, ...]:
-    """These results of `FACTORS`, for the slices along `axis`."""
-    launch, makers = _factoring(device, _described(x), axis, names)
-    results = tuple([make() for make in makers])
-    launch((x, *results))
-    return results
+def staged(
+    kernel: Kernel, wanted: tuple[str, ...], axis: int | None = None, reduces: bool = False, **arrays: Array
+) -> tuple[Array, ...]:
+    """Some results of a kernel on slices along `axis`, for a device's arrays of one precision."""
+    return Operands(Arguments(arrays, ())).run(_describe_stages, (kernel, wanted, axis, reduces))
 
 
 @functools.lru_cache(PLANS_KEPT)
@@ -80,19 +77,19 @@ def _finishing(device: Device, described: tuple[Any, ...]) -> Any:
     return plan_rows(device, task, layouts)
 
 
-def _finish(device: Device, **arrays: Any) -> Any:
+def _finish(device: Device, **arrays: Array) -> Array:
     launch, names, _ = _finishing(device, layouts_key(arrays))
     launch((*(arrays[name] for name in names), arrays["out"]))
     return arrays["out"]
 
 
-def log_product(device: Device, a: Any, b: Any) -> Any:
+def log_product(device: Device, a: Array, b: Array) -> Array:
     """`log(exp(a) @ exp(b))`, for arrays of one precision that are not empty."""
     if in_tiles(device, a, b):
         out, in_doubt = _tiling(_described(a), _described(b), True)(a, b)
         return _finish(device, a=a, b=np.ascontiguousarray(b), out=out) if in_doubt else out
-    rows, row_shifts = factored(device, a, -1, "factor", "shift")
-    columns, column_shifts = factored(device, b, -2, "factor", "shift")
+    rows, row_shifts = staged(FACTORS, ("factor", "shift"), -1, x=a)
+    columns, column_shifts = staged(FACTORS, ("factor", "shift"), -2, x=b)
     product = rows @ columns
     del rows, columns  # the result can then have their memory
     out = empty(device, product.shape, product.dtype)
