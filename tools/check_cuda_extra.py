@@ -47,8 +47,9 @@ def cupy_has_every_name_that_we_use() -> None:
         if isinstance(node, ast.Attribute) and re.fullmatch(r"cupyx?(\.\w+)+", path := ast.unparse(node)):
             functools.reduce(getattr, path.split("."), adapter)
     emulated = stand_in()
-    assert [name for name in emulated.FUNCTIONS if not hasattr(cupy, name)] == []
-    assert [name for name in emulated.LINEAR_ALGEBRA if not hasattr(cupy.linalg, name)] == []
+    for function in emulated.FUNCTIONS:  # CuPy finds its own by NumPy's module and name
+        assert hasattr(cupy.linalg if "linalg" in function.__module__ else cupy, function.__name__), function
+    assert [ufunc for ufunc in emulated.UFUNCS if not hasattr(cupy, ufunc.__name__)] == []
     assert [name for name in emulated.METHODS if not hasattr(cupy.ndarray, name)] == []
 
 

@@ -10,6 +10,7 @@ import scipy.linalg
 from numpy.lib.array_utils import byte_bounds
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
+from .array_functions import FUNCTIONS, KEEP_SUBNORMALS, METHODS, UFUNCS
 from .emulator import Program, Region
 
 GPUS = {0: "emulated 0", 1: "emulated 1"}
@@ -17,17 +18,6 @@ events = []  # launches and stream waits, as they are queued
 loaded = {}  # every kernel so far, by name
 _arrays = weakref.WeakValueDictionary()
 _selected = []
-
-# What the Gaussians may use of CuPy's arithmetic. CuPy has each of these, with NumPy's arguments.
-METHODS = {"__getitem__", "__setitem__", "all", "any", "astype", "copy", "max", "reshape", "sum", "transpose"}
-FUNCTIONS = {"argsort", "broadcast_to", "diag", "diagonal", "einsum", "moveaxis", "ones_like", "swapaxes"}
-FUNCTIONS |= {"tril", "triu", "where", "full_like", "zeros_like", "take"}
-LINEAR_ALGEBRA = {"qr"}
-
-
-# These only move bits, or go to cuBLAS. CuPy compiles the rest with float32 subnormals flushed to zero.
-EXACT = {"__getitem__", "copy", "reshape", "transpose", "broadcast_to", "diag", "diagonal", "moveaxis"}
-EXACT |= {"__setitem__", "swapaxes", "tril", "triu", "where", "matmul", "argsort", "take"}
 
 
 def _flushed(value):
@@ -43,12 +33,19 @@ def _on_host(function, *args, **options):
     (gpu,) = {each.gpu for each in args if isinstance(each, Array)}
     assert _selected[-1:] == [gpu], "arithmetic on a GPU that is not the selected one"
     converts = function.__name__ == "astype"
-    exact = args[0].dtype == args[1] if converts else function.__name__ in EXACT
+    exact = args[0].dtype == args[1] if converts else function.__name__ in KEEP_SUBNORMALS
     flush = (lambda value: value) if exact else _flushed
     result = function(*(flush(each.host) if isinstance(each, Array) else each for each in args), **options)
     if isinstance(result, tuple):
         return tuple(Array(np.asarray(flush(each)), gpu) for each in result)
     return Array(np.asarray(flush(result)), gpu)
+
+
+def _require_listed(name, listed, args, options):
+    try:
+        listed(*args, **options)
+    except TypeError:
+        raise TypeError(f"{name} is not listed in array_functions.py, or not with these arguments") from None
 
 
 class Array(NDArrayOperatorsMixin):
@@ -72,26 +69,27 @@ class Array(NDArrayOperatorsMixin):
         raise TypeError("a truth value would wait for the GPU unseen")
 
     def __array_ufunc__(self, ufunc, method, *args, out=(), **options):
-        result = _on_host(ufunc, *args, **options) if method == "__call__" else NotImplemented
+        if ufunc not in UFUNCS or method != "__call__" or options:
+            raise TypeError(f"{ufunc.__name__}.{method} with {options} is not listed in array_functions.py")
+        result = _on_host(ufunc, *args)
         for target in out:  # as in `a += b`
             np.copyto(target.host, result.host)
         return out[0] if out else result
 
     def __array_function__(self, function, types, args, options):
+        _require_listed(function.__name__, FUNCTIONS.get(function), args, options)
         if function in (np.concatenate, np.stack):
-            return _on_host(lambda *arrays: function(arrays, *args[1:], **options), *args[0])
-        known = LINEAR_ALGEBRA if function.__module__ == "numpy.linalg" else FUNCTIONS
-        return _on_host(function, *args, **options) if function.__name__ in known else NotImplemented
+            return _on_host(lambda *arrays: function(arrays, *args[1:]), *args[0])
+        assert function is not np.broadcast_to or isinstance(args[1], tuple)
+        return _on_host(function, *args, **options)
+
+    def _method(self, name, *args, **options):
+        _require_listed(name, METHODS[name], (self, *args), options)
+        return _on_host(getattr(np.ndarray, name), self, *args, **options)
 
 
 for _name in METHODS:
-    setattr(
-        Array,
-        _name,
-        functools.partialmethod(
-            lambda self, f, *a, **k: _on_host(f, self, *a, **k), getattr(np.ndarray, _name)
-        ),
-    )
+    setattr(Array, _name, functools.partialmethod(Array._method, _name))
 
 
 def gpus():
@@ -140,6 +138,10 @@ def empty(gpu, shape, strides, dtype):
 
 def zeros(gpu, shape, dtype):
     return Array(np.zeros(shape, dtype), gpu)
+
+
+def full(gpu, shape, number, dtype):
+    return Array(np.full(shape, number, dtype), gpu)
 
 
 def argsort(gpu, array):

@@ -239,3 +239,21 @@ def test_offsets_beyond_32_bits(gpu):
     spread[...] = X[:3]
     for axis in (0, 1):
         assert_close(nk.logsumexp(gpu.Array(spread), axis).host, scipy.special.logsumexp(X[:3], axis))
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda x: np.zeros_like(x, shape=()),
+        lambda x: np.cumprod(x),
+        lambda x: x.max(initial=0),
+        lambda x: np.add.reduce(x),
+        lambda x: np.sqrt(x, where=True),
+        lambda x: np.cbrt(x),
+    ],
+)
+def test_the_emulated_array_refuses_what_was_not_checked_against_cupy(call):
+    from .emulated import Array
+
+    with pytest.raises(TypeError, match="is not listed"):
+        call(Array(np.ones(3)))

@@ -73,7 +73,9 @@ def _full_marginal(factor: Factor, chosen: np.ndarray) -> rotations.Folded:
     if (np.diff(chosen) > 0).all():  # their own columns are a triangle already
         return rotations.add_columns(factor.device, *_blocks(factor, chosen, chosen, _others(chosen, in_use)))
     (columns,) = _blocks(factor, chosen, np.arange(in_use))
-    return rotations.add_columns(factor.device, np.zeros_like(columns, shape=2 * chosen.shape), columns)
+    return rotations.add_columns(
+        factor.device, factor.device.full(2 * chosen.shape, 0, columns.dtype), columns
+    )
 
 
 def marginal(prior: Batched, indices: Any) -> Batched:

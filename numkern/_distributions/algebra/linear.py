@@ -59,7 +59,7 @@ class _Linear:
         self.loc, self.factor = prior.parameters.factored(self.device, call.dtype)
         self.error: Factor | None = None
         if error is None:
-            offset = np.zeros_like(self.matrix, shape=self.matrix.shape[-2:-1])
+            offset = self.device.full(self.matrix.shape[-2:-1], 0, self.matrix.dtype)
         else:
             offset, self.error = error.parameters.factored(self.device, call.dtype)
         self.mean = rotations.affine(self.device, self.matrix, self.loc, offset)
@@ -83,7 +83,7 @@ class _Linear:
     def folded(self) -> rotations.Folded:
         device, matrix, factor, tril = self.device, self.matrix, self.factor, self.noise
         if tril is None:
-            tril = np.zeros_like(matrix, shape=2 * matrix.shape[-2:-1])
+            tril = device.full(2 * matrix.shape[-2:-1], 0, matrix.dtype)
             if self.error is not None:
                 tril = rotations.add_columns(device, tril, self.error.root).tril
         if isinstance(factor, Dense):

@@ -89,7 +89,7 @@ def transform(device: Device, tril: Array, matrix: Array, error: Array) -> Folde
 def observe(device: Device, tril: Array, matrix: Array, error: Array) -> Conditional:
     """Of `x` given `matrix @ x + e`."""
     if not _is_small(device, *matrix.shape[-2:], tril, matrix, error):
-        no_gain = np.zeros_like(tril, shape=matrix.shape[:-3:-1])
+        no_gain = device.full(matrix.shape[:-3:-1], 0, tril.dtype)
         if found := _conditional_by_library(device, error, matrix @ tril, no_gain, tril):
             return found
     return Conditional(*run(device, kernels.observe, tril, matrix, error))

@@ -53,7 +53,7 @@ class Capacitance:
     def _by_library(self, matrices: int, most_trace: float, most_loss: float) -> tuple[Array, Array]:
         (d, rank), scales = self._factor.shape[-2:], 1 / np.sqrt(self._wide_noise)[..., None]
         step = max(4 * rank, LEAST_NUMBERS // max(matrices * rank, 1))  # rows, which stay in the cache
-        matrix = np.diag(np.ones_like(scales, shape=(rank,)))
+        matrix = np.diag(self._device.full((rank,), 1, FLOAT64))
         for start in range(0, max(d, 1), step):
             scaled = self._factor[..., start : start + step, :] * scales[..., start : start + step, :]
             matrix = matrix + transposed(scaled) @ scaled
@@ -133,7 +133,7 @@ class Capacitance:
     def precision_diagonal(self) -> Array:
         if self._kernel_squares:
             return run(self._device, kernels.precision_diagonal, self._factor, self._noise, self._root)
-        return self.logdet_gradients(np.full_like(self._root, 2, shape=())).by_noise
+        return self.logdet_gradients(self._device.full((), 2, self._root.dtype)).by_noise
 
     def logdet_gradients(self, g: Array) -> Gradients:
         """Of `g * half_logdet`."""
@@ -162,7 +162,7 @@ class Capacitance:
                 weights,
             )
         else:
-            solved = self.logdet_gradients(np.ones_like(weights, shape=())).by_factor
+            solved = self.logdet_gradients(self._device.full((), 1, weights.dtype)).by_factor
             inner = transposed(solved) @ (weights[..., None] * solved)
         rows = self._factor, self._noise, self._root[..., None, :, :], weights, inner[..., None, :, :]
         return Gradients(*run(self._device, low_rank_gradients.of_diagonal, *rows))

@@ -51,7 +51,7 @@ def _are_doubtful(device: Device, matrices: Array, tril: Array, half_logdet: Arr
     if not device.download(doubtful.any()):
         return doubtful
     scales = scales[..., None, :]
-    first = scales * device.solve_triangular(tril, np.ones_like(scales), transposed=True)
+    first = scales * device.solve_triangular(tril, np.full_like(scales, 1), transposed=True)
     second = device.solve_triangular(tril, scales * first)
     return doubtful & ~(least * row_sums(second, second) < row_sums(first, first))[..., 0]
 
@@ -108,7 +108,7 @@ def solve(device: Device, tril: Array, x: Array, loc: Array) -> Array:
 def inverse(device: Device, tril: Array) -> Array:
     if math.prod(tril.shape[:-2]) >= tril.shape[-1] and is_small(device, tril):  # or columns fill the lanes
         return run(device, dense_gradients.inverse_of, tril)
-    origin = np.zeros_like(tril, shape=tril.shape[-1:])
+    origin = device.full(tril.shape[-1:], 0, tril.dtype)
     return from_columns(whiten(device, tril, columns(np.diag(origin + 1), tril.ndim - 2), origin))
 
 

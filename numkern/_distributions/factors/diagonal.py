@@ -104,7 +104,7 @@ class Diagonal(Factor):
     def column_gradient(self, matrices: Array, g: Array, careful: bool) -> Array:
         if careful or g.shape != matrices.shape[:-2]:
             return super().column_gradient(matrices, g, careful)
-        no_latent = np.zeros_like(g, shape=(matrices.shape[-1], 0))
+        no_latent = self.device.full((matrices.shape[-1], 0), 0, g.dtype)
         return run(
             self.device,
             low_rank_gradients.of_columns,

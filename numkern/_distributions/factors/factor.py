@@ -202,7 +202,7 @@ class Factor(abc.ABC):
 
     @cached_property
     def origin(self) -> Array:
-        return np.zeros_like(self.root, shape=(self.d,))
+        return self.device.full((self.d,), 0, self.root.dtype)
 
     def identity(self) -> Array:
         return np.diag(self.origin + 1)
@@ -241,7 +241,7 @@ class Factor(abc.ABC):
 
     def half_distance(self, x: Array, loc: Array) -> Array:
         """`(x - loc) @ P @ (x - loc) / 2`."""
-        return -self.density(x, loc, np.zeros_like(self.half_logdet, shape=()), 0.0)
+        return -self.density(x, loc, self.device.full((), 0, self.half_logdet.dtype), 0.0)
 
     def _half_distances(self, matrices: Array) -> Array:
         """Of their columns from the origin, added up in float64."""

@@ -187,7 +187,7 @@ class _ByCoordinates(Pullback):
     def _summed(self, with_logdet: bool) -> tuple[Array, ...]:
         device, batch, points = self._factor.device, self._factor.batch, self._points
         g_logdet = (
-            sum_to(wide(self._g), batch)[..., None] if with_logdet else np.zeros_like(self._g, shape=(1,))
+            sum_to(wide(self._g), batch)[..., None] if with_logdet else device.full((1,), 0, self._g.dtype)
         )
         totals: list[Array] = []
         for rows, weights in self._launches():

@@ -105,7 +105,7 @@ def moments_of(arguments: Arguments, ridge: float, dtype: np.dtype, full: bool) 
     if "weights" in arguments.arrays:
         weights = device.convert(arguments.arrays["weights"], precision)
     else:
-        weights = np.broadcast_to(np.ones_like(x, shape=()), x.shape[:1])
+        weights = np.broadcast_to(device.full((), 1, precision), x.shape[:1])
     parts = functools.partial(_parts, device, np.moveaxis(x, 0, -2), np.moveaxis(weights, 0, -1), full)
     quick = functools.reduce(pooling.merged, parts(careful=False))
     if _is_in_range(device, quick, ridge, precision):
@@ -114,7 +114,7 @@ def moments_of(arguments: Arguments, ridge: float, dtype: np.dtype, full: bool) 
     return functools.reduce(pooling.merged_in_range, parts(careful=True))
 
 
-def _with_ridge(moments: Moments, ridge: float) -> tuple[Array, Array | None]:
+def _with_ridge(device: Device, moments: Moments, ridge: float) -> tuple[Array, Array | None]:
     """The spread, and the powers of 2 that are its units. If there are any, its variances are about 1."""
     ridges = np.full_like(moments.centre, ridge)
     if moments.powers is not None:
@@ -125,7 +125,7 @@ def _with_ridge(moments: Moments, ridge: float) -> tuple[Array, Array | None]:
         return moments.spread + ridges, moments.powers
     spread = mirrored(moments.spread)
     if ridge:
-        spread = spread + ridges[..., None] * np.diag(np.ones_like(ridges, shape=ridges.shape[-1:]))
+        spread = spread + ridges[..., None] * np.diag(device.full(ridges.shape[-1:], 1, ridges.dtype))
     return spread, moments.powers
 
 
@@ -150,7 +150,7 @@ def parameters_from(
         refuse(bad, lambda index: f"has weights whose total is {device.download(total[index])}")
     loc = moments.centre + moments.offset
     loc = loc if moments.powers is None else np.ldexp(loc, moments.powers)
-    spread, powers = _with_ridge(moments, ridge)
+    spread, powers = _with_ridge(device, moments, ridge)
     require_finite(spread, "has a point that is not finite")
     if full:
         least = singular.least_eigenvalue(precision, precision)
