@@ -19,7 +19,7 @@ _RANK, _TIMED_SIDE = 3, 8
 _SHAPES = (1, 150, 4), (300, 3, 8), (40, 1, 5), (1, 1, 5), (2, 2, 180)
 _FIT_SHAPES = (300, 8, 8), (300, 1, 5), (20, 2, 130)
 
-Call = tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]  # a function, arguments and options
+Invocation = tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]  # a function, arguments and options
 
 
 def _means(rng: np.random.Generator, shape: Shape) -> np.ndarray:
@@ -74,19 +74,19 @@ def _gaussian(given: dict[str, Any], prefix: str = "") -> Gaussian:
     return gaussian_class(own)(**own)
 
 
-def _log_prob(value: Any, **given: Any) -> Call:
+def _log_prob(value: Any, **given: Any) -> Invocation:
     return _gaussian(given).log_prob, (value,), {}
 
 
-def _sample(noise: Any, **given: Any) -> Call:
+def _sample(noise: Any, **given: Any) -> Invocation:
     return _gaussian(given).rsample, (noise.shape[:1],), {"noise": noise}
 
 
-def _divergence(**given: Any) -> Call:
+def _divergence(**given: Any) -> Invocation:
     return nk.kl_divergence, (_gaussian(given, "p."), _gaussian(given, "q.")), {}
 
 
-def _evaluate(describe: Callable[..., Call], **given: Any) -> Any:
+def _evaluate(describe: Callable[..., Invocation], **given: Any) -> Any:
     f, arguments, options = describe(**given)
     return f(*arguments, **options)
 
@@ -95,7 +95,7 @@ def _evaluate(describe: Callable[..., Call], **given: Any) -> Any:
 class _GaussianCase(Case):
     """Building the distributions is part of each call."""
 
-    describe: Callable[..., Call] = _log_prob
+    describe: Callable[..., Invocation] = _log_prob
 
     def timed_shape(self, numbers: int) -> Shape:
         return 1, numbers // _TIMED_SIDE**2, _TIMED_SIDE
@@ -163,7 +163,7 @@ def _fitted_variance(x: Any, weights: Any) -> Any:
 
 def _case(
     name: str,
-    describe: Callable[..., Call],
+    describe: Callable[..., Invocation],
     arrays: dict[str, Build],
     shapes: tuple[Shape, ...] = _SHAPES,
     **fixed: Build,

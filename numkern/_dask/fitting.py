@@ -11,8 +11,8 @@ import numpy as np
 from .._dispatch import Arguments
 from .._dispatch.devices import CPU
 from .._dispatch.plans.task import Shape
-from .._distributions.fitting import fit as fitting
 from .._distributions.fitting import pooling
+from .._distributions.fitting.fit import BadWeight, checked_ridge, examine_fit, moments_of, parameters_from
 from .arguments import Chunks, chunked_as, common_chunks, read, require_sizes, shape_of, stand_ins
 from .graphs import Placed, collapsed, merged, per_block, without
 
@@ -24,8 +24,8 @@ State = dict[str, Any]
 def _moments(ridge: float, dtype: np.dtype, full: bool, **blocks: np.ndarray) -> State:
     state: State = {"count": len(blocks["x"])}
     try:
-        return state | {"moments": fitting.moments_of(Arguments(blocks, ()), ridge, dtype, full)}
-    except fitting.BadWeight as error:
+        return state | {"moments": moments_of(Arguments(blocks, ()), ridge, dtype, full)}
+    except BadWeight as error:
         return state | {"bad": error.args}
 
 
@@ -53,8 +53,8 @@ def _parameters(ridge: float, dtype: np.dtype, weights: Shape | None, state: Sta
     if weights is not None and "bad" in state:
         found, (point, *others) = state["bad"]
         own = np.add(others, corner)[len(corner) - len(weights) :].astype(int)
-        raise fitting.BadWeight(found, (point, *np.where(np.equal(weights, 1), 0, own).tolist()))
-    loc, spread = fitting.parameters_from(CPU, state["moments"], ridge, dtype, weights is not None, corner)
+        raise BadWeight(found, (point, *np.where(np.equal(weights, 1), 0, own).tolist()))
+    loc, spread = parameters_from(CPU, state["moments"], ridge, dtype, weights is not None, corner)
     return {"loc": loc, "spread": spread}
 
 
@@ -64,10 +64,10 @@ def _parameter(name: str, state: State) -> Any:
 
 def fit(x: Any, weights: Any, ridge: Any, full: bool) -> tuple[Any, Any]:
     """The lazy mean, and the covariance's Cholesky factor or the variances."""
-    ridge, arrays = fitting.checked_ridge(ridge), read({"x": x, "weights": weights}, ("x",))
+    ridge, arrays = checked_ridge(ridge), read({"x": x, "weights": weights}, ("x",))
     for name, array in arrays.items():
         require_sizes(name, shape_of(array)[1:])
-    dtype, batch = Arguments(stand_ins(arrays), ()).examine(fitting.examine_fit)
+    dtype, batch = Arguments(stand_ins(arrays), ()).examine(examine_fit)
     ndim, d, cores = 1 + len(batch), arrays["x"].shape[-1], {"x": 1, "weights": 0}
     weights_batch = shape_of(arrays["weights"])[1:] if "weights" in arrays else None
     for name, array in arrays.items():  # the first axes are aligned, and the others broadcast

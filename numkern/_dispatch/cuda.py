@@ -131,9 +131,6 @@ class Gpu:
         with adapter().selected(self.number), NoWarnings():  # for what is read back
             yield
 
-    def full(self, shape: Shape, number: float, dtype: np.dtype) -> Any:
-        return adapter().full(self.number, shape, number, dtype)
-
     def convert(self, array: Any, dtype: np.dtype) -> Any:
         if type(array) is ForeignArray:
             foreign, array = array, adapter().zeros(self.number, array.shape, floating(array.dtype))

@@ -53,8 +53,6 @@ class Device(Protocol):
     def computing(self) -> AbstractContextManager[Any]:
         """Where arithmetic on those arrays runs on this device, and does not warn of infinities or NaN."""
 
-    def full(self, shape: Shape, number: float, dtype: np.dtype) -> Any: ...
-
     def convert(self, array: Any, dtype: np.dtype) -> Any:
         """An argument in `dtype`, copied only if it must be."""
 
@@ -151,9 +149,6 @@ class _Cpu:
 
     def computing(self) -> AbstractContextManager[Any]:
         return NoWarnings()
-
-    def full(self, shape: Shape, number: float, dtype: np.dtype) -> np.ndarray:
-        return np.full(shape, number, dtype) if number else np.zeros(shape, dtype)
 
     def convert(self, array: np.ndarray, dtype: np.dtype) -> np.ndarray:
         return array.astype(dtype, copy=False)

@@ -8,12 +8,13 @@ from typing import Any, NoReturn
 import numpy as np
 
 from .._dispatch.arrays.axes import common_shape
+from .._dispatch.devices import sum_to
 from .._dispatch.plans.matrices import run
 from .._dispatch.plans.task import Shape
 from .._formulas.gaussians import diagonal
+from .._ir.typing import Array
 from .._op_types.linearize import rule_of
 from .caching import cached_property
-from .factors.batches import Array, sum_to
 from .factors.diagonal import Diagonal
 from .factors.factor import Points
 from .frozen import Frozen
@@ -21,7 +22,7 @@ from .normal import Gaussian
 from .parameters import common_batch, common_dtype
 from .rules import GaussianRule, Gradients
 from .singular.factor import require_full_rank
-from .values import Call
+from .values import CheckedCall
 
 
 def kl_divergence(p: Gaussian, q: Gaussian) -> Any:
@@ -53,17 +54,17 @@ def paired_batch(p: Any, q: Any) -> Shape:
     return common_batch({"p": p.batch_shape, "q": q.batch_shape})
 
 
-def _checked_call(p: Gaussian, q: Gaussian) -> Call:
+def _checked_call(p: Gaussian, q: Gaussian) -> CheckedCall:
     for side, given in ("p", p), ("q", q):
         if not isinstance(given, Gaussian):
             refuse_side(side, given)
     shape = paired_batch(p, q)
     require_full_rank(p=p._parameters.own.factor, q=q._parameters.own.factor)
     arguments = p._parameters.arguments.prefixed("p.").joined(q._parameters.arguments.prefixed("q."))
-    return Call(arguments, arguments.examine(common_dtype), shape)
+    return CheckedCall(arguments, arguments.examine(common_dtype), shape)
 
 
-def _value(call: Call, *sides: Gaussian) -> Any:
+def _value(call: CheckedCall, *sides: Gaussian) -> Any:
     (p_loc, p), (q_loc, q) = (each._parameters.factored(call.arguments.device, call.dtype) for each in sides)
     with call.arguments.device.computing():
         matrix_terms = (q.half_trace(p) - p.d / 2) + q.half_log_ratio(p)

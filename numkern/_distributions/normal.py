@@ -13,7 +13,7 @@ from .algebra import coordinates, linear, results
 from .algebra.results import Batched
 from .factors.dense import COVARIANCE, PRECISION, TRIL
 from .factors.low_rank import DIAGONAL, FACTOR
-from .fitting import fit as fitting
+from .fitting.fit import fitted_parameters
 from .frozen import DiagonalProperties, Frozen, LowRankProperties
 from .parameters import CORES, Parameters, one_matrix, singular_allowed
 from .singular.algebra import Rooted
@@ -260,7 +260,7 @@ class MultivariateNormal(Gaussian):
         >>> fitted.mean, fitted.covariance_matrix.round(2).tolist()
         (array([0.5, 0.5]), [[0.75, -0.25], [-0.25, 0.75]])
         """
-        loc, tril = fitting.fit(x, weights, ridge, full=True)
+        loc, tril = fitted_parameters(x, weights, ridge, full=True)
         return cls(loc, scale_tril=tril)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -331,4 +331,4 @@ class DiagonalNormal(Gaussian, DiagonalProperties):
     @classmethod
     def fit(cls, x: Any, weights: Any = None, *, ridge: float = 0.0) -> DiagonalNormal:
         """As `MultivariateNormal.fit`, with only the variances."""
-        return cls(*fitting.fit(x, weights, ridge, full=False))
+        return cls(*fitted_parameters(x, weights, ridge, full=False))

@@ -14,14 +14,14 @@ from .._dispatch.arrays.dtypes import check_real, epsilon, floating, precision_f
 from .._dispatch.cuda import converted
 from .._dispatch.devices import Device, copy_by_kernel
 from .._dispatch.plans.task import Shape
-from .factors import cholesky as triangular
-from .factors import crossovers
-from .factors.batches import Array, mirrored
+from .._ir.typing import Array
+from .factors import cholesky, crossovers
+from .factors.batches import mirrored
 from .factors.dense import COVARIANCE, PRECISION, TRIL, Dense
 from .factors.diagonal import Diagonal
 from .factors.factor import Factor
 from .factors.low_rank import DIAGONAL, FACTOR, LowRank
-from .singular import detection as singular
+from .singular import detection
 from .singular.factor import Degenerate, find_support
 from .singular.stored import AS_STORED
 
@@ -169,7 +169,7 @@ class Parameters:
         tolerance, passed = allowed_asymmetry(stored), bool(self._factored)
         if passed and isinstance(self.own.factor, Degenerate):
             return Degenerate(device, matrices, self.own.factor.on_host, stored)
-        least = 0.0 if passed else singular.least_eigenvalue(stored, matrices.dtype)
+        least = 0.0 if passed else detection.least_eigenvalue(stored, matrices.dtype)
         try:
             return Dense(device, name, matrices, tolerance, least)
         except ValueError:
@@ -182,7 +182,7 @@ class Parameters:
             if (
                 AS_STORED.get()
                 and name != TRIL
-                and device.download(triangular.is_symmetric(matrices, tolerance).all())
+                and device.download(cholesky.is_symmetric(matrices, tolerance).all())
             ):
                 return Dense(device, name, mirrored(matrices))
             raise

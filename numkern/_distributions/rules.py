@@ -12,16 +12,18 @@ import numpy as np
 from .._dispatch import Arguments
 from .._dispatch.arrays.axes import padded
 from .._dispatch.arrays.dtypes import floating, precision_for
+from .._dispatch.devices import sum_to
 from .._dispatch.plans.task import Shape
+from .._ir.typing import Array
 from .._op_types.linearize import Rule, rule_of, tangent
 from .._op_types.rule import Outs
 from . import values
 from .caching import cached_property
-from .factors.batches import Array, row_sums, sum_to, weighted_sum
+from .factors.batches import row_sums, weighted_sum
 from .factors.factor import Points, all_finite
 from .normal import Gaussian
 from .singular.factor import Degenerate
-from .values import Call
+from .values import CheckedCall
 
 Gradients = Callable[[str], Array]  # by each name
 
@@ -35,7 +37,7 @@ class GaussianRule(Rule):
     has_default = False
     label: str  # for messages
 
-    def __init__(self, call: Call, differentiable: tuple[str, ...]) -> None:
+    def __init__(self, call: CheckedCall, differentiable: tuple[str, ...]) -> None:
         self._call, self.differentiable = call, differentiable
         self.arguments, self.value_shape = call.arguments, call.shape
 
@@ -56,7 +58,9 @@ class GaussianRule(Rule):
 
     def _as_gradient(self, result: Array, name: str, out: Any) -> Any:
         like = self.arguments.arrays[name]
-        return Call(self.arguments, floating(like.dtype), like.shape).deliver(sum_to(result, like.shape), out)
+        return CheckedCall(self.arguments, floating(like.dtype), like.shape).deliver(
+            sum_to(result, like.shape), out
+        )
 
     def vjp(self, arguments: Arguments, outs: Outs) -> tuple[Any, ...]:
         def gradient(name: str, careful: bool) -> Array:
@@ -77,7 +81,7 @@ class GaussianRule(Rule):
 
 
 class _Method(GaussianRule):
-    def __init__(self, distribution: Gaussian, call: Call, *inputs: str) -> None:
+    def __init__(self, distribution: Gaussian, call: CheckedCall, *inputs: str) -> None:
         super().__init__(call, inputs + distribution._PARAMETERS)
         self._parameters = distribution._parameters
         self._loc, self._factor = self._parameters.factored(call.arguments.device, call.dtype)
@@ -160,7 +164,7 @@ class LogProb(_Method):
 
         with arguments.device.computing():
             points, tangents = self._points, self._tangents(arguments, "jvp", stack)
-            call = Call(self.arguments, self._call.dtype, stack + self.value_shape)
+            call = CheckedCall(self.arguments, self._call.dtype, stack + self.value_shape)
             return call.deliver(self._found(derivative), out)
 
     def hvp(self, arguments: Arguments, outs: Outs, stack: Shape = ()) -> tuple[Any, ...]:
@@ -188,7 +192,7 @@ class LogProb(_Method):
             g = self._kept(sum_to(self._cotangent(arguments), self._points.batch))
             g, like = (-g, self._points.x) if name == "value" else (g, self._loc)
             like, given = np.broadcast_to(like, self._stacked_shape(like, stack)), self.arguments.arrays[name]
-            call = Call(self.arguments, floating(given.dtype), stack + given.shape)
+            call = CheckedCall(self.arguments, floating(given.dtype), stack + given.shape)
             return call.deliver(self._found(derivative).reshape(call.shape), out)
 
 

@@ -14,8 +14,8 @@ from .._dispatch.arrays.axes import broadcasts_to, common_shape
 from .._dispatch.arrays.dtypes import precision_for
 from .._dispatch.arrays.out import deliver
 from .._dispatch.plans.task import Shape
+from .._ir.typing import Array
 from .._runtime.numpy_warnings import without_warnings
-from .factors.batches import Array
 from .factors.factor import HALF_LOG_TAU
 from .factors.low_rank import FACTOR
 from .parameters import Parameters, common_batch, common_dtype, with_core
@@ -38,7 +38,7 @@ def expanded_shape(batch: Shape, batch_shape: Any) -> Shape:
     return shape
 
 
-class Call:
+class CheckedCall:
     """One checked call: its arrays, and its result's dtype and shape.
 
     The work is done at the shapes that the arrays have, and broadcast to an expanded batch only at the end.
@@ -69,12 +69,12 @@ def examine_points(layouts: Layouts, batch: Shape) -> tuple[np.dtype, Shape]:
     return dtype, common_batch({"value": shape[:-1], "the distribution": batch})
 
 
-def log_prob_call(parameters: Parameters, batch: Shape, value: Any) -> Call:
+def log_prob_call(parameters: Parameters, batch: Shape, value: Any) -> CheckedCall:
     arguments = parameters.arguments.joined(Arguments({"value": value}, ("value",)))
-    return Call(arguments, *arguments.examine(examine_points, batch))
+    return CheckedCall(arguments, *arguments.examine(examine_points, batch))
 
 
-def log_prob(parameters: Parameters, call: Call) -> Any:
+def log_prob(parameters: Parameters, call: CheckedCall) -> Any:
     loc, factor = parameters.factored(call.arguments.device, call.dtype)
     with factor.device.computing():
         return call.deliver(factor.log_density(call.input("value"), loc))
@@ -98,15 +98,15 @@ def evaluated_log_prob(parameters: Parameters, batch: Shape, value: Any) -> Any:
             result, shape = factor.log_density(value, loc), shape[:cut] + last
             if result.shape == shape and result.dtype == dtype and result.flags.c_contiguous:
                 return result if shape else result[()]
-            return Call(arguments, dtype, shape).deliver(result)
+            return CheckedCall(arguments, dtype, shape).deliver(result)
     return log_prob(parameters, log_prob_call(parameters, batch, value))
 
 
-def entropy_call(parameters: Parameters, batch: Shape) -> Call:
-    return Call(parameters.arguments, parameters.dtype, batch)
+def entropy_call(parameters: Parameters, batch: Shape) -> CheckedCall:
+    return CheckedCall(parameters.arguments, parameters.dtype, batch)
 
 
-def entropy(parameters: Parameters, call: Call) -> Any:
+def entropy(parameters: Parameters, call: CheckedCall) -> Any:
     factor = parameters.own.factor
     with factor.device.computing():
         return call.deliver(factor.half_logdet + factor.rank * (0.5 + HALF_LOG_TAU))
@@ -127,7 +127,7 @@ def check_noise(rng: Any, found: Shape, wanted: Shape) -> None:
         raise ValueError(f"noise must have the shape {wanted}, not {found}: {rule}")
 
 
-def sample_call(parameters: Parameters, batch: Shape, sample_shape: Any, rng: Any, noise: Any) -> Call:
+def sample_call(parameters: Parameters, batch: Shape, sample_shape: Any, rng: Any, noise: Any) -> CheckedCall:
     """Its arguments hold the `noise`, drawn here if it was not given."""
     arguments, dtype = parameters.arguments, parameters.dtype
     batch = as_shape("sample_shape", sample_shape) + batch
@@ -140,10 +140,10 @@ def sample_call(parameters: Parameters, batch: Shape, sample_shape: Any, rng: An
         arguments = arguments.joined(Arguments({"noise": noise}, ("noise",)))
         dtype = arguments.examine(common_dtype)
         check_noise(rng, arguments.arrays["noise"].shape, shape)
-    return Call(arguments, dtype, (*batch, factor.d))
+    return CheckedCall(arguments, dtype, (*batch, factor.d))
 
 
-def sample(parameters: Parameters, call: Call) -> Any:
+def sample(parameters: Parameters, call: CheckedCall) -> Any:
     loc, factor = parameters.factored(call.arguments.device, call.dtype)
     with factor.device.computing():
         return call.deliver(factor.colour(call.input("noise"), loc))

@@ -5,7 +5,7 @@ alike. So before you add a function or an argument, read CuPy's source for it. E
 arguments that have been checked in that way, against CuPy 14.
 
 Left out on purpose:
-- `shape=` of the `*_like` functions, because CuPy takes `()` for None. Use `device.full`.
+- `shape=` of the `*_like` functions, because CuPy takes `()` for None. Use `devices.filled`.
 - `initial=` and `where=` of the reductions, and a ufunc's methods and options.
 """
 

@@ -140,10 +140,6 @@ def zeros(gpu, shape, dtype):
     return Array(np.zeros(shape, dtype), gpu)
 
 
-def full(gpu, shape, number, dtype):
-    return Array(np.full(shape, number, dtype), gpu)
-
-
 def argsort(gpu, array):
     return Array(np.argsort(array.host, kind="stable"), gpu)
 

@@ -76,11 +76,6 @@ def zeros(gpu: int, shape: tuple[int, ...], dtype: np.dtype) -> Any:
         return cupy.zeros(shape, dtype)
 
 
-def full(gpu: int, shape: tuple[int, ...], number: float, dtype: np.dtype) -> Any:
-    with cupy.cuda.Device(gpu):
-        return cupy.full(shape, number, dtype)
-
-
 def argsort(gpu: int, array: Any) -> Any:
     """As int64. Equal numbers keep their order."""
     with cupy.cuda.Device(gpu):

@@ -7,16 +7,17 @@ from typing import Any
 import numpy as np
 
 from ..._dispatch import Arguments, Layouts
-from ..._dispatch.devices import Device
+from ..._dispatch.devices import Device, filled
 from ..._dispatch.plans.task import Shape
-from ..factors import cholesky as triangular
-from ..factors.batches import Array, apply, transposed, wide
+from ..._ir.typing import Array
+from ..factors import cholesky
+from ..factors.batches import apply, transposed, wide
 from ..factors.diagonal import Diagonal
 from ..factors.factor import Factor
 from ..factors.low_rank import DIAGONAL, FACTOR, LowRank
 from ..parameters import common_batch, common_dtype
 from ..singular.factor import Degenerate
-from ..values import Call
+from ..values import CheckedCall
 from . import results, rotations
 from .results import Batched
 
@@ -74,13 +75,13 @@ def _full_marginal(factor: Factor, chosen: np.ndarray) -> rotations.Folded:
         return rotations.add_columns(factor.device, *_blocks(factor, chosen, chosen, _others(chosen, in_use)))
     (columns,) = _blocks(factor, chosen, np.arange(in_use))
     return rotations.add_columns(
-        factor.device, factor.device.full(2 * chosen.shape, 0, columns.dtype), columns
+        factor.device, filled(factor.device, 0, 2 * chosen.shape, columns.dtype), columns
     )
 
 
 def marginal(prior: Batched, indices: Any) -> Batched:
     parameters = prior.parameters
-    call, (loc, factor) = Call(parameters.arguments, parameters.dtype, prior.batch), parameters.own
+    call, (loc, factor) = CheckedCall(parameters.arguments, parameters.dtype, prior.batch), parameters.own
     device, chosen = factor.device, checked_indices(indices, factor.d)
     with device.computing():
         loc = _take(device, loc, chosen, -1)
@@ -94,14 +95,14 @@ def marginal(prior: Batched, indices: Any) -> Batched:
 def _full_conditional(factor: Factor, chosen: np.ndarray, free: np.ndarray) -> rotations.Conditional:
     (tril, columns), (gain, rest) = (_blocks(factor, rows, chosen, free) for rows in (chosen, free))
     if chosen.max(initial=-1) < free.min(initial=factor.d):  # `columns` is zero already
-        return rotations.Conditional(tril, gain, rest, triangular.half_logdet_of(factor.device, rest))
+        return rotations.Conditional(tril, gain, rest, cholesky.half_logdet_of(factor.device, rest))
     return rotations.condition(factor.device, tril, columns, gain, rest)
 
 
 def condition(prior: Batched, indices: Any, value: Any) -> Batched:
     parameters, chosen = prior.parameters, checked_indices(indices, prior.parameters.d)
     arguments = parameters.arguments.joined(Arguments({"value": value}, ("value",)))
-    call = Call(arguments, *arguments.examine(examine_value, len(chosen), prior.batch))
+    call = CheckedCall(arguments, *arguments.examine(examine_value, len(chosen), prior.batch))
     device, (whole_loc, factor) = arguments.device, parameters.factored(arguments.device, call.dtype)
     order, free = np.argsort(chosen), _others(chosen, factor.d)
     with device.computing():

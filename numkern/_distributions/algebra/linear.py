@@ -12,15 +12,17 @@ import numpy as np
 from ..._dispatch import Arguments, Layouts
 from ..._dispatch.arrays.axes import common_shape
 from ..._dispatch.cuda import converted
+from ..._dispatch.devices import filled
 from ..._dispatch.plans.task import Shape
-from ..factors.batches import Array, apply, diagonal, wide
+from ..._ir.typing import Array
+from ..factors.batches import apply, diagonal, wide
 from ..factors.dense import Dense
 from ..factors.factor import Factor, all_finite
 from ..parameters import common_batch, common_dtype
 from ..singular import algebra as semidefinite
 from ..singular.algebra import Root, leeway_of
 from ..singular.factor import Degenerate
-from ..values import Call
+from ..values import CheckedCall
 from . import results, rotations
 from .results import Batched
 
@@ -41,12 +43,12 @@ def examine_linear(layouts: Layouts, shape: Shape, error_shape: Shape | None) ->
     return dtype, common_batch(batches)
 
 
-def _checked_call(prior: Batched, error: Batched | None, given: dict[str, Any]) -> Call:
+def _checked_call(prior: Batched, error: Batched | None, given: dict[str, Any]) -> CheckedCall:
     arguments, error_shape = prior.parameters.arguments.joined(Arguments(given, tuple(given))), None
     if error is not None:
         arguments = arguments.joined(error.parameters.arguments.prefixed("error."))
         error_shape = *error.batch, error.parameters.d
-    return Call(
+    return CheckedCall(
         arguments, *arguments.examine(examine_linear, (*prior.batch, prior.parameters.d), error_shape)
     )
 
@@ -54,12 +56,12 @@ def _checked_call(prior: Batched, error: Batched | None, given: dict[str, Any]) 
 class _Linear:
     """The vector `matrix @ x + e`, on the device of a call and in its precision."""
 
-    def __init__(self, call: Call, prior: Batched, error: Batched | None) -> None:
+    def __init__(self, call: CheckedCall, prior: Batched, error: Batched | None) -> None:
         self.call, self.device, self.matrix = call, call.arguments.device, call.input("matrix")
         self.loc, self.factor = prior.parameters.factored(self.device, call.dtype)
         self.error: Factor | None = None
         if error is None:
-            offset = self.device.full(self.matrix.shape[-2:-1], 0, self.matrix.dtype)
+            offset = filled(self.device, 0, self.matrix.shape[-2:-1], self.matrix.dtype)
         else:
             offset, self.error = error.parameters.factored(self.device, call.dtype)
         self.mean = rotations.affine(self.device, self.matrix, self.loc, offset)
@@ -83,7 +85,7 @@ class _Linear:
     def folded(self) -> rotations.Folded:
         device, matrix, factor, tril = self.device, self.matrix, self.factor, self.noise
         if tril is None:
-            tril = device.full(2 * matrix.shape[-2:-1], 0, matrix.dtype)
+            tril = filled(device, 0, 2 * matrix.shape[-2:-1], matrix.dtype)
             if self.error is not None:
                 tril = rotations.add_columns(device, tril, self.error.root).tril
         if isinstance(factor, Dense):

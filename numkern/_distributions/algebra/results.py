@@ -14,14 +14,15 @@ from ..._dispatch.arrays.dtypes import precision_for
 from ..._dispatch.cuda import converted
 from ..._dispatch.devices import Device
 from ..._dispatch.plans.task import Shape
-from ..factors import cholesky as triangular
-from ..factors.batches import Array, wide
+from ..._ir.typing import Array
+from ..factors import cholesky
+from ..factors.batches import wide
 from ..factors.dense import COVARIANCE, TRIL, Dense
 from ..factors.factor import Factor, all_finite, refuse_first
 from ..parameters import Parameters
 from ..singular import algebra as semidefinite
 from ..singular.algebra import Directions, Root, Rooted
-from ..values import Call
+from ..values import CheckedCall
 
 
 class Batched(NamedTuple):
@@ -32,18 +33,18 @@ class Batched(NamedTuple):
 
 
 def from_parameters(
-    call: Call, loc: Array, spread: dict[str, Array], factor: Factor | None = None
+    call: CheckedCall, loc: Array, spread: dict[str, Array], factor: Factor | None = None
 ) -> Batched:
     return Batched(
         Parameters.of_result(call.arguments, {"loc": loc, **spread}, call.dtype, factor), call.shape
     )
 
 
-def from_triangle(call: Call, loc: Array, tril: Array, half_logdet: Array) -> Batched:
+def from_triangle(call: CheckedCall, loc: Array, tril: Array, half_logdet: Array) -> Batched:
     device = call.arguments.device
     if tril.dtype != call.dtype:  # rounding may take an entry out of range
         tril = converted(converted(tril, call.dtype), precision_for(call.dtype))
-        half_logdet = triangular.half_logdet_of(device, tril)
+        half_logdet = cholesky.half_logdet_of(device, tril)
     if all_finite(device, half_logdet):
         return from_parameters(call, loc, {TRIL: tril}, Dense.of_triangle(device, tril, half_logdet))
     # Unless something is not finite, a pivot has underflowed.
@@ -54,7 +55,7 @@ def _refuse_overflow(device: Device, matrices: Array) -> None:
     refuse_first(device, "the result", ~np.isfinite(matrices).all((-2, -1)), lambda index: "overflows")
 
 
-def require_finite(call: Call, root: Array) -> None:
+def require_finite(call: CheckedCall, root: Array) -> None:
     device = call.arguments.device
     if not all_finite(device, root):
         if "matrix" in call.arguments.arrays:
@@ -63,7 +64,7 @@ def require_finite(call: Call, root: Array) -> None:
         _refuse_overflow(device, root)
 
 
-def downloaded(call: Call, matrix: Array, scales: Array | None = None, leeway: Array = 0.0) -> Root:
+def downloaded(call: CheckedCall, matrix: Array, scales: Array | None = None, leeway: Array = 0.0) -> Root:
     """By default a root is taken to be as accurate as its rows are long. `leeway` is on the host already."""
     require_finite(call, matrix)
     download = call.arguments.device.download
@@ -71,15 +72,15 @@ def downloaded(call: Call, matrix: Array, scales: Array | None = None, leeway: A
     return Root(matrix, semidefinite.row_lengths(matrix) if scales is None else download(scales), leeway)
 
 
-def root_of(call: Call, factor: Factor) -> Root:
+def root_of(call: CheckedCall, factor: Factor) -> Root:
     return semidefinite.root_of(factor, precision_for(call.dtype))
 
 
-def directions_of(call: Call, root: Root) -> Directions:
+def directions_of(call: CheckedCall, root: Root) -> Directions:
     return semidefinite.directions_of(root, precision_for(call.dtype))
 
 
-def from_directions(call: Call, loc: Array, found: Directions) -> Batched:
+def from_directions(call: CheckedCall, loc: Array, found: Directions) -> Batched:
     device, precision, root = call.arguments.device, precision_for(call.dtype), found.root()
     if found.have_full_rank():
         return from_parameters(call, loc, {TRIL: device.upload(semidefinite.triangle_of(root))})
@@ -90,11 +91,11 @@ def from_directions(call: Call, loc: Array, found: Directions) -> Batched:
     return from_parameters(call, loc, {COVARIANCE: covariance}, factor)
 
 
-def from_root(call: Call, loc: Array, root: Root) -> Batched:
+def from_root(call: CheckedCall, loc: Array, root: Root) -> Batched:
     return from_directions(call, loc, directions_of(call, root))
 
 
-def given_directions(call: Call, loc: Array, root: Root, seen: Directions, surprise: Array) -> Batched:
+def given_directions(call: CheckedCall, loc: Array, root: Root, seen: Directions, surprise: Array) -> Batched:
     """As `semidefinite.given`."""
     device = call.arguments.device
     shift, rest = semidefinite.given(seen, root.matrix, device.download(wide(surprise)))

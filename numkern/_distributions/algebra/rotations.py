@@ -14,12 +14,12 @@ from ..._dispatch import lapack
 from ..._dispatch.arrays.axes import common_shape
 from ..._dispatch.arrays.dtypes import FLOAT64
 from ..._dispatch.cuda import converted
-from ..._dispatch.devices import CPU, Device
+from ..._dispatch.devices import CPU, Device, filled
 from ..._dispatch.plans.matrices import run
 from ..._formulas.gaussians import rotations as kernels
-from ..factors import cholesky as triangular
-from ..factors import crossovers
-from ..factors.batches import Array, apply, diagonal, row_sums, sum_of_logs, transposed, wide
+from ..._ir.typing import Array
+from ..factors import cholesky, crossovers
+from ..factors.batches import apply, diagonal, row_sums, sum_of_logs, transposed, wide
 from ..factors.factor import HALF_LOG_TAU, density_at
 
 # Reflections find an entry only to within float64's rounding of the row that it was in. These are the least
@@ -68,7 +68,7 @@ def _conditional_by_library(device: Device, *blocks: Array) -> Conditional | Non
     seen, gain, rest = (converted(each, dtype) for each in found)
     if not device.download(trusted.all() & np.isfinite(diagonal(seen)).all()):
         return None
-    return Conditional(seen, gain, rest, triangular.half_logdet_of(device, rest))
+    return Conditional(seen, gain, rest, cholesky.half_logdet_of(device, rest))
 
 
 def add_columns(device: Device, tril: Array, columns: Array) -> Folded:
@@ -76,7 +76,7 @@ def add_columns(device: Device, tril: Array, columns: Array) -> Folded:
     if _is_small(device, *columns.shape[-2:], tril, columns):
         return Folded(*run(device, kernels.add_columns, tril, columns))
     tril = converted(_reflected(device, tril, columns, tril[..., :0, :], columns[..., :0, :])[0], tril.dtype)
-    return Folded(tril, triangular.half_logdet_of(device, tril))
+    return Folded(tril, cholesky.half_logdet_of(device, tril))
 
 
 def transform(device: Device, tril: Array, matrix: Array, error: Array) -> Folded:
@@ -89,7 +89,7 @@ def transform(device: Device, tril: Array, matrix: Array, error: Array) -> Folde
 def observe(device: Device, tril: Array, matrix: Array, error: Array) -> Conditional:
     """Of `x` given `matrix @ x + e`."""
     if not _is_small(device, *matrix.shape[-2:], tril, matrix, error):
-        no_gain = device.full(matrix.shape[:-3:-1], 0, tril.dtype)
+        no_gain = filled(device, 0, matrix.shape[:-3:-1], tril.dtype)
         if found := _conditional_by_library(device, error, matrix @ tril, no_gain, tril):
             return found
     return Conditional(*run(device, kernels.observe, tril, matrix, error))
@@ -108,7 +108,7 @@ def update(device: Device, found: Conditional, value: Array, mean: Array, loc: A
     if crossovers.kernel_solves(device, seen.shape[-1]):
         moved, evidence = run(device, kernels.update, seen, gain, value, mean, loc)
         return moved, evidence
-    z = 0.5 * triangular.whiten(device, seen, value, mean)
+    z = 0.5 * cholesky.whiten(device, seen, value, mean)
     offset = sum_of_logs(diagonal(seen)) + seen.shape[-1] * HALF_LOG_TAU
     return loc + 2 * apply(gain, z), density_at(row_sums(z, z), value - mean, offset)
 

@@ -7,15 +7,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
 from ..._dispatch.arrays.axes import common_shape, padded
 from ..._dispatch.cuda import converted
 from ..._dispatch.plans.task import Shape
+from ..._ir.typing import Array
 
-Array = Any
 SHORT_SUM = 64  # terms. BLAS adds up longer ones with too large an error in float32.
 
 
@@ -60,16 +59,6 @@ def sum_of_logs(x: Array) -> Array:
     """Along the last axis. Mixed scales cancel without loss."""
     logs, power = split_sum_of_logs(x)
     return (logs + power * math.log(2)).astype(x.dtype)
-
-
-def sum_to(array: Array, shape: Shape) -> Array:
-    """Undo a broadcast from `shape`, by adding up in float64."""
-    if array.shape == shape:
-        return array
-    axes = tuple(k for k, extent in enumerate(padded(shape, array.ndim)) if extent != array.shape[k])
-    if axes:
-        array = array.sum(axes, dtype=np.float64, keepdims=True).astype(array.dtype, copy=False)
-    return array.reshape(shape)
 
 
 def _order(batch: Shape, full: Shape) -> list[int]:

@@ -9,14 +9,14 @@ import numpy as np
 
 from ..._dispatch.arrays.axes import common_shape
 from ..._dispatch.arrays.dtypes import FLOAT64
-from ..._dispatch.devices import Device
+from ..._dispatch.devices import Device, filled
 from ..._dispatch.plans.matrices import run
 from ..._formulas.gaussians import low_rank as kernels
 from ..._formulas.gaussians import low_rank_gradients
+from ..._ir.typing import Array
 from ..caching import cached_property
-from . import cholesky as triangular
-from . import crossovers
-from .batches import Array, apply, diagonal, row_sums, sum_of_logs, transposed, wide
+from . import cholesky, crossovers
+from .batches import apply, diagonal, row_sums, sum_of_logs, transposed, wide
 from .factor import all_finite, density_at, half_gap, split_logdet
 from .slabs import LEAST_NUMBERS, Slabs
 
@@ -53,12 +53,12 @@ class Capacitance:
     def _by_library(self, matrices: int, most_trace: float, most_loss: float) -> tuple[Array, Array]:
         (d, rank), scales = self._factor.shape[-2:], 1 / np.sqrt(self._wide_noise)[..., None]
         step = max(4 * rank, LEAST_NUMBERS // max(matrices * rank, 1))  # rows, which stay in the cache
-        matrix = np.diag(self._device.full((rank,), 1, FLOAT64))
+        matrix = np.diag(filled(self._device, 1, (rank,), FLOAT64))
         for start in range(0, max(d, 1), step):
             scaled = self._factor[..., start : start + step, :] * scales[..., start : start + step, :]
             matrix = matrix + transposed(scaled) @ scaled
-        tril, half_logdet = triangular.cholesky(self._device, matrix, math.inf, amid_products=True)
-        root = triangular.inverse(self._device, tril).copy(order="C")
+        tril, half_logdet = cholesky.factorise(self._device, matrix, math.inf, amid_products=True)
+        root = cholesky.inverse(self._device, tril).copy(order="C")
         loss = row_sums(diagonal(matrix), (root * root).sum(-2))
         trusted = (diagonal(matrix).sum(-1) <= most_trace) & (loss <= most_loss)
         return root, np.where(trusted, half_logdet + 0.5 * sum_of_logs(self._wide_noise), np.nan)
@@ -133,7 +133,7 @@ class Capacitance:
     def precision_diagonal(self) -> Array:
         if self._kernel_squares:
             return run(self._device, kernels.precision_diagonal, self._factor, self._noise, self._root)
-        return self.logdet_gradients(self._device.full((), 2, self._root.dtype)).by_noise
+        return self.logdet_gradients(filled(self._device, 2, (), self._root.dtype)).by_noise
 
     def logdet_gradients(self, g: Array) -> Gradients:
         """Of `g * half_logdet`."""
@@ -162,7 +162,7 @@ class Capacitance:
                 weights,
             )
         else:
-            solved = self.logdet_gradients(self._device.full((), 1, weights.dtype)).by_factor
+            solved = self.logdet_gradients(filled(self._device, 1, (), weights.dtype)).by_factor
             inner = transposed(solved) @ (weights[..., None] * solved)
         rows = self._factor, self._noise, self._root[..., None, :, :], weights, inner[..., None, :, :]
         return Gradients(*run(self._device, low_rank_gradients.of_diagonal, *rows))

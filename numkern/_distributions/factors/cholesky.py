@@ -8,13 +8,13 @@ import math
 import numpy as np
 
 from ..._dispatch import lapack
-from ..._dispatch.devices import CPU, Device
+from ..._dispatch.devices import CPU, Device, filled
 from ..._dispatch.plans.matrices import run
 from ..._formulas.gaussians import dense as kernels
 from ..._formulas.gaussians import dense_gradients
+from ..._ir.typing import Array
 from . import crossovers
 from .batches import (
-    Array,
     apply,
     columns,
     diagonal,
@@ -56,7 +56,7 @@ def _are_doubtful(device: Device, matrices: Array, tril: Array, half_logdet: Arr
     return doubtful & ~(least * row_sums(second, second) < row_sums(first, first))[..., 0]
 
 
-def cholesky(
+def factorise(
     device: Device, matrices: Array, tolerance: float, least: float = 0.0, amid_products: bool = False
 ) -> tuple[Array, Array]:
     """The factors and half the log-determinants, from the mean of each matrix's two triangles.
@@ -108,7 +108,7 @@ def solve(device: Device, tril: Array, x: Array, loc: Array) -> Array:
 def inverse(device: Device, tril: Array) -> Array:
     if math.prod(tril.shape[:-2]) >= tril.shape[-1] and is_small(device, tril):  # or columns fill the lanes
         return run(device, dense_gradients.inverse_of, tril)
-    origin = device.full(tril.shape[-1:], 0, tril.dtype)
+    origin = filled(device, 0, tril.shape[-1:], tril.dtype)
     return from_columns(whiten(device, tril, columns(np.diag(origin + 1), tril.ndim - 2), origin))
 
 

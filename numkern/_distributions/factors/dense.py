@@ -9,19 +9,17 @@ from collections.abc import Callable
 import numpy as np
 
 from ..._dispatch import lapack
-from ..._dispatch.devices import CPU, Device
+from ..._dispatch.devices import CPU, Device, sum_to
 from ..._dispatch.plans.matrices import run
 from ..._dispatch.plans.task import Shape
 from ..._formulas.gaussians import dense as kernels
 from ..._formulas.gaussians import dense_gradients
+from ..._ir.typing import Array
 from ..caching import cached_property
 from ..fitting.moments import ByMoments
-from ..singular import detection as singular
-from . import cholesky as triangular
-from . import crossovers
-from . import multiplying as products
+from ..singular import detection
+from . import cholesky, crossovers, multiplying
 from .batches import (
-    Array,
     apply,
     averaged,
     by_matrix,
@@ -29,7 +27,6 @@ from .batches import (
     from_columns,
     mirrored,
     outer_sum,
-    sum_to,
     transposed,
 )
 from .factor import Factor, Points, Pullback, all_finite, refuse_first, split_logdet
@@ -51,7 +48,7 @@ def _fault(device: Device, name: str, matrices: Array, tolerance: float, index: 
     matrix = device.download(matrices[index])
     if not np.isfinite(matrix).all():
         return "is not finite"
-    if name != TRIL and not triangular.is_symmetric(matrix, tolerance):
+    if name != TRIL and not cholesky.is_symmetric(matrix, tolerance):
         return "is not symmetric"
     if name != TRIL:
         return (
@@ -74,17 +71,17 @@ class Dense(Factor):
         self.device, self.batch, self._given = device, matrices.shape[:-2], {name: matrices}
         factored = _turned(matrices) if name == PRECISION else matrices
         if name == TRIL:
-            tril, half_logdet = matrices, triangular.half_logdet_of(device, matrices)
+            tril, half_logdet = matrices, cholesky.half_logdet_of(device, matrices)
         else:
-            tril, half_logdet = triangular.cholesky(device, factored, tolerance, singular.MARGIN * least)
+            tril, half_logdet = cholesky.factorise(device, factored, tolerance, detection.MARGIN * least)
         if not all_finite(device, half_logdet):
-            bad = np.isnan(half_logdet) | singular.are_singular(
+            bad = np.isnan(half_logdet) | detection.are_singular(
                 device, factored, tril, np.isinf(half_logdet), least
             )
             refuse_first(device, name, bad, functools.partial(_fault, device, name, matrices, tolerance))
-            half_logdet = triangular.half_logdet_of(device, tril)
+            half_logdet = cholesky.half_logdet_of(device, tril)
         if name == PRECISION:  # `P = M.T @ M` for the lower triangle `M`, which is the inverse of `L`
-            tril, half_logdet = _turned(triangular.inverse(device, tril)).copy(order="C"), -half_logdet
+            tril, half_logdet = _turned(cholesky.inverse(device, tril)).copy(order="C"), -half_logdet
         self.root = self.tril = tril
         self.half_logdet = half_logdet
 
@@ -100,14 +97,14 @@ class Dense(Factor):
     def covariance(self) -> Array:
         given = self._given.get(COVARIANCE)
         if given is None:
-            return products.symmetric(self.device, self.tril, transposed(self.tril))
+            return multiplying.symmetric(self.device, self.tril, transposed(self.tril))
         return averaged(given)
 
     @cached_property
     def precision(self) -> Array:
         if PRECISION in self._given:
             return averaged(self._given[PRECISION])
-        quick = triangular.precision(self.device, self.tril)
+        quick = cholesky.precision(self.device, self.tril)
         return quick if all_finite(self.device, quick) else super().precision
 
     @cached_property
@@ -151,14 +148,14 @@ class Dense(Factor):
         return self.tril * self._lifts[..., None], x, loc
 
     def _whiten(self, points: Points) -> Array:
-        return triangular.whiten(self.device, *self._system(points.x, points.loc))
+        return cholesky.whiten(self.device, *self._system(points.x, points.loc))
 
     def density(self, x: Array, loc: Array, half_logdet: Array, shift: float) -> Array:
-        return triangular.log_density(self.device, *self._system(x, loc), half_logdet, shift)
+        return cholesky.log_density(self.device, *self._system(x, loc), half_logdet, shift)
 
     def solve(self, x: Array, loc: Array) -> tuple[Array, ...]:
         if self._lifts is None:
-            return (triangular.solve(self.device, self.tril, x, loc),)
+            return (cholesky.solve(self.device, self.tril, x, loc),)
         # Rescaling comes after lifting, or it would flush the points' subnormal coordinates.
         tril, x, loc = self._system(x, loc)
         lifted = Dense(self.device, TRIL, tril)
@@ -166,10 +163,10 @@ class Dense(Factor):
         return (Points(lifted, x, loc, careful=True).solved * self._lifts,)
 
     def colour(self, draws: Array, loc: Array) -> Array:
-        return triangular.colour(self.device, self.tril, draws, loc)
+        return cholesky.colour(self.device, self.tril, draws, loc)
 
     def logdet_gradient(self, name: str, g: Array) -> Array:
-        if name == TRIL and triangular.is_small(self.device, self.tril):
+        if name == TRIL and cholesky.is_small(self.device, self.tril):
             return run(self.device, dense_gradients.logdet_by_tril, self.tril, g)
         if name == TRIL:
             return np.where(self.identity() == 1, g[..., None, None] / self.tril, 0)
@@ -179,7 +176,7 @@ class Dense(Factor):
     def distance_gradient(self, name: str, points: Points, g: Array) -> Array:
         g = g[..., None]
         if name == TRIL:
-            return products.outer_products(
+            return multiplying.outer_products(
                 self.device, -g * points.solved, self._whiten(points), self.batch, tril=True
             )
         half, vectors = (-0.5, points.solved) if name == COVARIANCE else (0.5, points.x - points.loc)
@@ -242,32 +239,32 @@ class Dense(Factor):
             return self._traced_gradient_by_pair(name, g, other)
         precision = self._summed(g, other.precision)
         if name == TRIL:
-            return products.lower(self.device, precision, self.tril)
+            return multiplying.lower(self.device, precision, self.tril)
         if name == COVARIANCE:
             return 0.5 * precision
         return self._sandwich(self.covariance, precision, -0.5)
 
     def colour_gradient(self, name: str, g: Array, draws: Array) -> Array:
-        by_tril = products.outer_products(self.device, g, draws, self.batch, tril=True)
+        by_tril = multiplying.outer_products(self.device, g, draws, self.batch, tril=True)
         if name == TRIL:
             return by_tril
-        return self.unwhitened(name, products.symmetric(self.device, transposed(self.tril), by_tril, 0.5))
+        return self.unwhitened(name, multiplying.symmetric(self.device, transposed(self.tril), by_tril, 0.5))
 
     @cached_property
     def inverse(self) -> Array:
-        return triangular.inverse(self.device, self.tril)
+        return cholesky.inverse(self.device, self.tril)
 
     def _sandwich(self, outer: Array, inner: Array, scale: float = 1.0) -> Array:
         """`scale * outer @ inner @ outer.T`, for a symmetric `inner`."""
-        halfway = products.product(self.device, outer, inner)
-        return products.symmetric(self.device, halfway, transposed(outer), scale)
+        halfway = multiplying.product(self.device, outer, inner)
+        return multiplying.symmetric(self.device, halfway, transposed(outer), scale)
 
     def unwhitened(self, name: str, gradient: Array) -> Array:
         """From the gradient by the covariance in coordinates where that is the identity."""
         if name == PRECISION:
             return self._sandwich(self.tril, gradient, -1.0)
         if name == TRIL:
-            return products.lower(self.device, transposed(self.inverse), gradient, 2.0)
+            return multiplying.lower(self.device, transposed(self.inverse), gradient, 2.0)
         return self._sandwich(transposed(self.inverse), gradient)
 
 
@@ -280,7 +277,7 @@ class _ByFewPoints(Pullback):
 
     def by_loc(self) -> Array:
         points = self._points
-        if triangular.is_small(self._factor.device, self._factor.tril):
+        if cholesky.is_small(self._factor.device, self._factor.tril):
             return super().by_loc()
         # NumPy's matrix product would wake its own BLAS's threads, to spin beside LAPACK's.
         return -sum_to(self._g[..., None] * points.solved, points.loc.shape)
@@ -289,7 +286,7 @@ class _ByFewPoints(Pullback):
         factor, points = self._factor, self._points
         rows = functools.partial(by_matrix, batch=factor.batch, full=points.batch)
         g = rows(self._g[..., None])
-        if triangular.is_small(factor.device, factor.tril):
+        if cholesky.is_small(factor.device, factor.tril):
             return run(
                 factor.device, _GRADIENTS[name], factor.tril, rows(points.x), rows(points.loc), g[..., 0]
             )

@@ -8,14 +8,15 @@ from collections.abc import Callable
 import numpy as np
 
 from ..._dispatch.arrays.axes import broadcasts_to
-from ..._dispatch.devices import Device
+from ..._dispatch.devices import Device, filled, sum_to
 from ..._dispatch.plans.matrices import run
 from ..._formulas.gaussians import diagonal as kernels
 from ..._formulas.gaussians import low_rank_gradients
+from ..._ir.typing import Array
 from ..caching import cached_property
 from ..fitting.moments import ByMoments
 from . import crossovers
-from .batches import Array, by_matrix, sum_to, weighted_sum, wide
+from .batches import by_matrix, weighted_sum, wide
 from .factor import Factor, Points, Pullback, all_finite, refuse_first, split_logdet, square_root
 from .low_rank import DIAGONAL
 
@@ -104,7 +105,7 @@ class Diagonal(Factor):
     def column_gradient(self, matrices: Array, g: Array, careful: bool) -> Array:
         if careful or g.shape != matrices.shape[:-2]:
             return super().column_gradient(matrices, g, careful)
-        no_latent = self.device.full((matrices.shape[-1], 0), 0, g.dtype)
+        no_latent = filled(self.device, 0, (matrices.shape[-1], 0), g.dtype)
         return run(
             self.device,
             low_rank_gradients.of_columns,

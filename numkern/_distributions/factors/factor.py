@@ -11,20 +11,19 @@ from typing import Any
 import numpy as np
 
 from ..._dispatch.arrays.axes import common_shape
-from ..._dispatch.devices import CPU, Device
+from ..._dispatch.devices import CPU, Device, filled, sum_to
 from ..._dispatch.plans.matrices import run
 from ..._dispatch.plans.task import Shape
 from ..._formulas.gaussians import diagonal as diagonal_kernels
+from ..._ir.typing import Array
 from ..caching import cached_property
 from . import crossovers
 from .batches import (
-    Array,
     columns,
     diagonal,
     from_columns,
     row_sums,
     split_sum_of_logs,
-    sum_to,
     symmetric,
     weighted_sum,
     wide,
@@ -202,7 +201,7 @@ class Factor(abc.ABC):
 
     @cached_property
     def origin(self) -> Array:
-        return self.device.full((self.d,), 0, self.root.dtype)
+        return filled(self.device, 0, (self.d,), self.root.dtype)
 
     def identity(self) -> Array:
         return np.diag(self.origin + 1)
@@ -241,7 +240,7 @@ class Factor(abc.ABC):
 
     def half_distance(self, x: Array, loc: Array) -> Array:
         """`(x - loc) @ P @ (x - loc) / 2`."""
-        return -self.density(x, loc, self.device.full((), 0, self.half_logdet.dtype), 0.0)
+        return -self.density(x, loc, filled(self.device, 0, (), self.half_logdet.dtype), 0.0)
 
     def _half_distances(self, matrices: Array) -> Array:
         """Of their columns from the origin, added up in float64."""

@@ -8,23 +8,21 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from ..._dispatch.arrays.axes import broadcasts_to, common_shape
-from ..._dispatch.devices import Device
+from ..._dispatch.devices import Device, filled, sum_to
 from ..._dispatch.plans.matrices import run
 from ..._formulas.gaussians import low_rank as kernels
 from ..._formulas.gaussians import low_rank_gradients
+from ..._ir.typing import Array
 from ..caching import cached_property
 from ..fitting.moments import in_chunks
-from . import crossovers
-from . import multiplying as products
+from . import crossovers, multiplying
 from .batches import (
-    Array,
     apply,
     by_matrix,
     columns,
     from_columns,
     mirrored,
     outer_sum,
-    sum_to,
     transposed,
     weighted_sum,
     wide,
@@ -152,7 +150,7 @@ class LowRank(Factor):
     def colour_gradient(self, name: str, g: Array, draws: Array) -> Array:
         rank = self.root.shape[-1]
         if name == FACTOR:
-            return products.outer_products(self.device, g, draws[..., :rank], self.batch)
+            return multiplying.outer_products(self.device, g, draws[..., :rank], self.batch)
         return 0.5 * sum_to(g * draws[..., rank:], (*self.batch, self.d)) / self._deviations
 
 
@@ -187,7 +185,7 @@ class _ByCoordinates(Pullback):
     def _summed(self, with_logdet: bool) -> tuple[Array, ...]:
         device, batch, points = self._factor.device, self._factor.batch, self._points
         g_logdet = (
-            sum_to(wide(self._g), batch)[..., None] if with_logdet else device.full((1,), 0, self._g.dtype)
+            sum_to(wide(self._g), batch)[..., None] if with_logdet else filled(device, 0, (1,), self._g.dtype)
         )
         totals: list[Array] = []
         for rows, weights in self._launches():

@@ -11,9 +11,9 @@ import numpy as np
 from ..._dispatch.devices import Device
 from ..._dispatch.plans.matrices import run
 from ..._formulas.gaussians import low_rank as kernels
+from ..._ir.typing import Array
 from ..caching import cached_property
 from .batches import (
-    Array,
     apply,
     columns,
     from_columns,

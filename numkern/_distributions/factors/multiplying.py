@@ -11,8 +11,9 @@ from ..._dispatch.devices import Device
 from ..._dispatch.plans.matrices import run
 from ..._dispatch.plans.task import Shape
 from ..._formulas.gaussians import dense_products as kernels
+from ..._ir.typing import Array
 from . import crossovers
-from .batches import SHORT_SUM, Array, by_matrix, mirrored, outer_sum, transposed
+from .batches import SHORT_SUM, by_matrix, mirrored, outer_sum, transposed
 
 
 def _by_kernel(device: Device, a: Array, b: Array) -> bool:

@@ -11,8 +11,10 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 
 from ..._dispatch.arrays.axes import common_shape, padded
+from ..._dispatch.devices import sum_to
 from ..._dispatch.plans.task import Shape
-from .batches import Array, sum_to, wide
+from ..._ir.typing import Array
+from .batches import wide
 
 LEAST_NUMBERS = 2**18  # in a slab. Fewer would not pay for its calls.
 

@@ -14,16 +14,17 @@ from ..._dispatch import Arguments, Layouts
 from ..._dispatch.arrays.axes import common_shape
 from ..._dispatch.arrays.dtypes import precision_for
 from ..._dispatch.cuda import converted
-from ..._dispatch.devices import Device
+from ..._dispatch.devices import Device, filled
 from ..._dispatch.plans.matrices import run
 from ..._dispatch.plans.task import Shape
 from ..._formulas.gaussians import dense, diagonal
+from ..._ir.typing import Array
 from ..factors import crossovers
-from ..factors.batches import Array, mirrored, wide
+from ..factors.batches import mirrored, wide
 from ..factors.factor import all_finite, refuse_first
 from ..factors.slabs import LEAST_NUMBERS
 from ..parameters import common_batch, common_dtype
-from ..singular import detection as singular
+from ..singular import detection
 from . import pooling
 from .moments import in_chunks
 from .pooling import Moments
@@ -105,7 +106,7 @@ def moments_of(arguments: Arguments, ridge: float, dtype: np.dtype, full: bool) 
     if "weights" in arguments.arrays:
         weights = device.convert(arguments.arrays["weights"], precision)
     else:
-        weights = np.broadcast_to(device.full((), 1, precision), x.shape[:1])
+        weights = filled(device, 1, x.shape[:1], precision)
     parts = functools.partial(_parts, device, np.moveaxis(x, 0, -2), np.moveaxis(weights, 0, -1), full)
     quick = functools.reduce(pooling.merged, parts(careful=False))
     if _is_in_range(device, quick, ridge, precision):
@@ -125,7 +126,7 @@ def _with_ridge(device: Device, moments: Moments, ridge: float) -> tuple[Array, 
         return moments.spread + ridges, moments.powers
     spread = mirrored(moments.spread)
     if ridge:
-        spread = spread + ridges[..., None] * np.diag(device.full(ridges.shape[-1:], 1, ridges.dtype))
+        spread = spread + ridges[..., None] * np.diag(filled(device, 1, ridges.shape[-1:], ridges.dtype))
     return spread, moments.powers
 
 
@@ -153,8 +154,8 @@ def parameters_from(
     spread, powers = _with_ridge(device, moments, ridge)
     require_finite(spread, "has a point that is not finite")
     if full:
-        least = singular.least_eigenvalue(precision, precision)
-        spread, bad = singular.judged_cholesky(device, converted(spread, precision), 0.0, least)
+        least = detection.least_eigenvalue(precision, precision)
+        spread, bad = detection.judged_cholesky(device, converted(spread, precision), 0.0, least)
     else:
         bad = ~(spread > 0).all(-1)
     fault = f"has a singular covariance, to within rounding; pass a ridge larger than {ridge}"
@@ -170,7 +171,7 @@ def parameters_from(
     return converted(loc, dtype), spread
 
 
-def fit(x: Any, weights: Any, ridge: Any, full: bool) -> tuple[Any, Any]:
+def fitted_parameters(x: Any, weights: Any, ridge: Any, full: bool) -> tuple[Any, Any]:
     """`parameters_from` the points, in the user's kind of array."""
     ridge, arguments = checked_ridge(ridge), Arguments({"x": x, "weights": weights}, ("x",))
     dtype, _ = arguments.examine(examine_fit)

@@ -12,9 +12,10 @@ from ..._dispatch.devices import CPU, Device
 from ..._dispatch.plans.matrices import run
 from ..._ir.matrices import MatrixKernel
 from ..._ir.slices import ceil_div
+from ..._ir.typing import Array
 from ..caching import cached_property
 from ..factors import crossovers
-from ..factors.batches import Array, by_matrix
+from ..factors.batches import by_matrix
 from ..factors.factor import Points, Pullback
 
 _LANES, _LEAST_ITEMS = 16, 32  # a launch has a chunk for each lane, or else this many chunks in all

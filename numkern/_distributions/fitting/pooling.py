@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..factors.batches import Array, diagonal, row_sums, transposed, wide
+from ..._ir.typing import Array
+from ..factors.batches import diagonal, row_sums, transposed, wide
 
 # Rescaled points are about 2 to this power. Their squares can be summed, and the least weight times the
 # square of one ulp does not underflow.

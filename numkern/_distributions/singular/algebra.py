@@ -14,7 +14,8 @@ import numpy as np
 
 from ..._dispatch.arrays.dtypes import epsilon
 from ..._dispatch.devices import Device
-from ..factors.batches import Array, apply, diagonal, mirrored, transposed, wide
+from ..._ir.typing import Array
+from ..factors.batches import apply, diagonal, mirrored, transposed, wide
 from ..factors.factor import Factor
 from .factor import Degenerate
 from .support import Support, of_eigenvectors

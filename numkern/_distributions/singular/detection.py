@@ -12,8 +12,9 @@ import numpy as np
 
 from ..._dispatch.arrays.dtypes import epsilon, precision_for
 from ..._dispatch.devices import CPU, Device
-from ..factors import cholesky as triangular
-from ..factors.batches import Array, diagonal, row_sums
+from ..._ir.typing import Array
+from ..factors import cholesky
+from ..factors.batches import diagonal, row_sums
 
 MARGIN = 30  # an estimate within this factor of the least eigenvalue allowed raises the doubt
 _LOST_EPS = 26  # rank-deficient sample covariances were measured at up to 22, and 30 is promised to pass
@@ -32,7 +33,7 @@ def _smallest_eigenvalues(matrices: np.ndarray, tril: np.ndarray) -> np.ndarray:
     unit = tril / scales[..., None]
     vectors, origin = unit.sum(-1), np.zeros(unit.shape[-1], unit.dtype)
     for _ in range(_ITERATIONS):
-        vectors = triangular.solve(CPU, unit, vectors, origin)
+        vectors = cholesky.solve(CPU, unit, vectors, origin)
         vectors /= abs(vectors).max(-1, keepdims=True)
     # The Rayleigh quotient is of the matrix itself, in more digits, so the factor's rounding does not count.
     weights = vectors.astype(np.float64 if vectors.dtype == np.float32 else np.longdouble) / scales
@@ -54,5 +55,5 @@ def are_singular(device: Device, matrices: Array, tril: Array, doubtful: Array, 
 
 def judged_cholesky(device: Device, matrices: Array, tolerance: float, least: float) -> tuple[Array, Array]:
     """The factors, and which of them are singular or otherwise not valid."""
-    tril, half_logdet = triangular.cholesky(device, matrices, tolerance, MARGIN * least, amid_products=True)
+    tril, half_logdet = cholesky.factorise(device, matrices, tolerance, MARGIN * least, amid_products=True)
     return tril, np.isnan(half_logdet) | are_singular(device, matrices, tril, np.isinf(half_logdet), least)

@@ -10,14 +10,14 @@ import numpy as np
 
 from ..._dispatch.arrays.dtypes import epsilon
 from ..._dispatch.devices import CPU, Device
+from ..._ir.typing import Array
 from ..caching import cached_property
-from ..factors import cholesky as triangular
-from ..factors.batches import Array, apply, averaged, diagonal, row_sums, transposed, wide
+from ..factors import cholesky
+from ..factors.batches import apply, averaged, diagonal, row_sums, transposed, wide
 from ..factors.dense import COVARIANCE
 from ..factors.factor import HALF_LOG_TAU, Factor, density_at, half_gap, refuse_first
 from ..factors.slabs import Slabs
-from . import detection as singular
-from . import support
+from . import detection, support
 from .support import Support
 
 _ULPS = 4  # by which a coordinate of a point on the support may have been rounded
@@ -29,10 +29,10 @@ def _refuse(what: str) -> NoReturn:
 
 def find_support(device: Device, matrices: Array, tolerance: float, stored: np.dtype) -> Support:
     """On the host. A matrix that would be accepted alone has full rank here too."""
-    least = singular.least_eigenvalue(stored, matrices.dtype)
-    tril, short = map(device.download, singular.judged_cholesky(device, matrices, tolerance, least))
+    least = detection.least_eigenvalue(stored, matrices.dtype)
+    tril, short = map(device.download, detection.judged_cholesky(device, matrices, tolerance, least))
     given, short = wide(device.download(matrices)), np.asarray(short)
-    finite, symmetric = np.isfinite(given).all((-2, -1)), triangular.is_symmetric(given, tolerance)
+    finite, symmetric = np.isfinite(given).all((-2, -1)), cholesky.is_symmetric(given, tolerance)
     usable = np.where((finite & symmetric)[..., None, None], averaged(given), 0)
     found, indefinite = support.of_short_rank(usable[short], least, epsilon(stored))
     bad = np.array(~(finite & symmetric))

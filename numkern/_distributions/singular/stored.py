@@ -23,7 +23,7 @@ class Refusal(NamedTuple):
 
 
 def as_stored(make: Callable[..., Any], /, *arguments: Any, **options: Any) -> Any:
-    """Call `make`, and let it take any matrix whose lower triangle can be factored."""
+    """CheckedCall `make`, and let it take any matrix whose lower triangle can be factored."""
     token = AS_STORED.set(True)
     try:
         return make(*arguments, **options)

@@ -9,7 +9,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..factors.batches import Array, diagonal, transposed
+from ..._ir.typing import Array
+from ..factors.batches import diagonal, transposed
 from .detection import MARGIN
 
 _SOLVER_ERROR = 8 * np.finfo(float).eps  # of a computed eigenvalue, relative to the largest

@@ -14,7 +14,7 @@ from ..._dispatch.arrays.dtypes import floating
 from ..._distributions.factors.dense import COVARIANCE, PRECISION, TRIL
 from ..._distributions.normal import DiagonalNormal, LowRankMultivariateNormal, MultivariateNormal
 from ..._distributions.parameters import allowed_asymmetry, one_matrix
-from ..._distributions.singular import detection as singular
+from ..._distributions.singular import detection
 from ..._formulas.gaussians import dense, diagonal
 from ..call import jit, known
 from .checks import OPTIONS, Kernels, array_of, function, refusal
@@ -26,7 +26,7 @@ def _factoriser(name: str, kernels: Kernels, stored: np.dtype) -> Callable[[Any]
     cholesky, half_logdet, whiten = kernels[dense.cholesky], kernels[dense.half_logdet], kernels[dense.whiten]
     tolerance, least, dtype = (
         allowed_asymmetry(stored),
-        singular.least_eigenvalue(stored, kernels.dtype),
+        detection.least_eigenvalue(stored, kernels.dtype),
         kernels.dtype,
     )
 
