@@ -41,37 +41,59 @@ def test_nothing_else_looks_public():
     assert modules <= {"autograd", "dask"}  # each appears once it is imported
 
 
+_SLICES = "bias=None, groups=None, where=None, out=None"
+_FIT = "x, weights=None, *, ridge=0.0"
+# As of a46a887, whose signatures extend those of the release before it.
 RELEASED = {
-    "logsumexp": "a, axis=None, b=None, keepdims=False, return_sign=False, *, where=None, out=None",
-    "softmax": "x, axis=None, *, where=None, out=None",
-    "log_softmax": "x, axis=None, *, where=None, out=None",
-    "logcumsumexp": "x, axis=None, *, reverse=False, exclusive=False, out=None",
+    "logsumexp": f"a, axis=None, b=None, keepdims=False, return_sign=False, *, {_SLICES}",
+    "logmeanexp": f"a, axis=None, *, keepdims=False, {_SLICES}",
+    "softmax": f"x, axis=None, *, {_SLICES}",
+    "log_softmax": f"x, axis=None, *, {_SLICES}",
+    "logcumsumexp": f"x, axis=None, *, reverse=False, exclusive=False, {_SLICES}",
+    "logdiffexp": "a, b, *, out=None",
+    "log1mexp": "x, *, out=None",
+    "log_matmul": "a, b, *, out=None",
+    "chain_logsumexp": "emission, transition, initial=None, *, groups=None, out=None",
+    "entropy_logits": "x, axis=-1, *, keepdims=False, where=None, out=None",
+    "cross_entropy": "input, target, axis=-1, *, weight=None, ignore_index=None, label_smoothing=0.0, "
+    "reduction='mean', out=None",
     "kl_div": "input, target, *, reduction='mean', log_target=False, axis=None, out=None",
     "kl_div_logits": "input, target, axis=-1, *, temperature=1.0, keepdims=False, out=None",
     "embedding": "indices, weight, padding_idx=None, *, zero_padding=True, scale_grad_by_freq=False, "
     "sparse=False, out=None",
     "embedding_bag": "indices, weight, offsets=None, *, mode='mean', per_sample_weights=None, "
     "padding_idx=None, scale_grad_by_freq=False, sparse=False, out=None",
-    "MultivariateNormal": "loc, covariance_matrix=None, precision_matrix=None, scale_tril=None",
+    "Groups": "labels, count=None",
+    "Groups.from_lengths": "lengths",
+    "Groups.from_indptr": "indptr",
+    "MultivariateNormal": "loc, covariance_matrix=None, precision_matrix=None, scale_tril=None, *, "
+    "allow_singular=False",
+    "MultivariateNormal.fit": _FIT,
     "LowRankMultivariateNormal": "loc, cov_factor, cov_diag",
+    "DiagonalNormal": "loc, cov_diag",
+    "DiagonalNormal.fit": _FIT,
     "kl_divergence": "p, q",
     **{
         f"{gaussian}.{method}": parameters
-        for gaussian in ("MultivariateNormal", "LowRankMultivariateNormal")
+        for gaussian in ("MultivariateNormal", "LowRankMultivariateNormal", "DiagonalNormal")
         for method, parameters in {
             "log_prob": "self, value",
             "entropy": "self",
             "expand": "self, batch_shape",
             "rsample": "self, sample_shape=(), *, rng=None, noise=None",
             "sample": "self, sample_shape=(), *, rng=None, noise=None",
+            "marginal": "self, indices",
+            "condition": "self, indices, value",
+            "transform": "self, matrix, error=None",
+            "observe": "self, matrix, error, value",
         }.items()
     },
 }
 RELEASED_AT_THE_TOP = {
     "linearize": "f, /, *args, wrt=None, **options",
-    "Linearization.vjp": "self, g=None, *, out=None",
-    "Linearization.jvp": "self, v, *, out=None",
-    "Linearization.hvp": "self, g, v, *, out=None",
+    "Linearization.vjp": "self, g=None, *, stacked=False, out=None",
+    "Linearization.jvp": "self, v, *, stacked=False, out=None",
+    "Linearization.hvp": "self, g, v, *, stacked=False, out=None",
     "SparseRows": "rows, values, shape",
     "SparseRows.toarray": "self",
 }

@@ -12,21 +12,48 @@ import numkern.dask as nkd
 
 from .kit import gaussians as reference
 from .kit.accuracy import assert_close
-from .stored import EXPANDED, FOLDER, GAUSSIANS, MODULES, SINGULAR, class_for
+from .stored import (
+    EXPANDED,
+    FIRST,
+    FOLDER,
+    GAUSSIANS,
+    LABELS,
+    LATER_GAUSSIANS,
+    LENGTHS,
+    LINE,
+    MODULES,
+    SINGULAR,
+    TO_A_PLANE,
+    class_for,
+)
 
 each_module = pytest.mark.parametrize("module", MODULES)
 
 
-@pytest.fixture(scope="module", params=sorted(FOLDER.glob("*.pickle")), ids=lambda path: path.stem)
-def stored(request):
-    return pickle.loads(request.param.read_bytes())
+def opened(paths):
+    return pytest.fixture(scope="module", params=paths, ids=lambda path: path.stem)(
+        lambda request: pickle.loads(request.param.read_bytes())
+    )
+
+
+RELEASES = sorted(FOLDER.glob("*.pickle"))
+stored, stored_later = opened(RELEASES), opened([path for path in RELEASES if path.stem != FIRST])
 
 
 @each_module
 @pytest.mark.parametrize("name", GAUSSIANS)
 def test_gaussians(stored, module, name):
-    given, (plain, expanded, _) = GAUSSIANS[name], stored[module, name]
-    x = np.ones(2, given["loc"].dtype)
+    assert_built_from(GAUSSIANS[name], module, *stored[module, name][:2])
+
+
+@each_module
+@pytest.mark.parametrize("name", LATER_GAUSSIANS)
+def test_diagonal_gaussians(stored_later, module, name):
+    assert_built_from(LATER_GAUSSIANS[name], module, *stored_later[module, name][:2])
+
+
+def assert_built_from(given, module, plain, expanded):
+    x = np.ones(given["loc"].shape[-1], given["loc"].dtype)
     for gaussian, batch in (plain, (2,)), (expanded, EXPANDED):
         assert (type(gaussian), gaussian.batch_shape) == (class_for(module, given), batch)
         for parameter, array in given.items():
@@ -78,3 +105,36 @@ def test_lazy_parameters_are_judged_as_when_they_were_stored(stored):
 def test_sparse_rows(stored):
     assert type(stored["sparse rows"]) is nk.SparseRows
     np.testing.assert_array_equal(stored["sparse rows"].toarray(), [[2, 0.5], [0, 0], [0.5, 1], [0, 0]])
+
+
+def test_groups(stored_later):
+    for name, labels, count in ("labels", LABELS, 4), ("runs", np.repeat(np.arange(3), LENGTHS), 3):
+        groups, x = stored_later[name], np.arange(1.0, 6)
+        assert (type(groups), groups.count, groups.size) == (nk.Groups, count, 5)
+        assert_close(np.exp(nk.logsumexp(np.log(x), groups=groups)), np.bincount(labels, x, count))
+
+
+@each_module
+def test_a_singular_covariance(stored_later, module):
+    plain, expanded, _ = stored_later[module, "line"]
+    assert (type(plain), expanded.batch_shape) == (class_for(module, {}), EXPANDED)
+    np.testing.assert_array_equal(plain.covariance_matrix, [LINE, LINE])
+    points = np.asarray(plain.loc) + np.array([[1, 2], [1, 0]])
+    assert_close(np.asarray(plain.log_prob(points)), [-0.5 - np.log(10 * np.pi) / 2, -np.inf])
+
+
+def test_singular_results_keep_their_narrow_directions(stored_later):
+    plane, expanded, _ = stored_later["numkern", "plane"]
+    assert (type(plane), expanded.batch_shape) == (nk.MultivariateNormal, EXPANDED)
+    for gaussian in plane, pickle.loads(pickle.dumps(plane)):
+        assert gaussian.rank.tolist() == [2, 2]
+        assert_close(gaussian.mean, GAUSSIANS["tril"]["loc"] @ TO_A_PLANE.T)
+        np.testing.assert_allclose(gaussian.entropy(), np.log(2 * np.pi * np.e * 3**0.5 * 1e-9), 1e-7)
+        assert gaussian.transform([[1.0, 1, -1]]).rank.tolist() == [0, 0]
+
+
+@pytest.mark.parametrize("module", MODULES[:2])
+def test_an_exact_measurement(stored_later, module):
+    measured = stored_later[module, "measured"][0]
+    assert type(measured) is class_for(module, {})
+    assert_close(measured.log_prob([[0, -2], [1e-3, 3]]), [-np.log(2 * np.pi) / 2, -np.inf])
