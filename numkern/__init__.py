@@ -16,7 +16,7 @@ from ._ops.logcumsumexp import logcumsumexp
 from ._ops.logdiffexp import log1mexp, logdiffexp
 from ._ops.logsumexp import log_softmax, logmeanexp, logsumexp, softmax
 from ._ops.sparse_rows import SparseRows
-from ._overloads.ops import overload_all as _overload_all
+from ._overloads import overload_all as _overload_all
 
 _overload_all()
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from types import MethodType
 from typing import Any, TypeVar
 
@@ -161,24 +161,29 @@ class Linearization:
         return tuple(target.store(fresh[name]) for name, target in targets.items())
 
 
-def _checked_wrt(wrt: Any, op: Callable[..., Any], rule: Rule) -> str | tuple[str, ...]:
-    if not rule.differentiable:
+def checked_wrt(
+    wrt: Any,
+    op: Callable[..., Any],
+    differentiable: tuple[str, ...],
+    given: Container[str],
+    has_default: bool,
+) -> str | tuple[str, ...]:
+    """`given` has the names of the call's arrays."""
+    if not differentiable:
         raise NotImplementedError(f"{op.__name__} has no derivatives")
     if wrt is None:
-        if not rule.has_default:
-            given = (name for name in rule.differentiable if name in rule.arguments.arrays)
-            raise ValueError(f"{op.__name__} has no default wrt; name one or more of {', '.join(given)}")
-        return rule.differentiable[0]
+        if not has_default:
+            choices = ", ".join(name for name in differentiable if name in given)
+            raise ValueError(f"{op.__name__} has no default wrt; name one or more of {choices}")
+        return differentiable[0]
     names = wrt if isinstance(wrt, tuple) else (wrt,)
     if not names or not all(isinstance(name, str) for name in names) or len(set(names)) < len(names):
         raise ValueError(f"wrt must be a parameter's name or a tuple of different names, not {wrt!r}")
     for name in names:
-        if name not in rule.differentiable:
+        if name not in differentiable:
             error = NotImplementedError if name in inspect.signature(op).parameters else ValueError
-            raise error(
-                f"wrt={name!r}: {op.__name__} has derivatives only for {', '.join(rule.differentiable)}"
-            )
-        if name not in rule.arguments.arrays:
+            raise error(f"wrt={name!r}: {op.__name__} has derivatives only for {', '.join(differentiable)}")
+        if name not in given:
             raise ValueError(f"wrt={name!r}, but no {name} was given")
     return names if isinstance(wrt, tuple) else names[0]
 
@@ -227,4 +232,6 @@ def linearize(
     for name in rule.differentiable:
         if name in rule.arguments.arrays:
             _check_real(name, rule.arguments.arrays[name])
-    return Linearization(rule, _checked_wrt(wrt, f, rule))
+    return Linearization(
+        rule, checked_wrt(wrt, f, rule.differentiable, rule.arguments.arrays, rule.has_default)
+    )

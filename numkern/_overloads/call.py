@@ -1,42 +1,36 @@
-"""The checks on a call in `@njit` code: of its types while it compiles, and of its shapes when it runs."""
+"""A call of an op in `@njit` code: what is checked while it compiles, and what each kind of op must write."""
 
 from __future__ import annotations
 
+import abc
 import functools
-import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import numba
 import numpy as np
+from llvmlite import ir
 from numba import types
 from numba.core.errors import TypingError
-from numpy.exceptions import AxisError
 
-from .._cpu.engine.linked import ANY_AXIS, BOTH_AXES, Plan, Sweep, extents, launcher
-from .._dispatch import Layout
-from .._op_types.options import Number
-from .._op_types.slices.op import SliceOp
+from .._cpu.engine.linked import Extents, Frame, NdArray
+from .._dispatch import Layout, Layouts
+from .._dispatch.arrays.dtypes import floating
+from .._lanes import Mask
+from .._op_types.op import Op
+from .._op_types.options import Number, as_axes, as_flag, as_integer, as_integer_or_none
 from .._runtime.numba_internals import as_dtype
 
-_REAL = types.Boolean | types.Integer | types.Float
-_FLAGS = "reverse", "exclusive"
+REAL = types.Boolean | types.Integer | types.Float
 jit = functools.partial(numba.njit, forceinline=True, no_cpython_wrapper=True, no_cfunc_wrapper=True)
 
-# A result's shape, by its own dimensions, the input's, and whether it is a reduction.
-_SHAPES = {
-    (0, 0, False): lambda rows, columns, axis: (),
-    (0, 1, True): lambda rows, columns, axis: (),
-    (0, 2, True): lambda rows, columns, axis: (),
-    (1, 1, True): lambda rows, columns, axis: (1,),
-    (1, 2, True): lambda rows, columns, axis: (rows if axis == 1 else columns,),
-    (2, 2, True): lambda rows, columns, axis: (rows if axis == 1 else 1, columns if axis == 0 else 1),
-    (1, 1, False): lambda rows, columns, axis: (columns,),
-    (2, 2, False): lambda rows, columns, axis: (rows, columns),
-}
+Arrays = dict[str, NdArray]
 
 
 def known(option: Any) -> Any:
     """An option's value if it is known while compiling, and otherwise its type."""
+    if isinstance(option, types.BaseAnonymousTuple):
+        items = tuple(map(known, option))
+        return option if any(isinstance(item, types.Type) for item in items) else items
     if isinstance(option, types.Literal):
         return option.literal_value
     if isinstance(option, types.Omitted):
@@ -44,166 +38,124 @@ def known(option: Any) -> Any:
     return None if isinstance(option, types.NoneType) else option
 
 
-@functools.cache
-def _planner(
-    names: tuple[str, ...], dtype: np.dtype, form: tuple[int, int, bool], no_axis: int, has_out: bool
-) -> Any:
-    """A function `(inputs, axis, out)` for `@njit` code, which checks them and gives a `Plan`."""
-    result_ndim, ndim, _ = form
-    shape_of = numba.njit(inline="always")(_SHAPES[form])
-    several = len(names) > 1
-    mismatch = f"the shapes of {' and '.join(names)} do not broadcast together"
-    masked = "where" in names  # it comes last, and must not widen the others
-
-    def given(shape: tuple[int, ...], out: Any) -> Any:
-        if out.shape != shape:
-            raise ValueError("out does not have the result's shape")
-        return out
-
-    def new(shape: tuple[int, ...], out: None) -> Any:
-        return np.empty(shape, dtype)
-
-    def number(shape: tuple[int, ...], out: None) -> None:
-        return None
-
-    result_of = numba.njit(inline="always")(given if has_out else new if result_ndim else number)
-
-    def plan(inputs: tuple[Any, ...], axis: int | None, out: Any) -> Plan:
-        rows, columns = extents(inputs)
-        # Where nothing can raise, Numba drops the reference counts, which cost as much as a short row.
-        if several and (rows < 0 or columns < 0 or (masked and extents(inputs[:-1]) != (rows, columns))):
-            raise ValueError(mismatch)
-        chosen = no_axis
-        if axis is not None:
-            if axis < -ndim or axis >= ndim:
-                raise AxisError(axis, ndim)
-            chosen = 1 if ndim == 1 else numba.int64(axis) & 1
-        return Plan(result_of(shape_of(rows, columns, chosen), out), rows, columns, chosen)
-
-    return jit(plan)
+def refusal(name: str, message: str) -> Exception:
+    error: Exception = TypingError(f"numkern.{name} in @njit code: {message}")
+    return error
 
 
-@functools.cache
-def derived(number: Number, precision: np.dtype) -> Any:
-    derive, tiny, message = (
-        jit(number.derive),
-        float(np.finfo(precision).tiny),
-        f"{number.option} must be {number.requirement}",
-    )
+class Result(NamedTuple):
+    dtype: np.dtype
+    ndim: int
 
-    def checked(option: float) -> float:
-        constant: float = derive(float(option), tiny)
-        if math.isnan(constant):
-            raise ValueError(message)
-        return constant
+    @property
+    def array_type(self) -> Any:
+        return types.Array(numba.from_dtype(self.dtype), self.ndim, "C")
 
-    return jit(checked)
+    @property
+    def type(self) -> Any:
+        """Without `out`, a result of no dimensions is a number."""
+        return self.array_type if self.ndim else numba.from_dtype(self.dtype)
 
 
-@functools.cache
-def _mean_constants(over_slice: bool, first_axis: int | None) -> Any:
-    """From a `Plan`, the constants `share` and `mean_of_nothing`."""
-    by_rows, by_columns = first_axis == 0, first_axis == 1
+class Call(abc.ABC):
+    """An op with the types of its arguments. It checks them as the op does, on stand-ins for the values."""
 
-    def constants(plan: Plan) -> tuple[float, float]:
-        count = plan.rows if by_rows or (over_slice and plan.axis != 1) else 1
-        count *= plan.columns if by_columns or (over_slice and plan.axis != 0) else 1
-        return (1 / count, 0.0) if count else (1.0, math.nan)
+    varying_flags: tuple[str, ...] = ()  # the others choose which code is compiled
+    results: list[Result]
+    differentiable: tuple[str, ...]
 
-    return jit(constants)
-
-
-class Call:
-    """The types that an op was called with. It checks them as the op does, on stand-ins for the values."""
-
-    def __init__(self, op: SliceOp, given: dict[str, Any]) -> None:
-        self._op, self._out = op, given.pop("out")
-        present = (name for name in op.operands if name in op.required or known(given[name]) is not None)
-        layouts = {name: self._layout(name, given[name]) for name in present}
-        self.ndim = max(len(layout.shape) for layout in layouts.values())
-        if known(given.get("groups")) is not None:
-            raise self._error("groups is not supported: loop over the groups, and call the op on each")
-        if not self.ndim and "axis" in given:
-            raise self._error(f"{' or '.join(layouts)} must be an array of 1 or 2 dimensions")
-        self._has_axis = known(given.get("axis")) is not None
-        stand_ins = {name: self._stand_in(name, kind) for name, kind in given.items()}
+    def __init__(self, op: Op, kinds: dict[str, Any], tolerant: bool) -> None:
+        self.op, self.kinds, self.tolerant, self.differentiable = op, kinds, tolerant, op.differentiable
+        given = [name for name in op.arrays if name in op.required or self.has(name)]
+        self.layouts = {name: self.layout(name, kinds[name]) for name in given}
         try:
-            self.options = op.bind(**stand_ins)[1]
-            self.slicing = op.examine(layouts, *self.options)
+            self.options = {name: check(name, self._stand_in(name)) for name, check in op.options.items()}
+            self.examine(self.layouts)
         except (TypeError, ValueError) as error:
-            raise self._error(str(error)) from None
-        if len(self.slicing.results) > 1:
-            raise self._error("return_sign is not supported")
+            raise self.error(str(error)) from None
 
-    def _error(self, message: str) -> Exception:
-        error: Exception = TypingError(f"numkern.{self._op.name} in @njit code: {message}")
-        return error
+    @abc.abstractmethod
+    def examine(self, layouts: Layouts) -> None:
+        """Set `results`, and raise what the op would. Every extent in the `layouts` is 1."""
 
-    def _layout(self, name: str, kind: Any) -> Layout:
+    @abc.abstractmethod
+    def at(self, frame: Frame, values: dict[str, ir.Value]) -> Point: ...
+
+    def error(self, message: str) -> Exception:
+        return refusal(self.op.name, message)
+
+    def has(self, name: str) -> bool:
+        return known(self.kinds.get(name)) is not None
+
+    def layout(self, name: str, kind: Any) -> Layout:
         """A number leaves the precision to the arrays, as a Python number does."""
-        if isinstance(kind, _REAL):
+        if isinstance(kind, REAL):
             return Layout((), (), as_dtype(types.unliteral(kind)), weak=True)
-        if not (isinstance(kind, types.Array) and kind.ndim <= 2 and isinstance(kind.dtype, _REAL)):
-            raise self._error(f"{name} must be a real array of 1 or 2 dimensions, not {kind}")
+        if not (isinstance(kind, types.Array) and isinstance(kind.dtype, REAL)):
+            raise self.error(f"{name} must be a real array or a number, not {kind}")
         return Layout((1,) * kind.ndim, (0,) * kind.ndim, as_dtype(kind.dtype))
 
-    def _stand_in(self, name: str, kind: Any) -> Any:
-        """Options that may vary at run time are checked by their type. The others select the code."""
-        value = known(kind)
-        if name in self._op.operands or value is None:
-            return value
-        if name == "axis":
-            allowed, wanted, stand_in = int | types.Integer, "None or one integer", -1
-        elif name in _FLAGS:
-            allowed, wanted, stand_in = int | types.Boolean | types.Integer, "True or False", False
-        elif any(name == number.option for number in self._op.numbers):
-            allowed, wanted, stand_in = (
-                int | float | _REAL,
-                "a number",
-                self._op.signature.parameters[name].default,
-            )
-        elif isinstance(value, types.Type):
-            raise self._error(f"{name} must be a constant, not {kind}")
+    def gradient(self, name: str) -> Result:
+        return Result(floating(self.layouts[name].dtype), len(self.layouts[name].shape))
+
+    def check_out(self, out: Any, result: Result) -> None:
+        wanted = result.ndim, numba.from_dtype(result.dtype)
+        if not (isinstance(out, types.Array) and out.mutable and (out.ndim, out.dtype) == wanted):
+            raise self.error(f"out must be a writable {result.ndim}-D array of {result.dtype}, not {out}")
+
+    def _stand_in(self, name: str) -> Any:
+        """An option that may vary at run time is checked by its type, and any value must be allowed for."""
+        kind, check = self.kinds[name], self.op.options[name]
+        if isinstance(kind, types.Omitted | types.NoneType):
+            return known(kind)
+        if check is as_axes and isinstance(kind, types.BaseTuple):
+            fits = all(isinstance(each, types.Integer) for each in kind)
+            wanted, stand_in = "None, an integer or a tuple of integers", tuple(range(len(kind)))
+        elif check in (as_axes, as_integer, as_integer_or_none):
+            fits, wanted, stand_in = isinstance(kind, types.Integer), "an integer", -1
+        elif check is as_flag and name in self.varying_flags:
+            fits, wanted, stand_in = isinstance(kind, types.Boolean | types.Integer), "True or False", True
+        elif isinstance(check, Number):
+            fits, wanted, stand_in = isinstance(kind, REAL), "a number", 0.5
         else:
-            return value
-        if not isinstance(value, allowed) or (name == "axis" and isinstance(value, bool)):
-            raise self._error(f"{name} must be {wanted}, not {kind}")
+            fits, wanted, stand_in = not isinstance(known(kind), types.Type), "a constant", known(kind)
+        if not fits:
+            raise self.error(f"{name} must be {wanted}, not {kind}")
         return stand_in
 
-    def _check_out(self, ndim: int) -> None:
-        out, dtype = self._out, self.slicing.value_dtype
-        if not (
-            isinstance(out, types.Array)
-            and out.mutable
-            and (out.ndim, out.dtype) == (ndim, numba.from_dtype(dtype))
-        ):
-            raise self._error(f"out must be a writable {ndim}-D array of {dtype}, not {out}")
 
-    def body(self) -> tuple[list[str], dict[str, Any]]:
-        """Lines of `@njit` code in the op's own parameters, and the functions that they call."""
-        op, slicing, has_out = self._op, self.slicing, known(self._out) is not None
-        arguments, operands = zip(*slicing.operands, strict=True)
-        if has_out:
-            self._check_out(len(slicing.value_shape))
-        no_axis = 1 if self.ndim < 2 else BOTH_AXES if slicing.axes else ANY_AXIS
-        form = len(slicing.value_shape), self.ndim, slicing.reduces
-        functions = {"plan": _planner(arguments, slicing.dtype, form, no_axis, has_out)}
-        names, values = [number.constant for number in op.numbers], []
-        for number in op.numbers:
-            functions[f"derive_{number.option}"] = derived(number, slicing.precision)
-            values.append(f"derive_{number.option}({number.option})")
-        if (averaged := slicing.averaged) is not None:
-            over_slice = averaged == slicing.axes and slicing.reduces
-            functions["mean"] = _mean_constants(
-                over_slice, None if over_slice or not averaged else 2 - self.ndim
-            )
-            names += ["share", "mean_of_nothing"][: 1 + slicing.reduces]
-            values += ["mean(checked)[0]", "mean(checked)[1]"][: 1 + slicing.reduces]
-        driven = self.ndim == 2 or has_out or slicing.scan is not None
-        sweep = Sweep(slicing.kernel, operands, tuple(names), slicing.reduces)
-        functions["launch"] = launcher(sweep, slicing.dtype, self.ndim, driven)
-        flags = [f"bool({name})" if slicing.scan else "False" for name in _FLAGS]
-        return [
-            f"checked = plan(({', '.join(arguments)},), {'axis' if self._has_axis else None}, out)",
-            f"return launch(({', '.join([*arguments, *values])},), checked, {', '.join(flags)})",
-        ], functions
+class Point(abc.ABC):
+    """Writes the instructions of a `Call`. Making one writes the checks of the arguments' shapes.
+
+    Each method fills arrays that overlap no input, unless they coincide with it where `in_place` holds or,
+    for the value and `jvp`, `value_in_place`. `g` broadcasts to the value, and `v` has a tangent for each of
+    `wrt`.
+    """
+
+    shapes: list[Extents]  # of the results
+
+    def __init__(self, call: Call, frame: Frame, values: dict[str, ir.Value]) -> None:
+        self.frame, self._kinds, self._values = frame, call.kinds, values
+        self.arrays = {name: frame.array(call.kinds[name], values[name]) for name in call.layouts}
+        self.in_place = self.value_in_place = frame.zero > 0
+
+    def integers(self, option: str) -> list[Any] | None:
+        """The words of an option that is an integer, a flag or a tuple."""
+        kind = self._kinds[option]
+        if isinstance(kind, types.Omitted | types.NoneType):
+            return None if known(kind) is None else [self.frame.zero.like(int(known(kind)))]
+        return self.frame.integers(kind, self._values[option])
+
+    def flag(self, option: str) -> Mask:
+        (word,) = self.integers(option) or [self.frame.zero]
+        return ~word.equals(0)
+
+    @abc.abstractmethod
+    def value(self, results: list[NdArray]) -> None: ...
+
+    @abc.abstractmethod
+    def jvp(self, v: Arrays, result: NdArray) -> None: ...
+
+    @abc.abstractmethod
+    def gradients(self, g: NdArray, v: Arrays | None, results: Arrays) -> None:
+        """The vjp, or with `v` the hvp."""

@@ -1,48 +1,101 @@
-"""An overload for each op on slices. An option arrives as its Numba type, or as its default."""
+"""The array ops as functions that `@njit` code can call, and which `Call` serves each kind of op."""
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
-from numba.extending import overload
+from llvmlite import ir
+from numba import types
 
-from .._op_types.op import OPS
+from .._cpu.engine.linked import Frame
+from .._op_types.op import OPS, Op
 from .._op_types.slices.loss import LossOp
 from .._op_types.slices.op import SliceOp
-from . import gaussians  # noqa: F401
-from .call import Call
+from .._op_types.slices.scan import ScanOp
+from .._runtime.numba_internals import declare_global
+from .call import Call, refusal
+from .callables import Function, bound
 from .losses import LossCall
-from .products import overload_products
+from .results import new_results, stored_results
+from .scans import ScanCall
+from .slices import SliceCall
 
-# Inlined, because one name covers many variants, whose symbols could clash between cached functions.
-_OPTIONS = {"fastmath": False, "error_model": "numpy", "forceinline": True}
-
-
-def _function(op: SliceOp, lines: list[str], functions: dict[str, Any]) -> Callable[..., Any]:
-    """Numba matches arguments to parameters that are spelt out, and of which none is keyword-only."""
-    parameters = (
-        name if each.default is each.empty else f"{name}={each.default!r}"
-        for name, each in op.signature.parameters.items()
-    )
-    exec("\n    ".join([f"def {op.name}({', '.join(parameters)}):", *lines]), functions)
-    made: Callable[..., Any] = functions[op.name]
-    return made
+_CALLS: dict[type[Op], type[Call]] = {SliceOp: SliceCall, ScanOp: ScanCall, LossOp: LossCall}
 
 
-def _overload(function: Callable[..., Any], op: SliceOp) -> None:
-    def implementation(given: dict[str, Any]) -> Callable[..., Any]:
-        lines, functions = (LossCall if isinstance(op, LossOp) else Call)(op, dict(given)).body()
-        return _function(op, lines, functions | {"__name__": __name__})
-
-    typed = _function(
-        op, ["return implementation(locals())"], {"implementation": implementation, "__name__": __name__}
-    )
-    overload(function, target="cpu", strict=False, prefer_literal=True, jit_options=_OPTIONS)(typed)
+def one_or_tuple(kinds: list[Any]) -> Any:
+    return kinds[0] if len(kinds) == 1 else types.Tuple(kinds)
 
 
-def overload_all() -> None:
-    overload_products()
-    for declared in OPS.values():
-        if isinstance(declared, SliceOp):
-            _overload(declared.function, declared)
+class OpType(Function):
+    """If it is `tolerant`, a numerical fault gives NaN instead of raising."""
+
+    def __init__(self, op_name: str, tolerant: bool) -> None:
+        self.op_name, self.tolerant = op_name, tolerant
+        super().__init__(f"numkern.{op_name}{'(tolerant)' * tolerant}")
+
+    @property
+    def op(self) -> Op:
+        return OPS[self.op_name]
+
+    def call(self, kinds: Any) -> Call:
+        """From the types of all the op's parameters."""
+        return _call(self, tuple(kinds))
+
+    def typed(self, args: Any, keywords: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+        kinds = bound(self.op_name, self.op.signature, args, keywords)
+        call = self.call(kinds.values())
+        if not call.has("out"):
+            return one_or_tuple([result.type for result in call.results]), kinds
+        if len(call.results) > 1:
+            raise call.error("out cannot be used where there are several results")
+        call.check_out(kinds["out"], call.results[0])
+        return kinds["out"], kinds
+
+    def emit(self, frame: Frame, signature: Any, values: tuple[ir.Value, ...]) -> ir.Value:
+        call = self.call(signature.args)
+        given = dict(zip(call.kinds, values, strict=True))
+        point = call.at(frame, given)
+        if call.has("out"):
+            outs, inputs = [(call.kinds["out"], given["out"])], list(point.arrays.values())
+            return stored_results(frame, outs, point.shapes, point.value, inputs, point.value_in_place)[0]
+        made = new_results(frame, call.results, point.shapes, point.value)
+        return (
+            made[0]
+            if len(made) == 1
+            else frame.context.make_tuple(frame.builder, signature.return_type, made)
+        )
+
+
+@functools.lru_cache(256)  # Numba types a call several times
+def _call(callee: OpType, kinds: tuple[Any, ...]) -> Call:
+    op = callee.op
+    for kind in type(op).__mro__:
+        if kind in _CALLS:
+            return _CALLS[kind](op, dict(zip(op.signature.parameters, kinds, strict=True)), callee.tolerant)
+    raise refusal(op.name, "it is not supported")
+
+
+def declare(function: Callable[..., Any], callee: Function) -> None:
+    declare_global(function, callee)
+    callee.register()
+
+
+@functools.cache
+def lenient(function: Callable[..., Any]) -> Callable[..., Any]:
+    """The op with NaN for each item that has a numerical fault, to call or to linearize in `@njit` code."""
+    op = OPS[function.__name__]
+
+    def tolerant(*args: Any, **keywords: Any) -> Any:
+        return op.evaluate(op.bind(*args, **keywords)._replace(tolerant=True))
+
+    declare(tolerant, OpType(op.name, True))
+    return tolerant
+
+
+def declare_ops() -> None:
+    for op in OPS.values():
+        if isinstance(op, SliceOp):
+            declare(op.function, OpType(op.name, False))

@@ -38,7 +38,7 @@ class Cache:
             for folder in (*SHARED_FOLDERS, back_end)
             for path in sorted((_PACKAGE / folder).rglob("*.py"))
         ]
-        self._stamp = hashlib.sha256(b"\0".join(path.read_bytes() for path in sources)).digest()
+        self.stamp = hashlib.sha256(b"\0".join(path.read_bytes() for path in sources)).digest()
         versions = sys.implementation.cache_tag, numba.__version__, llvmlite.__version__, np.__version__
         name = f"numkern{back_end}-{digest(versions, target, repr(numba.config.OPT))}"
         shared = f"{name}-{digest(str(_PACKAGE))}"  # several installs may use one folder
@@ -62,7 +62,7 @@ class Cache:
         return None
 
     def _seal(self, body: bytes) -> bytes:
-        return hashlib.sha256(self._stamp + body).digest()
+        return hashlib.sha256(self.stamp + body).digest()
 
     def load(self, name: str) -> bytes | None:
         """What was saved under `name`, or None if it is missing, stale or damaged."""

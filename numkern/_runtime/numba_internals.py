@@ -49,6 +49,9 @@ alloca_once = _required("numba.core.cgutils:alloca_once")
 for_range = _required("numba.core.cgutils:for_range")
 declared_function = _required("numba.core.cgutils:get_or_insert_function")
 unpack_tuple = _required("numba.core.cgutils:unpack_tuple")
+declare_global = _required("numba.core.typing.templates:infer_global")
+AttributeTemplate = _required("numba.core.typing.templates:AttributeTemplate")
+Signature = _required("numba.core.typing.templates:Signature")
 _empty = _required("numba.np.arrayobj:_empty_nd_impl")
 _context = _required("numba.core.registry:cpu_target.target_context")
 
@@ -126,6 +129,14 @@ def to_bytes(code: Code) -> bytes | None:
 def from_bytes(saved: bytes) -> Code:
     library, symbol = pickle.loads(saved)
     return code_in(_unserialize(_codegen, library), symbol)
+
+
+def run_when_loaded(context: Any, prepare: Callable[[], None]) -> bool:
+    """Have Numba call `prepare` whenever it loads the function being compiled from its cache, if it can."""
+    hooks = getattr(context.active_code_library, "_reload_init", None)
+    if hooks is not None:
+        hooks.add(prepare)
+    return hooks is not None
 
 
 def personal_cache_folder() -> str | None:

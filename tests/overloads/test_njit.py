@@ -18,7 +18,7 @@ from ..kit.processes import run_script
 from ..kit.reference import wide
 
 # Any layout converts to these, so that a function compiles once.
-ROW, GRID = (numba.types.Array(numba.float64, ndim, "A", readonly=True) for ndim in (1, 2))
+ROW, GRID, BLOCK = (numba.types.Array(numba.float64, ndim, "A", readonly=True) for ndim in (1, 2, 4))
 OUT, AXIS, FLAG = numba.float64[:, :], numba.int64, numba.boolean
 
 
@@ -186,8 +186,50 @@ def test_where(rng):
     for shape, axis in itertools.product(SHAPES, (0, 1)):
         where = rng.random(shape[1]) < 0.7
         assert_like_python(masked, np.where(where, rng.standard_normal(shape), nan), where, axis)
-    with pytest.raises(ValueError, match="shapes of x and where"):
+    with pytest.raises(ValueError, match=r"where of shape \(3,\) does not broadcast"):
         masked(np.zeros((2, 1)), np.ones(3, bool), 1)
+
+
+def test_many_dimensions_and_axes(rng):
+    one = Jitted(lambda x, axis: nk.logsumexp(x, axis), BLOCK, AXIS)
+    two = Jitted(
+        lambda x, i, j: (nk.softmax(x, (i, j)), nk.logsumexp(x, (i, j), keepdims=True)), BLOCK, AXIS, AXIS
+    )
+    whole = Jitted(lambda x: nk.logsumexp(x), BLOCK)
+    for shape in (2, 3, 4, 5), (3, 1, 40, 2), (1, 70, 2, 50), (2, 0, 3, 2):
+        x = rng.standard_normal(shape)
+        for view in x, x.T, x[:, ::-1, ::2], x.transpose(2, 0, 3, 1), np.broadcast_to(x[:1], shape):
+            assert_like_python(whole, view)
+            for axis in range(-4, 4):
+                assert_like_python(one, view, axis)
+            for pair in (0, 1), (3, 1), (-1, -2), (0, 3):
+                assert_like_python(two, view, *pair)
+    assert_close(one(x := rng.standard_normal((2, 3, 4, 5)), 2), reference.logsumexp(wide(x), 2))
+    with pytest.raises(ValueError, match="same axis twice"):
+        two(x, 1, -3)
+
+
+def test_return_sign():
+    signed = Jitted(lambda x, b: nk.logsumexp(x, b=b, return_sign=True))
+    np.testing.assert_allclose(signed(np.zeros(2), np.array([1.0, -3])), (np.log(2), -1), 1e-15)
+
+
+def test_a_reduction_may_overwrite_its_bias(rng):
+    step = Jitted(lambda moves, alpha: nk.logsumexp(moves, 1, bias=alpha, out=alpha))
+    moves, alpha = rng.standard_normal((40, 40)), rng.standard_normal(40)
+    want = reference.logsumexp(wide(moves) + alpha, 1)
+    assert_close(step(moves, alpha), want)
+
+
+def test_an_error_can_be_caught():
+    @numba.njit
+    def guarded(x, axis):
+        try:
+            return nk.logsumexp(x, axis)
+        except Exception:
+            return 7.0
+
+    assert (guarded(np.zeros(1), 0), guarded(np.zeros(1), 1)) == (0, 7)
 
 
 def test_bad_axes_and_shapes_raise_and_leave_out_alone():
@@ -196,7 +238,7 @@ def test_bad_axes_and_shapes_raise_and_leave_out_alone():
         SLICED["softmax"](x, -3)
     with pytest.raises(ValueError, match="shapes of a and b"):
         weighted(x, np.ones(2), 1)
-    with pytest.raises(ValueError, match="out does not have the result's shape"):
+    with pytest.raises(ValueError, match=r"out has shape \(3, 2\), but the result has shape \(2, 3\)"):
         softmax_into(x, out)
     assert not out.any()
 
@@ -206,10 +248,9 @@ def test_bad_axes_and_shapes_raise_and_leave_out_alone():
     [
         (lambda x, flag: nk.logsumexp(x, where=x), "where must be boolean"),
         (lambda x, flag: nk.kl_div_logits(x, x, temperature="1"), "temperature must be a number"),
-        (lambda x, flag: nk.logsumexp(x, return_sign=True), "return_sign is not supported"),
         (lambda x, flag: nk.logsumexp(x, keepdims=flag), "keepdims must be a constant"),
-        (lambda x, flag: nk.logsumexp(x, (0, 1)), "axis must be None or one integer"),
-        (lambda x, flag: nk.logsumexp(x[None]), "a must be a real array of 1 or 2 dimensions"),
+        (lambda x, flag: nk.logsumexp(x, (0, 1.0)), "axis must be None, an integer or a tuple"),
+        (lambda x, flag: nk.logsumexp([1.0]), "a must be a real array or a number"),
         (lambda x, flag: nk.softmax(x * 1j), "x must be a real array"),
         (lambda x, flag: nk.softmax(x, out=x[0]), "out must be a writable 2-D array of float64"),
         (lambda x, flag: nk.logcumsumexp(x), "axis must be given"),
@@ -236,12 +277,17 @@ import numba, numpy as np, numkern as nk
 def by_rows(x):
     out = np.empty(len(x))
     for k in numba.prange(len(x)):
-        out[k] = nk.logsumexp(x[k])
+        linear = nk.linearize(nk.logsumexp, x[k])
+        out[k] = linear.value * linear.vjp().sum()
     return out
 
 @numba.njit(cache=True)
-def by_axis(x, axis):
+def inner(x, axis):
     return nk.logsumexp(x, axis)
+
+@numba.njit(cache=True)
+def by_axis(x, axis):
+    return inner(x, axis)
 """
 
 

@@ -1,12 +1,29 @@
-"""The kernels as code that is linked into a user's `@njit` function.
+"""The kernels as routines that a user's `@njit` function calls, with no Python in between.
 
-The planner in `tiles` runs in Python and deals in addresses of one process, which a cached function could
-not keep. Here the same stages are fused into *sweeps* over whole slices, and are called by name.
+The planners run in Python and deal in addresses of one process, which a cached function could not keep. Here
+a `Frame` writes the few instructions that check a call and list its arrays. All else is in routines that
+numkern keeps in its own cache, and that the user's function calls by name.
 """
 
-from .calls import Plan, extents, launcher
-from .driver import ANY_AXIS, BOTH_AXES
+from .arrays import Extents, NdArray, differ, either
+from .frames import BadIndex, BadValue, Frame, call_in_frame
+from .labels import weigh_labels
 from .matrices import on_one_item
-from .sweeps import Sweep
+from .slices import converted, copy, packed, run_sweep
 
-__all__ = ["ANY_AXIS", "BOTH_AXES", "Plan", "Sweep", "extents", "launcher", "on_one_item"]
+__all__ = [
+    "BadIndex",
+    "BadValue",
+    "Extents",
+    "Frame",
+    "NdArray",
+    "call_in_frame",
+    "converted",
+    "copy",
+    "differ",
+    "either",
+    "on_one_item",
+    "packed",
+    "run_sweep",
+    "weigh_labels",
+]

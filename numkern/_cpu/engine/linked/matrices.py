@@ -11,7 +11,6 @@ from llvmlite import ir
 from numba import from_dtype, types
 from numba.extending import intrinsic
 
-from numkern._cpu.runtime.compiler import traced_routine
 from numkern._cpu.runtime.memory import on_stack, read, write
 from numkern._cpu.runtime.native import allocate, invoke, read_fields, release, write_fields
 from numkern._formulas.matrices import View, when
@@ -21,7 +20,11 @@ from numkern._lanes.values import FLOAT_TYPES, INT64, Word
 from numkern._runtime.numba_internals import Code, as_dtype, empty_array, unpack_tuple
 
 from ..matrices.storage import InLanes
-from .calls import linked_address, words_of
+from .linking import linked_address, linked_routine
+
+
+def words_of(builder: ir.IRBuilder, values: ir.Value) -> list[Word]:
+    return [Word(builder, each) for each in unpack_tuple(builder, values)]
 
 
 class _Core(NamedTuple):
@@ -56,7 +59,7 @@ def _routine(kernel: MatrixKernel, precision: np.dtype, dtypes: tuple[np.dtype, 
         for (storage, address), number in zip(targets, numbers, strict=True):
             storage.write(address, number)
 
-    return traced_routine(emit, f"{kernel.name}.alone", kernel, precision, dtypes)
+    return linked_routine(emit, f"{kernel.name}.alone", kernel, precision, dtypes)
 
 
 class _Call:

@@ -1,87 +1,116 @@
-"""Entries of any stride and dtype, read and written where they are, for code that has no buffers."""
+"""Entries in memory, as a sweep reads and writes them, and the sweep that copies any others."""
 
 from __future__ import annotations
 
 import functools
 from dataclasses import dataclass
 from math import inf
-from typing import Any
 
 import numpy as np
 from llvmlite import ir
 
 from numkern._cpu.runtime.memory import (
-    first_lanes,
     load_first,
     load_last,
-    on_stack,
+    load_splat,
+    read,
     store_first,
     store_last,
     write,
 )
+from numkern._cpu.runtime.native import copy_bytes, read_fields
 from numkern._lanes import Vector, select
-from numkern._lanes.values import INT32, INT64, Word, branch, call_llvm, llvm_suffix, splat
+from numkern._lanes.values import INT64, Word, branch, each
+from numkern._runtime.numba_internals import Code
 
-from ..formats import read_as
+from ..formats import read_as, write_as
 from ..parts import Entries, Part
+from .arrays import magnitude
+from .driver import Place
+from .linking import linked_routine
 
-
-def _pointers(address: Word, stride: Word, vector: ir.VectorType) -> ir.Value:
-    builder, count = address.builder, vector.count
-    offsets = builder.mul(splat(builder, stride.llvm, count), ir.VectorType(INT64, count)(list(range(count))))
-    addresses = builder.add(splat(builder, address.llvm, count), offsets)
-    return builder.inttoptr(addresses, ir.VectorType(vector.element.as_pointer(), count))
-
-
-def _gather(address: Word, stride: Word, count: Word, fill: Vector, stored: np.dtype) -> Vector:
-    builder, wanted = fill.builder, first_lanes(select(count < fill.lanes, count, fill.lanes), fill)
-    raw = ir.VectorType(ir.IntType(8 * stored.itemsize), fill.lanes)
-    name = f"llvm.masked.gather.{llvm_suffix(raw)}.v{raw.count}p0"
-    packed = on_stack(builder, raw)
-    write(
-        packed,
-        call_llvm(builder, name, raw, _pointers(address, stride, raw), INT32(1), wanted.llvm, raw(None)),
-    )
-    return select(wanted, read_as(packed, fill.lanes, stored, fill.dtype), fill)
-
-
-def _scatter(address: Word, stride: Word, count: Word, x: Vector) -> None:
-    vector, wanted = x.llvm.type, first_lanes(select(count < x.lanes, count, x.lanes), x)
-    name = f"llvm.masked.scatter.{llvm_suffix(vector)}.v{x.lanes}p0"
-    call_llvm(
-        x.builder, name, ir.VoidType(), x.llvm, _pointers(address, stride, vector), INT32(1), wanted.llvm
-    )
+_SHORT = 8  # entries. A loop over fewer spends its time on starting and ending.
 
 
 @dataclass
 class Strided(Entries):
-    """With a stride between the lanes that is known only at run time."""
+    """The lanes are side by side, or share one number or, if it `mirrors`, run backwards."""
 
     address: Word
     stride: Word  # from step to step
     lane_stride: Word
-    stored: np.dtype
-
-    def _by_stride(self, forward: Any, backward: Any, otherwise: Any) -> Any:
-        size, stride = self.stored.itemsize, self.lane_stride
-        return branch(stride.equals(size), forward, lambda: branch(stride.equals(-size), backward, otherwise))
+    mirrors: bool
 
     def read(self, part: Part, step: Word) -> Vector:
         address, count, missing = self.address + step * self.stride, part.left(step), part.zero.like(-inf)
-        gather = functools.partial(_gather, address, self.lane_stride, count, missing, self.stored)
-        if self.stored != missing.dtype:
-            return gather()
-        loaded: Vector = self._by_stride(
-            lambda: load_first(address, count, missing),
-            lambda: load_last(address, count, missing).reversed(),
-            gather,
-        )
+
+        def otherwise() -> Vector:
+            shared = functools.partial(load_splat, address, missing)
+            if not self.mirrors:
+                return shared()
+            x: Vector = branch(
+                self.lane_stride < 0, lambda: load_last(address, count, missing).reversed(), shared
+            )
+            return x
+
+        loaded: Vector = branch(self.lane_stride > 0, lambda: load_first(address, count, missing), otherwise)
         return loaded
 
     def write(self, part: Part, step: Word, x: Vector) -> None:
         address, count = self.address + step * self.stride, part.left(step)
-        self._by_stride(
-            lambda: store_first(address, count, x),
-            lambda: store_last(address, count, x.reversed()),
-            lambda: _scatter(address, self.lane_stride, count, x),
+        forward = functools.partial(store_first, address, count, x)
+        if self.mirrors:
+            branch(self.lane_stride < 0, lambda: store_last(address, count, x.reversed()), forward)
+        else:
+            forward()
+
+
+def read_integer(address: Word, dtype: np.dtype) -> Word:
+    raw, builder = read(address, ir.IntType(8 * dtype.itemsize)), address.builder
+    return Word(builder, (builder.sext if dtype.kind == "i" else builder.zext)(raw, INT64))
+
+
+def convert(source: Word, stored: np.dtype, target: Word, wanted: np.dtype) -> None:
+    """Copy one number. Only an integer can become an integer."""
+    if wanted.kind == "f" and stored != wanted:
+        write_as(target, read_as(source, 1, stored, wanted), wanted)
+    else:
+        write(
+            target, source.builder.trunc(read_integer(source, stored).llvm, ir.IntType(8 * wanted.itemsize))
         )
+
+
+@functools.cache
+def mover(stored: np.dtype, wanted: np.dtype) -> Code:
+    """The sweep that copies its first operand to its second, with any strides."""
+
+    def move(places: Word, slices: Word, length: Word) -> None:
+        source, target = (read_fields(Place, places, k) for k in range(2))
+        nearer = magnitude(target.slice_stride) < magnitude(target.entry_stride)
+        turned = select((slices < _SHORT) | (length < _SHORT), length < slices, nearer)
+
+        def outer_and_inner(by_slice: Word, by_entry: Word) -> tuple[Word, Word]:
+            return select(turned, by_entry, by_slice), select(turned, by_slice, by_entry)
+
+        lines, count = outer_and_inner(slices, length)
+        (source_line, source_step), (target_line, target_step) = (
+            outer_and_inner(*place[1:]) for place in (source, target)
+        )
+
+        def one_by_one() -> None:
+            for line in each(lines):
+                start, end = source.address + line * source_line, target.address + line * target_line
+                for k in each(count):
+                    convert(start + k * source_step, stored, end + k * target_step, wanted)
+
+        def at_once() -> None:
+            for line in each(lines):
+                start, end = source.address + line * source_line, target.address + line * target_line
+                copy_bytes(end, start, count * stored.itemsize)
+
+        if stored == wanted:
+            branch(source_step.equals(stored.itemsize) & target_step.equals(source_step), at_once, one_by_one)
+        else:
+            one_by_one()
+
+    return linked_routine(move, "", stored, wanted)

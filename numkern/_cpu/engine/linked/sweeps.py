@@ -1,79 +1,114 @@
-"""Turn a kernel into a routine `(operands, slices, length)` that finds the value of every slice."""
+"""Turn a kernel into a routine `(places, slices, length)` that finds some results for every slice."""
 
 from __future__ import annotations
 
+import functools
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from numkern._cpu.runtime.compiler import traced_routine
-from numkern._cpu.runtime.memory import load_splat, read_word
-from numkern._cpu.runtime.native import WORD
-from numkern._ir.stages import Kernel, Stage
+from numkern._cpu.runtime.memory import load_splat
+from numkern._cpu.runtime.native import read_fields
+from numkern._ir.stages import Kernel, Kind, Stage
+from numkern._lanes import Vector
 from numkern._lanes.target import REGISTER_BYTES
-from numkern._lanes.values import Word, branch, each, zeros
+from numkern._lanes.values import Bits, Word, branch, each, splat, zeros
 from numkern._runtime.numba_internals import Code
 
-from ..parts import Adjacent, Part, vectors_in
-from .driver import OPERAND
+from ..parts import Entries, Part, vectors_in
+from .driver import Place
+from .linking import linked_routine
 from .strided import Strided
 from .whole import run_stages
 
 _SHORT_REGISTERS = 3  # up to this length, whole vectors spend more on their empty lanes than they save
+POSITION = "position"
+
+
+def first_mark(precision: np.dtype) -> int:
+    """The bits of the smallest normal number.
+
+    Kernels only ask whether a position equals a label. So the *mark* of position `k` is the number whose bits
+    are `k` more than these, which tells apart far more positions than `k` as a float32 would.
+    """
+    return 1 << int(np.finfo(precision).nmant)
+
+
+@dataclass
+class _Positions(Entries):
+    def read(self, part: Part, step: Word) -> Vector:
+        zero = part.zero
+        integers, first = zero.bits().llvm.type, step * (zero.lanes if part.horizontal else 1)
+        own = [first_mark(zero.dtype) + lane * part.horizontal for lane in range(zero.lanes)]
+        bits = splat(zero.builder, zero.builder.trunc(first.llvm, integers.element), zero.lanes)
+        return Bits(zero.builder, zero.builder.add(bits, integers(own))).as_floats()
 
 
 class Sweep(NamedTuple):
-    """What to compute. Its operands are the arrays, then the constants, and last the result."""
+    """What to compute. Its operands are the inputs and then the results."""
 
     kernel: Kernel
-    arrays: tuple[str, ...]
-    constants: tuple[str, ...]
-    reduces: bool
+    precision: np.dtype
+    inputs: tuple[str, ...]
+    results: tuple[str, ...]
+    per_slice: tuple[str, ...]  # those of both that have one number for each slice, as a constant does
 
     def stages(self) -> list[Stage]:
-        entries = self.arrays + ("value",) * (not self.reduces)
-        return self.kernel.resolve(self.arrays + self.constants, ["value"], entries, whole=True)
+        given = self.inputs + (POSITION,) * (POSITION in self.kernel.names)
+        entries = [name for name in given + self.results if name not in self.per_slice]
+        return self.kernel.resolve(given, self.results, entries, whole=True)
+
+    @property
+    def mirrors(self) -> bool:
+        """A scan often runs backwards, and must not pay for a copy each time."""
+        return any(stage.kind is Kind.SCAN for stage in self.stages())
 
 
-def sweep_routine(sweep: Sweep, dtypes: tuple[np.dtype, ...], horizontal: bool) -> Code:
-    """`dtypes` are the operands'. The last is the result's, and the precision."""
+def _run_part(sweep: Sweep, part: Part, places: Word, index: Word) -> None:
+    lanes, found = part.zero.lanes, {}
+    for k, name in enumerate(sweep.inputs + sweep.results):
+        address, slice_stride, entry_stride = read_fields(Place, places, k)
+        if part.horizontal:
+            layout = address + index * slice_stride, entry_stride * lanes, entry_stride
+        else:
+            layout = address + index * slice_stride * lanes, entry_stride, slice_stride
+        found[name] = Strided(*layout, sweep.mirrors)
 
-    def entries(record: Word, index: Word, stored: np.dtype, lanes: int) -> Strided:
-        address, slice_stride, entry_stride = (read_word(record + k * WORD) for k in range(3))
+    def operand(name: str) -> Strided | Vector:
+        own = found[name]
+        if name not in sweep.per_slice:
+            return own
+        return load_splat(own.address, part.zero) if part.horizontal else own.read(part, index.like(0))
+
+    given: dict[str, Any] = {POSITION: _Positions()} | {name: operand(name) for name in sweep.inputs}
+    run_stages(part, sweep.stages(), given, {name: found[name] for name in sweep.results})
+
+
+@functools.cache
+def sweep_routine(sweep: Sweep, horizontal: bool) -> Code:
+    def on_slices(places: Word, slices: Word, length: Word) -> None:
+        zero = zeros(length.builder, sweep.precision)
         if horizontal:
-            return Strided(address + index * slice_stride, entry_stride * lanes, entry_stride, stored)
-        return Strided(address + index * slice_stride * lanes, entry_stride, slice_stride, stored)
+            for index in each(slices):
+                _run_part(sweep, Part.along(zero, length), places, index)
+        else:
+            for index in each(vectors_in(slices, zero.lanes)):
+                _run_part(sweep, Part(zero, length, slices - index * zero.lanes, False), places, index)
 
-    def on_slices(operands: Word, slices: Word, length: Word) -> None:
-        zero = zeros(length.builder, dtypes[-1])
-        for index in each(slices if horizontal else vectors_in(slices, zero.lanes)):
-            part = (
-                Part.along(zero, length)
-                if horizontal
-                else Part(zero, length, slices - index * zero.lanes, False)
-            )
-            found = [
-                entries(operands + k * OPERAND.itemsize, index, own, zero.lanes)
-                for k, own in enumerate(dtypes)
-            ]
-            given: dict[str, Any] = dict(zip(sweep.arrays + sweep.constants, found[:-1], strict=True))
-            given |= {name: load_splat(given[name].address, zero) for name in sweep.constants}
-            run_stages(part, sweep.stages(), given, {"value": found[-1]})
-
-    return traced_routine(on_slices, sweep.kernel.name, sweep, dtypes, horizontal)
+    return linked_routine(on_slices, sweep.kernel.name, sweep, horizontal)
 
 
-def row_routine(sweep: Sweep, precision: np.dtype) -> Code:
-    """The sweep of one contiguous input that is one slice. An inner loop's call has no time for more."""
-    narrow = REGISTER_BYTES // precision.itemsize
+@functools.cache
+def row_routine(sweep: Sweep) -> Code:
+    """The horizontal sweep of one slice, which may be short. An inner loop's call has no time for more."""
+    narrow = REGISTER_BYTES // sweep.precision.itemsize
 
-    def on_row(operands: Word, slices: Word, length: Word) -> None:
-        def run(zero: Any) -> None:
-            records = operands, operands + OPERAND.itemsize
-            x, out = (Adjacent(read_word(record), zero.lanes * precision.itemsize) for record in records)
-            run_stages(Part.along(zero, length), sweep.stages(), {sweep.arrays[0]: x}, {"value": out})
+    def on_row(places: Word, slices: Word, length: Word) -> None:
+        def run(zero: Vector) -> None:
+            _run_part(sweep, Part.along(zero, length), places, length.like(0))
 
-        whole = zeros(length.builder, precision)
+        whole = zeros(length.builder, sweep.precision)
         branch(length > _SHORT_REGISTERS * narrow, lambda: run(whole), lambda: run(whole.pick(range(narrow))))
 
-    return traced_routine(on_row, sweep.kernel.name, sweep, precision)
+    return linked_routine(on_row, sweep.kernel.name, sweep)

@@ -71,7 +71,7 @@ def _scan(
 
 
 def run_stages(part: Part, stages: list[Stage], given: dict[Any, Any], targets: dict[str, Any]) -> None:
-    """Store the stages' results in the `targets` of their names. One for each slice must come alone."""
+    """Store the stages' results in the `targets` of their names: all per entry, or all per slice."""
     values: dict[str | None, Any] = {None: None, **given}
     for k, stage in enumerate(stages):
         operands = [values[name] for name in stage.takes]
@@ -87,10 +87,10 @@ def run_stages(part: Part, stages: list[Stage], given: dict[Any, Any], targets: 
         else:
             results = several(stage.formula(part, *operands))
         values.update(zip(stage.makes, results, strict=True))
-    name, out = next(iter(targets.items()))
-    if isinstance(value := values[name], Entries):
-        part.store(lambda *x: x, [values[name] for name in targets], list(targets.values()))
-    elif part.horizontal:
-        write(out.address, value.pick([0]).llvm)
-    else:
-        out.write(part, part.steps.like(0), value)
+    if all(isinstance(values[name], Entries) for name in targets):
+        return part.store(lambda *x: x, [values[name] for name in targets], list(targets.values()))
+    for name, out in targets.items():
+        if part.horizontal:
+            write(out.address, values[name].pick([0]).llvm)
+        else:
+            out.write(part, part.steps.like(0), values[name])

@@ -1,0 +1,100 @@
+"""Launch a kernel's stages, or a copy, on arrays of any dimensions, from a `Frame`."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+
+import numpy as np
+from llvmlite import ir
+
+from numkern._cpu.runtime.memory import on_stack
+from numkern._ir.stages import Kernel
+from numkern._lanes.values import FLOAT64, INT64, Word, branch
+
+from .arrays import Extents, NdArray, either
+from .driver import EVERY_AXIS, Job, Operand, Place, driver
+from .frames import Frame
+from .strided import convert, mover
+from .sweeps import Sweep, row_routine, sweep_routine
+
+
+def _drive(
+    frame: Frame,
+    precision: np.dtype,
+    sweeps: Sequence[Word | int],
+    operands: list[Operand],
+    shape: Extents,
+    along: Word | None,
+) -> None:
+    """`sweeps` are the first fields of the `Job`."""
+    table = frame.table([cell for operand in operands for cell in operand])
+    places = on_stack(frame.builder, ir.ArrayType(INT64, len(operands) * len(Place._fields)))
+    axes = (EVERY_AXIS, EVERY_AXIS) if along is None else (along, EVERY_AXIS - along)
+    job = Job._make((*sweeps, table, len(operands), places, frame.table(shape), len(shape), *axes))
+    frame.needs_memory(frame.call(driver(precision), frame.table(job)) > 0)
+
+
+def copy(frame: Frame, source: NdArray, target: NdArray) -> None:
+    """`source` broadcasts to `target`, and they do not overlap."""
+    if not target.ndim:
+        convert(source.address, source.dtype, target.address, target.dtype)
+        return
+    arrays = source.broadcast_to(target.shape), target
+    move = frame.address_of(mover(source.dtype, target.dtype))
+    operands = [Operand(array.address, frame.table(array.strides)) for array in arrays]
+    _drive(frame, FLOAT64, (move, move, 0), operands, target.shape, None)
+
+
+def converted(frame: Frame, array: NdArray, dtype: np.dtype) -> NdArray:
+    """The array itself if it has this dtype, and otherwise a copy."""
+    return array if array.dtype == dtype else packed(frame, array, dtype)
+
+
+def packed(frame: Frame, array: NdArray, dtype: np.dtype) -> NdArray:
+    """The array itself if it is known to be in C order and has this dtype, and otherwise a copy."""
+    if array.is_packed and array.dtype == dtype:
+        return array
+    copy(frame, array, spare := frame.temporary(array.shape, dtype))
+    return spare
+
+
+def run_sweep(
+    frame: Frame,
+    kernel: Kernel,
+    precision: np.dtype,
+    inputs: dict[str, NdArray],
+    results: dict[str, NdArray],
+    per_slice: Collection[str],
+    shape: Extents,
+    along: Word | None,
+) -> None:
+    """Fill the `results`. Every array has a stride for each axis of `shape`: 0 where it is broadcast.
+
+    `along` has a bit for each axis of the slices, or is None if any entries may form a slice.
+    """
+    arrays = inputs | results
+    own = tuple(name for name in arrays if name in per_slice)
+    sweep = Sweep(kernel, precision, tuple(inputs), tuple(results), own)
+    is_row = len(shape) == len(inputs) == 1 and not sweep.mirrors
+    horizontal = row_routine(sweep) if is_row else sweep_routine(sweep, True)
+
+    def driven() -> None:
+        vertical = sweep_routine(sweep, False) if len(shape) > 1 else horizontal
+        operands = []
+        for name, (address, _, strides, dtype, _) in arrays.items():
+            move = frame.address_of(mover(precision, dtype) if name in results else mover(dtype, precision))
+            flags = dtype != precision, name in results, name in own
+            operands.append(Operand(address, frame.table(strides), move, *map(int, flags)))
+        sweeps = frame.address_of(horizontal), frame.address_of(vertical), int(sweep.mirrors)
+        _drive(frame, precision, sweeps, operands, shape, along)
+
+    def direct() -> None:
+        places = [cell for array in arrays.values() for cell in (array.address, 0, *array.strides)]
+        frame.call(horizontal, frame.table(places), 1, *shape)
+
+    if len(shape) == 1 and all(array.dtype == precision for array in arrays.values()):
+        strides = [array.strides[0] for array in arrays.values()]
+        awkward = either((~(x.equals(0) | x.equals(precision.itemsize)) for x in strides), frame.zero)
+        branch(awkward if along is None else awkward | along.equals(0), driven, direct)
+    else:
+        driven()
