@@ -16,7 +16,18 @@ from typing import NamedTuple
 import numpy as np
 
 from numkern._ir.stages import Kernel, State, elementwise
-from numkern._lanes import Mask, Vector, any_lane, exp_nonpositive, exp_scaled, fma, product, select, two_sum
+from numkern._lanes import (
+    Mask,
+    Vector,
+    any_lane,
+    exp_nonpositive,
+    exp_scaled,
+    fma,
+    if_any,
+    product,
+    select,
+    two_sum,
+)
 
 from ..log_terms import finite_or_zero, gap, log_times
 from ..matrices import Variable, View, Word, each, matrix_kernel, when
@@ -31,10 +42,18 @@ def _is_moderate(direction: Vector) -> Mask:
 
 def exact_factor(x: Vector, shift: Vector) -> Vector:
     """`exp(x - shift) * 2**headroom`. Unlike the value's factor it is never raised, but it may be 0."""
-    rounded = x - shift
-    power = exp_scaled(rounded, 1, headroom(x))
-    lowest = math.log(np.finfo(x.dtype).tiny) - headroom(x) * math.log(2)
-    return select(rounded < lowest, 0, fma(power, x - (rounded + shift), power))
+    rounded, lowest = x - shift, math.log(np.finfo(x.dtype).tiny)
+
+    def in_full_range() -> Vector:
+        power = exp_scaled(rounded, 1, headroom(x))
+        corrected = fma(power, x - (rounded + shift), power)
+        return select(rounded < lowest - headroom(x) * math.log(2), 0, corrected)
+
+    def usual() -> Vector:
+        power = exp_nonpositive(rounded) * 2.0 ** headroom(x)
+        return fma(power, x - (rounded + shift), power)
+
+    return if_any(rounded < lowest + 1, in_full_range, usual)
 
 
 def moved_factor(x: Vector, factor: Vector, v: Vector) -> Vector:

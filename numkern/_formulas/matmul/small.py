@@ -44,23 +44,37 @@ def factors_of(x: View, found: View, form: Callable[[Vector, Vector], Vector] = 
     return shift
 
 
-def _add_products(matrix: View, x: View, sums: View) -> None:
-    """`sums += matrix @ x`, in blocks of about `sqrt(length)`, which bounds the error by as many eps."""
-    block, start = Variable(x.length.like(_LEAST_BLOCK)), Variable(x.length.like(0))
-    for _ in repeat_while(x.length.builder, lambda: block.value * block.value < x.length):
+def _products(matrix: View, x: View) -> Iterator[tuple[Word, Vector]]:
+    """For a `for` statement along `matrix @ x`.
+
+    It sums in blocks of about the root of `x`'s length, which bounds the error by as many eps.
+    """
+    builder, block = x.length.builder, Variable(x.length.like(_LEAST_BLOCK))
+    for _ in repeat_while(builder, lambda: block.value * block.value < x.length):
         block.value *= 2
-    for _ in repeat_while(x.length.builder, lambda: start.value < x.length):
-        part, count = matrix.T.rows_from(start.value).T, (x.length - start.value).minimum(block.value)
-        for first in steps(0, matrix.length, x.storage.rows):
-            for k, total in enumerate(row_dots(part, first, x.rows_from(start.value), count)):
-                with when(first + k < matrix.length):
-                    sums[first + k] += total
-        start.value += block.value
+    for first in steps(0, matrix.length, x.storage.rows):
+        totals = list(map(Variable, row_dots(matrix, first, x, x.length.minimum(block.value))))
+        start = Variable(block.value)
+        for _ in repeat_while(builder, lambda: start.value < x.length):  # noqa: B023 (called at once)
+            rest, count = x.rows_from(start.value), (x.length - start.value).minimum(block.value)
+            for total, part in zip(
+                totals, row_dots(matrix.T.rows_from(start.value).T, first, rest, count), strict=True
+            ):
+                total.value += part
+            start.value += block.value
+        for k, total in enumerate(totals):
+            with when(first + k < matrix.length):
+                yield first + k, total.value
 
 
 def _multiply(matrix: View, x: View, sums: View) -> None:
-    sums.fill(0)
-    _add_products(matrix, x, sums)
+    for i, total in _products(matrix, x):
+        sums[i] = total
+
+
+def _add_products(matrix: View, x: View, sums: View) -> None:
+    for i, total in _products(matrix, x):
+        sums[i] += total
 
 
 def _pairs(row: View, column: View) -> Iterator[tuple[Vector, Vector]]:
@@ -142,54 +156,58 @@ def small_jvp(a: View, b: View, v_a: View, v_b: View, v_c: View, *work: View) ->
             v_c[i, j] = select(doubt, entry.tangent(), tangent)
 
 
-class _Gradient(NamedTuple):
-    """Of an `_Operand`. `errors` is what rounding took from the sums of exact terms."""
+def _quick_gradient(
+    own: _Operand, other: _Operand, shares: View, moved_shares: View | None, gradient: View, spare: View
+) -> None:
+    for i in each(own.x.length):
+        if other.moved and moved_shares:
+            _multiply(other.moved.T, shares[i], spare)
+            _add_products(other.factors.T, moved_shares[i], spare)
+        for k, total in _products(other.factors.T, shares[i]):
+            moves = (own.moved[i, k], spare[k]) if own.moved else ()
+            gradient[i, k] = quick_gradient(own.factors[i, k], total, *moves)
 
-    sums: View
-    errors: View
 
-    def add_products(
-        self, own: _Operand, other: _Operand, shares: View, moved_shares: View | None, *spare: View
-    ) -> None:
-        summed, moved = spare
-        for i in each(own.x.length):
-            _multiply(other.factors.T, shares[i], summed)
-            if other.moved and moved_shares:
-                _multiply(other.moved.T, shares[i], moved)
-                _add_products(other.factors.T, moved_shares[i], moved)
-            for k in each(summed.length):
-                moves = (own.moved[i, k], moved[k]) if own.moved else ()
-                self.sums[i, k] += self.errors[i, k] + quick_gradient(own.factors[i, k], summed[k], *moves)
+def _add_exact_terms(
+    left: _Operand, right: _Operand, g: View, doubts: View, gradients: tuple[View, View], weights: View
+) -> None:
+    """The factors are no longer needed, so their room takes what rounding takes from the sums."""
+    (for_left, for_right), errors = gradients, (left.factors, right.factors)
+    for lost in errors:
+        lost.fill(0)
+    for i in each(g.length):
+        for j in each(g.shape[1]):
+            doubt = doubts[i, j] != 0
+            for entry in _if_doubted(doubt, left.line(i), right.line(j), weights):
+                for k, term in entry.gradients(g[i, j], doubt):
+                    add_compensated(for_left[i], errors[0][i], k, term)
+                    add_compensated(for_right[j], errors[1][j], k, term)
+    for gradient, lost in zip(gradients, errors, strict=True):
+        for i in each(gradient.length):
+            for k in each(weights.length):
+                gradient[i, k] += lost[i, k]
 
 
 def _gradients(
     left: _Operand, right: _Operand, g: View, for_a: View, for_b: View, moved_shares: View | None, *work: View
 ) -> None:
-    errors_a, errors_b, shares, weights, spare = work
-    for_left, for_right, doubted = (
-        _Gradient(for_a, errors_a),
-        _Gradient(for_b.T, errors_b),
-        Variable(g.zero != 0),
-    )
-    for sums in (*for_left, *for_right):
-        sums.fill(0)
+    (shares, doubts, spare), doubted = work, Variable(g.zero != 0)
     for i, j, total, moved_total in _totals(left, right, shares, moved_shares):
         shares[i, j], moved_share, doubt = quick_shares(total, moved_total, g[i, j])
         if moved_shares:
             moved_shares[i, j] = moved_share
+        doubts[i, j] = select(doubt, total.like(1), 0)
         doubted.value |= doubt
-        for entry in _if_doubted(doubt, left.line(i), right.line(j), weights):
-            for k, term in entry.gradients(g[i, j], doubt):
-                add_compensated(for_left.sums[i], for_left.errors[i], k, term)
-                add_compensated(for_right.sums[j], for_right.errors[j], k, term)
     with when(any_lane(doubted.value), likely=False):
         left.clear_nans()
         right.clear_nans()
-    for_left.add_products(left, right, shares, moved_shares, weights, spare)
-    for_right.add_products(right, left, shares.T, moved_shares and moved_shares.T, weights, spare)
+    _quick_gradient(left, right, shares, moved_shares, for_a, spare)
+    _quick_gradient(right, left, shares.T, moved_shares and moved_shares.T, for_b.T, spare)
+    with when(any_lane(doubted.value), likely=False):
+        _add_exact_terms(left, right, g, doubts, (for_a, for_b.T), spare)
 
 
-_GRADIENT_WORK = "(n,k),(m,k),(n,m),(k),(k)"
+_GRADIENT_WORK = "(n,m),(n,m),(k)"
 
 
 @matrix_kernel("(n,k),(k,m),(n,m)->(n,k),(k,m)", scratch=f"(n,k),(m,k),{_GRADIENT_WORK}")
