@@ -9,6 +9,7 @@ from ._ops.cross_entropy import cross_entropy
 from ._ops.embedding import embedding
 from ._ops.embedding_bag import embedding_bag
 from ._ops.entropy_logits import entropy_logits
+from ._ops.kalman import kalman_filter, kalman_log_prob, kalman_smooth
 from ._ops.kl_div import kl_div
 from ._ops.kl_div_logits import kl_div_logits
 from ._ops.log_matmul import log_matmul
@@ -34,6 +35,9 @@ __all__ = [
     "embedding",
     "embedding_bag",
     "entropy_logits",
+    "kalman_filter",
+    "kalman_log_prob",
+    "kalman_smooth",
     "kl_div",
     "kl_div_logits",
     "kl_divergence",

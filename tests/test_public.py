@@ -23,6 +23,9 @@ OPS = {
     "kl_div_logits",
     "log_matmul",
     "chain_logsumexp",
+    "kalman_log_prob",
+    "kalman_filter",
+    "kalman_smooth",
     "embedding",
     "embedding_bag",
 }

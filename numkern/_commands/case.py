@@ -35,6 +35,7 @@ class Case:
     fixed: dict[str, Build] = field(default_factory=dict)
     shapes: tuple[Shape, ...] = ()
     timed_core: Shape = Example.timed_core
+    order: int = 2  # of its highest derivative
 
     def settings(self, shape: Shape, axis: int, put: Callable[[np.ndarray], Any]) -> dict[str, Any]:
         """The arguments that have no derivative."""
@@ -51,10 +52,14 @@ class Case:
         rng = np.random.default_rng(0)
         return {name: build(rng, shape).astype(dtype, copy=False) for name, build in self.arrays.items()}
 
+    def results(self, arrays: dict[str, Any], settings: dict[str, Any]) -> tuple[Any, ...]:
+        found = self.op(**arrays, **settings)
+        return found if isinstance(found, tuple) else (found,)
+
     def inputs(self, shape: Shape, axis: int, dtype: np.dtype) -> tuple[dict[str, np.ndarray], np.ndarray]:
         """The arrays, and a cotangent."""
         arrays = self.build(shape, dtype)
-        value_shape = np.shape(self.op(**arrays, **self.settings(shape, axis, np.asarray)))
+        value_shape = np.shape(self.results(arrays, self.settings(shape, axis, np.asarray))[0])
         return arrays, np.asarray(np.random.default_rng(1).standard_normal(value_shape), dtype)
 
     def timed_shape(self, numbers: int) -> Shape:
@@ -65,10 +70,9 @@ class Case:
 
     def calls(self, arrays: dict[str, Any], g: Any, settings: dict[str, Any]) -> Calls:
         """The value and each derivative. The arrays serve as their own tangents."""
+        calls: Calls = {"value": lambda: self.results(arrays, settings)}
+        if not self.order:
+            return calls
         linear, tangents = self.linearize(arrays, settings), tuple(arrays.values())
-        return {
-            "value": lambda: (self.op(**arrays, **settings),),
-            "vjp": lambda: linear.vjp(g),
-            "jvp": lambda: (linear.jvp(tangents),),
-            "hvp": lambda: linear.hvp(g, tangents),
-        }
+        calls |= {"vjp": lambda: linear.vjp(g), "jvp": lambda: (linear.jvp(tangents),)}
+        return calls | ({"hvp": lambda: linear.hvp(g, tangents)} if self.order > 1 else {})

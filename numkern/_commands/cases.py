@@ -23,6 +23,7 @@ def _declared(warm_only: bool) -> Iterator[Case]:
                 each.fixed,
                 each.shapes,
                 each.timed_core,
+                op.order,
             )
 
 

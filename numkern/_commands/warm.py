@@ -50,7 +50,7 @@ def _exercise(name: str, precision: str) -> str:
         for names in dict.fromkeys([tuple(arrays), *((name,) for name in arrays)]):
             moving = {name: arrays[name] for name in names}
             held = {name: array for name, array in arrays.items() if name not in names}
-            if case.has_derivatives:
+            if case.has_derivatives and case.order:
                 _ = case.linearize(moving, settings | held).value  # it may keep more than the plain op
             for cotangent in (g, None):
                 for call in case.calls(moving, cotangent, settings | held).values():

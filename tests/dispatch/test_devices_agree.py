@@ -9,7 +9,8 @@ from numkern._commands.cases import CASES
 from ..kit.derivatives import all_derivatives
 from ..kit.devices import Cpu, Gpu
 
-ARRAY_OPS = [name for name in CASES if not name.startswith("gaussian")]
+# The others refuse parameters that are not finite.
+ARRAY_OPS = [name for name in CASES if not name.startswith(("gaussian", "kalman"))]
 
 
 def extreme(rng, x):

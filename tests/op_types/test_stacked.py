@@ -27,7 +27,9 @@ def assert_like_a_loop(linear, point, rng, g_shape=None):
         assert_close(result, np.stack(want), 64)
 
 
-@pytest.mark.parametrize("name", [name for name in CASES if not name.startswith("gaussian")])
+@pytest.mark.parametrize(
+    "name", [name for name in CASES if CASES[name].order > 1 and not name.startswith("gaussian")]
+)
 def test_every_op(name, rng):
     case = CASES[name]
     shape = case.shapes[-1] if case.shapes else (COUNT, 70)

@@ -23,7 +23,8 @@ class BatchedOp(Op):
     `fills`. Small calls run the `kernels` and nothing else, and so does compiled code. For other calls,
     `point` may have a quicker way. `groups` cuts the axis named `runs` into consecutive runs, which only
     `point` can take. The results along a `separable` axis depend only on the same place along it in the
-    arguments, so Dask keeps its chunks. `hints` has advice for an array whose shape does not fit.
+    arguments, so Dask keeps its chunks. `hints` has advice for an array whose shape does not fit. A kernel
+    allows a `judged` array the rounding of its own dtype, so that one stays float32 in a call in float64.
     """
 
     def __init__(
@@ -42,11 +43,12 @@ class BatchedOp(Op):
         runs: str | None = None,
         separable: tuple[str, ...] = (),
         hints: dict[str, str] | None = None,
+        judged: tuple[str, ...] = (),
     ) -> None:
         super().__init__(function, arrays, options or {}, examples)
         self._cores, self._kernels, self._hints = cores, kernels, hints or {}
         self.fills, self.order, self.runs, self.separable = fills or {}, order, runs, separable
-        self.point, self.is_small = point, is_small
+        self.point, self.is_small, self.judged = point, is_small, judged
         usual = (check(name, self.signature.parameters[name].default) for name, check in self.options.items())
         inputs = self.cores(*usual).inputs
         self.differentiable = tuple(name for name, core in inputs.items() if order and not core.integers)

@@ -29,7 +29,8 @@ class Kernels(NamedTuple):
 
     `vjp` then takes `g`, `jvp` a tangent for each differentiable array, and `hvp` both. The gradients are
     for every differentiable array. Any further results are work space. If there are `faults`, each kernel's
-    last result is 0 or else `1 + k + len(faults) * step`, for `faults[k]`.
+    last result is 0 or else `1 + k + len(faults) * step`, for `faults[k]`. To skip a gradient that is
+    `optional`, give `vjp` a constant for each of those, which is 0 if it is not wanted.
     """
 
     value: MatrixKernel
@@ -37,6 +38,7 @@ class Kernels(NamedTuple):
     jvp: MatrixKernel | None = None
     hvp: MatrixKernel | None = None
     faults: tuple[Fault, ...] = ()
+    optional: tuple[str, ...] = ()
 
 
 class Site(NamedTuple):
@@ -77,10 +79,12 @@ class Point:
     def __init__(self, site: Site) -> None:
         self.site = site
 
-    def launch(self, kernel: MatrixKernel | None, *directions: Array) -> tuple[Array, ...]:
+    def launch(
+        self, kernel: MatrixKernel | None, *directions: Array, constants: tuple[float, ...] = ()
+    ) -> tuple[Array, ...]:
         assert kernel is not None
         site = self.site
-        found = run(site.device, kernel, *site.arrays.values(), *directions)
+        found = run(site.device, kernel, *site.arrays.values(), *directions, constants=constants)
         results = found if isinstance(found, tuple) else (found,)
         if site.kernels.faults:
             raise_first_fault(site, results[-1])
@@ -98,7 +102,8 @@ class Point:
 
     def vjp(self, g: Array, names: tuple[str, ...]) -> Arrays:
         """The gradients for `names` at least."""
-        return self._by_name(self.launch(self.site.kernels.vjp, g))
+        flags = tuple(float(name in names) for name in self.site.kernels.optional)
+        return self._by_name(self.launch(self.site.kernels.vjp, g, constants=flags))
 
     def hvp(self, g: Array, v: Arrays, names: tuple[str, ...]) -> Arrays:
         return self._by_name(self.launch(self.site.kernels.hvp, g, *v.values()))

@@ -55,6 +55,10 @@ class BatchedRule(Rule):
                 name: self._whole(name, self.arguments.arrays.get(name), op.fills.get(name, 0), precision)
                 for name in op.arrays
             }
+            for name in op.judged:
+                given = self.arguments.arrays[name]
+                if (own := precision_for(floating(given.dtype))).itemsize < precision.itemsize:
+                    arrays[name] = self._whole(name, given, 0, own)
             kernels = op.kernels(*call.options)
             site = Site(
                 device, arrays, precision, batching, call.options, call.groups, call.tolerant, kernels

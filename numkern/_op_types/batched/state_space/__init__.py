@@ -1,0 +1,1 @@
+"""How the ops on state-space models are declared."""
