@@ -1,1 +1,1 @@
-"""asv benchmarks. A peer or a GPU that is not there is skipped."""
+"""asv benchmarks. They use only numkern's public API, and skip an op, a peer or a GPU that is not there."""

@@ -6,6 +6,8 @@ import numpy as np
 
 import numkern as nk
 
+from .skipping import skips_what_is_missing
+
 
 class LossAndGradient:
     """The mean loss of float32 logits under integer labels, and its gradient."""
@@ -13,6 +15,7 @@ class LossAndGradient:
     param_names = ("classes", "label_smoothing")
     params = [10, 1000, 50_000], [0.0, 0.1]
 
+    @skips_what_is_missing
     def setup(self, classes: int, label_smoothing: float) -> None:
         rng, rows = np.random.default_rng(0), 2**23 // classes
         self.logits = rng.standard_normal((rows, classes), np.float32)

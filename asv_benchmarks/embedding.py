@@ -11,6 +11,7 @@ import numpy as np
 import numkern as nk
 
 from .common import FRAMEWORKS, OURS, _Benchmark, _place, framework_call, ready
+from .skipping import skips_what_is_missing
 
 _LIBRARIES = [*OURS, "numpy", *FRAMEWORKS]
 _TABLES = {"wide": ((50_257, 768), (16, 512)), "narrow": ((100_000, 64), (2048, 32))}
@@ -66,6 +67,7 @@ class Time(_Benchmark):
     cases: ClassVar = ["lookup", "bag", "backward"]
     others: ClassVar = {"table": list(_TABLES), "library": _LIBRARIES}
 
+    @skips_what_is_missing
     def setup(self, case: str, table: str, library: str) -> None:
         self.call = _call(case, table, library)
 
@@ -79,6 +81,7 @@ class Memory(_Benchmark):
     cases: ClassVar = ["bag", "backward"]
     others: ClassVar = {"library": [name for name in _LIBRARIES if name != "numkern on GPU"]}
 
+    @skips_what_is_missing
     def setup(self, case: str, library: str) -> None:
         self.call = _call(case, "wide", library)
 
@@ -92,6 +95,7 @@ class BackwardByTableLength(_Benchmark):
     cases: ClassVar = ["sparse", "dense"]
     others: ClassVar = {"rows": ["10000", "100000", "1000000"]}
 
+    @skips_what_is_missing
     def setup(self, case: str, rows: str) -> None:
         indices, weight, g = _arrays((int(rows), 64), (128, 32))
         self.call = ready(

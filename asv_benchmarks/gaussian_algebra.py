@@ -13,7 +13,9 @@ import numpy as np
 import scipy.linalg
 
 import numkern as nk
-from numkern._commands.gaussians import covariances
+
+from .common import covariances
+from .skipping import skips_what_is_missing
 
 STATES, SEEN = 4, 2
 
@@ -37,7 +39,7 @@ class Model(NamedTuple):
 
 def _model(rng: np.random.Generator) -> Model:
     move = 0.95 * np.linalg.qr(rng.standard_normal((STATES, STATES)))[0]
-    drift, error = (covariances(rng, (0, 1, d))[0] for d in (STATES, SEEN))
+    drift, error = (covariances(rng, 1, d)[0] for d in (STATES, SEEN))
     return Model(move, drift, rng.standard_normal((SEEN, STATES)), error)
 
 
@@ -74,6 +76,7 @@ class _Race:
     param_names: ClassVar = ["library"]
     prepare: Callable[..., Callable[[], Any]]
 
+    @skips_what_is_missing
     def setup(self, *parameters: str) -> None:
         self.call = self.prepare(*parameters)
         np.testing.assert_allclose(self.call(), self.prepare(*parameters[:-1], "numkern")(), 1e-7, 1e-9)
@@ -123,7 +126,7 @@ class BankOfFilters(_Race):
     def prepare(self, library: str) -> Callable[[], Any]:
         rng = np.random.default_rng(0)
         model, values = _model(rng), rng.standard_normal((5, 10_000, SEEN))
-        start: Any = rng.standard_normal((10_000, STATES)), covariances(rng, (0, 10_000, STATES))
+        start: Any = rng.standard_normal((10_000, STATES)), covariances(rng, 10_000, STATES)
         step: Callable[..., Any] = functools.partial(_textbook_step, np, model)
         if library == "jax":
             jax = _jax()
@@ -159,7 +162,7 @@ class Conditioning(_Race):
 
     def prepare(self, given: str, start: str, library: str) -> Callable[[], Any]:
         rng = np.random.default_rng(0)
-        matrix, value = covariances(rng, (0, 1, 1200))[0], rng.standard_normal(1000)
+        matrix, value = covariances(rng, 1, 1200)[0], rng.standard_normal(1000)
         order = np.arange(1200) if given == "the first" else rng.permutation(1200)
         seen, free = np.sort(order[:1000]), np.sort(order[1000:])
         joint = nk.MultivariateNormal(np.zeros(1200), matrix)

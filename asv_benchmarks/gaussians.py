@@ -10,9 +10,9 @@ from typing import Any, ClassVar
 import numpy as np
 
 import numkern as nk
-from numkern._commands.gaussians import covariances
 
-from .common import FRAMEWORKS, OURS, PEERS, _Benchmark, _place, framework_call, ready
+from .common import FRAMEWORKS, OURS, PEERS, _Benchmark, _place, covariances, framework_call, ready
+from .skipping import skips_what_is_missing
 
 _LIBRARIES = [*OURS, *(name for name in PEERS if name == "torch")]
 
@@ -42,7 +42,7 @@ def _arrays(case: str, dtype: str) -> tuple[np.ndarray, dict[str, np.ndarray]]:
             "cov_diag": rng.uniform(1, 2, (count, d)),
         }
     else:
-        given["covariance_matrix"] = covariances(rng, (points, count, d))
+        given["covariance_matrix"] = covariances(rng, count, d)
     x = rng.standard_normal((points, 1, d) if points > 1 else (count, d))
     return x.astype(dtype), {name: array.astype(dtype) for name, array in given.items()}
 
@@ -116,6 +116,7 @@ class Time(_Benchmark):
         "library": OURS + FRAMEWORKS,
     }
 
+    @skips_what_is_missing
     def setup(self, *parameters: str) -> None:
         self.call = _call(*parameters)
 
@@ -138,6 +139,7 @@ class Fit(_Benchmark):
     cases: ClassVar = ["full", "diagonal"]
     others: ClassVar = {"dtype": ["float32", "float64"], "library": _LIBRARIES}
 
+    @skips_what_is_missing
     def setup(self, case: str, dtype: str, library: str) -> None:
         rng = np.random.default_rng(0)
         arrays = rng.standard_normal((30_000, 16)), rng.dirichlet(np.ones(16), 30_000)
@@ -158,9 +160,10 @@ class Crossovers:
     param_names: ClassVar = ["d", "work"]
     params: ClassVar = [[64, 65, 160, 161, 256, 257], ["log_prob", "gradient"]]
 
+    @skips_what_is_missing
     def setup(self, d: int, work: str) -> None:
         rng = np.random.default_rng(0)
-        given = {"loc": rng.standard_normal((16, d)), "covariance_matrix": covariances(rng, (0, 16, d))}
+        given = {"loc": rng.standard_normal((16, d)), "covariance_matrix": covariances(rng, 16, d)}
         self.call = functools.partial(_ours, work, rng.standard_normal((4000, 1, d)), given)
         self.call()
 
@@ -176,6 +179,7 @@ class Expanded:
     param_names: ClassVar = ["batch"]
     params: ClassVar = [1, 1000, 1_000_000]
 
+    @skips_what_is_missing
     def setup(self, batch: int) -> None:
         self.p = nk.MultivariateNormal(np.zeros(64), np.eye(64))
         self.time_entropy_and_kl(batch)

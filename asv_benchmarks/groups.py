@@ -8,6 +8,8 @@ import numpy as np
 
 import numkern as nk
 
+from .skipping import skips_what_is_missing
+
 _SIZE = 1_000_000
 
 
@@ -28,6 +30,7 @@ class Grouped:
         ["groups of one", "one group", "power law", "power law, shuffled"],
     ]
 
+    @skips_what_is_missing
     def setup(self, op: str, kind: str) -> None:
         self.x = np.random.default_rng(1).standard_normal(_SIZE, np.float32)
         self.groups = nk.Groups(_labels(kind))
@@ -42,6 +45,7 @@ class Grouped:
 
 
 class Stacked:
+    @skips_what_is_missing
     def setup(self) -> None:
         rng = np.random.default_rng(0)
         self.linear = nk.linearize(nk.logsumexp, rng.standard_normal((1000, 7)), axis=1)

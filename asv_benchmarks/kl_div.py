@@ -9,9 +9,10 @@ import numba
 import numpy as np
 
 import numkern as nk
-from numkern._commands.cases import CASES
 
 from .common import PEERS
+from .skipping import skips_what_is_missing
+from .slice_ops import CASES
 
 _CASES = ["kl_div", "kl_div log_target", "kl_div_logits"]
 
@@ -22,6 +23,7 @@ class DirichletRows:
     param_names = ("d", "log_target", "library")
     params = [5, 10, 20, 50, 100, 1000], [False, True], ["numkern"] + ["torch"] * ("torch" in PEERS)
 
+    @skips_what_is_missing
     def setup(self, d: int, log_target: bool, library: str) -> None:
         arrays = list(CASES[_CASES[log_target]].build((d, d), np.float32).values())
         kl_div = nk.kl_div

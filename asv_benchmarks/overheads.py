@@ -9,6 +9,8 @@ import numpy as np
 
 import numkern as nk
 
+from .skipping import skips_what_is_missing
+
 _TABLE, _COVARIANCE = np.ones((100, 8)), np.eye(2)
 
 
@@ -23,10 +25,10 @@ def _gaussian() -> nk.MultivariateNormal:
 
 # For each name, the call on `n` numbers, indices or points.
 _CALLS: dict[str, Callable[[int], Callable[[], object]]] = {
-    "logsumexp": _on_numbers(nk.logsumexp),
+    "logsumexp": lambda n: functools.partial(nk.logsumexp, np.ones(n)),
     "logsumexp vjp": _on_numbers(lambda x: nk.linearize(nk.logsumexp, x).vjp()),
     "softmax of rows": lambda n: functools.partial(nk.softmax, np.ones((3, n)), axis=1),
-    "logcumsumexp": _on_numbers(nk.logcumsumexp),
+    "logcumsumexp": lambda n: functools.partial(nk.logcumsumexp, np.ones(n)),
     "kl_div": _on_numbers(lambda x: nk.kl_div(x, x)),
     "cross_entropy": lambda n: functools.partial(nk.cross_entropy, np.ones((n, 5)), np.zeros(n, int)),
     "embedding": lambda n: functools.partial(nk.embedding, np.zeros(n, int), _TABLE),
@@ -38,6 +40,7 @@ _CALLS: dict[str, Callable[[int], Callable[[], object]]] = {
 class KnownShape:
     params, param_names = list(_CALLS), ("call",)
 
+    @skips_what_is_missing
     def setup(self, name: str) -> None:
         self.call = _CALLS[name](10)
         self.call()
@@ -52,6 +55,7 @@ class NewShapes:
     params, param_names = list(_CALLS), ("call",)
     number, repeat, warmup_time, rounds = 1, 1, 0, 5
 
+    @skips_what_is_missing
     def setup(self, name: str) -> None:
         for n in (300, 301):  # these compile, and plan for the lengths up to 512
             _CALLS[name](n)()
@@ -63,6 +67,7 @@ class NewShapes:
 
 
 class SmallGaussian:
+    @skips_what_is_missing
     def setup(self) -> None:
         self.point = np.zeros(2)
         self.time_build_and_one_density()

@@ -9,6 +9,7 @@ import numpy as np
 import numkern as nk
 
 from .common import FRAMEWORKS, OURS, _place, framework_call, ready
+from .skipping import skips_what_is_missing
 
 # The shape of both operands, and the spread of their entries.
 _PRODUCTS = {"large": ((512, 512), 3), "many small": ((4096, 16, 16), 3), "wide range": ((256, 256), 300)}
@@ -33,6 +34,7 @@ class LogMatmul:
     param_names = ("case", "result", "dtype", "library")
     params = list(_PRODUCTS), ["value", "vjp"], ["float32", "float64"], OURS + FRAMEWORKS
 
+    @skips_what_is_missing
     def setup(self, case: str, result: str, dtype: str, library: str) -> None:
         (shape, spread), rng = _PRODUCTS[case], np.random.default_rng(0)
         a, b = (_place(library).put(rng.normal(0, spread, shape).astype(dtype)) for _ in range(2))
@@ -55,6 +57,7 @@ class Chain:
     param_names = ("case", "result", "library")
     params = list(_CHAINS), ["value", "vjp"], OURS
 
+    @skips_what_is_missing
     def setup(self, case: str, result: str, library: str) -> None:
         (shape, spread), rng = _CHAINS[case], np.random.default_rng(0)
         arrays = [_place(library).put(rng.normal(0, spread, each)) for each in (shape, shape[-1:] * 2)]

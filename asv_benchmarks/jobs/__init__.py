@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from typing import ClassVar
 
+from ..skipping import skips_what_is_missing
 from . import classifier, cox, gaussian_process, hidden_markov, kalman, mixture, ranking, transport
 
 JOBS = {
@@ -26,13 +27,11 @@ class Whole:
     param_names: ClassVar = ["job", "library"]
     params: ClassVar = [list(JOBS), ["numkern", "specialist", "jax"]]
 
+    @skips_what_is_missing
     def setup(self, name: str, library: str) -> None:
         package = JOBS[name].specialist if library == "specialist" else library
         self.run = JOBS[name].prepare(package)
-        try:
-            self.run()
-        except ModuleNotFoundError:
-            raise NotImplementedError from None  # asv's way to skip
+        self.run()
 
     def time_job(self, name: str, library: str) -> None:
         self.run()
