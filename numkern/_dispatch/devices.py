@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+import operator
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any, Protocol
@@ -20,6 +21,7 @@ from .._runtime.numpy_warnings import NoWarnings
 from . import lapack
 from .arrays.axes import padded
 from .plans.lowering import lower
+from .plans.recording import constant, step
 from .plans.task import Input, Layout, Result, Shape, Task
 
 AnyWork = Work | RowWork | MatrixWork
@@ -85,7 +87,7 @@ def empty(device: Device, shape: Shape, dtype: np.dtype) -> Any:
 def filled(device: Device, number: float, shape: Shape, dtype: np.dtype) -> Array:
     """A constant array that takes no memory."""
     if device is CPU:  # in a fifth of the time
-        return np.ndarray(shape, dtype, dtype.type(number).tobytes(), 0, (0,) * len(shape))
+        return constant(np.ndarray(shape, dtype, dtype.type(number).tobytes(), 0, (0,) * len(shape)))
     return np.broadcast_to(device.upload(np.full((), number, dtype)), shape)
 
 
@@ -98,13 +100,17 @@ def refuse_impossible(device: Device, shape: Shape, dtype: np.dtype) -> None:
             raise MemoryError(f"a result of shape {shape} would take {size / 1e9:.3g} GB") from None
 
 
+def _summed(axes: Shape, array: Array) -> Array:
+    return array.sum(axes, dtype=np.float64, keepdims=True).astype(array.dtype, copy=False)
+
+
 def sum_to(array: Array, shape: Shape) -> Array:
     """Undo a broadcast from `shape`. NumPy adds along such axes one by one, hence float64."""
     if array.shape == shape:
         return array
     axes = tuple(k for k, extent in enumerate(padded(shape, array.ndim)) if extent != array.shape[k])
     if axes:
-        array = array.sum(axes, dtype=np.float64, keepdims=True).astype(array.dtype, copy=False)
+        array = step(functools.partial(_summed, axes), array)
     return array.reshape(shape)
 
 
@@ -151,7 +157,7 @@ class _Cpu:
         return NoWarnings()
 
     def convert(self, array: np.ndarray, dtype: np.dtype) -> np.ndarray:
-        return array.astype(dtype, copy=False)
+        return array if array.dtype == dtype else step(operator.methodcaller("astype", dtype), array)
 
     def snapshot(self, array: np.ndarray) -> np.ndarray:
         return array.copy() if array.dtype.isnative else array.astype(array.dtype.type, order="C")

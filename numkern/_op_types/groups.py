@@ -10,9 +10,11 @@ import numpy as np
 
 from .._dispatch import Arguments
 from .._dispatch.plans.runs import runs_of
+from .._dispatch.plans.shortcuts import Immutable
 from .._ir.runs import Runs
 from .slices.groups.buckets import Buckets
 
+_SMALL = 2**11  # entries and groups, up to which a call is mostly Python
 _BYTES_PER_GROUP = 64  # that a call needs, about
 
 
@@ -54,7 +56,7 @@ def _stable_order(labels: np.ndarray, count: int) -> np.ndarray:
     return order
 
 
-class Groups:
+class Groups(Immutable):
     """Splits an axis into groups of any sizes, for the ops' ``groups=``.
 
     It is checked and sorted once, and then serves any number of calls on any device. It is immutable, and can
@@ -97,6 +99,7 @@ class Groups:
     def _hold(self, lengths: np.ndarray, order: np.ndarray | None) -> Groups:
         lengths.flags.writeable = False
         vars(self).update(_lengths=lengths, _order=order, _size=int(lengths.sum()))
+        vars(self)["_is_small"] = self._size + len(lengths) <= _SMALL
         return self
 
     @classmethod

@@ -5,18 +5,22 @@ from __future__ import annotations
 import abc
 import inspect
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any, NamedTuple
 
 from numpy import ndarray
 
-from .._dispatch.plans.shortcuts import Family, Shortcuts, Values
+from .._dispatch.plans.shortcuts import Family, Shortcut, Shortcuts, Values
 from .examples import Example
 from .groups import Groups, as_groups
 from .linearize import rule_of
 from .options import Check
+from .plain_rule import PlainOp
+from .repeats import RepeatedRule, from_second_call, repeated_value
 from .rule import Rule
 
 OPS: dict[str, Op] = {}
+_SMALL_BYTES = 2**18  # of arguments, beyond which Python is a small part of a call
 
 
 class Call(NamedTuple):
@@ -108,9 +112,34 @@ class Op(abc.ABC):
     def rule(self, call: Call) -> Rule:
         """The op at this point, for `linearize`."""
 
+    def can_repeat(self, call: Call) -> bool:
+        """Whether this small call and its vjp do all their work in steps that `recording.py` can see."""
+        return False
+
+    def _repeats(self, values: Values, places: dict[str, int]) -> bool:
+        is_small = sum(values[k].nbytes for k in places.values()) <= _SMALL_BYTES
+        return is_small and self.can_repeat(self.sort(values))
+
     def _value_family(self, values: Values) -> Family | None:
-        """The shortcuts for all plain calls of the pattern of this one, if this kind of op has any."""
-        return None
+        """The shortcuts for all plain calls of the pattern of this one."""
+        general, places = self._values.general, self.plain_places(values)
+        if places is None or "out" in places:
+            return None
+        return from_second_call(
+            self._values,
+            lambda values: repeated_value(general, places) if self._repeats(values, places) else general,
+        )
 
     def _rule_family(self, values: Values) -> Family | None:
-        return None
+        general, places = self._rules.general, self.plain_places(values)
+        if places is None:
+            return None
+
+        def shortcut_for(values: Values) -> Shortcut:
+            if not self._repeats(values, places):
+                return general
+            rule = general(values)
+            op = PlainOp(general, tuple(places.items()), rule.differentiable)
+            return partial(RepeatedRule, {}, op, rule.value_shape)
+
+        return from_second_call(self._rules, shortcut_for)

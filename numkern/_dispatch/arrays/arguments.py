@@ -10,6 +10,7 @@ import numpy as np
 from numpy import ndarray
 
 from ..devices import CPU
+from ..plans.recording import active
 from ..plans.task import Layout, Layouts, Shape
 from .dtypes import check_numeric
 from .kinds import Found, Restore, identify
@@ -146,7 +147,10 @@ class Arguments:
         """A device's array as the kind of array that the user passed."""
         if self._restore is not None:
             return self._restore(result)
-        return result if result.shape or self.device is not CPU else result[()]
+        answer = result if result.shape or self.device is not CPU else result[()]
+        if (recording := active()) is not None:
+            recording.gave(result, answer)
+        return answer
 
     def give_view(self, array: Any, shape: Shape) -> Any:
         """An array that we keep, broadcast. Only NumPy's can be read-only, so other kinds view a copy."""

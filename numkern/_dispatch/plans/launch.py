@@ -14,6 +14,7 @@ from ..arrays.arguments import PLANS_KEPT, Arguments, examined, layouts_from, la
 from ..arrays.out import Out
 from ..devices import CPU, Device
 from .lowering import lower
+from .recording import active
 from .rows import RowTask, plan_rows
 from .task import Task
 
@@ -96,7 +97,11 @@ class Operands:
     def run(self, describe: Describe, options: tuple[Hashable, ...]) -> Arrays:
         """Run the task `describe(layouts, *options)`, and return its results as the device's arrays."""
         key = layouts_key(self.arrays)
-        return _plan(self.device, describe, options, self.arguments.weak, key).run(self.arrays)
+        plan = _plan(self.device, describe, options, self.arguments.weak, key)
+        results = plan.run(self.arrays)
+        if (recording := active()) is not None:
+            recording.launched(plan.launch, plan.pick(self.arrays) + results, plan.makers)
+        return results
 
     def run_into(self, describe: Describe, options: tuple[Hashable, ...], out: Out) -> Arrays:
         """Like `run`, with the first result stored in `out`."""

@@ -16,6 +16,7 @@ from ..._ir.slices import Axis, Launcher
 from ..arrays.arguments import PLANS_KEPT
 from ..arrays.axes import broadcast_strides, common_shape, merged
 from ..devices import CPU, Device
+from .recording import active
 from .task import Layout, Shape
 
 Described = tuple[Any, ...]  # each input's shape, strides and dtype in turn
@@ -109,8 +110,8 @@ def run(device: Device, kernel: MatrixKernel, *inputs: Any, constants: tuple[flo
             return run(device, kernel, *[x if x.shape else x[...] for x in inputs], constants=constants)
         described += x.shape, x.strides, x.dtype
     launch, makers = _plan(device, kernel, constants, described)
-    if len(makers) == 1:
-        launch((*inputs, result := makers[0]()))
-        return result
-    launch(inputs + (results := tuple([make() for make in makers])))
-    return results
+    results = (makers[0](),) if len(makers) == 1 else tuple([make() for make in makers])
+    launch(inputs + results)
+    if (recording := active()) is not None:
+        recording.launched(launch, inputs + results, makers)
+    return results if len(results) > 1 else results[0]

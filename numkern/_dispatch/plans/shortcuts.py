@@ -1,9 +1,9 @@
 """Repeat a plain call without looking at its arguments again. A small call is otherwise mostly Python.
 
-A call is *plain* if its arguments are NumPy arrays, None, flags, numbers, strings and tuples of axes. Its
-*extents* are 0, 1 and then the shapes of its arrays, end to end. Its *pattern* is all that can be said of it
-without those: the other arguments, the dtypes, which extents are equal, and how the strides compare. The
-checks of an op on slices have the same outcome for all calls of one pattern, so only the first is checked.
+A call is *plain* if its arguments are NumPy arrays, None, flags, numbers, strings, tuples of axes and small
+`Groups`. Its *extents* are 0, 1 and then the shapes of its arrays, end to end. Its *pattern* is all that can
+be said of it without those: the other arguments, the dtypes, which extents are equal, and how the strides
+compare. A pattern has a *family* of shortcuts, with one for each set of layouts.
 """
 
 from __future__ import annotations
@@ -27,6 +27,16 @@ Shortcut = Callable[[Values], Any]  # gives the result of calls with one set of 
 Family = Callable[[Values, Shape], Shortcut]  # gives the shortcut for a call of one pattern, and its extents
 
 
+class Immutable:
+    """An argument that a key may name by its identity. The key keeps it alive, so it must be small."""
+
+    _is_small: bool
+
+
+def _is_named(value: Any) -> bool:
+    return isinstance(value, Immutable) and value._is_small
+
+
 def _are_axes(items: tuple[Any, ...]) -> bool:
     """In a key, True and 1.0 would pass for 1."""
     return len(items) <= _MOST_AXES and all(type(item) is int for item in items)
@@ -47,7 +57,7 @@ def pattern_of(values: Values) -> tuple[tuple[Any, ...], Shape] | None:
         if (kind := type(value)) is ndarray:
             pattern += value.ndim, value.dtype, value.flags.c_contiguous or _arrangement(value)
             extents += value.shape
-        elif kind in _PLAIN or (kind is tuple and _are_axes(value)):
+        elif kind in _PLAIN or (kind is tuple and _are_axes(value)) or _is_named(value):
             pattern += kind, value
         else:
             return None
@@ -92,10 +102,14 @@ class Shortcuts:
                 if family:
                     self.key_of = fingerprinter()
             return result
-        shortcut = family(values, extents)
+        return self.keep(values, family(values, extents))(values)
+
+    def keep(self, values: Values, shortcut: Shortcut) -> Shortcut:
+        """For later calls with the layouts of this one."""
         if (key := self.key_of(values)) is not None:
+            self.known.pop(key, None)
             remember(self.known, _Key.holding(key, values), shortcut)
-        return shortcut(values)
+        return shortcut
 
 
 class _Key(bytes):

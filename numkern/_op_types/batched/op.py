@@ -67,3 +67,6 @@ class BatchedOp(Op):
 
     def evaluate(self, call: Call) -> Any:
         return self.rule(call).results(call.out)
+
+    def can_repeat(self, call: Call) -> bool:
+        return call.groups is None and self.is_small(self.rule(call).batching)

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ..._dispatch.devices import Device
 from ..._dispatch.plans.matrices import run
+from ..._dispatch.plans.recording import step
 from ..._ir.matrices import MatrixKernel
 from ..._ir.typing import Array
 from ..groups import Groups
@@ -56,12 +58,15 @@ class Site(NamedTuple):
 
 def raise_first_fault(site: Site, codes: Array) -> None:
     """`codes` is a kernel's last result, of the batch's shape."""
-    found, faults = site.device.download(codes), site.kernels.faults
-    if not found.any():
+    step(partial(_raise_first, site.kernels.faults, site.tolerant), site.device.download(codes))
+
+
+def _raise_first(faults: tuple[Fault, ...], tolerant: bool, found: np.ndarray) -> None:
+    if not np.count_nonzero(found):
         return
     steps, kinds = np.divmod(found.astype(np.int64) - 1, len(faults))
     raised = found != 0
-    if site.tolerant:
+    if tolerant:
         raised &= ~np.array([fault.is_numerical for fault in faults])[kinds]
     if raised.any():
         item = np.unravel_index(np.argmax(raised), found.shape)

@@ -10,11 +10,13 @@ import numpy as np
 from ..._dispatch import Arguments, Layout, Operands, Out, Slicing
 from ..._dispatch.arrays.dtypes import FLOAT64
 from ..._dispatch.devices import Device
+from ..._dispatch.plans.recording import constant, step
+from ..._ir.typing import Array
 from ..op import Call
 from .op import SliceOp
 from .rule import SliceRule, describe_gradient, describe_results, summed_to
 
-_INT64 = np.dtype(np.int64)
+_INT64, _UINT64 = np.dtype(np.int64), np.dtype(np.uint64)
 
 
 class LossOptions(NamedTuple):
@@ -47,7 +49,7 @@ def _can_hold(dtype: np.dtype, label: int) -> bool:
 def kept_labels(device: Device, target: Any, classes: int, ignore_index: int | None, place: bool) -> Any:
     """Check the labels, and give a mask of those not ignored, or None for all. Errors may give a `place`."""
     labels, kept = device.convert(target, _INT64), None
-    bad = (labels < 0) | (labels >= classes)
+    bad = labels.astype(_UINT64) >= classes  # a negative label wraps round
     if ignore_index is not None and _can_hold(target.dtype, ignore_index):
         kept = device.convert(target, target.dtype) != ignore_index
         bad = bad & kept
@@ -75,6 +77,30 @@ def over_total(shares: Any, total: Any) -> Any:
     return np.where((total == 0) | (shares == 0), 0.0, shares / total)
 
 
+class _Shares:
+    """What each slice counts for in the result, from the labels, which it checks, and the classes' weights."""
+
+    def __init__(self, device: Device, slicing: Slicing, options: LossOptions) -> None:
+        self._device, self._classes, self._ignore_index = device, slicing.length, options.ignore_index
+        self._is_mean, self._kernel_weighs = options.reduction == "mean", reads(slicing, "weight")
+        count = math.prod(slicing.reduced_shape)
+        self._equal = np.array(1 / count if self._is_mean and count else 1.0)
+
+    def __call__(self, labels: Array | None = None, weight: Array | None = None) -> Array:
+        device = self._device
+        kept = (
+            None if labels is None else kept_labels(device, labels, self._classes, self._ignore_index, True)
+        )
+        if kept is None and weight is None:
+            return device.upload(self._equal)
+        shares = weights = label_weights(device, labels, weight, kept)
+        if self._kernel_weighs:
+            shares = label_weights(device, labels, None, kept)
+        shares = over_total(shares, weights.sum()) if self._is_mean else shares
+        # Arithmetic on a single label gives a NumPy scalar, and kernels take only arrays.
+        return np.array(shares) if isinstance(shares, np.generic) else shares
+
+
 class LossRule(SliceRule):
     """Each slice's `loss` is part of the state, so the value outlives a gradient written over the logits."""
 
@@ -83,32 +109,22 @@ class LossRule(SliceRule):
         self._options = options
         self._derived: dict[str, Any] = {}
 
-    def _shares(self) -> Any:
-        slicing, device, arrays = self.slicing, self.arguments.device, self.arguments.arrays
-        count, mean = math.prod(slicing.reduced_shape), self._options.reduction == "mean"
-        kept = weight = None
-        if reads(slicing, "label"):
-            kept = kept_labels(device, arrays["target"], slicing.length, self._options.ignore_index, True)
-            weight = arrays.get("weight")
-        if kept is None and weight is None:
-            return device.upload(np.array(1 / count if mean and count else 1.0))
-        shares = weights = label_weights(device, arrays["target"], weight, kept)
-        if reads(slicing, "weight"):  # then the kernel weighs each class itself
-            shares = label_weights(device, arrays["target"], None, kept)
-        return over_total(shares, weights.sum()) if mean else shares
-
     def _operands(self, arguments: Arguments) -> Operands:
         if not self._derived:
-            slicing, device = self.slicing, arguments.device
+            slicing, device, arrays = self.slicing, arguments.device, self.arguments.arrays
             with device.computing():
-                derived = {"share": self._shares()}
+                labels = [
+                    arrays[name]
+                    for name in ("target", "weight")
+                    if name in arrays and reads(slicing, "label")
+                ]
+                derived = {"share": step(_Shares(device, slicing, self._options), *labels)}
                 if reads(slicing, "position"):
-                    derived["position"] = device.upload(positions(slicing))
+                    derived["position"] = constant(device.upload(positions(slicing)))
                 if reads(slicing, "weight"):
-                    weight = device.convert(arguments.arrays["weight"], slicing.precision)
+                    weight = device.convert(arrays["weight"], slicing.precision)
                     derived["weight"] = along_classes(weight, slicing)
-            # Arithmetic on a single label gives a NumPy scalar, and kernels take only arrays.
-            self._derived |= {k: np.array(x) if isinstance(x, np.generic) else x for k, x in derived.items()}
+            self._derived |= derived
         return Operands(arguments, self._derived)
 
     def state_names(self, slicing: Slicing) -> tuple[str, ...]:
@@ -157,6 +173,9 @@ class LossOp(SliceOp):
 
     Its kernels also take `position`, the classes' numbers, and `share`, what each slice counts for.
     """
+
+    def can_repeat(self, call: Call) -> bool:
+        return True
 
     def is_one_task(self, options: tuple[Any, ...]) -> bool:
         return False

@@ -12,11 +12,13 @@ from ..._dispatch.plans.task import Shape
 from ..examples import Example
 from ..op import Call, Op
 from ..options import Check, Number
+from ..plain_rule import PlainOp
 from ..rule import Rule
 from .groups.blocks import grouped_rule
 from .groups.grouped import GroupedRule
-from .plain_rule import PlainRules
+from .groups.in_runs import RunsRule
 from .rule import SliceRule
+from .rule_family import RuleFamily
 
 
 class SliceOp(Op):
@@ -72,11 +74,17 @@ class SliceOp(Op):
         slicing = arguments.examine(self.examine, *call.options)
         return grouped_rule(arguments, slicing, self.differentiable, self.rule_type, groups, call.options[0])
 
+    def can_repeat(self, call: Call) -> bool:
+        return call.groups is not None and isinstance(self._grouped(call), RunsRule)
+
     def is_one_task(self, options: tuple[Any, ...]) -> bool:
         return True
 
     def _plain(self, values: Values) -> tuple[Call, dict[str, int], Shape] | None:
-        """With its arrays' places and its extents. None unless the call is one task."""
+        """With its arrays' places and its extents. None unless the call is one task.
+
+        The checks of such calls have the same outcome for a whole pattern, so a new shape needs none.
+        """
         call, places, plain = self.sort(values), self.plain_places(values), pattern_of(values)
         if not (places and plain and call.groups is None and self.is_one_task(call.options)):
             return None
@@ -84,13 +92,14 @@ class SliceOp(Op):
 
     def _value_family(self, values: Values) -> Family | None:
         if (plain := self._plain(values)) is None:
-            return None
+            return super()._value_family(values)
         call, places, extents = plain
         plans = Plans(self._describe, call.options, {name: values[k] for name, k in places.items()}, extents)
         return value_family(plans, places, self._values.general)
 
     def _rule_family(self, values: Values) -> Family | None:
         if (plain := self._plain(values)) is None:
-            return None
-        call, places, extents = plain
-        return PlainRules(self._rules.general(values), self.examine, call.options, places, extents)
+            return super()._rule_family(values)
+        (call, places, extents), general = plain, self._rules.general
+        op = PlainOp(general, tuple(places.items()), self.differentiable)
+        return RuleFamily(op, general(values), self.examine, call.options, extents)

@@ -20,6 +20,7 @@ from .bag_rule import BagRule
 from .lookup_rule import LookupRule
 from .lookups import SAMPLE, TableOptions, examine
 from .one_launch import OneLaunch, describe_checking, fits_one_launch
+from .pooling import needs_chunks
 from .rule import TableRule
 
 
@@ -59,6 +60,10 @@ class TableOp(Op):
             with contextlib.suppress(FaultError):  # the rule's check names the index or offset
                 return dispatch(describe_checking, call.options, call.arrays, self.required, None)
         return self.rule(call).result(call.out)
+
+    def can_repeat(self, call: Call) -> bool:
+        """Long segments and sparse gradients take launches that depend on the indices."""
+        return not (TableOptions(*call.options).sparse or needs_chunks(call.arrays["indices"].size, 0))
 
     def _value_family(self, values: Values) -> Family | None:
         call = self.sort(values)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,8 @@ import numpy as np
 from numkern._dispatch import Arguments, Slicing
 from numkern._dispatch.devices import CPU
 from numkern._dispatch.plans import runs
+from numkern._dispatch.plans.recording import step
+from numkern._dispatch.plans.task import Shape
 from numkern._ir.runs import Pass, RunOperand
 from numkern._ir.typing import Array
 from numkern._op_types.groups import Groups
@@ -34,14 +37,20 @@ def _passes(slicing: Slicing, wanted: str) -> tuple[Pass, ...]:
     return *earlier, Pass((wanted,), reverse != (derivative in ("vjp", "hvp")))
 
 
+def _spread(shape: Shape, dtype: np.dtype, array: np.ndarray) -> np.ndarray:
+    spread = np.empty(shape, dtype)
+    spread[...] = array
+    return spread
+
+
 class RunsRule(GroupedRule):
     """It keeps nothing: a short run's maximum and sum are found again sooner than they are read."""
 
     def _laid_out(self, array: np.ndarray, per_group: bool) -> np.ndarray:
         shape = self._shape(per_group)
-        return np.ascontiguousarray(
-            array if array.shape == shape else np.broadcast_to(array, shape), self._precision
-        )
+        if array.shape == shape and array.dtype == self._precision and array.flags.c_contiguous:
+            return array
+        return step(partial(_spread, shape, self._precision), array)
 
     def _fill(self, wanted: RunOperand, result: np.ndarray, arrays: dict[str, Any]) -> None:
         slicing, found = self._slicing, self._groups._runs
@@ -54,15 +63,15 @@ class RunsRule(GroupedRule):
                 operand = RunOperand(name, name == "g" and slicing.reduces)
                 operands[operand] = self._laid_out(arrays[source], operand.per_run)
         if self._needs_a_mask():
-            operands[RunOperand("where", False)] = np.ones(slicing.shape, self._precision)
+            operands[RunOperand("where", False)] = step(partial(np.ones, slicing.shape, self._precision))
         runs.fill(slicing.kernel, _passes(slicing, wanted.name), found, operands | {wanted: result})
 
     def _results(self, keep_state: bool) -> list[Array]:
         slicing = self._slicing
         with CPU.computing():
-            value = np.empty(self.value_shape, self._precision)
+            value = step(partial(np.empty, self.value_shape, self._precision))
             self._fill(RunOperand(slicing.results[0], slicing.reduces), value, self.arguments.arrays)
-            return [value.astype(slicing.dtype, copy=False)]
+            return [CPU.convert(value, slicing.dtype)]
 
     def _derive(self, derivative: str, arguments: Arguments, *name: str) -> Any:
         arrays, slicing = arguments.arrays, self._slicing
@@ -72,8 +81,8 @@ class RunsRule(GroupedRule):
         wanted = RunOperand(label, slicing.reduces and not name)
         directions = ["g"] if derivative == "vjp" else list(map(tangent, self.differentiable))
         with CPU.computing():
-            result = np.empty(self._stack + self._shape(wanted.per_run), self._precision)
+            result = step(partial(np.empty, self._stack + self._shape(wanted.per_run), self._precision))
             for index in np.ndindex(self._stack):
-                turn = {each: arrays[each][index] for each in directions if each in arrays}
+                turn = {each: arrays[each][(*index, ...)] for each in directions if each in arrays}
                 self._fill(wanted, result[index], arrays | turn)
-            return result.astype(self._derived_dtype(*name), copy=False)
+            return CPU.convert(result, self._derived_dtype(*name))

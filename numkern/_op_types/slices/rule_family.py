@@ -1,4 +1,4 @@
-"""The shortcut of `linearize` on slices: the value and `vjp` of a plain call, as `shortcuts.py` has it."""
+"""The shortcuts of `linearize` for an op that is one task. They serve every shape of a pattern at once."""
 
 from __future__ import annotations
 
@@ -6,19 +6,16 @@ from collections.abc import Callable, Hashable
 from functools import partial
 from typing import Any
 
-import numpy as np
-from numpy import ndarray
-
-from ..._dispatch import Arguments, Layouts, Slicing, Task
+from ..._dispatch import Layouts, Slicing, Task
 from ..._dispatch.plans.families import Plans
 from ..._dispatch.plans.shortcuts import Shortcut, Values, like
 from ..._dispatch.plans.task import Shape
-from ..rule import Gradients, Outs, Rule
+from ..._ir.typing import Array
+from ..plain_rule import PlainOp, PlainRule
+from ..rule import Gradients, Rule
 from .rule import SliceRule
 
 Examine = Callable[..., Slicing]
-_ONE = np.ones(())
-_NUMBERS = frozenset((float, np.float32, np.float64))
 
 
 def _describe(
@@ -38,19 +35,14 @@ def _describe(
     )
 
 
-class PlainRules:
-    """The family of one pattern, learnt from the `rule` of one call."""
+class RuleFamily:
+    """For one pattern, learnt from the `rule` of one call."""
 
     def __init__(
-        self,
-        rule: SliceRule,
-        examine: Examine,
-        options: tuple[Any, ...],
-        places: dict[str, int],
-        extents: Shape,
+        self, op: PlainOp, rule: SliceRule, examine: Examine, options: tuple[Any, ...], extents: Shape
     ) -> None:
         slicing, arrays = rule.slicing, rule.arguments.arrays
-        self.rule_type, self.differentiable, self.places = type(rule), rule.differentiable, places.items()
+        self.op, self.precision = op, slicing.precision
         self.examine, self.options = examine, options
         self.state, self.state_first = slicing.kernel.state, rule.state_names(slicing)
         self.value_shape = like(slicing.value_shape, extents)
@@ -64,22 +56,20 @@ class PlainRules:
         self.plans: dict[Hashable, Plans] = {}
 
     def __call__(self, values: Values, extents: Shape) -> Shortcut:
-        return partial(_PlainRule, self, extents, self.value_shape(extents), {})
+        return partial(_OneTaskRule, self, extents, self.value_shape(extents), {})
 
 
-class _PlainRule(Rule):
-    """Launches what a `SliceRule` would. For anything else it makes one, and hands over its state."""
+class _OneTaskRule(PlainRule):
+    """Launches what a `SliceRule` would. If it needs one after all, it hands over its state."""
 
     _state: dict[str, Any] | None = None
-    _general: SliceRule | None = None
 
     def __init__(
-        self, family: PlainRules, extents: Shape, value_shape: Shape, planned: dict[Any, Any], values: Values
+        self, family: RuleFamily, extents: Shape, value_shape: Shape, planned: dict[Any, Any], values: Values
     ) -> None:
         """Calls of the same layouts share what is `planned`."""
         self._family, self._extents, self._planned = family, extents, planned
-        self.arguments = Arguments.of_numpy({name: values[k] for name, k in family.places})
-        self.differentiable, self.value_shape = family.differentiable, value_shape
+        PlainRule.__init__(self, family.op, value_shape, values)
 
     def _run(self, arrays: dict[str, Any], *task: Any) -> list[Any]:
         """The results of `_describe(..., *task)`."""
@@ -103,11 +93,9 @@ class _PlainRule(Rule):
             self._state = dict(zip(kept, state, strict=True))
         return value if value.ndim else value[()]
 
-    def plain_vjp(self, g: Any, names: tuple[str, ...]) -> tuple[Any, ...]:
+    def _plain_gradients(self, g: Array, names: tuple[str, ...]) -> Gradients:
         family, arrays = self._family, self.arguments.arrays
-        g = _ONE if g is None else np.array(g) if type(g) in _NUMBERS else g
-        fits = type(g) is ndarray and g.shape in ((), self.value_shape) and g.flags.c_contiguous
-        if not (fits and g.dtype.char in "fd" and family.gradients.keys() >= {*names}) or self._general:
+        if not family.gradients.keys() >= {*names}:
             return ()
         if self._state is None:
             first = family.state_first
@@ -121,23 +109,8 @@ class _PlainRule(Rule):
             gradients += (gradient if gradient.ndim else gradient[()],)
         return gradients
 
-    def _rule(self) -> SliceRule:
-        if self._general is None:
-            family = self._family
-            slicing = self.arguments.examine(family.examine, *family.options)
-            self._general = family.rule_type(self.arguments, slicing, self.differentiable)
-            if self._state is not None:
-                self._general.states[slicing.precision] = self._state
-        return self._general
-
-    def vjp(self, arguments: Arguments, outs: Outs) -> Gradients:
-        return self._rule().vjp(arguments, outs)
-
-    def jvp(self, arguments: Arguments, out: Any) -> Any:
-        return self._rule().jvp(arguments, out)
-
-    def hvp(self, arguments: Arguments, outs: Outs) -> Gradients:
-        return self._rule().hvp(arguments, outs)
-
-    def stacked(self, count: int) -> Rule:
-        return self._rule().stacked(count)
+    def _general_rule(self) -> Rule:
+        rule = super()._general_rule()
+        if self._state is not None and isinstance(rule, SliceRule):
+            rule.states.setdefault(self._family.precision, self._state)
+        return rule
