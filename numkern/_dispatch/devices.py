@@ -81,7 +81,7 @@ def _copier(device: Device, source: Layout, target: Layout) -> Launcher:
 def empty(device: Device, shape: Shape, dtype: np.dtype) -> Any:
     """In C order."""
     strides = packed_strides(tuple(max(extent, 1) for extent in shape), dtype.itemsize)
-    return device.allocator(Layout(shape, strides, dtype))()
+    return step(device.allocator(Layout(shape, strides, dtype)))
 
 
 def filled(device: Device, number: float, shape: Shape, dtype: np.dtype) -> Array:
@@ -151,7 +151,7 @@ class _Cpu:
         return np.may_share_memory(first, second)
 
     def copy(self, source: np.ndarray, target: np.ndarray) -> None:
-        np.copyto(target, source)
+        step(np.copyto, target, source)
 
     def computing(self) -> AbstractContextManager[Any]:
         return NoWarnings()

@@ -39,7 +39,7 @@ class PlainRule(Rule):
 
     @abc.abstractmethod
     def _plain_gradients(self, g: Array, names: tuple[str, ...]) -> Gradients:
-        """For a `g` in C order that is a number or has the value's shape. Nothing, if there is no quick way."""
+        """For a `g` in C order that is a number or has the value's shape. Nothing if none is quick."""
 
     def plain_vjp(self, g: Any, names: tuple[str, ...]) -> Gradients:
         g = _ONE if g is None else np.array(g) if type(g) in _NUMBERS else g

@@ -14,7 +14,7 @@ from ..arrays.arguments import PLANS_KEPT, Arguments, examined, layouts_from, la
 from ..arrays.out import Out
 from ..devices import CPU, Device
 from .lowering import lower
-from .recording import active
+from .recording import active, launched
 from .rows import RowTask, plan_rows
 from .task import Task
 
@@ -115,13 +115,15 @@ class Operands:
         else:
             results = out.array, *[make() for make in plan.makers]
             plan.launch(inputs + results)
+            launched(plan.launch, inputs + results, plan.makers)
         return results
 
     def fill(self, describe: Describe, options: tuple[Hashable, ...], target: Any) -> None:
         """Run a task whose one result goes to an array of the device's, which no input overlaps."""
         key = layouts_key(self.arrays | {"out": target})
         plan = _plan(self.device, describe, options, self.arguments.weak, key)
-        plan.launch((*plan.pick(self.arrays), target))
+        plan.launch(arrays := (*plan.pick(self.arrays), target))
+        launched(plan.launch, arrays)
 
     def call(self, describe: Describe, options: tuple[Hashable, ...], out: Any = None) -> Any:
         """Run a task and return its first result, to the user."""

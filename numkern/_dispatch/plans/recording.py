@@ -1,9 +1,9 @@
 """Record the steps of a small call on the CPU, so that a call with the same layouts can just repeat them.
 
 A step is a launch, or a function of arrays that goes through `step`. Every array that a step reads must be an
-input, a `constant`, an earlier step's result, or a view that starts where one of those does. Any other array
-came from work that the recording did not see, and spoils it. It cannot see a branch on an array's numbers, or
-a write outside a step, so an op records only those calls that it knows to have neither.
+input, a `constant`, an earlier step's result, or a view of one of those. Any other array came from work that
+the recording did not see, and spoils it. It cannot see a branch on an array's numbers, or a write outside a
+step, so an op records only those calls that it knows to have neither.
 """
 
 from __future__ import annotations
@@ -21,6 +21,7 @@ from ..._ir.blanks import picker
 from ..._ir.slices import Launcher
 from ..._ir.typing import Array
 from ..._runtime.numpy_warnings import without_warnings
+from .task import Layout
 
 T = TypeVar("T")
 Maker = Callable[[], Array]
@@ -45,10 +46,12 @@ def _calling(function: Callable[..., Any], pick: Callable[[Slots], Any], slots: 
     slots.append(function(*pick(slots)))
 
 
-def _viewing(
-    slot: int, shape: tuple[int, ...], strides: tuple[int, ...], dtype: np.dtype, slots: Slots
-) -> None:
-    slots.append(ndarray(shape, dtype, slots[slot], 0, strides))
+def _viewing(slot: int, offset: int, like: Layout, slots: Slots) -> None:
+    slots.append(ndarray(like.shape, like.dtype, slots[slot], offset, like.strides))
+
+
+def _layout(array: ndarray) -> Layout:
+    return Layout(array.shape, array.strides, array.dtype)
 
 
 def _holding(array: ndarray, slots: Slots) -> None:
@@ -68,8 +71,7 @@ class Recording:
         return len(self._slots)
 
     def _add(self, value: Any) -> int:
-        if type(value) is ndarray:
-            self._is_spoilt |= not value.size  # its address means nothing
+        if type(value) is ndarray and value.size:
             self._by_address.setdefault(_address(value), len(self._slots))
         self._slots.append(value)
         return len(self._slots) - 1
@@ -85,37 +87,37 @@ class Recording:
 
     def _start_of(self, array: Any) -> int:
         """A slot that starts at the same address, which is all that a launch reads of an array."""
-        slot = self._by_address.get(_address(array)) if type(array) is ndarray else None
-        self._is_spoilt |= slot is None
-        return slot or 0
+        slot = self._by_address.get(_address(array)) if type(array) is ndarray and array.size else None
+        return self._slot_of(array) if slot is None else slot
 
     def _slot_of(self, array: Any) -> int:
-        slot = self._start_of(array)
-        own = self._slots[slot]
-        if self._is_spoilt or (own.shape, own.strides, own.dtype) == (
-            array.shape,
-            array.strides,
-            array.dtype,
-        ):
-            return slot
-        self._is_spoilt |= not own.flags.c_contiguous
-        self._steps.append(partial(_viewing, slot, array.shape, array.strides, array.dtype))
-        return self._add(array)
+        """A slot that holds just this array, or a view like it of a slot that is one block of memory."""
+        if type(array) is ndarray and not array.size:  # its address means nothing
+            return self.holds(np.empty(array.shape, array.dtype))
+        for start, slot in self._by_address.items() if type(array) is ndarray else ():
+            own, offset = self._slots[slot], _address(array) - start
+            if offset == 0 and _layout(own) == _layout(array):
+                return slot
+            if own.flags.c_contiguous and 0 <= offset < own.nbytes:
+                self._steps.append(partial(_viewing, slot, offset, _layout(array)))
+                return self._add(array)
+        self._is_spoilt = True
+        return 0
 
     def launched(self, launch: Launcher, arrays: Sequence[Array], makers: Sequence[Maker] = ()) -> None:
         """The last of the `arrays` came from the `makers`."""
-        for result in arrays[len(arrays) - len(makers) :]:
-            self._add(result)
-        self._steps.append(partial(_launching, launch, picker(map(self._start_of, arrays)), makers))
+        count = len(arrays) - len(makers)
+        places = [*map(self._start_of, arrays[:count]), *map(self._add, arrays[count:])]
+        self._steps.append(partial(_launching, launch, picker(places), makers))
 
     def called(self, function: Callable[..., Any], arrays: Sequence[Array], result: Any) -> None:
         pick = picker([self._slot_of(array) for array in arrays])
         self._steps.append(partial(_calling, without_warnings(function), pick))
         self._add(result)
 
-    def holds(self, array: ndarray) -> None:
+    def holds(self, array: ndarray) -> int:
         self._steps.append(partial(_holding, array))
-        self._add(array)
+        return self._add(array)
 
     def gave(self, array: ndarray, answer: Any) -> None:
         self._given.append((answer, self._slot_of(array)))
@@ -142,7 +144,7 @@ class Recording:
 
 
 def step(function: Callable[..., T], *arrays: Array) -> T:
-    """`function(*arrays)`, which gives a new array or None. A script keeps `function`, so it holds no data."""
+    """`function(*arrays)`, which gives a new array or None. A script keeps `function` alive."""
     if (recording := active()) is None:
         return function(*arrays)
     unseen = contextvars.copy_context()
@@ -150,6 +152,11 @@ def step(function: Callable[..., T], *arrays: Array) -> T:
     result = unseen.run(function, *arrays)
     recording.called(function, arrays, result)
     return result
+
+
+def launched(launch: Launcher, arrays: Sequence[Array], makers: Sequence[Maker] = ()) -> None:
+    if (recording := active()) is not None:
+        recording.launched(launch, arrays, makers)
 
 
 def constant(array: Array) -> Array:

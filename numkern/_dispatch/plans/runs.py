@@ -11,7 +11,7 @@ from ..._cpu import planning
 from ..._ir.runs import SHORT_RUN, Pass, RunOperand, Runs, RunWork
 from ..._ir.stages import Kernel
 from ..arrays.arguments import PLANS_KEPT
-from .recording import active, constant
+from .recording import constant, launched
 
 _PIECE_ENTRIES = 2**13  # that a thread takes at a time, about
 _LONGEST = 2**16  # a run stays on one thread, so a longer one would keep the others waiting
@@ -39,5 +39,4 @@ def fill(
     sizes = math.prod(result.shape[:-1]), int(runs.bounds[-1]), len(runs.order), len(runs.firsts) - 1
     launch = _plan(RunWork(kernel, result.dtype, tuple(operands), passes, *sizes, longest))
     launch(arrays := (*map(constant, tables), *arrays))
-    if (recording := active()) is not None:
-        recording.launched(launch, arrays)
+    launched(launch, arrays)

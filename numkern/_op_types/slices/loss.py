@@ -78,7 +78,7 @@ def over_total(shares: Any, total: Any) -> Any:
 
 
 class _Shares:
-    """What each slice counts for in the result, from the labels, which it checks, and the classes' weights."""
+    """What each slice counts for in the result, from the checked labels and the classes' weights."""
 
     def __init__(self, device: Device, slicing: Slicing, options: LossOptions) -> None:
         self._device, self._classes, self._ignore_index = device, slicing.length, options.ignore_index

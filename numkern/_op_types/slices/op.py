@@ -17,6 +17,7 @@ from ..rule import Rule
 from .groups.blocks import grouped_rule
 from .groups.grouped import GroupedRule
 from .groups.in_runs import RunsRule
+from .groups.packed import PackedRule
 from .rule import SliceRule
 from .rule_family import RuleFamily
 
@@ -75,7 +76,7 @@ class SliceOp(Op):
         return grouped_rule(arguments, slicing, self.differentiable, self.rule_type, groups, call.options[0])
 
     def can_repeat(self, call: Call) -> bool:
-        return call.groups is not None and isinstance(self._grouped(call), RunsRule)
+        return call.groups is not None and isinstance(self._grouped(call), RunsRule | PackedRule)
 
     def is_one_task(self, options: tuple[Any, ...]) -> bool:
         return True

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from numkern._dispatch import Arguments, Layouts, Operands
-from numkern._dispatch.devices import empty
+from numkern._dispatch.devices import empty, filled
+from numkern._dispatch.plans.recording import constant
 from numkern._dispatch.plans.rows import RowResult, RowTask
 from numkern._dispatch.plans.task import Shape
 from numkern._formulas.tables.packing import PackNumbers, PackRows, UnpackNumbers, UnpackRows
@@ -49,7 +50,7 @@ class PackedRule(GroupedRule):
 
     def _moving(self, source: Any, places: Any) -> Operands:
         operands = Operands(self.arguments)
-        operands.arrays = {"source": source, "places": places}
+        operands.arrays = {"source": source, "places": constant(places)}
         return operands
 
     def _pack(self, array: Any, per_group: bool = False, stack: Shape = (), logs: bool = False) -> Any:
@@ -65,7 +66,7 @@ class PackedRule(GroupedRule):
         loose = array.reshape(*stack, before, places.shape[0], after)
         self._moving(loose, places).fill(_describe_packing, (), packed)
         if not per_group:
-            filler = self._device.upload(np.array(-np.inf if logs else 0, self._precision))
+            filler = filled(self._device, -np.inf if logs else 0, (), self._precision)
             self._moving(filler, self._picks.padding).fill(_describe_packing, (), packed)
         return packed
 
@@ -95,7 +96,7 @@ class PackedRule(GroupedRule):
             slicing, arrays, (before, after) = self._slicing, self.arguments.arrays, self._sides
             packed = {name: self._pack(x, logs=name == self.differentiable[0]) for name, x in arrays.items()}
             if self._needs_a_mask():
-                packed["where"] = self._pack(self._device.upload(np.ones(())))
+                packed["where"] = self._pack(filled(self._device, 1, (), self._precision))
                 slicing = slicing._replace(operands=(*slicing.operands, ("where", "where")))
             slicing = slicing._replace(
                 axes=(2,), keepdims=False, dtype=self._precision, precision=self._precision
