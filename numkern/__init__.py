@@ -4,7 +4,10 @@ from ._distributions.kl import kl_divergence
 from ._distributions.normal import DiagonalNormal, LowRankMultivariateNormal, MultivariateNormal
 from ._op_types.groups import Groups
 from ._op_types.linearize import Linearization, linearize
+from ._ops.chain_filter import chain_filter
 from ._ops.chain_logsumexp import chain_logsumexp
+from ._ops.chain_sample import chain_sample
+from ._ops.chain_viterbi import chain_viterbi
 from ._ops.cross_entropy import cross_entropy
 from ._ops.embedding import embedding
 from ._ops.embedding_bag import embedding_bag
@@ -30,7 +33,10 @@ __all__ = [
     "LowRankMultivariateNormal",
     "MultivariateNormal",
     "SparseRows",
+    "chain_filter",
     "chain_logsumexp",
+    "chain_sample",
+    "chain_viterbi",
     "cross_entropy",
     "embedding",
     "embedding_bag",

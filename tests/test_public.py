@@ -22,10 +22,13 @@ OPS = {
     "kl_div",
     "kl_div_logits",
     "log_matmul",
+    "chain_filter",
     "chain_logsumexp",
     "kalman_log_prob",
     "kalman_filter",
     "kalman_smooth",
+    "chain_sample",
+    "chain_viterbi",
     "embedding",
     "embedding_bag",
 }

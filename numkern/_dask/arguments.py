@@ -9,12 +9,14 @@ from typing import Any
 
 import dask.array as da
 import numpy as np
+from dask.array.core import normalize_chunks
 from dask.array.utils import meta_from_array
 from dask.base import is_dask_collection
 
 from .._dispatch.arrays.dtypes import check_numeric
 from .._dispatch.arrays.kinds import identify
 from .._dispatch.devices import CPU
+from .._op_types.options import as_generator
 
 Sizes = tuple[Any, ...]  # of the chunks along one axis; NaN where Dask does not know them
 Chunks = tuple[Sizes, ...]
@@ -71,6 +73,15 @@ def _stand_in(array: Any) -> Any:
 def stand_ins(arrays: dict[str, Any]) -> dict[str, Any]:
     """Arrays of the same shapes and dtypes that take no memory, for the plain ops' checks."""
     return {name: _stand_in(array) for name, array in arrays.items()}
+
+
+def random_array(distribution: str, rng: Any, shape: tuple[int, ...], dtype: np.dtype) -> Any:
+    """Lazy draws by the generator's method of that name. The last axis is one chunk."""
+    seed = np.random.SeedSequence(as_generator(rng).integers(2**63, size=2))
+    chunks = -1 if 0 in shape else ("auto",) * (len(shape) - 1) + (-1,)
+    # Settled now, because query planning would read "auto" again under whatever settings hold later.
+    sizes = normalize_chunks(chunks, shape, dtype=dtype)
+    return getattr(da.random.default_rng(seed), distribution)(size=shape, chunks=sizes, dtype=dtype)
 
 
 def require_sizes(name: str, shape: Iterable[Any]) -> None:

@@ -7,13 +7,23 @@ from functools import partial
 from typing import Any
 
 from .._op_types.batched.op import BatchedOp
-from .._op_types.op import OPS, Call
-from .arguments import chunked_as, chunks_of, common_chunks, read, require_sizes, shape_of, stand_ins
+from .._op_types.batched.sampling import SamplingOp
+from .._op_types.op import DECLARED, Call
+from .arguments import (
+    chunked_as,
+    chunks_of,
+    common_chunks,
+    random_array,
+    read,
+    require_sizes,
+    shape_of,
+    stand_ins,
+)
 from .graphs import Placed, per_block
 
 
 def _on_blocks(op: str, call: Call, **blocks: Any) -> Any:
-    return OPS[op].evaluate(call._replace(arrays=call.arrays | blocks))
+    return DECLARED[op].evaluate(call._replace(arrays=call.arrays | blocks))
 
 
 def _picked(results: tuple[Any, ...], number: int) -> Any:
@@ -66,3 +76,12 @@ def batched_results(op: BatchedOp, call: Call) -> Any:
         per_block(partial(_picked, number=k), together, chunks_for(k), layout.dtype)
         for k, layout in enumerate(rule.layouts)
     )
+
+
+def sampled_results(op: SamplingOp, call: Call) -> Any:
+    arrays, (_, sample_shape, rng) = read(call.arrays, op.required), call.options
+    for name, array in arrays.items():
+        require_sizes(name, shape_of(array))
+    batching = op.rule(call._replace(arrays=stand_ins(arrays))).batching
+    uniform = random_array("random", rng, op.uniform_shape(batching, sample_shape), batching.precision)
+    return batched_results(op.drawn, op.given(call, uniform))

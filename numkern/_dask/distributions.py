@@ -10,7 +10,6 @@ from typing import Any, TypeVar
 
 import dask.array as da
 import numpy as np
-from dask.array.core import normalize_chunks
 
 import numkern as nk
 
@@ -32,8 +31,9 @@ from .._distributions.parameters import (
     with_core,
 )
 from .._distributions.singular.stored import as_stored, opens_old_pickles
-from .._distributions.values import as_generator, as_shape, check_noise, examine_points, expanded_shape
-from .arguments import read, require_sizes, shape_of, stand_ins
+from .._distributions.values import check_noise, examine_points, expanded_shape
+from .._op_types.options import as_shape
+from .arguments import random_array, read, require_sizes, shape_of, stand_ins
 from .batches import Batch, expanded, over_batches, parts_over_batches
 from .fitting import fit
 
@@ -118,7 +118,7 @@ class Gaussian(Frozen):
         rank = parameters["cov_factor"].shape[-1] if "cov_factor" in parameters else 0
         shape = (*as_shape("sample_shape", sample_shape), *self.batch_shape, rank + d)
         if noise is None:
-            noise = _standard_normal(rng, shape, precision_for(self._batch.dtype))
+            noise = random_array("standard_normal", rng, shape, precision_for(self._batch.dtype))
             return self._lazily(_draw, (d,), self._batch.dtype, noise=noise)
         points = read({"noise": noise}, ())
         check_noise(rng, shape_of(points["noise"]), shape)
@@ -285,14 +285,6 @@ def kl_divergence(p: Any, q: Any) -> Any:
         f"{side}.{name}": x for side, batch in sides.items() for name, x in batch.parameters.items()
     }
     return over_batches(nk.kl_divergence, sides, {}, (), _examined(common_dtype, parameters))
-
-
-def _standard_normal(rng: Any, shape: Shape, dtype: np.dtype) -> Any:
-    seed = np.random.SeedSequence(as_generator(rng).integers(2**63, size=2))
-    chunks = -1 if 0 in shape else ("auto",) * (len(shape) - 1) + (-1,)
-    # Settled now, because query planning would read "auto" again under whatever settings hold later.
-    sizes = normalize_chunks(chunks, shape, dtype=dtype)
-    return da.random.default_rng(seed).standard_normal(shape, chunks=sizes, dtype=dtype)
 
 
 def _log_prob(distribution: Any, value: np.ndarray) -> Any:

@@ -9,11 +9,12 @@ from typing import Any
 from dask.base import compute
 
 from .._op_types.batched.op import BatchedOp
+from .._op_types.batched.sampling import SamplingOp
 from .._op_types.op import Op
 from .._op_types.slices.op import SliceOp
 from .._op_types.tables.op import TableOp
 from .arguments import refuse_out
-from .batched_ops import batched_results
+from .batched_ops import batched_results, sampled_results
 from .slice_ops import slice_results
 from .table_ops import table_result
 
@@ -21,6 +22,7 @@ _BY_KIND: dict[type[Op], Callable[..., Any]] = {
     SliceOp: slice_results,
     TableOp: table_result,
     BatchedOp: batched_results,
+    SamplingOp: sampled_results,
 }
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import operator
 from typing import Any
 
 import numpy as np
@@ -15,20 +14,11 @@ from .._dispatch.arrays.dtypes import precision_for
 from .._dispatch.arrays.out import deliver
 from .._dispatch.plans.task import Shape
 from .._ir.typing import Array
+from .._op_types.options import as_generator, as_shape
 from .._runtime.numpy_warnings import without_warnings
 from .factors.factor import HALF_LOG_TAU
 from .factors.low_rank import FACTOR
 from .parameters import Parameters, common_batch, common_dtype, with_core
-
-
-def as_shape(name: str, shape: Any) -> Shape:
-    try:
-        extents = tuple(map(operator.index, shape)) if np.iterable(shape) else (operator.index(shape),)
-    except TypeError:
-        raise TypeError(f"{name} must be a tuple of integers, not {shape!r}") from None
-    if min(extents, default=0) < 0:
-        raise ValueError(f"{name} must not have a negative extent, but is {extents}")
-    return extents
 
 
 def expanded_shape(batch: Shape, batch_shape: Any) -> Shape:
@@ -110,13 +100,6 @@ def entropy(parameters: Parameters, call: CheckedCall) -> Any:
     factor = parameters.own.factor
     with factor.device.computing():
         return call.deliver(factor.half_logdet + factor.rank * (0.5 + HALF_LOG_TAU))
-
-
-def as_generator(rng: Any) -> np.random.Generator:
-    try:
-        return np.random.default_rng(rng)
-    except (TypeError, ValueError) as error:
-        raise type(error)(f"rng must be what numpy.random.default_rng takes: {error}") from None
 
 
 def check_noise(rng: Any, found: Shape, wanted: Shape) -> None:

@@ -19,8 +19,9 @@ from .plain_rule import PlainOp
 from .repeats import RepeatedRule, from_second_call, repeated_value
 from .rule import Rule
 
-OPS: dict[str, Op] = {}
 _SMALL_BYTES = 2**18  # of arguments, beyond which Python is a small part of a call
+DECLARED: dict[str, Op] = {}
+OPS: dict[str, Op] = {}  # those of them that are public
 
 
 class Call(NamedTuple):
@@ -67,7 +68,9 @@ class Op(abc.ABC):
         self.places = {name: place for place, name in enumerate(parameters)}
         self._values = Shortcuts(lambda values: self.evaluate(self.sort(values)), self._value_family)
         self._rules = Shortcuts(lambda values: self.rule(self.sort(values)), self._rule_family)
-        OPS[self.name] = self
+        DECLARED[self.name] = self
+        if not self.name.startswith("_"):
+            OPS[self.name] = self
         rule_of(function)(self._linearized)
 
     def call(self, *values: Any) -> Any:

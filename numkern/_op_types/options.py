@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._dispatch.arrays.axes import AxisLike, as_axis, as_choice, as_flag
+from .._dispatch.plans.task import Shape
 
 __all__ = ["Check", "Choice", "Number", "as_axes", "as_flag", "as_integer", "as_integer_or_none"]
 
@@ -34,6 +35,23 @@ def as_integer(name: str, given: Any, wanted: str = "one integer") -> int:
 
 def as_integer_or_none(name: str, given: Any) -> int | None:
     return None if given is None else as_integer(name, given, "an integer or None")
+
+
+def as_shape(name: str, shape: Any) -> Shape:
+    try:
+        extents = tuple(map(operator.index, shape)) if np.iterable(shape) else (operator.index(shape),)
+    except TypeError:
+        raise TypeError(f"{name} must be a tuple of integers, not {shape!r}") from None
+    if min(extents, default=0) < 0:
+        raise ValueError(f"{name} must not have a negative extent, but is {extents}")
+    return extents
+
+
+def as_generator(rng: Any) -> np.random.Generator:
+    try:
+        return np.random.default_rng(rng)
+    except (TypeError, ValueError) as error:
+        raise type(error)(f"rng must be what numpy.random.default_rng takes: {error}") from None
 
 
 class Choice(NamedTuple):

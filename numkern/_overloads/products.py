@@ -6,7 +6,6 @@ its launches on all lanes and threads, and words the errors.
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -19,7 +18,7 @@ from numba.extending import overload
 from .._cpu.engine.linked import on_one_item
 from .._dispatch import Layout
 from .._dispatch.arrays.dtypes import promote
-from .._formulas.chains import sweeps as chains
+from .._formulas.chains import whole
 from .._formulas.matmul import small as products
 from .._ops.chain_logsumexp import chain_logsumexp
 from .._ops.log_matmul import log_matmul
@@ -128,7 +127,7 @@ def _chain_logsumexp(
     if ndim:
         return in_python
     elsewhere, (_, deliver), dtype = numba.njit(in_python), _delivery(out), _dtype_of(*arrays.values())
-    moves, forward = on_one_item(chains.moves, dtype), on_one_item(chains.forward, dtype)
+    summed = on_one_item(whole.value[False], dtype)
     completed = _inline(
         (lambda x, states: x) if "initial" in arrays else lambda x, states: np.zeros(states, dtype)
     )
@@ -142,10 +141,7 @@ def _chain_logsumexp(
             and transition.shape == (states, states)
             and len(start) == states
         ):
-            entering, shift, least = moves((transition.T,))
-            value = forward((emission, start, steps, transition.T, entering, shift, least))[1]
-            if math.isfinite(value):  # or it may have overflowed on the way
-                return deliver(value, out)
+            return deliver(summed((emission, transition, start, np.zeros(states, dtype), steps))[0], out)
         return elsewhere(emission, transition, initial, groups, out)
 
     return call

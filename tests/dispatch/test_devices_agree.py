@@ -10,7 +10,7 @@ from ..kit.derivatives import all_derivatives
 from ..kit.devices import Cpu, Gpu
 
 # The others refuse parameters that are not finite.
-ARRAY_OPS = [name for name in CASES if not name.startswith(("gaussian", "kalman"))]
+ARRAY_OPS = [name for name in CASES if CASES[name].order and not name.startswith(("gaussian", "kalman"))]
 
 
 def extreme(rng, x):

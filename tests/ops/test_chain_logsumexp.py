@@ -12,21 +12,18 @@ from numpy.testing import assert_allclose, assert_array_equal
 import numkern as nk
 import numkern.autograd
 import numkern.dask
-from numkern._op_types.batched.chains import chain, sequences, sweeps
+from numkern._op_types.batched.chains import runs, sequences, sweeps
 
 from ..kit.derivatives import check_op
 from ..kit.devices import Cpu
+from .chain_routes import ROUTES, take_route
 
 NAMES = "emission", "transition", "initial"
 
 
-@pytest.fixture(params=["whole", "pieces", "wide"])
+@pytest.fixture(params=ROUTES)
 def route(request, monkeypatch):
-    if request.param == "pieces":
-        monkeypatch.setattr(sequences, "piece_steps", lambda device, count, steps, states: min(steps, 2))
-    if request.param == "wide":
-        monkeypatch.setattr(sweeps, "FEW_STATES", 0)
-        monkeypatch.setattr(sweeps, "is_wide", lambda device, count, states: True)
+    take_route(request.param, monkeypatch)
 
 
 def model(rng, steps, states, scale=1.0, batch=()):
@@ -137,9 +134,9 @@ def test_against_hmmlearn(rng):
 
 @pytest.mark.parametrize("scale", [1, 300], ids=["scaled", "logs"])
 def test_runs_of_any_length(route, scale, rng, monkeypatch):
-    monkeypatch.setattr(chain, "_MOST_COUNTS", 20)
-    monkeypatch.setattr(chain, "_LEAST_RUNS", 1)
-    monkeypatch.setattr(chain, "_SPARE_WORK", 0)
+    monkeypatch.setattr(runs, "_MOST_COUNTS", 20)
+    monkeypatch.setattr(runs, "_LEAST_RUNS", 1)
+    monkeypatch.setattr(runs, "_SPARE_WORK", 0)
     lengths = [3, 0, 1, 11, 9, 1, 1, 10, 4, 0]
     emission, *rest = model(rng, sum(lengths), 3, scale, (2,))
     emission[1, 5] = nan  # in the run of 11, and in the padding of no other
@@ -166,11 +163,11 @@ def test_derivatives_with_broadcast_batches(rng):
 
 def test_runs_on_both_devices(device, rng, monkeypatch):
     """One run is long enough to cut, and one needs logs."""
-    monkeypatch.setattr(chain, "_SPARE_WORK", 2000)
+    monkeypatch.setattr(runs, "_SPARE_WORK", 2000)
     arrays, groups = model(rng, 266, 2), nk.Groups.from_lengths([3, 260, 0, 3])
     arrays[0][1, 0], arrays[1][1, 0] = -900, -inf
-    runs = [in_logs(part, *arrays[1:]) for part in np.split(arrays[0], [3, 263])]
-    values, posteriors, counts, firsts = zip(*runs, strict=True)
+    parts = [in_logs(part, *arrays[1:]) for part in np.split(arrays[0], [3, 263])]
+    values, posteriors, counts, firsts = zip(*parts, strict=True)
     want = np.insert(values, 2, 0), np.concatenate(posteriors), sum(counts), sum(firsts)
     assert_close(results(arrays, device, groups=groups), want, 1e-12)
     check_op(device, nk.chain_logsumexp, dict(zip(NAMES, arrays, strict=True)), groups=groups)
@@ -178,6 +175,7 @@ def test_runs_on_both_devices(device, rng, monkeypatch):
 
 @pytest.mark.parametrize("shared", [True, False], ids=["one transition", "a transition each"])
 def test_counts_as_a_product_where_some_sequences_need_logs(device, shared, rng, monkeypatch):
+    take_route("whole", monkeypatch)
     monkeypatch.setattr(sweeps, "MANY_STATES", 0)
     emission, transition, initial = model(rng, 4, 3, batch=(5,))
     transition[1:, 0], emission[1, 1, 0], emission[4, 2] = -inf, -900, -inf
@@ -193,8 +191,9 @@ def test_counts_as_a_product_where_some_sequences_need_logs(device, shared, rng,
 
 
 @pytest.mark.parametrize("states", [19, pytest.param(300, marks=pytest.mark.slow)])
-def test_many_states_on_both_devices(device, states, rng):
+def test_many_states_on_both_devices(device, states, rng, monkeypatch):
     """The second sequence needs logs, since only the first state leads to itself."""
+    take_route("whole", monkeypatch)
     emission, transition, initial = model(rng, 3, states, batch=(2,))
     transition[1:, 0], emission[1, 0, 0], emission[1, 2, 0] = -inf, -900, 900
     value, *gradients = zip(*(in_logs(each, transition, initial) for each in emission), strict=True)
@@ -213,7 +212,9 @@ def test_hvp_of_a_long_chain_runs_in_pieces_and_keeps_its_accuracy(rng, monkeypa
         for step in (1e-6, -1e-6)
     )
     want, steps, run = [(x - y) / 2e-6 for x, y in zip(ahead, behind, strict=True)], [], sweeps.run
-    monkeypatch.setattr(sweeps, "run", lambda *call: steps.append(call[2].shape[-2]) or run(*call))
+    monkeypatch.setattr(
+        sweeps, "run", lambda *call, **rest: steps.append(call[2].shape[-2]) or run(*call, **rest)
+    )
     assert_close(nk.linearize(nk.chain_logsumexp, *arrays, wrt=NAMES).hvp(1, v), want, 1e-6)
     assert max(steps) < 100
 

@@ -11,6 +11,7 @@ from typing import Any
 from llvmlite import ir
 
 from numkern._formulas.matrices import Variable, View
+from numkern._formulas.matrices.band import Band, Range
 from numkern._lanes import Vector, fma, select
 from numkern._lanes.statements import steps
 from numkern._lanes.values import INT64, Scalar, Word
@@ -40,6 +41,8 @@ def _swap(shared_memory: Any, number: float, distance: int) -> float:
 class Block:
     """The threads of one item. `shared_memory` is a Numba type and a value, with room for `exchange`."""
 
+    neighbours = 1
+
     def __init__(self, context: Any, size: int, member: Word, shared_memory: tuple[Any, ir.Value]) -> None:
         self._context, self.size, self._member, self._shared_memory = context, size, member, shared_memory
 
@@ -51,10 +54,10 @@ class Block:
             self._member.builder, [each[1] for each in arguments]
         )
 
-    def along(self, length: Word) -> Iterator[Word]:
+    def along(self, entries: Range) -> Iterator[Word]:
         """Outside this loop any thread may use any entry, so a barrier stands on either side."""
         self._call(_wait)
-        yield from steps(self._member, length, self.size)
+        yield from steps(entries.start + self._member, entries.stop, self.size)
         self._call(_wait)
 
     def combined(self, part: Vector, combine: Callable[[Vector, Vector], Vector]) -> Vector:
@@ -64,14 +67,14 @@ class Block:
             part = combine(part, Scalar(part.builder, other))
         return part
 
-    def multiply(self, matrix: View, x: View, y: View) -> None:
+    def multiply(self, matrix: View, x: View, y: View, band: Band) -> None:
         """A thread for each row. Their loads are adjacent if the matrix lies by columns."""
-        for i in self.along(y.length):
-            total = Variable(x.zero)
-            for first in steps(0, x.length, _LOADS):
+        for i in self.along(Range(y.length.like(0), y.length)):
+            total, (start, stop) = Variable(x.zero), band.columns(i)
+            for first in steps(start, stop, _LOADS):
                 part = x.zero
                 for k in range(_LOADS):
-                    j = (first + k).minimum(x.length - 1)
-                    part = fma(matrix[i, j], select(first + k < x.length, x[j], 0), part)
+                    j = (first + k).minimum(stop - 1)
+                    part = fma(matrix[i, j], select(first + k < stop, x[j], 0), part)
                 total.value += part
             y[i] = total.value

@@ -40,7 +40,7 @@ def _work(
         batches.append(layout.shape[:split])
         sizes.update(zip(core, layout.shape[split:], strict=True))
     batch = common_shape(*batches)
-    shapes = [batch + tuple(sizes[axis] for axis in core) for core in kernel.results]
+    shapes = [batch + tuple(int(sizes.get(axis, axis)) for axis in core) for core in kernel.results]
     results = [Layout(shape, packed_strides(shape, precision.itemsize), precision) for shape in shapes]
     pairs = list(zip(inputs + results, map(len, kernel.inputs + kernel.results), strict=True))
     steps = zip(*(_batch_strides(layout, ndim, len(batch)) for layout, ndim in pairs), strict=True)

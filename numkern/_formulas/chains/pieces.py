@@ -11,8 +11,10 @@ from numkern._lanes.statements import rolled
 
 from ..log_terms import finite_or_zero
 from ..matrices import View, Word, matrix_kernel
+from ..matrices.band import Band
 from ..slices.sums import empty_sum
-from .logs import advance, assign, backwards, carried, rebase, retreat, weigh
+from .chain import assign, backwards, carried
+from .logs import Moves, advance, rebase, retreat, weigh
 from .tangents import mean
 
 
@@ -23,11 +25,11 @@ def _score(piece: Word, priors: View, high: View, low: View, scores: View) -> tu
     return leads
 
 
-def _arriving(piece: Word, onward: View) -> View:
-    return onward.rows_from(piece * onward.T.length).T
+def _arriving(piece: Word, onward: View) -> tuple[View, Band]:
+    return onward[piece].T, Band.whole(onward.shape[-1])
 
 
-@matrix_kernel("(p,s),(p,s),(q,s),(s)->(p,s),(p,s),()", scratch="(4,s)")
+@matrix_kernel("(p,s),(p,s),(p,s,s),(s)->(p,s),(p,s),()", scratch="(4,s)")
 def join(
     high: View, low: View, onward: View, initial: View, priors: View, following: View, work: View
 ) -> Vector:
@@ -38,16 +40,16 @@ def join(
         assign(priors[piece], prior)
         for lead in _score(piece, priors, high, low, scores):
             evidence.add(lead)
-        advance(scores, _arriving(piece, onward), prior, weights)
+        advance(scores, *_arriving(piece, onward), prior, weights)
     evidence.add(weigh(prior, None, later))
     for piece in backwards(high.length):
         assign(following[piece], later)
         _score(piece, priors, high, low, scores)
-        retreat(scores, _arriving(piece, onward), following[piece], later, weights, None)
+        retreat(scores, *_arriving(piece, onward), following[piece], later, weights)
     return evidence.rounded()
 
 
-@matrix_kernel("(p,s),(p,s),(q,s),(p,s),(p,s),(s)->(p,s)", scratch="(3,s)")
+@matrix_kernel("(p,s),(p,s),(p,s,s),(p,s),(p,s),(s)->(p,s)", scratch="(3,s)")
 def prior_tangents(
     high: View, low: View, onward: View, priors: View, own: View, v_initial: View, v_priors: View, work: View
 ) -> None:
@@ -61,11 +63,11 @@ def prior_tangents(
         for j in rolled(scores.length):
             v_priors[piece, j] = v_prior[j] - centre
         for j in rolled(scores.length):
-            weigh(scores, _arriving(piece, onward)[j], weights)
+            weigh(scores, Moves(*_arriving(piece, onward), j), weights)
             v_prior[j] = own[piece, j] + mean(weights, v_priors[piece], None)
 
 
-@matrix_kernel("(p,s),(p,s),(q,s),(p,s),(p,s)->(p,s)", scratch="(3,s)")
+@matrix_kernel("(p,s),(p,s),(p,s,s),(p,s),(p,s)->(p,s)", scratch="(3,s)")
 def following_tangents(
     high: View, low: View, onward: View, priors: View, own: View, v_following: View, work: View
 ) -> None:
@@ -77,6 +79,6 @@ def following_tangents(
         assign(v_later, own[piece])
         _score(piece, priors, high, low, scores)
         for j in rolled(scores.length):
-            weigh(scores, _arriving(piece, onward)[j], weights)
+            weigh(scores, Moves(*_arriving(piece, onward), j), weights)
             for i in rolled(scores.length):
                 v_later[i] += carried(weights[i], v_following[piece, j])

@@ -1,118 +1,79 @@
-"""The kernels of chain_logsumexp, each for one sequence or one piece of a long one.
+"""The kernels that a large call is put together from, each for one sequence or one piece of a long one.
 
-`length` counts the steps from the piece's start to the sequence's end, so it may lie beyond the piece.
-`following` is the next piece's first posterior. The counts come out transposed, like `arriving`.
+They take a `Chain`'s arrays first, and its band as constants. `following` is the next piece's first
+posterior. The counts come out transposed, like `arriving`.
 """
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Callable
 from math import inf
+from typing import Any
 
-from numkern._lanes import Mask, Vector, any_lane, log, select
+from numkern._lanes import Vector, any_lane, select
 from numkern._lanes.statements import rolled
 
-from ..matrices import Variable, View, matrix_kernel, when
+from ..matrices import View, matrix_kernel, when
+from ..matrices.band import Band, largest_index
 from ..matrices.wide import along
-from . import logs
-from .logs import Counts, assign, backwards, before, total_of
-from .scaled import Moves, Scaled, exponentiate, is_moderate
+from . import paths, sums, tangents
+from .chain import ByTimeVarying, Chain, Counts, backwards, for_both_kinds_of_moves, reach
+from .logs import total_of
+from .scaled import ROWS, Exps, Scaled, is_moderate
+
+_EXPS = "(u,s,s),(u,2)"
 
 
-@matrix_kernel("(s,s)->(s,s),(),()")
-def moves(scores: View, exps: View) -> tuple[Vector, Vector]:
-    """Of the transition matrix, or of its transpose."""
-    return exponentiate(scores, exps)
+def _sweep(signature: str, scratch: str) -> Callable[[Callable[..., Any]], ByTimeVarying]:
+    """For a formula that takes a `Chain`, and then what `signature` lists."""
+
+    def declare(formula: Callable[..., Any]) -> ByTimeVarying:
+        @functools.wraps(formula)
+        def on_arrays(
+            emission: View, arriving: View, initial: View, final: View, length: Vector, *rest: Any
+        ) -> Any:
+            band = Band(largest_index(rest[-2]), largest_index(rest[-1]), initial.length)
+            return formula(Chain(emission, arriving, initial, final, length, band), *rest[:-2])
+
+        return for_both_kinds_of_moves(on_arrays, f"(t,s),(u,s,s),(s),(s),(),{signature}", scratch)
+
+    return declare
 
 
-@matrix_kernel("(t,s),(s),(),(s,s),(s,s),(),()->(s),(),()", scratch="(3,s)", large=True)
-def forward(
-    emission: View,
-    initial: View,
-    length: Vector,
-    arriving: View,
-    entering: View,
-    shift: Vector,
-    least: Vector,
-    onward: View,
-    work: View,
-) -> tuple[Vector, Vector]:
+@matrix_kernel("(s),()->(),()")
+def row_reach(row: View, state: Vector) -> tuple[Vector, Vector]:
+    return reach(row, state)
+
+
+@matrix_kernel("(s,s)->(s,s),(2)")
+def exps(scores: View, entering: View, bounds: View) -> None:
+    """Of a matrix of moves, or of its transpose."""
+    Exps(entering, bounds).fill_from(scores)
+
+
+@_sweep(f"{_EXPS}->(s),(),()", sums.WORK)
+def forward(chain: Chain, entering: View, bounds: View, onward: View, work: View) -> tuple[Vector, Vector]:
     """The next piece's prior, and the evidence in two parts. A sequence that has ended rests in state 0."""
-    scaled = Scaled(emission, length, work)
-    evidence, doubtful = scaled.forward(Moves(entering, shift, least), initial, None)
-    high, low = map(Variable, evidence.parts())
-    for j in along(onward):
-        onward[j] = log(scaled.predicted[j])
-    with when(any_lane(doubtful)):
-        assign(onward, initial)
-        high.value, low.value = logs.forward(emission, arriving, length, onward, None, work).parts()
+    parts = sums.evidence(chain, Exps(entering, bounds), onward, work)
     for j in rolled(onward.length):
-        onward[j] = select(before(emission.length, length), onward[j], select(j.equals(0), onward.zero, -inf))
-    return high.value, low.value
+        onward[j] = select(chain.has(chain.steps), onward[j], select(j.equals(0), onward.zero, -inf))
+    return parts
 
 
-def start_back(following: View, goes_on: Mask, later: View) -> None:
-    for j in along(later):
-        later[j] = select(goes_on, following[j], 0)
-
-
-def _sweep_in_logs(
-    emission: View,
-    initial: View,
-    length: Vector,
-    arriving: View,
-    g: Vector,
-    posterior: View,
-    counts: Counts,
-    work: View,
-) -> None:
-    prior, later = work[2], work[3]
-    assign(prior, initial)
-    logs.forward(emission, arriving, length, prior, posterior, work)
-    logs.backward(arriving, length, g, later, posterior, counts, work)
-
-
-@matrix_kernel(
-    "(t,s),(s),(),(s,s),(s,s),(),(),(s),()->(t,s),(s,s)",
-    scratch="(4,s),(s,s),(s,block),(s,block)",
-    large=True,
-)
+@_sweep(f"{_EXPS},(s),()->(t,s),(u,s,s)", f"{sums.WORK},{sums.COUNTING}")
 def forward_backward(
-    emission: View,
-    initial: View,
-    length: Vector,
-    arriving: View,
-    entering: View,
-    shift: Vector,
-    least: Vector,
-    following: View,
-    g: Vector,
-    posterior: View,
-    totals: View,
-    work: View,
-    compensations: View,
-    ratios: View,
-    filtered: View,
+    chain: Chain, entering: View, bounds: View, following: View, g: Vector, *rest: View
 ) -> None:
     """`g` times the posteriors and the expected counts. Many states take the next two kernels instead."""
-    scaled, later, counts = Scaled(emission, length, work), work[3], Counts(totals, compensations)
-    start_back(following, before(emission.length, length), later)
-    doubtful = scaled.forward(Moves(entering, shift, least), initial, posterior)[1]
-    in_logs = any_lane(doubtful | ~(total_of(later) < inf))
-    with when(~in_logs):
-        scaled.backward(entering.T, g, later, posterior, counts, ratios, filtered)
-    with when(in_logs):
-        _sweep_in_logs(emission, initial, length, arriving, g, posterior, counts, work)
-    counts.finish(g)
+    sums.posteriors(chain, Exps(entering, bounds), following, g, *rest)
 
 
-@matrix_kernel("(t,s),(s),(),(s,s),(),(),(s,s),(s),()->(t,s),(t,s),(t,s),()", scratch="(4,s)", large=True)
+@_sweep(f"{_EXPS},(u,s,s),(s),()->(t,s),(t,s),(t,s),()", sums.WORK)
 def scaled_sweeps(
-    emission: View,
-    initial: View,
-    length: Vector,
+    chain: Chain,
     entering: View,
-    shift: Vector,
-    least: Vector,
+    bounds: View,
     leaving: View,
     following: View,
     g: Vector,
@@ -122,11 +83,9 @@ def scaled_sweeps(
     work: View,
 ) -> Vector:
     """The counts are `entering * (ratios.T @ filtered)`. Gives 1, and counts of 0, where logs are needed."""
-    scaled, later = Scaled(emission, length, work), work[3]
-    start_back(following, before(emission.length, length), later)
-    doubtful = scaled.forward(Moves(entering, shift, least), initial, posterior)[1]
-    doubtful |= ~(total_of(later) < inf) | ~is_moderate(g)
-    for t in backwards(emission.length):
+    scaled, later = Scaled(chain, Exps(entering, bounds), work), sums.start_back(chain, following, work[ROWS])
+    doubtful = scaled.forward(posterior)[1] | ~(total_of(later) < inf) | ~is_moderate(g)
+    for t in backwards(chain.steps):
         with when(any_lane(~doubtful)):
             scaled.retreat(t, leaving, g, later, posterior, ratios[t], filtered[t])
         for j in along(later):
@@ -136,20 +95,47 @@ def scaled_sweeps(
     return select(doubtful, 1, work.zero)
 
 
-@matrix_kernel("(t,s),(s),(),(s,s),(s),()->(t,s),(s,s)", scratch="(4,s),(s,s)", large=True)
+@_sweep("(s),()->(t,s),(u,s,s)", f"{sums.WORK},(s,s)")
 def sweeps_in_logs(
-    emission: View,
-    initial: View,
-    length: Vector,
-    arriving: View,
+    chain: Chain, following: View, g: Vector, posterior: View, totals: View, work: View, compensations: View
+) -> None:
+    counts = Counts(totals, compensations, chain.band)
+    sums.posteriors_in_logs(chain, g, sums.start_back(chain, following, work[ROWS]), posterior, counts, work)
+    counts.finish(g)
+
+
+@_sweep("(s),(),(t,s),(u,s,s),(s),(s),(s)->(t,s),(u,s,s),(s)", tangents.CURVING)
+def curvature(
+    chain: Chain,
     following: View,
     g: Vector,
-    posterior: View,
-    totals: View,
-    work: View,
-    compensations: View,
+    v_emission: View,
+    v_arriving: View,
+    v_initial: View,
+    v_final: View,
+    v_following: View,
+    *rest: View,
 ) -> None:
-    counts = Counts(totals, compensations)
-    start_back(following, before(emission.length, length), work[3])
-    _sweep_in_logs(emission, initial, length, arriving, g, posterior, counts, work)
-    counts.finish(g)
+    v = Chain(v_emission, v_arriving, v_initial, v_final, chain.length, chain.band)
+    tangents.curvature(chain, v, following, v_following, g, *rest)
+
+
+@_sweep(f"{_EXPS}->(t,s)", sums.WORK)
+def scores(chain: Chain, entering: View, bounds: View, kept: View, work: View) -> None:
+    sums.scores(chain, Exps(entering, bounds), kept, work)
+
+
+@matrix_kernel("(s)->(s)", scratch="(s)")
+def normalised(scores: View, result: View, weights: View) -> None:
+    sums.normalise(scores, result, weights)
+
+
+@_sweep("->(t),()", "(t,s),(2,s)")
+def best_path(chain: Chain, path: View, kept: View, work: View) -> Vector:
+    return paths.best_path(chain, path, kept, work)
+
+
+@_sweep("(t)->(t)", "(2,s)")
+def draw_path(chain: Chain, uniform: View, path: View, work: View) -> None:
+    """The chain has what `scores` gave in place of its emission."""
+    paths.draw_path(chain, chain.emission, uniform, path, work)

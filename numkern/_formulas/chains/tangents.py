@@ -6,34 +6,49 @@ from numkern._lanes import Vector, any_lane, select
 from numkern._lanes.statements import rolled
 
 from ..log_terms import finite_or_zero
-from ..matrices import Variable, View, matrix_kernel, when
-from ..matrices.wide import along, sum_over
-from .logs import Counts, assign, backwards, before, carried, is_last, rebase, total_of, weigh
-from .sweeps import start_back
+from ..matrices import Variable, View, when
+from ..matrices.band import Range
+from ..matrices.wide import along, fill, sum_over
+from .chain import Chain, Counts, assign, at_step, backwards, carried
+from .logs import Moves, rebase, total_of, weigh
+from .sums import start_back
+
+CURVING = "(t,s),(5,s),(s,s)"  # the cores of the scratch that `curvature` takes
 
 
-def mean(weights: View, x: View, y: View | None) -> Vector:
+def mean(weights: View, x: View, y: View | None, within: Range | None = None) -> Vector:
     """Of `x + y`."""
     total = Variable(weights.zero)
-    for i in along(weights):
+    for i in along(weights, within=within):
         total.value += carried(weights[i], x[i] if y is None else x[i] + y[i])
     return sum_over(weights, total.value)
 
 
-@matrix_kernel(
-    "(t,s),(s),(),(s,s),(s),(),(t,s),(s),(s,s),(s)->(t,s),(s,s),(s),(t,s)", scratch="(5,s),(s,s)", large=True
-)
+def _forward(chain: Chain, v: Chain, scores: View, v_scores: View, v_prior: View, work: View) -> None:
+    weights, prior, row = work[0], work[1], work[2]
+    assign(prior, chain.initial)
+    assign(v_prior, v.initial)
+    for t in rolled(chain.steps):
+        rebase(prior, chain.emitted(t, row), scores[t])
+        weigh(scores[t], None, weights)
+        # Like the scores, their tangents matter only up to a constant, which would grow with `t`.
+        centre = finite_or_zero(mean(weights, v_prior, v.emitted(t, row)))
+        for j in along(prior):
+            v_scores[t, j] = v_prior[j] + row[j] - centre
+        with when(any_lane(chain.has(t + 1))):
+            for j in rolled(prior.length):
+                prior[j] = weigh(
+                    scores[t], moves := Moves(at_step(chain.arriving, t), chain.band, j), weights
+                )
+                v_prior[j] = mean(weights, v_scores[t], at_step(v.arriving, t)[j], moves.sources)
+
+
 def curvature(
-    emission: View,
-    initial: View,
-    length: Vector,
-    arriving: View,
-    following: View,
+    chain: Chain,
+    v: Chain,
+    following: View | None,
+    v_following: View | None,
     g: Vector,
-    v_emission: View,
-    v_initial: View,
-    v_arriving: View,
-    v_following: View,
     v_posterior: View,
     totals: View,
     v_prior: View,
@@ -41,38 +56,28 @@ def curvature(
     work: View,
     compensations: View,
 ) -> None:
-    """The tangents of `forward_backward`'s results and of the next piece's prior. `scores` is work space."""
-    weights, prior, states = work[0], work[1], initial.length
-    v_scores, counts = v_posterior, Counts(totals, compensations)
-    assign(prior, initial)
-    assign(v_prior, v_initial)
-    for t in rolled(emission.length):
-        rebase(prior, emission[t], scores[t])
-        weigh(scores[t], None, weights)
-        # Like the scores, their tangents matter only up to a constant, which would grow with `t`.
-        centre = finite_or_zero(mean(weights, v_prior, v_emission[t]))
-        for j in along(prior):
-            v_scores[t, j] = v_prior[j] + v_emission[t, j] - centre
-        for j in rolled(states):
-            prior[j] = weigh(scores[t], arriving[j], weights)
-            v_prior[j] = mean(weights, v_scores[t], v_arriving[j])
-
-    later, v_later, earlier, v_earlier = (work[k] for k in range(1, 5))
-    start_back(following, before(emission.length, length), later)
-    start_back(v_following, before(emission.length, length), v_later)
-    for t in backwards(emission.length):
-        weigh(scores[t], None, weights)
-        centre = mean(weights, v_scores[t], None)
-        for i in along(later):
-            earlier[i] = select(is_last(t, length), weights[i], 0)
-            v_earlier[i] = carried(earlier[i], v_scores[t, i] - centre)
-        for j in rolled(states):
+    """The tangents of what `posteriors` gives, and of the next piece's prior."""
+    v_scores, counts = v_posterior, Counts(totals, compensations, chain.band)
+    _forward(chain, v, scores, v_scores, v_prior, work)
+    weights, earlier, v_earlier = work[0], work[1], work[2]
+    later, v_later = start_back(chain, following, work[3]), start_back(chain, v_following, work[4])
+    for t in backwards(chain.steps):
+        fill(earlier, 0)
+        fill(v_earlier, 0)
+        with when(any_lane(chain.ends_at(t))):
+            weigh(scores[t], None, weights)
+            centre = mean(weights, v_scores[t], None)
+            for i in along(later):
+                earlier[i] = select(chain.ends_at(t), weights[i], 0)
+                v_earlier[i] = carried(earlier[i], v_scores[t, i] - centre)
+        for j in rolled(later.length):
             with when(any_lane((later[j] != 0) | (v_later[j] != 0))):
-                weigh(scores[t], arriving[j], weights)
-                centre = mean(weights, v_scores[t], v_arriving[j])
-                for i in along(later):
-                    moved = carried(later[j], v_scores[t, i] + v_arriving[j, i] - centre)
-                    counts.add(i, j, v_pair := carried(weights[i], v_later[j] + moved))
+                moves, v_moves = Moves(at_step(chain.arriving, t), chain.band, j), at_step(v.arriving, t)[j]
+                weigh(scores[t], moves, weights)
+                centre = mean(weights, v_scores[t], v_moves, moves.sources)
+                for i in along(later, within=moves.sources):
+                    moved = carried(later[j], v_scores[t, i] + v_moves[i] - centre)
+                    counts.add(t, i, j, v_pair := carried(weights[i], v_later[j] + moved))
                     earlier[i] += carried(weights[i], later[j])
                     v_earlier[i] += v_pair
         scale, drift = 1 / total_of(earlier), total_of(v_earlier)

@@ -14,6 +14,7 @@ from numkern._lanes.statements import Variable, Variables, rolled, span, when
 from numkern._lanes.target import REGISTER_BYTES
 from numkern._lanes.values import Word, each
 
+from .band import Band
 from .views import View
 
 _MANTISSAS = 128  # whose product is a normal number
@@ -49,12 +50,10 @@ def row_dots(matrix: View, first: Word, x: View, count: Word, together: int = 0)
     return [total.value for total in totals]
 
 
-def row_products(
-    matrix: View, x: View, count: Word, start: Word | int = 0, together: int = 0
-) -> Iterator[tuple[Word, Vector]]:
+def row_products(matrix: View, x: View, count: Word, start: Word | int = 0) -> Iterator[tuple[Word, Vector]]:
     """For a `for` statement over each `i` from `start` on, with `dot(matrix[i], x, count)`."""
-    for first in span(start, matrix.length, together or x.storage.rows):
-        for k, total in enumerate(row_dots(matrix, first, x, count, together)):
+    for first in span(start, matrix.length, x.storage.rows):
+        for k, total in enumerate(row_dots(matrix, first, x, count)):
             with when(first + k < matrix.length):
                 yield first + k, total
 
@@ -64,12 +63,12 @@ def has_registers_to_spare(x: View) -> bool:
     return x.zero.lanes * x.zero.dtype.itemsize == REGISTER_BYTES == 64
 
 
-def all_dots(left: View, right: View, count: Word) -> Iterator[tuple[Word, Word, Vector]]:
-    """For a `for` statement over each `i` and `j`, with `dot(left[i], right[j], count)`, found by tiles."""
+def all_dots(left: View, right: View, count: Word, band: Band) -> Iterator[tuple[Word, Word, Vector]]:
+    """For a `for` statement over the `i` and `j` near the band, with `dot(left[i], right[j], count)`."""
     side = 4 if has_registers_to_spare(left) else min(left.storage.rows, 2)
     tile = list(itertools.product(range(side), repeat=2))
     for top in span(0, left.length, side):
-        for first in span(0, right.length, side):
+        for first in span(*band.columns(top, side), side):
             rows = [left[(top + i).minimum(left.length - 1)] for i in range(side)]
             columns = [right[(first + j).minimum(right.length - 1)] for j in range(side)]
             totals, kept = [Variable(left.zero) for _ in tile], Variables(left.zero, len(tile))

@@ -9,17 +9,24 @@ from typing import Any, ClassVar, Protocol
 from numkern._lanes import Vector, fma
 from numkern._lanes.values import Word, each
 
+from .band import Band, Range
+
 
 class Sharers(Protocol):
     """The lanes or threads that share out a row in a kernel's wide form. See `wide.py`."""
 
-    def along(self, length: Word) -> Iterator[Word]: ...
+    @property
+    def neighbours(self) -> int:
+        """How many entries an index from `along` stands for."""
+
+    def along(self, entries: Range) -> Iterator[Word]:
+        """It may take in some more on either side."""
 
     def combined(self, part: Vector, combine: Callable[[Vector, Vector], Vector]) -> Vector:
         """Each one's part, combined and given to all."""
 
-    def multiply(self, matrix: View, x: View, y: View) -> None:
-        """`y = matrix @ x`."""
+    def multiply(self, matrix: View, x: View, y: View, band: Band) -> None:
+        """`y = matrix @ x`, where `matrix` is 0 outside the band."""
 
 
 class Storage(abc.ABC):
@@ -90,6 +97,12 @@ class View:
     @property
     def T(self) -> View:
         return View(self.storage, self.address, self.shape[::-1], self.strides[::-1])
+
+    @property
+    def mT(self) -> View:
+        """With its last two axes swapped."""
+        shape, strides = ([*x[:-2], x[-1], x[-2]] for x in (self.shape, self.strides))
+        return View(self.storage, self.address, shape, strides)
 
     def flipped(self) -> View:
         """Backwards along every axis."""

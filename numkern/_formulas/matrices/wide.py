@@ -12,16 +12,27 @@ import operator
 from collections.abc import Callable, Iterator
 
 from numkern._lanes import Vector, maximum, minimum
-from numkern._lanes.statements import rolled
+from numkern._lanes.statements import rolled, span, when
 from numkern._lanes.values import Word, each
 
-from .sums import has_registers_to_spare, row_products
+from .band import Band, Range
+from .sums import has_registers_to_spare, row_dots
 from .views import View
 
 
-def along(row: View, loop: Callable[[Word], Iterator[Word]] = rolled) -> Iterator[Word]:
-    """For a `for` statement over all of a row. It may not hold another such loop."""
-    return row.storage.sharers.along(row.length) if row.storage.sharers else loop(row.length)
+def along(
+    row: View, loop: Callable[[Word], Iterator[Word]] = rolled, *, within: Range | None = None
+) -> Iterator[Word]:
+    """For a `for` statement over all of a row, or at least a part. It may not hold another such loop."""
+    start, stop = entries = within or Range(row.length.like(0), row.length)
+    return (
+        row.storage.sharers.along(entries) if row.storage.sharers else (start + k for k in loop(stop - start))
+    )
+
+
+def neighbours(row: View) -> int:
+    """How many entries an index from `along` stands for."""
+    return row.storage.sharers.neighbours if row.storage.sharers else 1
 
 
 def _over(row: View, part: Vector, combine: Callable[[Vector, Vector], Vector]) -> Vector:
@@ -40,15 +51,21 @@ def min_over(row: View, part: Vector) -> Vector:
     return _over(row, part, minimum)
 
 
-def fill(row: View, number: float) -> None:
-    for j in along(row, each):
+def fill(row: View, number: float, within: Range | None = None) -> None:
+    for j in along(row, each, within=within):
         row[j] = number
 
 
-def products(matrix: View, x: View, spare: View) -> Iterator[tuple[Word, Vector]]:
+def products(matrix: View, x: View, spare: View, band: Band) -> Iterator[tuple[Word, Vector]]:
     """For a `for` statement along `matrix @ x`. The wide form keeps that in `spare` meanwhile."""
     if sharers := x.storage.sharers:
-        sharers.multiply(matrix, x, spare)
+        sharers.multiply(matrix, x, spare, band)
         yield from ((i, spare[i]) for i in along(spare))
-    else:
-        yield from row_products(matrix, x, x.length, together=8 if has_registers_to_spare(x) else 0)
+        return
+    together = 8 if has_registers_to_spare(x) else x.storage.rows
+    for first in span(0, matrix.length, together):
+        start, stop = band.columns(first, together)
+        totals = row_dots(matrix.T.rows_from(start).T, first, x.rows_from(start), stop - start, together)
+        for k, total in enumerate(totals):
+            with when(first + k < matrix.length):
+                yield first + k, total

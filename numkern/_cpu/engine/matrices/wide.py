@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from numkern._formulas.matrices import Variable, View, Word, span
+from numkern._formulas.matrices.band import Band, Range
 from numkern._ir.matrices import WIDE_BYTES
 from numkern._lanes import Vector, fma
 from numkern._lanes.arithmetic import reduce_lanes
@@ -53,17 +54,22 @@ class AlongRows(InLanes):
     def for_index(self, index: Any) -> InLanes:
         return replace(self, shared=None) if isinstance(index, _Stretch) else self
 
-    def along(self, length: Word) -> Iterator[Word]:
-        vectors = divmod(length + (self.lanes - 1), self.lanes)[0]
-        return (_Stretch(k.builder, (k * self.lanes).llvm) for k in rolled(vectors))
+    @property
+    def neighbours(self) -> int:
+        return self.lanes
+
+    def along(self, entries: Range) -> Iterator[Word]:
+        first = entries.start & -self.lanes
+        for k in rolled(divmod(entries.stop - first + (self.lanes - 1), self.lanes)[0]):
+            yield _Stretch(k.builder, (first + k * self.lanes).llvm)
 
     def combined(self, part: Vector, combine: Callable[[Vector, Vector], Vector]) -> Vector:
         return reduce_lanes(part, combine).pick([0] * self.lanes)
 
-    def multiply(self, matrix: View, x: View, y: View) -> None:
+    def multiply(self, matrix: View, x: View, y: View, band: Band) -> None:
         for first in span(0, matrix.length, _ROWS):
             totals = [Variable(x.zero) for _ in range(_ROWS)]
-            for j in self.along(x.length):
+            for j in self.along(band.columns(first, _ROWS)):
                 for k, total in enumerate(totals):
                     total.value = fma(matrix[first + k, j], x[j], total.value)
             write_as(

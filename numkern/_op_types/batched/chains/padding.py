@@ -24,6 +24,8 @@ def padded_matrices(x: np.ndarray) -> np.ndarray:
     """The last row and column are repeated, so that the largest and least entries stay what they are."""
     length = x.shape[-1]
     side = length + -length % lanes_for(x.dtype)
+    if side == length and x.flags.c_contiguous:
+        return x
     padded = np.empty((*x.shape[:-2], side, side), x.dtype)
     padded[..., :length, :length] = x
     if side > length:

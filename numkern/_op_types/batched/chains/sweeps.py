@@ -7,190 +7,274 @@ out one sequence's states. The CPU then needs whole vectors of states, so imposs
 from __future__ import annotations
 
 import math
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 
 from numkern._dispatch.arrays.axes import common_shape
 from numkern._dispatch.arrays.dtypes import FLOAT64
-from numkern._dispatch.devices import CPU, Device
+from numkern._dispatch.devices import CPU, Device, filled
 from numkern._dispatch.plans.matrices import run
 from numkern._dispatch.plans.task import Shape
 from numkern._formulas.chains import sweeps as kernels
-from numkern._formulas.chains.tangents import curvature
-from numkern._ir.matrices import MatrixKernel
+from numkern._formulas.chains.chain import ByTimeVarying
+from numkern._ir.typing import Array
 
 from ..matmul.multiplying import matmul, transposed
+from ..point import Arrays
 from .padding import padded_matrices, padded_rows
 
 FEW_STATES = 8  # that gain nothing from the wide form
 MANY_STATES = 56  # whose counts are quicker as one product of matrices, for the whole batch
+_BANDLESS_STATES = 4  # whose band is not worth looking for
+_BLOCK = 64  # rows of a band that one product takes
 
 
-def with_axis(x: Any, core_ndim: int) -> Any:
+def with_axis(x: Array, core_ndim: int) -> Array:
     """With a new last axis in its batch."""
     return x[(..., None, *(slice(None),) * core_ndim)]
 
 
-def is_wide(device: Device, sequences: int, states: int) -> bool:
-    most = min(states // 5, 8) if device is CPU else min(64 * states, 2**13)
+def is_wide(device: Device, sequences: int, states: int, width: int) -> bool:
+    most = min(max(width // 5, 1), 8) if device is CPU else min(64 * states, 2**13)
     return states > FEW_STATES and sequences <= most
 
 
-def _by_rows(device: Device, matrices: Any) -> Any:
-    """A copy for the wide forms."""
+def is_wide_for_maxima(device: Device, sequences: int, states: int) -> bool:
+    """Viterbi's sweep has no sums across the lanes, so its wide form pays sooner."""
+    if device is not CPU:
+        return is_wide(device, sequences, states, states)
+    return states >= 3 * FEW_STATES or states > max(sequences, FEW_STATES // 2)
+
+
+def _by_rows(device: Device, matrices: Array) -> Array:
+    """For the wide forms."""
     return padded_matrices(matrices) if device is CPU else matrices.copy()
 
 
-class Moves(NamedTuple):
-    """A transition matrix as the kernels take it. On the CPU it may be padded for their wide forms."""
+def _band_of(device: Device, transition: Array) -> tuple[int, int]:
+    states = transition.shape[-1]
+    if states <= _BANDLESS_STATES or not transition.size:
+        return states, states
+    back, ahead = run(
+        device, kernels.row_reach, transition, device.upload(np.arange(states, dtype=transition.dtype))
+    )
+    return int(device.download(ahead.max())), int(device.download(back.max()))
 
-    arriving: Any
-    entering: Any
-    shift: Any
-    least: Any
+
+class Moves(NamedTuple):
+    """A transition as the kernels take it. On the CPU it may be padded for their wide forms."""
+
+    varying: bool
+    band: tuple[int, int]  # how many diagonals of `arriving` have allowed moves, below and above the main one
+    arriving: Array
+    exps: tuple[Array, ...] = ()  # the fields of `Exps`, which Viterbi's sweep does without
 
     @classmethod
-    def of(cls, device: Device, transition: Any) -> Moves:
-        arriving, kernel = transposed(transition), kernels.moves
-        if transition.shape[-1] > FEW_STATES:
-            arriving, kernel = _by_rows(device, arriving), kernel.wide
-        if device is CPU:
-            return cls(arriving, *run(device, kernel, arriving))
-        leaving, shift, least = run(device, kernel, transition)  # a GPU's threads read down the columns
-        return cls(arriving, transposed(leaving), shift, least)
+    def plain(cls, device: Device, transition: Array, varying: bool) -> Moves:
+        return cls(varying, _band_of(device, transition), transposed(transition))
 
-    def with_axis(self) -> Moves:
-        return Moves(*map(with_axis, self, (2, 2, 0, 0)))
+    @classmethod
+    def with_exps(cls, device: Device, transition: Array, varying: bool) -> Moves:
+        moves, kernel = cls.plain(device, transition, varying), kernels.exps
+        if transition.shape[-1] > FEW_STATES:
+            moves, kernel = moves._replace(arriving=_by_rows(device, moves.arriving)), kernel.wide
+        if device is CPU:
+            return moves._replace(exps=run(device, kernel, moves.arriving))
+        leaving, bounds = run(device, kernel, transition)  # a GPU's threads read down the columns
+        return moves._replace(exps=(transposed(leaving), bounds))
+
+    @property
+    def width(self) -> int:
+        return sum(self.band) + 1
+
+    @property
+    def batch(self) -> Shape:
+        shape: Shape = self.arriving.shape[: -2 - self.varying]
+        return shape
+
+    def changed(self, change: Callable[[Array, int], Array]) -> Moves:
+        """`change` gets each array, and how many axes it has for one step."""
+        exps = tuple(change(x, ndim) for x, ndim in zip(self.exps, (2, 1), strict=False))
+        return self._replace(arriving=change(self.arriving, 2), exps=exps)
 
 
 class Chains(NamedTuple):
     """A batch of sequences, or of their pieces. Any other operand broadcasts to this batch."""
 
     device: Device
-    emission: Any
-    initial: Any
-    length: Any
+    emission: Array
+    initial: Array
+    final: Array
+    length: Array
     moves: Moves
 
     def with_axis(self) -> Chains:
-        emission, initial, length = map(with_axis, (self.emission, self.initial, self.length), (2, 1, 0))
-        return Chains(self.device, emission, initial, length, self.moves.with_axis())
+        arrays = map(with_axis, (self.emission, self.initial, self.final, self.length), (2, 1, 1, 0))
+        moves = self.moves.changed(lambda x, ndim: with_axis(x, ndim + self.moves.varying))
+        emission, initial, final, length = arrays
+        return Chains(self.device, emission, initial, final, length, moves)
+
+    def along_time(self, change: Callable[[Array, int], Array]) -> Chains:
+        """`change` gets each array that has an axis of time, and how many axes follow that."""
+        moves = self.moves.changed(change) if self.moves.varying else self.moves
+        return self._replace(emission=change(self.emission, 1), moves=moves)
 
     @property
     def batch(self) -> Shape:
-        return common_shape(self.emission.shape[:-2], self.moves.shift.shape, self.initial.shape[:-1])
+        ends = self.initial.shape[:-1], self.final.shape[:-1], self.length.shape
+        return common_shape(self.emission.shape[:-2], self.moves.batch, *ends)
 
-    def spread(self, x: Any, *core: int) -> Any:
+    def spread(self, x: Array, *core: int) -> Array:
         """A small operand for each item, since the CPU compiles anew for each choice of shared operands."""
         return np.full((*self.batch, *core), x) if self.device is CPU else x
 
-    def forward(self) -> Any:
-        launch = _Launch(self)
-        onward, high, low = launch.run(kernels.forward, *launch.moves)
+    def _launch(self) -> _Launch:
+        states = self.emission.shape[-1]
+        return _Launch(
+            self, is_wide(self.device, math.prod(self.batch), states, min(self.moves.width, states))
+        )
+
+    def forward(self) -> tuple[Array, Array, Array]:
+        launch = self._launch()
+        onward, high, low = launch.run(kernels.forward, *launch.exps)
         return launch.trimmed(onward), high, low
 
-    def forward_backward(self, following: Any, g: Any, summed: bool) -> tuple[Any, Any]:
+    def forward_backward(self, following: Array, g: Array, summed: bool) -> tuple[Array, Array]:
         """`g` times the posteriors and counts. If `summed`, sequences that share moves may share counts."""
-        launch = _Launch(self)
+        launch = self._launch()
         ends = launch.vector(following, 0), self.spread(g)
-        if launch.wide or launch.states >= MANY_STATES:
+        has_many_counts = min(self.moves.width, launch.states) >= MANY_STATES and not self.moves.varying
+        if launch.wide or has_many_counts:
             posterior, counts = launch.with_counts_by_product(*ends, summed)
         else:
-            posterior, counts = launch.run(kernels.forward_backward, *launch.moves, *ends)
+            posterior, counts = launch.run(kernels.forward_backward, *launch.exps, *ends)
         return launch.trimmed(posterior), launch.trimmed_counts(counts)
 
-    def curvature(self, following: Any, g: Any, v: Tangents) -> tuple[Any, Any, Any]:
+    def curvature(
+        self, following: Array, g: Array, v: Arrays, v_following: Array
+    ) -> tuple[Array, Array, Array]:
         """The tangents of those two, and of the next piece's prior."""
-        launch, v_arriving = _Launch(self), transposed(v.transition)
-        ends = launch.vector(following, 0), self.spread(g)
-        tangents = (
-            launch.rows(v.emission, 0),
-            launch.vector(v.initial, 0),
+        launch, v_arriving = self._launch(), transposed(v["transition"])
+        posterior, counts, onward = launch.run(
+            kernels.curvature,
+            launch.vector(following, 0),
+            self.spread(g),
+            launch.rows(v["emission"], 0),
             _by_rows(self.device, v_arriving) if launch.wide else v_arriving,
-            launch.vector(v.following, 0),
+            *(launch.vector(x, 0) for x in (v["initial"], v["final"], v_following)),
         )
-        posterior, counts, onward, _ = launch.run(curvature, launch.moves.arriving, *ends, *tangents)
         return launch.trimmed(posterior), launch.trimmed_counts(counts), launch.trimmed(onward)
 
+    def scores(self) -> Array:
+        """The log-weight of each state given the steps so far, up to a constant for each step."""
+        launch = self._launch()
+        return launch.trimmed(launch.run(kernels.scores, *launch.exps))
 
-class Tangents(NamedTuple):
-    emission: Any
-    transition: Any
-    initial: Any
-    following: Any
+    def best_paths(self) -> tuple[Array, Array]:
+        chains, wide = self, is_wide_for_maxima(self.device, math.prod(self.batch), self.emission.shape[-1])
+        if wide:  # this sweep goes along the rows of the transition itself
+            arriving = transposed(_by_rows(self.device, transposed(self.moves.arriving)))
+            chains = self._replace(moves=self.moves._replace(arriving=arriving))
+        path, score = _Launch(chains, wide).run(kernels.best_path)
+        return path, score
+
+    def drawn_paths(self, scores: Array, uniform: Array) -> Array:
+        return _Launch(self._replace(emission=scores), wide=False).run(kernels.draw_path, uniform)
+
+
+def _banded_product(device: Device, ratios: Array, filtered: Array, band: tuple[int, int]) -> Array:
+    """`ratios.T @ filtered`, at least in the band. Elsewhere it may be 0."""
+    # A library adds in order, which over many steps would lose the last digits of float32.
+    left, right = transposed(device.convert(ratios, FLOAT64)), device.convert(filtered, FLOAT64)
+    (below, above), states = band, right.shape[-1]
+    if 2 * (below + above + _BLOCK) > states:
+        return matmul(device, left, right)
+    product = filled(device, 0, (*left.shape[:-1], states), FLOAT64).copy()
+    for first in range(0, states, _BLOCK):
+        rows, columns = slice(first, first + _BLOCK), slice(max(first - below, 0), first + _BLOCK + above)
+        product[..., rows, columns] = matmul(device, left[..., rows, :], right[..., columns])
+    return product
 
 
 class _Launch:
     """Operands with as many states as the chosen form of the kernels takes."""
 
-    def __init__(self, chains: Chains) -> None:
-        self._chains, self._device, self._batch = chains, chains.device, chains.batch
-        self.states = states = chains.emission.shape[-1]
-        moves = chains.moves
-        self.wide = is_wide(self._device, math.prod(self._batch), states)
-        self._padded = self.wide and self._device is CPU
-        if not self.wide:
-            moves = Moves(
-                moves.arriving[..., :states, :states], moves.entering[..., :states, :states], *moves[2:]
-            )
-        self.moves = moves
-        emission, initial = self.rows(chains.emission, -np.inf), self.vector(chains.initial, -np.inf)
-        self._sequences = emission, initial, chains.spread(chains.length)
+    def __init__(self, chains: Chains, wide: bool) -> None:
+        self._chains, self._device, self._batch, self._moves = (
+            chains,
+            chains.device,
+            chains.batch,
+            chains.moves,
+        )
+        self.states, self.wide, self._padded = chains.emission.shape[-1], wide, wide and chains.device is CPU
+        moves, own = chains.moves, slice(self.states)
+        if not wide:
+            moves = moves.changed(lambda x, ndim: x[..., own, own] if ndim == 2 else x)
+        ends = (self.vector(x, -np.inf) for x in (chains.initial, chains.final))
+        self._sequences = (
+            self.rows(chains.emission, -np.inf),
+            moves.arriving,
+            *ends,
+            chains.spread(chains.length),
+        )
+        self.exps = moves.exps
 
-    def rows(self, x: Any, fill: float) -> Any:
+    def rows(self, x: Array, fill: float) -> Array:
         return padded_rows(x, fill) if self._padded else x
 
-    def vector(self, x: Any, fill: float) -> Any:
+    def vector(self, x: Array, fill: float) -> Array:
         return self.rows(self._chains.spread(x, self.states), fill)
 
-    def trimmed(self, x: Any) -> Any:
+    def trimmed(self, x: Array) -> Array:
         return np.ascontiguousarray(x[..., : self.states]) if self._padded else x
 
-    def trimmed_counts(self, counts: Any) -> Any:
+    def trimmed_counts(self, counts: Array) -> Array:
         return transposed(counts[..., : self.states, : self.states])
 
-    def _form(self, kernel: MatrixKernel) -> MatrixKernel:
-        return kernel.wide if self.wide else kernel
+    def _run(self, forms: ByTimeVarying, *operands: Array) -> Array:
+        kernel = forms[self._moves.varying]
+        return run(self._device, kernel.wide if self.wide else kernel, *operands, constants=self._moves.band)
 
-    def run(self, kernel: MatrixKernel, *operands: Any) -> Any:
-        return run(self._device, self._form(kernel), *self._sequences, *operands)
+    def run(self, forms: ByTimeVarying, *operands: Array) -> Array:
+        return self._run(forms, *self._sequences, *operands)
 
-    def with_counts_by_product(self, following: Any, g: Any, summed: bool) -> tuple[Any, Any]:
-        device, (_, entering, shift, least) = self._device, self.moves
+    def with_counts_by_product(self, following: Array, g: Array, summed: bool) -> tuple[Array, Array]:
+        device, moves, entering = self._device, self._moves, self.exps[0]
         leaving = transposed(entering).copy() if device is CPU else transposed(entering.copy())
-        moves = entering, shift, least, leaving
-        posterior, *factors, doubtful = self.run(kernels.scaled_sweeps, *moves, following, g)
-        if summed := summed and shift.size == 1:
+        posterior, *factors, doubtful = self.run(kernels.scaled_sweeps, *self.exps, leaving, following, g)
+        if summed := summed and math.prod(moves.batch) == 1 and not moves.varying:
             factors = [x.reshape(-1, x.shape[-1]) for x in factors]
-        # A library adds in order, which over many steps would lose the last digits of float32.
-        ratios, filtered = (device.convert(x, FLOAT64) for x in factors)
-        counts = matmul(device, transposed(ratios), filtered) * entering
+        if moves.varying:
+            ratios, filtered = (x[..., : entering.shape[-3], :] for x in factors)
+            counts = ratios[..., None] * filtered[..., None, :] * entering
+        else:
+            counts = _banded_product(device, factors[0], factors[1], moves.band) * entering
         if (doubtful := device.download(doubtful) > 0).any():
             own_posterior, own_counts = self._in_logs(doubtful, following, g)
             posterior = self._replaced(posterior, doubtful, own_posterior)
-            if summed:  # moves that hold NaN send every sequence here
-                counts = np.where(counts == counts, counts, 0) + own_counts.sum(0, dtype=FLOAT64)
+            if summed:
+                counts = counts + own_counts.sum(0, dtype=FLOAT64)
             else:
                 counts = self._replaced(counts, doubtful, own_counts)
         return posterior, counts
 
-    def _in_logs(self, chosen: np.ndarray, following: Any, g: Any) -> Any:
+    def _in_logs(self, chosen: np.ndarray, following: Array, g: Array) -> Array:
         """The results of some sequences, along one axis."""
-        picks, arriving = self._device.upload(np.flatnonzero(chosen)), self.moves.arriving
+        picks, (emission, arriving, *ends) = self._device.upload(np.flatnonzero(chosen)), self._sequences
 
-        def picked(x: Any, core_ndim: int) -> Any:
+        def picked(x: Array, core_ndim: int) -> Array:
             core = x.shape[x.ndim - core_ndim :]
-            return np.broadcast_to(x, (*self._batch, *core)).reshape((-1, *core))[picks]
+            return np.broadcast_to(x, (*self._batch, *core)).reshape((chosen.size, *core))[picks]
 
-        arriving = (
-            arriving.reshape(arriving.shape[-2:]) if self.moves.shift.size == 1 else picked(arriving, 2)
-        )
-        operands = *map(picked, self._sequences, (2, 1, 0)), arriving, picked(following, 1), picked(g, 0)
-        return run(self._device, self._form(kernels.sweeps_in_logs), *operands)
+        ndim, is_shared = 2 + self._moves.varying, math.prod(self._moves.batch) == 1
+        arriving = arriving.reshape(arriving.shape[-ndim:]) if is_shared else picked(arriving, ndim)
+        others = map(picked, (*ends, following, g), (1, 1, 0, 1, 0))
+        return self._run(kernels.sweeps_in_logs, picked(emission, 2), arriving, *others)
 
-    def _replaced(self, matrices: Any, chosen: np.ndarray, others: Any) -> Any:
+    def _replaced(self, results: Array, chosen: np.ndarray, others: Array) -> Array:
         places = np.arange(chosen.size)
         places[chosen.ravel()] = chosen.size + np.arange(others.shape[0])
-        both = np.concatenate([matrices.reshape((-1, *others.shape[1:])), others])
-        return both[self._device.upload(places)].reshape(matrices.shape)
+        both = np.concatenate([results.reshape((chosen.size, *others.shape[1:])), others])
+        return both[self._device.upload(places)].reshape(results.shape)

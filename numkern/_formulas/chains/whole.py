@@ -1,0 +1,133 @@
+"""The kernels that do all of a call for one sequence, from the op's own arrays.
+
+A `length` of `inf` stands for all the steps. Each kernel's last result is 0 or, if the length does not fit, 1
+more than the number of steps.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from math import inf
+from typing import Any
+
+from numkern._lanes import Vector, any_lane, minimum, select
+from numkern._lanes.statements import rolled
+
+from ..matrices import View, when
+from ..slices.sums import CompensatedSum, empty_sum
+from . import paths, sums, tangents
+from .chain import (
+    ByTimeVarying,
+    Chain,
+    at_step,
+    band_of,
+    for_both_kinds_of_moves,
+    matrices_of,
+)
+from .scaled import ROWS, Exps
+
+_SCORES = "(t,s),(u,s,s),(s),(s)"
+_SWEEPING = f"(u,s,s),(u,2),{sums.WORK}"
+
+
+def _whole(signature: str, scratch: str, final: bool = True) -> Callable[[Callable[..., Any]], ByTimeVarying]:
+    """For a formula that takes a `Chain`, and then what `signature` lists. An op may lack a `final`."""
+
+    def declare(formula: Callable[..., Any]) -> ByTimeVarying:
+        @functools.wraps(formula)
+        def on_arrays(emission: View, transition: View, initial: View, *rest: Any) -> tuple[Vector, ...]:
+            ending, (given, *rest_) = (rest[0], rest[1:]) if final else (None, rest)
+            steps, arriving = given.like(emission.length), transition.mT
+            chain = Chain(emission, arriving, initial, ending, minimum(given, steps), band_of(arriving))
+            number = formula(chain, *rest_)
+            fault = select((given < 0) | (given > steps) & (given < inf), 1 + steps, 0)
+            return (fault,) if number is None else (number, fault)
+
+        arrays = _SCORES if final else "(t,s),(u,s,s),(s)"
+        return for_both_kinds_of_moves(on_arrays, f"{arrays},(),{signature},()", scratch)
+
+    return declare
+
+
+def _exps(chain: Chain, entering: View, bounds: View) -> Exps:
+    exps = Exps(entering, bounds)
+    for t in matrices_of(entering):
+        exps.at(t).fill_from(at_step(chain.arriving, t))
+    return exps
+
+
+def _take_ends(chain: Chain, by_step: View, first: View, last: View) -> None:
+    """The gradients for `initial` and `final`, from that for the emission."""
+    first.fill(0)
+    last.fill(0)
+    for t in rolled(chain.steps):
+        with when(t.equals(0) | any_lane(chain.ends_at(t))):
+            for j in rolled(first.length):
+                first[j] = select(t.equals(0), by_step[t, j], first[j])
+                last[j] = select(chain.ends_at(t), by_step[t, j], last[j])
+
+
+def _add_products(total: CompensatedSum, gradient: View, tangent: View) -> None:
+    for k in rolled(gradient.length):
+        if len(gradient.shape) > 1:
+            _add_products(total, gradient[k], tangent[k])
+        else:
+            total.add(select(gradient[k] == 0, 0, gradient[k] * tangent[k]))
+
+
+@_whole("->()", _SWEEPING)
+def value(chain: Chain, entering: View, bounds: View, work: View) -> Vector:
+    total = sums.evidence(chain, _exps(chain, entering, bounds), work[ROWS], work)[0]
+    return paths.without_overflow(chain, total, work)
+
+
+@_whole(f"()->{_SCORES}", f"{_SWEEPING},{sums.COUNTING}")
+def vjp(
+    chain: Chain, g: Vector, posterior: View, counts: View, first: View, last: View, *scratch: View
+) -> None:
+    sums.posteriors(chain, _exps(chain, *scratch[:2]), None, g, posterior, counts.mT, *scratch[2:])
+    _take_ends(chain, posterior, first, last)
+
+
+@_whole(f"{_SCORES}->()", f"{_SCORES},{_SWEEPING},{sums.COUNTING}")
+def jvp(chain: Chain, *arrays: View) -> Vector:
+    v, (posterior, counts, first, last), scratch = arrays[:4], arrays[4:8], arrays[8:]
+    total = empty_sum(posterior.zero)
+    one = posterior.zero.like(1)
+    sums.posteriors(chain, _exps(chain, *scratch[:2]), None, one, posterior, counts.mT, *scratch[2:])
+    _take_ends(chain, posterior, first, last)
+    for gradient, tangent in zip((posterior, counts, first, last), v, strict=True):
+        _add_products(total, gradient, tangent)
+    return total.rounded()
+
+
+@_whole(f"(),{_SCORES}->{_SCORES}", f"(s),{tangents.CURVING}")
+def hvp(chain: Chain, g: Vector, *arrays: View) -> None:
+    (v_emission, v_transition, v_initial, v_final), (v_posterior, v_counts, first, last) = (
+        arrays[:4],
+        arrays[4:8],
+    )
+    v = Chain(v_emission, v_transition.mT, v_initial, v_final, chain.length, chain.band)
+    tangents.curvature(chain, v, None, None, g, v_posterior, v_counts.mT, *arrays[8:])
+    _take_ends(chain, v_posterior, first, last)
+
+
+@_whole("->(t),()", "(t,s),(2,s)")
+def viterbi(chain: Chain, path: View, kept: View, work: View) -> Vector:
+    return paths.best_path(chain, path, kept, work)
+
+
+@_whole("(t)->(t)", f"(t,s),{_SWEEPING}")
+def sample(
+    chain: Chain, uniform: View, path: View, kept: View, entering: View, bounds: View, work: View
+) -> None:
+    sums.scores(chain, _exps(chain, entering, bounds), kept, work)
+    paths.draw_path(chain, kept, uniform, path, work)
+
+
+@_whole("->(t,s)", _SWEEPING, final=False)
+def filtered(chain: Chain, result: View, entering: View, bounds: View, work: View) -> None:
+    sums.scores(chain, _exps(chain, entering, bounds), result, work)
+    for t in rolled(chain.steps):
+        sums.normalise(result[t], result[t], work[0])
