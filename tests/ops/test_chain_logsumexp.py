@@ -283,7 +283,7 @@ def test_short_chain_in_njit_needs_no_python(rng, monkeypatch):
     assert compiled(long[0][:0], *long[1:]) == 0
     with pytest.raises(ValueError, match="initial must end in"):
         compiled(*model(rng, 5, 3)[:2], np.zeros(2))
-    monkeypatch.delattr("numkern._ops.chain_logsumexp.ChainRule")
+    monkeypatch.delattr("numkern._op_types.batched.op.BatchedOp.evaluate")
     for scale in 1, 1000:
         arrays = model(rng, 5, 3, scale)
         arrays[1][0, 1] = -inf
