@@ -15,10 +15,12 @@ from ._ops.entropy_logits import entropy_logits
 from ._ops.kalman import kalman_filter, kalman_log_prob, kalman_smooth
 from ._ops.kl_div import kl_div
 from ._ops.kl_div_logits import kl_div_logits
+from ._ops.lazy_matrices import DotProducts, SquaredDistances
 from ._ops.log_matmul import log_matmul
 from ._ops.logcumsumexp import logcumsumexp
 from ._ops.logdiffexp import log1mexp, logdiffexp
 from ._ops.logsumexp import log_softmax, logmeanexp, logsumexp, softmax
+from ._ops.softmax_matmul import softmax_matmul
 from ._ops.sparse_rows import SparseRows
 from ._overloads import overload_all as _overload_all
 
@@ -28,11 +30,13 @@ __version__ = "0.1.0.dev0"
 
 __all__ = [
     "DiagonalNormal",
+    "DotProducts",
     "Groups",
     "Linearization",
     "LowRankMultivariateNormal",
     "MultivariateNormal",
     "SparseRows",
+    "SquaredDistances",
     "chain_filter",
     "chain_logsumexp",
     "chain_sample",
@@ -56,4 +60,5 @@ __all__ = [
     "logmeanexp",
     "logsumexp",
     "softmax",
+    "softmax_matmul",
 ]

@@ -6,11 +6,12 @@ from ._dask.distributions import DiagonalNormal, LowRankMultivariateNormal, Mult
 from ._dask.ops import lazy as _lazy
 from ._op_types.groups import Groups
 from ._op_types.op import OPS as _OPS
+from ._ops.lazy_matrices import DotProducts, SquaredDistances
 
 globals().update({name: _lazy(op) for name, op in _OPS.items()})
 
 __all__ = ["DiagonalNormal", "Groups", "LowRankMultivariateNormal", "MultivariateNormal", "kl_divergence"]
-__all__ += _OPS
+__all__ += ["DotProducts", "SquaredDistances", *_OPS]
 
 if _typing.TYPE_CHECKING:
 

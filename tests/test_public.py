@@ -23,6 +23,7 @@ OPS = {
     "kl_div_logits",
     "log_matmul",
     "chain_filter",
+    "softmax_matmul",
     "chain_logsumexp",
     "kalman_log_prob",
     "kalman_filter",
@@ -33,7 +34,11 @@ OPS = {
     "embedding_bag",
 }
 GAUSSIANS = {"MultivariateNormal", "LowRankMultivariateNormal", "DiagonalNormal", "kl_divergence"}
-NAMES = OPS | GAUSSIANS | {"linearize", "Linearization", "SparseRows", "Groups"}
+NAMES = (
+    OPS
+    | GAUSSIANS
+    | {"linearize", "Linearization", "SparseRows", "Groups", "DotProducts", "SquaredDistances"}
+)
 
 
 def test_all_lists_exactly_the_public_names():

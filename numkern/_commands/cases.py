@@ -1,4 +1,4 @@
-"""The cases: every op's declared examples, and the Gaussians'."""
+"""The cases: every op's declared examples, the lazy matrices' and the Gaussians'."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 from .._op_types.op import OPS
 from .case import Case
 from .gaussians import GAUSSIAN_CASES
+from .lazy_matrices import LAZY_CASES
 from .peers import PEERS
 
 
@@ -27,7 +28,7 @@ def _declared(warm_only: bool) -> Iterator[Case]:
             )
 
 
-CASES = {case.name: case for case in (*_declared(False), *GAUSSIAN_CASES)}
+CASES = {case.name: case for case in (*_declared(False), *LAZY_CASES, *GAUSSIAN_CASES)}
 WARMED = (*CASES.values(), *_declared(True))
 
 

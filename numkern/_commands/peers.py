@@ -67,6 +67,11 @@ PEERS: dict[str, dict[str, Peer]] = {
             x.movedim(axis, 1), labels, ignore_index=0
         )
     },
+    "softmax_matmul": {
+        "special": lambda special, axis, x, values, bias: special.softmax(x + bias, -1) @ values,
+        "torch": lambda torch, axis, x, values, bias: torch.softmax(x + bias, -1) @ values,
+        "jax": lambda jax, axis, x, values, bias: jax.nn.softmax(x + bias) @ values,
+    },
     "logcumsumexp": {
         "torch": lambda torch, axis, x: torch.logcumsumexp(x, axis),
         "jax": lambda jax, axis, x: jax.lax.cumlogsumexp(x, axis),

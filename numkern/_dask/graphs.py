@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial, reduce
 from typing import Any
 
@@ -15,6 +15,7 @@ from dask.utils import funcname
 
 from .._dispatch.arrays.kinds import identify
 from .._dispatch.devices import CPU, Device
+from .._op_types.lazy.matrix import LazyMatrix
 from .._runtime.numpy_warnings import NoWarnings
 from .arguments import Chunks
 
@@ -22,9 +23,17 @@ Axes = tuple[int, ...]
 Placed = dict[str, tuple[Any, Sequence[int]]]  # Dask arrays, each with the result's axes that it lies along
 
 
+def _arrays_in(block: Any) -> Iterator[Any]:
+    if isinstance(block, dict | LazyMatrix):
+        for each in (block if isinstance(block, dict) else block._parts()).values():
+            yield from _arrays_in(each)
+    else:
+        yield block
+
+
 def device_of(*blocks: Any) -> Device:
     """Of the first array among them that is not in the host's memory, or else the CPU."""
-    arrays = (x for block in blocks for x in (block.values() if isinstance(block, dict) else [block]))
+    arrays = (x for block in blocks for x in _arrays_in(block))
     others = (x for x in arrays if hasattr(x, "strides") and not isinstance(x, np.ndarray | np.generic))
     return next((identify("a chunk", x).device for x in others), None) or CPU
 

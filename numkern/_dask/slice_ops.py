@@ -33,7 +33,7 @@ def _results(slices: Slices) -> Any:
 
 
 def slice_results(op: SliceOp, call: Call) -> Any:
-    slices = Slices(op, call.arrays, call.options)
+    slices = Slices(op, call.arrays, call.options, op.lazy if call.groups is None else ())
     if call.groups is not None:
         return grouped(slices, call.groups, call.options[0])
     return slices.answer(_results(slices))

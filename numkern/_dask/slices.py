@@ -8,10 +8,13 @@ from typing import Any
 
 from .._dispatch import Arguments
 from .._dispatch.arrays.arguments import layouts_key
+from .._op_types.lazy.rule import slice_axis
+from .._op_types.lazy.stages import counts_entries
 from .._op_types.slices.loss import LossOp
 from .._op_types.slices.op import SliceOp
 from .arguments import chunked_as, common_chunks, read, require_sizes, stand_ins
 from .graphs import collapsed, per_block, trailing, without
+from .lazy_matrices import lazy_among, outline, pieces
 from .losses import loss_operands, total
 from .worker import Blocks, Worker
 
@@ -23,17 +26,29 @@ def _picked(results: Blocks, name: str) -> Any:
 class Slices:
     """The arguments broadcast together and cut into slices, as the plain op checks them."""
 
-    def __init__(self, op: SliceOp, given: dict[str, Any], options: tuple[Any, ...]) -> None:
-        required = op.required
-        arrays = read(given, required, on_any_device=True)
+    def __init__(
+        self, op: SliceOp, given: dict[str, Any], options: tuple[Any, ...], lazy: tuple[str, ...] = ()
+    ) -> None:
+        """Those named in `lazy` may be lazy matrices."""
+        required, matrices = op.required, lazy_among(given, lazy)
+        arrays = read(
+            given | {name: outline(x) for name, x in matrices.items()}, required, on_any_device=True
+        )
         gathered = Arguments(stand_ins(arrays), required)
         self.worker = Worker(op.name, options, gathered.weak, layouts_key(gathered.arrays))
         self.slicing = self.worker.slicing
+        if matrices:
+            slice_axis(self.slicing)
+            skips = any(each.skip_diagonal for each in matrices.values())
+            self.worker = self.worker._replace(masked=skips and counts_entries(self.slicing))
         if isinstance(op, LossOp):
             arrays = loss_operands(arrays, self.slicing, options)
         self.chunks = common_chunks(arrays)
         require_sizes(" and ".join(required), (sum(self.chunks[k]) for k in self.slicing.averaged or ()))
-        self.arrays = {name: chunked_as(array, self.chunks) for name, array in arrays.items()}
+        self.arrays = {
+            name: pieces(matrices[name], self.chunks) if name in matrices else chunked_as(array, self.chunks)
+            for name, array in arrays.items()
+        }
 
     @property
     def cross_chunks(self) -> bool:

@@ -12,10 +12,12 @@ from .._dispatch.arrays.arguments import examined
 from .._dispatch.arrays.axes import common_shape
 from .._dispatch.arrays.dtypes import FLOAT64
 from .._ir.stages import Kernel, Kind, Summary, combining
+from .._op_types.lazy.matrix import LazyMatrix
 from .._op_types.op import OPS
 from .._op_types.slices.op import SliceOp
 from .._op_types.slices.rule import describe_results
 from .graphs import device_of
+from .lazy_matrices import run_on_pieces
 
 Blocks = dict[str, Any]
 
@@ -47,6 +49,7 @@ class Worker(NamedTuple):
     options: tuple[Any, ...]
     weak: tuple[str, ...]
     layouts: tuple[Any, ...]
+    masked: bool = False  # whether a lazy matrix supplies a `where`
 
     @property
     def slicing(self) -> Slicing:
@@ -63,7 +66,7 @@ class Worker(NamedTuple):
     def summaries(self) -> list[Summary]:
         """What each pass over the chunks finds."""
         slicing = self.slicing
-        given = [name for _, name in slicing.operands]
+        given = [name for _, name in slicing.operands] + ["where"] * self.masked
         entries = [*self.entries.values()] + ["value"] * (not slicing.reduces)
         stages = slicing.kernel.resolve(given + list(dict(slicing.constants)), slicing.results, entries)
         each = [Summary(stage.makes, stage.combine) for stage in stages if stage.kind is Kind.REDUCTION]
@@ -74,6 +77,8 @@ class Worker(NamedTuple):
     ) -> Blocks:
         shape = common_shape(*(block.shape for block in blocks.values()))
         slicing = self.slicing._replace(shape=shape, keepdims=True, **changes)
+        if any(isinstance(block, LazyMatrix) for block in blocks.values()):
+            return run_on_pieces(slicing, blocks, wanted)
         return dict(zip(wanted, _together(blocks).run(describe, (slicing, wanted)), strict=True))
 
     def _on_states(self, kernel: Kernel, wanted: tuple[str, ...], states: Blocks, dtype: np.dtype) -> Blocks:

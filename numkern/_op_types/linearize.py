@@ -77,7 +77,7 @@ class Linearization:
         """The op's result. Writing to it does not affect the derivatives."""
         if self._value is None:
             self._check_unchanged()
-            self._value = self._rule.value()
+            self._value = self._rule.value_before(self._names)
         return self._value
 
     def vjp(self, g: Any = None, *, stacked: bool = False, out: Any = None) -> Any:

@@ -52,6 +52,7 @@ class Op(abc.ABC):
 
     differentiable: tuple[str, ...]
     order = 2  # of its highest derivative
+    lazy: tuple[str, ...] = ()  # the arrays that may be lazy matrices
 
     def __init__(
         self,

@@ -44,6 +44,10 @@ class Rule(abc.ABC):
     @abc.abstractmethod
     def hvp(self, arguments: Arguments, outs: Outs) -> Gradients: ...
 
+    def value_before(self, names: tuple[str, ...]) -> Any:
+        """The value, for a user who means to go on to these arguments' gradients."""
+        return self.value()
+
     def plain_vjp(self, g: Any, names: tuple[str, ...]) -> Gradients:
         """Each `vjp` from the user's own unchecked `g`, or nothing if the rule has no shortcut for that."""
         return ()

@@ -140,6 +140,7 @@ _CROSS_ENTROPY = LossOp(
         "label_smoothing": _SMOOTHING,
         "reduction": Choice(_REDUCTIONS),
     },
+    lazy=("input",),
     examples=[
         Example({"input": logits}, {"ignore_index": 0}, fixed={"target": _labels}),
         Example(_SOFT, _SMOOTHED | {"reduction": "none"}, "soft", {"weight": _class_weights}),

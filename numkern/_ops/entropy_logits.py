@@ -51,5 +51,6 @@ _ENTROPY_LOGITS = SliceOp(
     _examine,
     _OPERANDS,
     options={"axis": as_axes, "keepdims": as_flag},
+    lazy=("x",),
     examples=[Example({"x": logits})],
 )

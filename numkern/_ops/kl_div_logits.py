@@ -71,5 +71,6 @@ _KL_DIV_LOGITS = SliceOp(
     _examine,
     _OPERANDS,
     options={"axis": as_axes, "temperature": _TEMPERATURE, "keepdims": as_flag},
+    lazy=("input", "target"),
     examples=[Example({"input": logits, "target": logits})],
 )

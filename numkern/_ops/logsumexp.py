@@ -86,6 +86,7 @@ _LOGSUMEXP = SliceOp(
     _examine_sum,
     _SUMMED,
     options={"axis": as_axes, "keepdims": as_flag, "return_sign": as_flag},
+    lazy=("a",),
     examples=[
         Example({"a": logits}),
         Example({"a": logits, "b": row_weights}, label="b"),
@@ -132,6 +133,7 @@ _LOGMEANEXP = SliceOp(
     _examine_mean,
     _AVERAGED,
     options={"axis": as_axes, "keepdims": as_flag},
+    lazy=("a",),
     examples=[Example({"a": logits})],
 )
 
@@ -146,7 +148,7 @@ def _normalising(function: Callable[..., Array], real: Kernel, if_complex: Kerne
         functools.partial(_examine_shares, real, if_complex),
         [Example({"x": logits}), in_runs("x")],
     )
-    return SliceOp(function, examine, _NORMALISED, {"axis": as_axes}, examples)
+    return SliceOp(function, examine, _NORMALISED, {"axis": as_axes}, examples, lazy=("x",))
 
 
 def softmax(

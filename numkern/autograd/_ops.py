@@ -9,6 +9,7 @@ from typing import Any, TypeVar, cast
 
 import autograd.numpy as anp
 
+from .._op_types.lazy.matrix import from_parts
 from ._tracing import call, is_traced, traced_among, untraced
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -32,8 +33,8 @@ def _call_with_sign(op: Callable[..., Any], arguments: dict[str, Any]) -> Any:
     if not arguments.get("return_sign"):
         return call(op, arguments)
     traced = traced_among(arguments)
-    arguments = arguments | traced
-    sign = op(**arguments | untraced(traced) | {"keepdims": True, "out": None})[1]
+    arguments = from_parts(arguments, traced)
+    sign = op(**from_parts(arguments, untraced(traced)) | {"keepdims": True, "out": None})[1]
     if (b := arguments.get("b")) is not None:
         arguments["b"] = anp.multiply(b, sign + (sign == 0))
     value = call(op, arguments | {"return_sign": False})

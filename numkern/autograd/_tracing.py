@@ -18,20 +18,23 @@ from autograd.extend import Box, defjvp_argnums, defvjp_argnums, primitive, vspa
 from autograd.tracer import getval
 
 from .. import Linearization, SparseRows, linearize
+from .._op_types.lazy.matrix import LazyMatrix, from_parts, parts_of
 from .._runtime.numpy_warnings import NoWarnings
 
 Slots = tuple[Any, ...]  # None is the open one; a tangent is a tuple with an array for each traced argument
 
 
 def is_traced(value: Any) -> bool:
+    if isinstance(value, LazyMatrix):
+        value = list(value._parts().values())
     return isinstance(value, Box) or (isinstance(value, list | tuple) and any(map(is_traced, value)))
 
 
 def traced_among(arguments: dict[str, Any]) -> dict[str, Any]:
-    """The arguments that autograd is following, with sequences made arrays."""
+    """The arguments that autograd is following, with sequences made arrays and lazy matrices as parts."""
     return {
         name: anp.array(value) if isinstance(getval(value), list | tuple) else value
-        for name, value in arguments.items()
+        for name, value in parts_of(arguments, tuple(arguments)).items()
         if is_traced(value)
     }
 
@@ -43,7 +46,7 @@ def untraced(arguments: dict[str, Any]) -> dict[str, Any]:
 def call(f: Callable[..., Any], arguments: dict[str, Any], parameters: dict[str, Any] | None = None) -> Any:
     """`f(**arguments)`, differentiable by its arguments and by the traced `parameters` that it holds."""
     traced = traced_among(arguments)
-    arguments = arguments | untraced(traced)
+    arguments = from_parts(arguments, untraced(traced))
     traced |= parameters or {}
     if not traced:
         return f(**arguments)

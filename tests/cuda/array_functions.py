@@ -14,7 +14,7 @@ import numpy as np
 FUNCTIONS = {
     np.argsort: lambda a, axis: None,
     np.broadcast_to: lambda array, shape: None,  # CuPy takes no plain integer for the shape
-    np.concatenate: lambda arrays, axis=0, /: None,
+    np.concatenate: lambda arrays, /, axis=0, *, dtype=None: None,
     np.diag: lambda v: None,
     np.diagonal: lambda a, offset, axis1, axis2: None,
     np.einsum: lambda subscripts, first, second, /: None,

@@ -79,12 +79,14 @@ class Array(NDArrayOperatorsMixin):
     def __array_function__(self, function, types, args, options):
         _require_listed(function.__name__, FUNCTIONS.get(function), args, options)
         if function in (np.concatenate, np.stack):
-            return _on_host(lambda *arrays: function(arrays, *args[1:]), *args[0])
+            return _on_host(lambda *arrays: function(arrays, *args[1:], **options), *args[0])
         assert function is not np.broadcast_to or isinstance(args[1], tuple)
         return _on_host(function, *args, **options)
 
     def _method(self, name, *args, **options):
         _require_listed(name, METHODS[name], (self, *args), options)
+        if name == "__setitem__" and isinstance(args[0], tuple):
+            args = tuple(each.host if isinstance(each, Array) else each for each in args[0]), *args[1:]
         return _on_host(getattr(np.ndarray, name), self, *args, **options)
 
 

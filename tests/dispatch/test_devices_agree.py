@@ -9,8 +9,10 @@ from numkern._commands.cases import CASES
 from ..kit.derivatives import all_derivatives
 from ..kit.devices import Cpu, Gpu
 
-# The others refuse parameters that are not finite.
-ARRAY_OPS = [name for name in CASES if CASES[name].order and not name.startswith(("gaussian", "kalman"))]
+# The others refuse parameters that are not finite, or are not ops themselves.
+ARRAY_OPS = [
+    name for name in CASES if CASES[name].order and not name.startswith(("gaussian", "kalman", "lazy"))
+]
 
 
 def extreme(rng, x):

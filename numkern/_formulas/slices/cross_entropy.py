@@ -120,6 +120,12 @@ class _Classes:
         return self.weighted(self.trust * term)
 
 
+@summed("all_classes", "kept_classes")
+def _count_classes(where: Vector) -> State:
+    """A lazy matrix may leave out its diagonal. The other classes then share all of the smoothing."""
+    return where.like(1), where
+
+
 @elementwise("t")
 def _targets(
     classes: _Classes,
@@ -127,7 +133,12 @@ def _targets(
     p: Vector | None = None,
     position: Vector | None = None,
     label: Vector | None = None,
+    where: Vector | None = None,
+    all_classes: Vector | None = None,
+    kept_classes: Vector | None = None,
 ) -> Vector:
+    if where is not None and all_classes is not None and kept_classes is not None:
+        floor = select(where != 0, floor * (all_classes / kept_classes), 0)
     if position is not None and label is not None:
         p = select(position == label, floor.like(1), 0)
     assert p is not None
@@ -227,11 +238,11 @@ def _target_hvp(x: Vector, classes: _Classes, g: Vector, centred: Vector | None 
 
 CROSS_ENTROPY = Kernel(
     "cross_entropy",
-    *(_targets, _target_tangents, normalise, _log_of_total, _loss, _value),
+    *(_count_classes, _targets, _target_tangents, normalise, _log_of_total, _loss, _value),
     *(reciprocal_total, _target_sums, _vjp, _target_vjp, _jvp),
     *(anchor, offset, _curvature, _target_sums.renamed(**_MIXED), _vjp.renamed(**_MIXED), _hvp),
     *(_centred, _target_hvp),
-    inputs=("x", "p", "position", "weight", "trust", "floor", *_PER_SLICE),
+    inputs=("x", "p", "position", "weight", "trust", "floor", "where", *_PER_SLICE),
     per_slice=_PER_SLICE,
     state=_STATE,
 )

@@ -2,8 +2,8 @@
 
 A *core* is the matrix, vector or number that an array holds for one *item* of the batch. A signature lists
 the cores of the arguments and of the results, as in "(steps,states),(steps-1,states,states)->(steps)int,()".
-`int` marks integers. An axis written `rows?` may be left out by an array that has no batch, and then has
-length 1. A result that marks the same axis leaves it out too.
+`int` marks integers, and `bool` booleans, which count as integers. An axis written `rows?` may be left out by
+an array that has no batch, and then has length 1. A result that marks the same axis leaves it out too.
 """
 
 from __future__ import annotations
@@ -39,6 +39,7 @@ class CoreAxis(NamedTuple):
 class Core(NamedTuple):
     axes: tuple[CoreAxis, ...]
     integers: bool
+    booleans: bool = False
 
     def shape(self, sizes: dict[str, int]) -> Shape:
         return tuple(axis.extent(sizes) for axis in self.axes)
@@ -61,7 +62,8 @@ def _cores(text: str) -> list[Core]:
         found = re.findall(r"(\w+)(?:-(\d+))?(\??)", core)
         return tuple(CoreAxis(name, int(fewer or 0), bool(mark)) for name, fewer, mark in found)
 
-    return [Core(axes(core), bool(mark)) for core, mark in re.findall(r"\((.*?)\)(int)?", text)]
+    found = re.findall(r"\((.*?)\)(int|bool)?", text)
+    return [Core(axes(core), bool(mark), mark == "bool") for core, mark in found]
 
 
 @functools.cache
@@ -124,7 +126,13 @@ def batching_of(signature: Signature, layouts: Layouts, hints: dict[str, str]) -
         if name not in layouts:
             continue
         shape = layouts[name].shape
-        check_integers(name, layouts[name]) if core.integers else check_real(name, layouts[name].dtype)
+        if core.booleans:
+            if layouts[name].dtype.kind != "b":
+                raise TypeError(f"{name} must be boolean, not {layouts[name].dtype}")
+        elif core.integers:
+            check_integers(name, layouts[name])
+        else:
+            check_real(name, layouts[name].dtype)
         kept[name] = axes = core.kept(len(shape), sizes)
         if len(axes) > len(shape):
             known = [axis for axis in core.axes if axis.name in sizes]
@@ -142,6 +150,8 @@ def batching_of(signature: Signature, layouts: Layouts, hints: dict[str, str]) -
                 message = _mismatch(name, shape, core, axis, sizes, sources.get(axis.name, name))
                 raise ValueError(f"{message}; {hints[name]}" if name in hints else message)
             sources.setdefault(axis.name, name)
+    # An axis that only a missing array has is 1 long.
+    sizes = {axis.name: 1 for core in signature.inputs.values() for axis in core.axes} | sizes
     batch = common_shape(*batches.values())
     if not all(broadcasts_to(each, batch) for each in batches.values()):
         found = ", ".join(f"{name} has shape {layouts[name].shape}" for name in batches)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..._dispatch import Arguments, Layout, Operands, Out, Slicing
+from ..._dispatch import Arguments, Layout, Out, Slicing
 from ..._dispatch.arrays.dtypes import FLOAT64
 from ..._dispatch.devices import Device
 from ..._dispatch.plans.recording import constant, step
@@ -109,9 +109,9 @@ class LossRule(SliceRule):
         self._options = options
         self._derived: dict[str, Any] = {}
 
-    def _operands(self, arguments: Arguments) -> Operands:
+    def derived(self) -> dict[str, Any]:
         if not self._derived:
-            slicing, device, arrays = self.slicing, arguments.device, self.arguments.arrays
+            slicing, device, arrays = self.slicing, self.arguments.device, self.arguments.arrays
             with device.computing():
                 labels = [
                     arrays[name]
@@ -125,7 +125,7 @@ class LossRule(SliceRule):
                     weight = device.convert(arrays["weight"], slicing.precision)
                     derived["weight"] = along_classes(weight, slicing)
             self._derived |= derived
-        return Operands(arguments, self._derived)
+        return self._derived
 
     def state_names(self, slicing: Slicing) -> tuple[str, ...]:
         return slicing.kernel.state

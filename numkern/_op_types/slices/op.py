@@ -10,6 +10,8 @@ from ..._dispatch.plans.families import Plans, value_family
 from ..._dispatch.plans.shortcuts import Family, Values, pattern_of
 from ..._dispatch.plans.task import Shape
 from ..examples import Example
+from ..lazy.matrix import LazyMatrix
+from ..lazy.rule import LazyRule, LazyTotalRule, gather
 from ..op import Call, Op
 from ..options import Check, Number
 from ..plain_rule import PlainOp
@@ -20,6 +22,11 @@ from .groups.in_runs import RunsRule
 from .groups.packed import PackedRule
 from .rule import SliceRule
 from .rule_family import RuleFamily
+
+
+def _refuse_sign(slicing: Slicing) -> None:
+    if len(slicing.results) > 1:
+        raise ValueError("linearize does not take return_sign=True: a sign has no derivative")
 
 
 class SliceOp(Op):
@@ -37,9 +44,10 @@ class SliceOp(Op):
         operands: dict[str, str],
         options: dict[str, Check],
         examples: Iterable[Example],
+        lazy: tuple[str, ...] = (),
     ) -> None:
         super().__init__(function, operands, options, examples)
-        self.examine, self.operands = examine, operands
+        self.examine, self.operands, self.lazy = examine, operands, lazy
         self.numbers = tuple(check for check in options.values() if isinstance(check, Number))
         self.differentiable = tuple(name for name in operands if name != "where")
 
@@ -52,22 +60,36 @@ class SliceOp(Op):
     def evaluate(self, call: Call) -> Any:
         if call.groups is not None:
             return self._grouped(call).results(call.out)
+        if self.has_lazy(call):
+            return self._lazy_rule(call).results(call.out)
         return self._dense_value(call)
 
     def _dense_value(self, call: Call) -> Any:
         return dispatch(self._describe, call.options, call.arrays, self.required, call.out)
 
     def rule(self, call: Call) -> Rule:
+        if self.has_lazy(call):
+            rule = self._lazy_rule(call)
+            _refuse_sign(rule.slicing)
+            return rule
         arguments = Arguments(call.arrays, self.required)
-        slicing = arguments.examine(self.examine, *call.options)
-        if len(slicing.results) > 1:
-            raise ValueError("linearize does not take return_sign=True: a sign has no derivative")
+        _refuse_sign(slicing := arguments.examine(self.examine, *call.options))
         if call.groups is not None:
             return self._grouped(call)
         return self._dense_rule(arguments, slicing, call.options)
 
     def _dense_rule(self, arguments: Arguments, slicing: Slicing, options: tuple[Any, ...]) -> SliceRule:
         return self.rule_type(arguments, slicing, self.differentiable)
+
+    def has_lazy(self, call: Call) -> bool:
+        """With groups a lazy matrix is refused, as it is wherever an array is wanted."""
+        return call.groups is None and any(isinstance(call.arrays[name], LazyMatrix) for name in self.lazy)
+
+    def _lazy_rule(self, call: Call) -> LazyRule:
+        arguments, outline = gather(call.arrays, self.required, self.lazy)
+        dense = self._dense_rule(outline, outline.examine(self.examine, *call.options), call.options)
+        rule = LazyRule if dense.slicing.total is None else LazyTotalRule
+        return rule(call.arrays, arguments, dense.slicing, dense.differentiable, dense.derived)
 
     def _grouped(self, call: Call) -> GroupedRule:
         arguments, groups = Arguments(call.arrays, self.required), call.groups

@@ -87,9 +87,13 @@ class SliceRule(SeparateGradients):
             self._stack, ("g",) if derivative == "vjp" else tuple(map(tangent, self.differentiable))
         )
 
+    def derived(self) -> dict[str, Any]:
+        """The arrays that the op makes of its arguments, for its kernel to read."""
+        return {}
+
     def _operands(self, arguments: Arguments) -> Operands:
         """What kernels read, apart from the state."""
-        return Operands(arguments)
+        return Operands(arguments, self.derived())
 
     def state_names(self, slicing: Slicing) -> tuple[str, ...]:
         """A reduction's value comes too, so that this is the kernel that the op has already compiled."""

@@ -1,0 +1,305 @@
+"""The contractions of `_formulas/lazy`, a tile of registers at a time.
+
+The lanes run along the *columns* of the result, which must be adjacent in memory. The operands that have a
+line of terms for each column are copied into *panels*, a vector's worth of columns to each. Those that have
+one for each *row* are read where they lie. A thread takes a *piece*: some rows, some columns, and a *span* of
+the terms. Where the terms make several spans, each span has a result of its own, for the caller to add up.
+"""
+
+from __future__ import annotations
+
+import enum
+import functools
+import math
+import operator
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from numkern._formulas.lazy.contractions import Contraction, finish, weighted_term
+from numkern._ir.slices import Launcher, ceil_div
+from numkern._ir.stages import Stage
+from numkern._lanes import Vector, any_lane, fma, select
+from numkern._lanes.statements import Variable, rolled, steps, when
+from numkern._lanes.target import REGISTER_BYTES
+from numkern._lanes.values import Word, branch, zeros
+
+from ..engine.matrices.buffers import Runs, mover
+from ..runtime import memory, parallel
+from ..runtime.compiler import traced_task
+from ..runtime.native import WORD, Table, Words, array_data, invoke, read_fields, release, work_space
+
+PANEL_BYTES = max(2 * REGISTER_BYTES, 64)  # of one term of a panel
+_SUMS = {16: 3, 32: 6, 64: 12}[REGISTER_BYTES]  # vectors of sums that leave registers for a term's operands
+_MOST_RUNS = 32  # whose sums are added in order
+_SHORTEST_SPAN = _DEEPEST = 512
+_PACKED_BYTES = 128 * 1024  # a piece's panels stay in the second-level cache
+_MOST_ROWS, _FEWEST_ROWS = 264, 48  # of a piece, which share the cost of filling its panels
+_PIECES = 8 * parallel.CORES  # enough that an odd one out costs little
+
+
+class Role(enum.Enum):
+    ROWS = enum.auto()  # a number for each row and term
+    COLUMNS = enum.auto()  # a number for each column and term
+    ENTRIES = enum.auto()  # a number for each row and column, with adjacent columns
+    REPEATED = enum.auto()  # the same, where all columns are one
+
+
+class Strides(NamedTuple):
+    """An operand's, in bytes. For the result, `term` leads from one span's result to the next."""
+
+    row: Any
+    column: Any
+    term: Any
+
+
+class Operand(NamedTuple):
+    name: str
+    role: Role
+    strides: Strides
+    batch_strides: tuple[int, ...]
+
+
+class Extents(NamedTuple):
+    rows: Any
+    columns: Any
+    terms: Any
+
+
+class _Job(NamedTuple):
+    whole: Any  # `Extents`
+    piece: Any  # `Extents`
+    run: Any
+    depth: Any  # how many terms the panels hold at a time
+    panel_bytes: Any  # of all of one operand's panels
+    sums_stride: Any  # from row to row of the sums so far; 0 if a tile is finished before the next begins
+    space_bytes: Any
+    strides: Any  # `Strides` for each operand
+    batch_rank: Any
+    batch_axes: Any  # a row for each: its extent, then every operand's stride
+    mover: Any
+
+
+class _Code(NamedTuple):
+    """All that shapes the code. The last operand is the result."""
+
+    factors: Stage
+    weighted: bool
+    precision: np.dtype
+    roles: tuple[tuple[str, Role], ...]
+    height: int  # the rows of a tile
+
+
+def _count(extent: Word, size: Word) -> Word:
+    """Of pieces. A sum of no terms still has one, which gives its result."""
+    return select(extent > 0, divmod(extent + size - 1, size)[0], 1)
+
+
+class _Piece:
+    """The traced code for one piece."""
+
+    def __init__(self, code: _Code, job: _Job, arrays: Word, space: Word, number: Word) -> None:
+        self.code, self.job, self.roles, self.size = code, job, dict(code.roles), code.precision.itemsize
+        self.zero = zeros(number.builder, code.precision, PANEL_BYTES // self.size)
+        self.strides = {name: read_fields(Strides, job.strides, k) for k, name in enumerate(self.roles)}
+        whole, piece = read_fields(Extents, job.whole), read_fields(Extents, job.piece)
+        places = []
+        for extent, size in zip(whole, piece, strict=True):
+            number, place = divmod(number, _count(extent, size))
+            places.append(place)
+        row, column, term = map(operator.mul, places, piece)
+        self.rows, self.columns, self.terms = (
+            (extent - first).minimum(size)
+            for extent, first, size in zip(whole, (row, column, term), piece, strict=True)
+        )
+        self.origins = self._item(arrays, number)
+        for name, strides in self.strides.items():
+            along_terms = places[2] if name == "out" else term
+            self.origins[name] += row * strides.row + column * strides.column + along_terms * strides.term
+        packed = [name for name, role in code.roles if role is Role.COLUMNS]
+        self.panels = {name: space + k * job.panel_bytes for k, name in enumerate(packed)}
+        self.sums = space + len(packed) * job.panel_bytes
+
+    def _item(self, arrays: Word, number: Word) -> dict[str, Word]:
+        """Where each operand's matrix starts, for this item of the batch."""
+        origins, rest = [Variable(array_data(arrays, k)) for k in range(len(self.roles))], Variable(number)
+        for axis in rolled(self.job.batch_rank):
+            fields = Words(self.job.batch_axes + axis * (1 + len(origins)) * WORD)
+            rest.value, index = divmod(rest.value, fields[0])
+            for k, origin in enumerate(origins):
+                origin.value += index * fields[1 + k]
+        return {name: origin.value for name, origin in zip(self.roles, origins, strict=True)}
+
+    def _panel(self, name: str, column: Word) -> Word:
+        panel: Word = self.panels[name] + column * self.size * self.job.depth
+        return panel
+
+    def _pack(self, name: str, first: Word, count: Word) -> None:
+        """Copy `count` terms, from `first` on."""
+        strides, lanes = self.strides[name], self.zero.lanes
+        start, adjacent = self.origins[name] + first * strides.term, strides.column.equals(self.size)
+        with when(adjacent):
+            for k in rolled(count):
+                for column in steps(0, self.columns, lanes):
+                    address = start + k * strides.term + column * self.size
+                    entry = memory.load_first(address, self.columns - column, self.zero)
+                    memory.write(self._panel(name, column) + k * PANEL_BYTES, entry.llvm)
+        with when(~adjacent):
+            runs = Words(self.sums - len(Runs._fields) * WORD)
+            for k, field in enumerate(Runs(strides.column, 1, 0, count, strides.term)):
+                runs[k] = field
+            for column in steps(0, self.columns, lanes):
+                source, width = start + column * strides.column, (self.columns - column).minimum(lanes)
+                invoke(self.job.mover, (source, self._panel(name, column), width, runs.address))
+
+    def _address(self, name: str, row: Word, column: Word) -> Word:
+        address: Word = self.origins[name] + row * self.strides[name].row + column * self.size
+        return address
+
+    def _entry(self, name: str, row: Word, column: Word) -> Vector | None:
+        """Of an operand that is like the result."""
+        if self.roles.get(name) is Role.ENTRIES:
+            return memory.load_first(self._address(name, row, column), self.columns - column, self.zero)
+        if self.roles.get(name) is Role.REPEATED:
+            return memory.load_splat(self._address(name, row, column.like(0)), self.zero)
+        return None
+
+    def _add_up(
+        self, rows: list[Word], column: Word, packed_from: Word, start: Word, stop: Word, add: Callable
+    ) -> tuple[Vector, ...]:
+        """A tile's sums over one run of the terms."""
+        factors, totals = self.code.factors, [Variable(self.zero) for _ in rows]
+        names = [name for name in factors.takes if name]
+        fixed = [{name: self._entry(name, row, column) for name in names} for row in rows]
+        for k in steps(start, stop):
+            place = (k - packed_from) * PANEL_BYTES
+            shared = {name: self._load(self._panel(name, column) + place) for name in self.panels}
+            for row, own, total in zip(rows, fixed, totals, strict=True):
+                known = own | shared
+                for name in (name for name in names if self.roles.get(name) is Role.ROWS):
+                    line = self.origins[name] + row * self.strides[name].row
+                    known[name] = memory.load_splat(line + k * self.strides[name].term, self.zero)
+                total.value = add(*factors.formula(*map(known.get, names)), total.value)
+        return tuple(total.value for total in totals)
+
+    def _load(self, address: Word) -> Vector:
+        return Vector(address.builder, memory.read(address, self.zero.llvm.type))
+
+    def _tile(self, top: Word, column: Word, packed_from: Word, start: Word, stop: Word) -> None:
+        """The last row stands in for any that the tile lacks."""
+        rows = [(top + i).minimum(self.rows - 1) for i in range(self.code.height)]
+        add_up = functools.partial(self._add_up, rows, column, packed_from, start, stop)
+        run = add_up(fma)
+        if self.code.weighted:  # only NaN shows that a weight of 0 had something to drop
+            probe, quick = functools.reduce(operator.add, run), run
+            careful = functools.partial(add_up, lambda a, b, total: total + weighted_term.formula(a, b))
+            run = branch(any_lane(probe != probe), careful, lambda: quick, likely=False)
+        first = self.sums + top * self.job.sums_stride + column * self.size * len(rows)
+        kept = [first + i * PANEL_BYTES for i in range(len(rows))]
+        totals = branch(
+            start > 0, lambda: tuple(self._load(at) + x for at, x in zip(kept, run, strict=True)), lambda: run
+        )
+        with when(stop < self.terms):
+            for address, total in zip(kept, totals, strict=True):
+                memory.write(address, total.llvm)
+        with when(~(stop < self.terms)):
+            for i, total in enumerate(totals):
+                with when(top + i < self.rows):
+                    others = [self._entry(name, top + i, column) for name in finish.takes[1:] if name]
+                    target = self._address("out", top + i, column)
+                    memory.store_first(target, self.columns - column, finish.formula(total, *others))
+
+    def run(self) -> None:
+        end = select(self.terms > 0, self.terms, 1)
+        for packed_from in steps(0, end, self.job.depth):
+            packed_to = end.minimum(packed_from + self.job.depth)
+            for name in self.panels:
+                self._pack(name, packed_from, packed_to.minimum(self.terms) - packed_from)
+            for top in steps(0, self.rows, self.code.height):
+                for start in steps(packed_from, packed_to, self.job.run):
+                    for column in steps(0, self.columns, self.zero.lanes):
+                        self._tile(top, column, packed_from, start, self.terms.minimum(start + self.job.run))
+
+
+@functools.cache
+def _task(code: _Code) -> int:
+    def contract(address: Word, arrays: Word, start: Word, stop: Word) -> None:
+        job = read_fields(_Job, address)
+        space = work_space(job.space_bytes + PANEL_BYTES)
+        for number in steps(start, stop):
+            _Piece(code, job, arrays, (space + (PANEL_BYTES - 1)) & -PANEL_BYTES, number).run()
+        release(space)
+
+    return traced_task(contract, code.factors.label, code)
+
+
+def _rounded_up(number: int, multiple: int) -> int:
+    return ceil_div(number, multiple) * multiple
+
+
+def _even(extent: int, most: int, multiple: int) -> int:
+    """The size of the fewest equal parts of about `most`."""
+    return _rounded_up(ceil_div(max(extent, 1), ceil_div(max(extent, 1), max(most, 1))), multiple)
+
+
+def height_for(contraction: Contraction, rows: int) -> int:
+    """Differences need registers of their own. A lower tile also wastes less on a few rows."""
+    low = 2 * _SUMS // 3
+    if contraction.factors.optional:
+        return low
+    return low if _rounded_up(rows, low) * 1.1 < _rounded_up(rows, _SUMS) else _SUMS
+
+
+def piece_for(contraction: Contraction, precision: np.dtype, items: int, whole: Extents) -> Extents:
+    """Only its span bears on the result's bits."""
+    lanes, height = PANEL_BYTES // precision.itemsize, height_for(contraction, whole.rows)
+    run = contraction.run
+    widest = _PACKED_BYTES // precision.itemsize // min(max(whole.terms, 16), _DEEPEST // 2)
+    columns, span = _even(whole.columns, widest, lanes), _even(whole.terms, _MOST_RUNS * run, run)
+    wanted = ceil_div(_PIECES, items * ceil_div(whole.columns, columns) * ceil_div(max(whole.terms, 1), span))
+    rows = _even(whole.rows, min(max(ceil_div(whole.rows, wanted), _FEWEST_ROWS), _MOST_ROWS), height)
+    wanted = ceil_div(wanted, ceil_div(whole.rows, rows))
+    if whole.columns >= 4 * lanes * wanted:
+        columns = _even(whole.columns, ceil_div(columns, wanted), lanes)
+    elif whole.terms >= 2 * _SHORTEST_SPAN:
+        span = _even(whole.terms, max(span // wanted, _SHORTEST_SPAN), run)
+    return Extents(rows, columns, span)
+
+
+def plan(
+    contraction: Contraction,
+    precision: np.dtype,
+    batch: tuple[int, ...],
+    whole: Extents,
+    operands: list[Operand],
+) -> Launcher:
+    """The last operand is the result, `out`, which is not empty."""
+    items, size = math.prod(batch), precision.itemsize
+    piece, height = piece_for(contraction, precision, items, whole), height_for(contraction, whole.rows)
+    line_bytes, run = piece.columns * size, contraction.run
+    depth = min(max(_PACKED_BYTES // line_bytes // run, 1) * run, _DEEPEST, piece.terms, max(whole.terms, 1))
+    panel_bytes = depth * line_bytes + PANEL_BYTES  # with room behind for the mover's orders
+    sums_stride = line_bytes if min(piece.terms, whole.terms) > depth else 0
+    packed = sum(operand.role is Role.COLUMNS for operand in operands)
+    space_bytes = packed * panel_bytes + max(piece.rows * sums_stride, height * line_bytes)
+    axes = [(n, *(each.batch_strides[k] for each in operands)) for k, n in enumerate(batch) if n > 1]
+    job = _Job(
+        Table([whole]),
+        Table([piece]),
+        run,
+        depth,
+        panel_bytes,
+        sums_stride,
+        space_bytes,
+        Table(operand.strides for operand in operands),
+        len(axes),
+        Table(axes[::-1]),
+        mover(precision, precision, True, PANEL_BYTES),
+    )
+    roles = tuple((each.name, each.role) for each in operands)
+    code = _Code(contraction.factors, contraction.weighted, precision, roles, height)
+    pieces = items * math.prod(ceil_div(max(n, 1), most) for n, most in zip(whole, piece, strict=True))
+    # An exp, which the launcher counts in, takes about as long as 16 multiply-adds.
+    work = items * whole.rows * whole.columns * (whole.terms + 8) // 16 * size
+    return parallel.launcher(_task(code), Table([job]), pieces, work)

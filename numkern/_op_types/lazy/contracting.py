@@ -1,0 +1,153 @@
+"""Run a contraction or a plain sum on a device's arrays, all of which have the same number of axes."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from ..._cpu.kernels import contractions as tiled
+from ..._cpu.kernels.contractions import Extents, Operand, Role, Strides
+from ..._dispatch import Arguments, Input, Layouts, Operands, Result, Task
+from ..._dispatch.arrays.arguments import PLANS_KEPT, layouts_from, layouts_key
+from ..._dispatch.arrays.axes import broadcast_strides, common_shape
+from ..._dispatch.devices import CPU, Device
+from ..._formulas.lazy.contractions import LEFT, LIKE_OUT, RIGHT, Contraction, finish, kernel_of
+from ..._ir.slices import ceil_div
+from ..._ir.typing import Array
+
+Arrays = dict[str, Array]
+
+
+def transposed(x: Array) -> Array:
+    return x.transpose(*range(x.ndim - 2), -1, -2)
+
+
+def on_device(device: Device, arrays: Arrays) -> Operands:
+    arguments = Arguments.of_numpy(arrays)
+    arguments.device = device
+    return Operands(arguments)
+
+
+def _given(arrays: dict[str, Array | None]) -> Arrays:
+    return {name: x for name, x in arrays.items() if x is not None}
+
+
+def _describe_sum(layouts: Layouts, contraction: Contraction | None) -> Task:
+    out, names = layouts["out"], [name for name in layouts if name != "out"]
+    shape = common_shape(*(layout.shape for layout in layouts.values()))
+    axes = tuple(k for k, extent in enumerate(shape) if out.shape[k] != extent)
+    inputs = tuple(Input(name, name, per_slice=bool(axes) and name in LIKE_OUT) for name in names)
+    result = Result("value", out.shape, out.dtype, per_slice=bool(axes))
+    return Task(kernel_of(contraction, bool(axes)), shape, axes or None, out.dtype, inputs, (result,))
+
+
+def sum_into(device: Device, out: Array, a: Array, **others: Array | None) -> None:
+    """`out = sum(a * b) * scale + bias + earlier`, over the axes that `out` has one entry on.
+
+    Only `a` must be given, and a 0 in it drops its term.
+    """
+    on_device(device, {"a": a} | _given(others)).fill(_describe_sum, (None,), out)
+
+
+def _on_gpu(device: Device, contraction: Contraction, out: Array, arrays: Arrays) -> None:
+    if contraction.is_product:
+        product = arrays["left"] @ transposed(arrays["right"])
+        # Only NaN shows that a weight of 0 had something to drop.
+        if not (contraction.weighted and device.download(np.isnan(product).any())):
+            return sum_into(device, out, product, **{name: arrays.get(name) for name in LIKE_OUT})
+    spread = {
+        name: x[..., None, :] if name in LEFT else x[..., None, :, :] if name in RIGHT else x[..., None]
+        for name, x in arrays.items()
+    }
+    on_device(device, spread).fill(_describe_sum, (contraction,), out[..., None])
+
+
+def _cost(contraction: Contraction, layouts: Layouts, whole: Extents, axis: int) -> float:
+    """In vectors' multiply-adds, if the lanes run along this one of the result's last two axes."""
+    out, height = layouts["out"], tiled.height_for(contraction, whole.rows)
+    panels = ceil_div(whole.columns * out.dtype.itemsize, tiled.PANEL_BYTES)
+    filling = (
+        2 if layouts.get("left" if axis == -2 else "right", out).strides[-2] == out.dtype.itemsize else 6
+    )
+    copying = 0 if _is_adjacent(layouts, "out", axis) else whole.rows * whole.columns
+    return panels * whole.terms * (ceil_div(whole.rows, height) * height + filling) + copying
+
+
+def _is_adjacent(layouts: Layouts, name: str, axis: int) -> bool:
+    shape, strides, dtype, _ = layouts[name]
+    return shape[axis] == 1 or strides[axis] == dtype.itemsize
+
+
+def _operand(layouts: Layouts, name: str, axis: int) -> Operand:
+    """With the lanes along `axis` of the result."""
+    shape, strides, _, _ = layouts[name]
+    *batch, first, second = broadcast_strides(shape, strides, len(shape))
+    if name in (LEFT if axis == -2 else RIGHT):
+        return Operand(name, Role.COLUMNS, Strides(0, first, second), tuple(batch))
+    if name in LEFT + RIGHT:
+        return Operand(name, Role.ROWS, Strides(first, 0, second), tuple(batch))
+    row, column = (second, first) if axis == -2 else (first, second)
+    role = Role.ENTRIES if column or name == "out" else Role.REPEATED
+    return Operand(name, role, Strides(row, column, 0), tuple(batch))
+
+
+def _along(x: Array, axis: int) -> Array:
+    """The same numbers, adjacent along this one of the last two axes."""
+    return np.ascontiguousarray(x) if axis == -1 else transposed(np.ascontiguousarray(transposed(x)))
+
+
+@functools.lru_cache(PLANS_KEPT)
+def _cpu_plan(contraction: Contraction, described: tuple[Any, ...]) -> Callable[[Arrays], None]:
+    layouts = layouts_from((), described)
+    (*batch, n, m), precision = layouts["out"].shape, layouts["out"].dtype
+    terms = layouts["left"].shape[-1]
+    ways = {-1: Extents(n, m, terms), -2: Extents(m, n, terms)}
+    axis = min(ways, key=lambda axis: _cost(contraction, layouts, ways[axis], axis))
+    whole = ways[axis]
+    spans = ceil_div(max(terms, 1), tiled.piece_for(contraction, precision, math.prod(batch), whole).terms)
+    direct = spans == 1 and _is_adjacent(layouts, "out", axis)
+    last = () if direct else tuple(name for name in layouts if name in finish.takes)
+    names = [name for name in layouts if name not in (*last, "out")]
+
+    if awkward := [name for name in names if name in LIKE_OUT and not _is_adjacent(layouts, name, axis)]:
+        return lambda arrays: _on_cpu(contraction, arrays | {k: _along(arrays[k], axis) for k in awkward})
+    operands = [_operand(layouts, name, axis) for name in names]
+    if direct:
+        launch = tiled.plan(
+            contraction, precision, tuple(batch), whole, [*operands, _operand(layouts, "out", axis)]
+        )
+        return lambda arrays: launch(tuple(arrays.values()))
+
+    shape = (spans, *batch, whole.rows, whole.columns)
+    strides = [math.prod(shape[k + 1 :]) * precision.itemsize for k in range(len(shape))]
+    result = Operand("out", Role.ENTRIES, Strides(*strides[-2:], strides[0]), tuple(strides[1:-2]))
+    launch = tiled.plan(contraction, precision, tuple(batch), whole, [*operands, result])
+
+    def through_sums(arrays: Arrays) -> None:
+        sums = np.empty(shape, precision)
+        launch((*(arrays[name] for name in names), sums))
+        others = {name: arrays[name][None] for name in last}
+        sum_into(CPU, arrays["out"][None], sums if axis == -1 else transposed(sums), **others)
+
+    return through_sums
+
+
+def _on_cpu(contraction: Contraction, arrays: Arrays) -> None:
+    _cpu_plan(contraction, layouts_key(arrays))(arrays)
+
+
+def contract(device: Device, contraction: Contraction, out: Array, **operands: Array | None) -> None:
+    """All are in one precision and broadcast against `out`, but `left` has all the terms.
+
+    `earlier` may be `out` itself.
+    """
+    if 0 in out.shape:
+        return
+    if device is CPU:
+        _on_cpu(contraction, _given(operands) | {"out": out})
+    else:
+        _on_gpu(device, contraction, out, _given(operands))

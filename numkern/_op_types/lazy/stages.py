@@ -1,0 +1,118 @@
+"""An op's own stages, on the tiles of one block."""
+
+from __future__ import annotations
+
+from functools import cached_property
+
+from ..._dispatch import Slicing
+from ..._dispatch.plans.task import Shape
+from ..._ir.stages import Kernel, Kind
+from ..._ir.typing import Array
+from ..slices.rule import describe_results
+from .blocks import Block
+from .contracting import Arrays, on_device
+from .tiles import LazyTiles, Tiles
+
+
+def counts_entries(slicing: Slicing) -> bool:
+    """Whether the op tells an entry that `where` leaves out from one at -inf, as a mean does."""
+    if "where" not in slicing.kernel.names:
+        return False
+    given = [*(name for _, name in slicing.operands), *dict(slicing.constants), "where"]
+    stages = slicing.kernel.resolve(given, slicing.results)
+    return any(stage.kind is Kind.REDUCTION and "where" in stage.takes for stage in stages)
+
+
+class BlockStages:
+    """`slicing` is that of the whole op, and `operands` go by the kernel's names.
+
+    The op keeps `state` for this block from one pass to the next. It starts empty.
+    """
+
+    def __init__(self, block: Block, slicing: Slicing, operands: dict[str, Tiles], state: Arrays) -> None:
+        self.block, self._operands, self._state, self._whole = block, operands, state, slicing
+        self.shape = (1, *block.shape[1:])  # without the stack
+
+    @cached_property
+    def _tiles(self) -> Arrays:
+        tiles = {name: each.tile(self.block) for name, each in self._operands.items()}
+        for each in self._operands.values():
+            if isinstance(each, LazyTiles) and each.diagonal is not None and counts_entries(self._whole):
+                kept = each.kept(self.block)
+                tiles["where"] = (
+                    kept & self.block.device.convert(tiles["where"], kept.dtype) if "where" in tiles else kept
+                )
+        return tiles
+
+    @cached_property
+    def tangents(self) -> Arrays:
+        changes = ((name, each.tangent(self.block)) for name, each in self._operands.items())
+        return {f"v_{name}": change for name, change in changes if change is not None}
+
+    def _slicing(self, shape: Shape, kernel: Kernel | None = None) -> Slicing:
+        whole = self.block.whole
+        return self._whole._replace(
+            kernel=kernel or self._whole.kernel,
+            operands=tuple([(name, name) for name in self._tiles]),
+            shape=shape,
+            axes=(len(shape) + whole.axis,),
+            dtype=whole.precision,
+            precision=whole.precision,
+            keepdims=True,
+            total=None,
+        )
+
+    def run(self, wanted: tuple[str, ...], **others: Array) -> Arrays:
+        """These results, as new arrays. `others` are directions, or what is known of the slices."""
+        options = self._slicing(self.block.shape if others else self.shape), wanted
+        made = on_device(self.block.device, self._tiles | others).run(describe_results, options)
+        return dict(zip(wanted, made, strict=True))
+
+    def fill(self, wanted: str, target: Array, kernel: Kernel | None = None, **others: Array) -> Array:
+        """The same, for a result with an entry for each of the block's. `target` may be an operand.
+
+        Another `kernel` may stand in for the op's.
+        """
+        operands = on_device(self.block.device, self._tiles | others)
+        operands.fill(describe_results, (self._slicing(target.shape, kernel), (wanted,)), target)
+        return target
+
+    def spare_tile(self, shape: Shape) -> Array:
+        """For the last result that needs the tiles. It takes the place of one, which is in the cache."""
+        for name, each in self._operands.items():
+            if isinstance(each, LazyTiles) and self._tiles[name].shape == shape:
+                return self._tiles[name]
+        return self.block.new_tile(shape)
+
+    def summary(self) -> Arrays:
+        """What the derivatives need to know of each slice, with a reduction's results."""
+        if not self._state:
+            slicing = self._whole
+            self._state |= self.run(slicing.results * slicing.reduces + slicing.kernel.state)
+        return self._state
+
+    @property
+    def state(self) -> Arrays:
+        return {name: self.summary()[name] for name in self._whole.kernel.state}
+
+    def wanted(self) -> dict[str, Tiles]:
+        """The operands that the pass makes a gradient for."""
+        return {name: each for name, each in self._operands.items() if each.is_wanted(self.block)}
+
+    def backward(self, g: Array) -> None:
+        """Add the gradients for this cotangent of the op's value. This uses up the tiles."""
+        wanted, shape = self.wanted(), self.block.shape
+        for number, (name, operand) in enumerate(wanted.items(), 1):
+            state = self.state
+            target = self.spare_tile(shape) if number == len(wanted) else self.block.new_tile(shape)
+            operand.take(self.block, self.fill(f"vjp_{name}", target, g=g, **state))
+
+    def second(self, g: Array) -> None:
+        """Add the change in those gradients along the tangents."""
+        block = self.block
+        for name, operand in self.wanted().items():
+            change = self.fill(f"hvp_{name}", block.new_tile(block.shape), g=g, **self.state, **self.tangents)
+            operand.take(block, change)
+            if operand.curves(block):
+                cotangent = self.fill(f"vjp_{name}", block.new_tile(self.shape), g=g, **self.state)
+                operand.take_curvature(block, cotangent)
