@@ -3,11 +3,9 @@
 from . import gaussians  # noqa: F401
 from .linearization import declare_linearize
 from .ops import declare_ops
-from .products import overload_products
 
 
 def overload_all() -> None:
     """Tell Numba of every op that has been declared."""
     declare_ops()
     declare_linearize()
-    overload_products()

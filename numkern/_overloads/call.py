@@ -133,10 +133,12 @@ class Point(abc.ABC):
     """
 
     shapes: list[Extents]  # of the results
+    may_fail = False  # whether it may raise after it has begun to write them
 
     def __init__(self, call: Call, frame: Frame, values: dict[str, ir.Value]) -> None:
         self.frame, self._kinds, self._values = frame, call.kinds, values
-        self.arrays = {name: frame.array(call.kinds[name], values[name]) for name in call.layouts}
+        given = (name for name in call.layouts if isinstance(call.kinds[name], types.Array | REAL))
+        self.arrays = {name: frame.array(call.kinds[name], values[name]) for name in given}
         self.in_place = self.value_in_place = frame.zero > 0
 
     def integers(self, option: str) -> list[Any] | None:
@@ -153,9 +155,9 @@ class Point(abc.ABC):
     @abc.abstractmethod
     def value(self, results: list[NdArray]) -> None: ...
 
-    @abc.abstractmethod
-    def jvp(self, v: Arrays, result: NdArray) -> None: ...
+    def jvp(self, v: Arrays, result: NdArray) -> None:
+        raise NotImplementedError
 
-    @abc.abstractmethod
     def gradients(self, g: NdArray, v: Arrays | None, results: Arrays) -> None:
         """The vjp, or with `v` the hvp."""
+        raise NotImplementedError

@@ -71,7 +71,10 @@ class LinearizationType(types.Type):
     def unpacked(self, frame: Frame, value: ir.Value) -> tuple[Point, ir.Value, ir.Value]:
         """The op at its arguments, the room for the value, and the flag."""
         *values, kept, flag = unpack_tuple(frame.builder, frame.builder.extract_value(value, 0))
-        return self.call.at(frame, dict(zip(self.call.kinds, values, strict=True))), kept, flag
+        frame.checks_shapes = False  # `linearize` has, and in compiled code no array changes its shape
+        point = self.call.at(frame, dict(zip(self.call.kinds, values, strict=True)))
+        frame.checks_shapes = True
+        return point, kept, flag
 
 
 def _holding(context: Any, builder: ir.IRBuilder, kind: Any, parts: ir.Value) -> ir.Value:
@@ -116,6 +119,8 @@ def _value(kind: LinearizationType, frame: Frame, value: ir.Value) -> ir.Value:
     (point, kept, flag), result = kind.unpacked(frame, value), kind.call.results[0]
     array, computed = frame.array(result.array_type, kept), Words(frame.array(_FLAG, flag).address)
     with when(computed[0].equals(0)), frame.scope():
+        if kind.call.has("groups"):  # whose labels settle the shape, and may have changed
+            frame.check_shape("value", array.shape, "groups now needs", point.shapes[0])
         point.value([array])
         computed[0] = 1
     return (
@@ -223,7 +228,7 @@ class _Method(Callee):
         else:
             outs = [given["out"]] if g is None else self._values(frame, *given["out"])
             inputs = [*point.arrays.values(), *v.values(), *([] if g is None else [g])]
-            made = stored_results(frame, outs, shapes, fill, inputs, in_place)
+            made = stored_results(frame, outs, shapes, fill, inputs, in_place, point.may_fail)
         if isinstance(signature.return_type, types.BaseTuple):
             return frame.context.make_tuple(frame.builder, signature.return_type, made)
         return made[0]

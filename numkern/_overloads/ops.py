@@ -10,19 +10,32 @@ from llvmlite import ir
 from numba import types
 
 from .._cpu.engine.linked import Frame
+from .._op_types.batched.op import BatchedOp
+from .._op_types.batched.sampling import SamplingOp
 from .._op_types.op import OPS, Op
 from .._op_types.slices.loss import LossOp
 from .._op_types.slices.op import SliceOp
 from .._op_types.slices.scan import ScanOp
+from .._op_types.tables.op import TableOp
 from .._runtime.numba_internals import declare_global
+from .batched import BatchedCall
 from .call import Call, refusal
 from .callables import Function, bound
 from .losses import LossCall
 from .results import new_results, stored_results
+from .sampling import SamplingCall
 from .scans import ScanCall
 from .slices import SliceCall
+from .tables import TableCall
 
-_CALLS: dict[type[Op], type[Call]] = {SliceOp: SliceCall, ScanOp: ScanCall, LossOp: LossCall}
+_CALLS: dict[type[Op], type[Call]] = {
+    SliceOp: SliceCall,
+    ScanOp: ScanCall,
+    LossOp: LossCall,
+    BatchedOp: BatchedCall,
+    SamplingOp: SamplingCall,
+    TableOp: TableCall,
+}
 
 
 def one_or_tuple(kinds: list[Any]) -> Any:
@@ -60,7 +73,9 @@ class OpType(Function):
         point = call.at(frame, given)
         if call.has("out"):
             outs, inputs = [(call.kinds["out"], given["out"])], list(point.arrays.values())
-            return stored_results(frame, outs, point.shapes, point.value, inputs, point.value_in_place)[0]
+            return stored_results(
+                frame, outs, point.shapes, point.value, inputs, point.value_in_place, point.may_fail
+            )[0]
         made = new_results(frame, call.results, point.shapes, point.value)
         return (
             made[0]
@@ -97,5 +112,4 @@ def lenient(function: Callable[..., Any]) -> Callable[..., Any]:
 
 def declare_ops() -> None:
     for op in OPS.values():
-        if isinstance(op, SliceOp):
-            declare(op.function, OpType(op.name, False))
+        declare(op.function, OpType(op.name, False))

@@ -17,10 +17,7 @@ from .call import Result
 def new_results(
     frame: Frame, results: Sequence[Result], shapes: Sequence[Extents], fill: Callable[[list[NdArray]], None]
 ) -> list[ir.Value]:
-    made = [
-        frame.new_array(shape, result.dtype) if shape else (None, frame.number(result.dtype))
-        for result, shape in zip(results, shapes, strict=True)
-    ]
+    made = [frame.new_result(shape, result.dtype) for result, shape in zip(results, shapes, strict=True)]
     fill([array for _, array in made])
     return [value or frame.read(array) for value, array in made]
 
@@ -32,15 +29,19 @@ def stored_results(
     fill: Callable[[list[NdArray]], None],
     inputs: Sequence[NdArray],
     in_place: Mask,
+    may_fail: bool,
 ) -> list[ir.Value]:
-    """`outs` are types and values. If `in_place` holds, a single one may coincide with an input."""
+    """`outs` are types and values. If `in_place` holds, a single one may coincide with an input.
+
+    If `fill` `may_fail` after it has begun to write, it gets temporaries.
+    """
     arrays, targets, detours = [frame.array(*out) for out in outs], [], []
     for array, shape in zip(arrays, shapes, strict=True):  # all of them, before any is written
         frame.check_shape("out", array.shape, "the result has", shape)
     in_place &= in_place.like(len(outs) == 1)
     for array in arrays:
         clashes = (array.overlaps(each) & ~(in_place & array.coincides_with(each)) for each in inputs)
-        detour = either(clashes, frame.zero)
+        detour = either(clashes, frame.zero) | in_place.like(may_fail)
         targets.append(frame.temporary(array.shape, array.dtype, detour).if_else(detour, array))
         detours.append(detour)
     fill(targets)

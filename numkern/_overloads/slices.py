@@ -13,7 +13,7 @@ from llvmlite import ir
 from numba import types
 from numpy.exceptions import AxisError
 
-from .._cpu.engine.linked import BadValue, Extents, Frame, NdArray, converted, differ, run_sweep
+from .._cpu.engine.linked import BadValue, Extents, Frame, NdArray, bits_of, converted, differ, run_sweep
 from .._dispatch import Layouts
 from .._dispatch.arrays.dtypes import FLOAT64
 from .._formulas.slices.inputs import COPY
@@ -23,6 +23,8 @@ from .._lanes.values import INT64, Word
 from .._op_types.options import Number
 from .._op_types.slices.op import SliceOp
 from .call import Arrays, Call, Point, Result, known
+from .grouped import fill_by_group
+from .groups import as_grouping, check_groups
 
 LIKE_THE_VALUE = "value", "jvp", "g", "log_size", "sign"
 _DOUBLE = ir.DoubleType()
@@ -32,10 +34,6 @@ _INFINITY, _NAN = (int(np.float64(x).view(np.int64)) for x in (math.inf, math.na
 @functools.cache
 def _compiled(number: Number) -> Any:
     return numba.njit(number.derive, fastmath=False, error_model="numpy")
-
-
-def bits_of(axes: list[Mask], zero: Word) -> Word:
-    return sum((select(chosen, zero.like(1 << k), 0) for k, chosen in enumerate(axes)), zero)
 
 
 def add_up(frame: Frame, terms: NdArray, total: NdArray) -> None:
@@ -50,9 +48,13 @@ class SliceCall(Call):
     op: SliceOp
 
     def examine(self, layouts: Layouts) -> None:
+        slicing = self.op.examine(layouts, *self.options.values())
         if self.has("groups"):
-            raise ValueError("groups is not supported: loop over the groups, and call the op on each")
-        self.slicing = slicing = self.op.examine(layouts, *self.options.values())
+            check_groups(self.kinds["groups"])
+            if isinstance(self.options["axis"], tuple) or len(slicing.axes) != 1:
+                raise ValueError("groups splits one axis, so axis must be an integer, or None for 1-D input")
+            slicing = slicing._replace(keepdims=True)
+        self.slicing = slicing
         self.results = [Result(slicing.value_dtype, len(slicing.value_shape))] * len(slicing.results)
 
     def at(self, frame: Frame, values: dict[str, ir.Value]) -> Point:
@@ -68,6 +70,10 @@ class SlicePoint(Point):
         self.names = {name: own for name, own in self.slicing.operands if name in self.arrays}
         self.shape = self.broadcast_shape()
         self.along = self._slice_axes()
+        self._grouping = None
+        if call.has("groups"):
+            self._grouping = as_grouping(frame, call.kinds["groups"], values["groups"])
+            self._grouping.check_size(frame, "groups", self.count(self.along, self.shape))
         self.constants = {number.constant: self._derived(number) for number in call.op.numbers}
         self.shapes = [self.reduced_shape() if self.slicing.reduces else self.shape] * len(call.results)
         self.in_place = frame.zero.equals(0)
@@ -88,10 +94,10 @@ class SlicePoint(Point):
             return [frame.zero.equals(0).like(k in self.slicing.axes) for k in range(ndim)]
         chosen, bound = frame.zero, max(ndim, 1)
         for k, axis in enumerate(axes):
-            frame.refuse((axis < -bound) | (axis > bound - 1), AxisError, axis, ndim)
+            frame.misfit((axis < -bound) | (axis > bound - 1), AxisError, axis, ndim)
             bit = axis.like(1) << select(axis < 0, axis + bound, axis)
             if k:
-                frame.refuse((chosen & bit) > 0, BadValue, "axis names the same axis twice")
+                frame.misfit((chosen & bit) > 0, BadValue, "axis names the same axis twice")
             chosen |= bit
         return [(chosen >> k & 1) > 0 for k in range(ndim)]
 
@@ -110,13 +116,11 @@ class SlicePoint(Point):
         frame, precision = self.frame, self.slicing.precision
         if isinstance(kind := self.call.kinds[number.option], types.Omitted):
             return _DOUBLE(number.constant_for(known(kind), precision)[1])
-        function = numba.typeof(_compiled(number))
-        signature = function.get_call_type(frame.context.typing_context, (types.float64,) * 2, {})
         arguments = self.real_option(number.option), _DOUBLE(float(np.finfo(precision).tiny))
-        constant = frame.context.get_function(function, signature)(frame.builder, arguments)
+        _, constant = frame.call_compiled(_compiled(number), *((types.float64, each) for each in arguments))
         # By its bits, because the caller's fastmath would delete a comparison of floats.
         is_nan = Word(frame.builder, frame.builder.bitcast(constant, INT64)) & (2**63 - 1) > _INFINITY
-        frame.refuse(is_nan, BadValue, f"{number.option} must be {number.requirement}")
+        frame.misfit(is_nan, BadValue, f"{number.option} must be {number.requirement}")
         return constant
 
     def over(self, numerator: ir.Value, count: Word) -> ir.Value:
@@ -140,7 +144,9 @@ class SlicePoint(Point):
     def reduced_shape(self) -> Extents:
         pairs = list(zip(self.along, self.shape, strict=True))
         if self.slicing.keepdims:
-            return tuple(select(chosen, 1, extent) for chosen, extent in pairs)
+            return tuple(
+                select(chosen, self._grouping.count if self._grouping else 1, n) for chosen, n in pairs
+            )
         kept = [self.frame.zero] * (len(self.shape) - len(self.slicing.axes))
         for chosen, extent in pairs:  # each axis that is kept pushes the others towards the front
             kept = [select(chosen, *pair) for pair in zip(kept, [*kept[1:], extent], strict=False)]
@@ -190,7 +196,11 @@ class SlicePoint(Point):
         inputs, results = (
             {name: self._aligned(name, x) for name, x in each.items()} for each in (inputs, results)
         )
-        self.fill(inputs, results, precision, self.shape)
+        if self._grouping is None:
+            self.fill(inputs, results, precision, self.shape)
+        else:
+            groups = self.frame, self._grouping, self.along, self.is_per_slice
+            fill_by_group(*groups, self.fill, inputs, results, precision, self.shape)
 
     def like_the_value(self, directions: Arrays, results: Arrays) -> None:
         self.compute(directions, results, self.slicing.precision)

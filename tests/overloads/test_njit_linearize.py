@@ -82,7 +82,7 @@ def test_labels(rng):
             assert_close(gradient, linear.vjp())
     value, gradient = loss_and_gradient(np.array([[0, -40.0]]), np.array([0]), -1, np.ones(2), -1)
     assert_allclose([value, *gradient[0]], np.exp(-40) * np.array([1, -1, 1]), 1e-15)
-    with pytest.raises(IndexError, match="a label in target is -100, which is outside the 2 classes"):
+    with pytest.raises(IndexError, match=r"target\[1\] is -100, which is outside the 2 classes"):
         loss_and_gradient(np.zeros((2, 2)), np.array([0, -100]), 1, np.ones(2), -1)
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -27,7 +27,7 @@ _STEP_BYTES = 96  # finding a row costs as much as reading this much of it
 _STRIPES = 16  # items that are dealt out in turn reach up to this many threads
 
 
-class _Storage(NamedTuple):
+class Storage(NamedTuple):
     """All of an operand's layout that shapes the code."""
 
     name: str
@@ -38,16 +38,16 @@ class _Storage(NamedTuple):
     packed: bool  # whether it is single numbers, side by side
 
 
-def _storages(work: RowWork) -> Iterator[_Storage]:
+def _storages(work: RowWork) -> Iterator[Storage]:
     for name, dtype, stride, strides, _ in work.operands:
         packed = not work.kernel.operands()[name] and strides == (dtype.itemsize,)
-        yield _Storage(name, dtype, len(strides), stride == dtype.itemsize, stride == 0, packed)
+        yield Storage(name, dtype, len(strides), stride == dtype.itemsize, stride == 0, packed)
 
 
 class _Array:
     """An operand, as `Numbers` or as `Rows`."""
 
-    def __init__(self, storage: _Storage, first: Word, fields: list[Word], thread: _Thread) -> None:
+    def __init__(self, storage: Storage, first: Word, fields: list[Word], thread: _Thread) -> None:
         self._storage, self._dtype, self._first, self._fields = storage, storage.dtype, first, fields
         self._left, self._zero, self._builder = thread.left, thread.zero, first.builder
         self._raw = ir.IntType(8 * storage.dtype.itemsize)
@@ -177,10 +177,9 @@ class _Thread:
         yield column
 
 
-@functools.cache
-def _compiled(
-    kernel: type[RowKernel], precision: np.dtype, lanes: int, storages: tuple[_Storage, ...]
-) -> int:
+def row_task(
+    kernel: type[RowKernel], precision: np.dtype, lanes: int, storages: tuple[Storage, ...]
+) -> Callable[[Word, Word, Word, Word], None]:
     def body(job: Word, arrays: Word, start: Word, stop: Word) -> None:
         # The job is read once, so that loops keep it in registers.
         cells = (memory.read_word(job + WORD * k) for k in itertools.count())
@@ -192,7 +191,13 @@ def _compiled(
             operands[storage.name] = _Array(storage, array_data(arrays, k), fields, thread)
         kernel(thread, n, operands).run()
 
-    return traced_task(body, kernel.label(), kernel, precision, lanes, storages)
+    return body
+
+
+@functools.cache
+def _compiled(kernel: type[RowKernel], precision: np.dtype, lanes: int, storages: tuple[Storage, ...]) -> int:
+    variant = kernel, precision, lanes, storages
+    return traced_task(row_task(*variant), kernel.label(), *variant)
 
 
 def plan_rows(work: RowWork) -> Launcher:

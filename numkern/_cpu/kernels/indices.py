@@ -14,7 +14,7 @@ from ..runtime import parallel
 from ..runtime.compiler import traced_task
 from ..runtime.native import Table, Words, array_data
 
-_DIGIT_BITS = 11  # at most, so that a pass's counters and the lines that it writes stay in cache
+DIGIT_BITS = 11  # at most, so that a pass's counters and the lines that it writes stay in cache
 
 
 def _sort_by_digit(
@@ -38,7 +38,7 @@ def _sort_by_digit(
         places[digit] = free + 1
 
 
-def _sort(job: Word, arrays: Word, start: Word, stop: Word) -> None:
+def sort_entries(job: Word, arrays: Word, start: Word, stop: Word) -> None:
     """A radix sort from the lowest digit, so its cost follows the entries and not the table's length."""
     entries, passes, bits = (Words(job)[k] for k in range(3))
     ids, order, starts, targets, found, spare, places = (Words(array_data(arrays, k)) for k in range(7))
@@ -62,7 +62,7 @@ def _sort(job: Word, arrays: Word, start: Word, stop: Word) -> None:
 
 def plan_sort(work: RowWork) -> Launcher:
     entries, key_bits = work.n.entries, max(work.n.rows.bit_length(), 1)
-    passes = ceil_div(key_bits, _DIGIT_BITS)
+    passes = ceil_div(key_bits, DIGIT_BITS)
     bits = ceil_div(key_bits, passes)
-    run = parallel.launcher(traced_task(_sort), Table([[entries, passes, bits]]), 1, 0)
+    run = parallel.launcher(traced_task(sort_entries), Table([[entries, passes, bits]]), 1, 0)
     return lambda arrays: run((*arrays, np.empty(entries, np.int64), np.empty(1 << bits, np.int64)))

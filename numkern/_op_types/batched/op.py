@@ -46,7 +46,7 @@ class BatchedOp(Op):
         judged: tuple[str, ...] = (),
     ) -> None:
         super().__init__(function, arrays, options or {}, examples)
-        self._cores, self._kernels, self._hints = cores, kernels, hints or {}
+        self._cores, self._kernels, self.hints = cores, kernels, hints or {}
         self.fills, self.order, self.runs, self.separable = fills or {}, order, runs, separable
         self.point, self.is_small, self.judged = point, is_small, judged
         usual = (check(name, self.signature.parameters[name].default) for name, check in self.options.items())
@@ -60,7 +60,7 @@ class BatchedOp(Op):
         return self._kernels if isinstance(self._kernels, Kernels) else self._kernels(*options)
 
     def examine(self, layouts: Layouts, *options: Any) -> Batching:
-        return batching_of(self.cores(*options), layouts, self._hints)
+        return batching_of(self.cores(*options), layouts, self.hints)
 
     def rule(self, call: Call) -> BatchedRule:
         return BatchedRule(self, call)

@@ -11,7 +11,7 @@ from numba import types
 from numba.core.errors import TypingError
 from numba.extending import overload, overload_attribute, overload_method
 
-from ..._cpu.engine.linked import on_one_item
+from ..._cpu.engine.linked import on_items
 from ..._dispatch import Layout
 from ..._dispatch.arrays.dtypes import promote
 from ..._ir.matrices import MatrixKernel
@@ -59,5 +59,5 @@ class Kernels:
         self.dtype: np.dtype = promote(list(arguments))
 
     def __getitem__(self, kernel: MatrixKernel) -> Callable[[tuple[Any, ...]], Any]:
-        run: Callable[[tuple[Any, ...]], Any] = on_one_item(kernel, self.dtype)
+        run: Callable[[tuple[Any, ...]], Any] = on_items(kernel, self.dtype)
         return run

@@ -5,25 +5,43 @@ a `Frame` writes the few instructions that check a call and list its arrays. All
 numkern keeps in its own cache, and that the user's function calls by name.
 """
 
-from .arrays import Extents, NdArray, differ, either
-from .frames import BadIndex, BadValue, Frame, call_in_frame
+from .arrays import INDEX, Extents, NdArray, bits_of, differ, either, larger, unravelled
+from .frames import BadIndex, BadValue, Frame, blanks, call_in_frame, refuse_index
+from .groups import Grouping, grouping_of, reorder
+from .items import Role
 from .labels import weigh_labels
-from .matrices import on_one_item
+from .matrices import Target, on_items, result_cores, run_matrices
+from .rows import run_rows, sorted_runs
 from .slices import converted, copy, packed, run_sweep
 
 __all__ = [
+    "INDEX",
     "BadIndex",
     "BadValue",
     "Extents",
     "Frame",
+    "Grouping",
     "NdArray",
+    "Role",
+    "Target",
+    "bits_of",
+    "blanks",
     "call_in_frame",
     "converted",
     "copy",
     "differ",
     "either",
-    "on_one_item",
+    "grouping_of",
+    "larger",
+    "on_items",
     "packed",
+    "refuse_index",
+    "reorder",
+    "result_cores",
+    "run_matrices",
+    "run_rows",
     "run_sweep",
+    "sorted_runs",
+    "unravelled",
     "weigh_labels",
 ]

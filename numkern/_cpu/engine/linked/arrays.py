@@ -8,11 +8,28 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
+from llvmlite import ir
 
+from numkern._cpu.runtime.memory import read
 from numkern._lanes import Mask, select
-from numkern._lanes.values import Word
+from numkern._lanes.values import INT64, Word
 
 Extents = tuple[Word, ...]
+INDEX = np.dtype(np.int64)
+
+
+def read_integer(address: Word, dtype: np.dtype) -> Word:
+    raw, builder = read(address, ir.IntType(8 * dtype.itemsize)), address.builder
+    return Word(builder, (builder.sext if dtype.kind == "i" else builder.zext)(raw, INT64))
+
+
+def unravelled(place: Word, shape: Extents) -> list[Word]:
+    """The index of the entry at this place in C order."""
+    index: list[Word] = []
+    for extent in reversed(shape):
+        place, position = divmod(place, extent)
+        index.insert(0, position)
+    return index
 
 
 def magnitude(x: Word) -> Word:
@@ -30,6 +47,10 @@ def either(conditions: Iterable[Mask], zero: Word) -> Mask:
 
 def differ(shape: Sequence[Word], other: Sequence[Word], zero: Word) -> Mask:
     return either((~x.equals(y) for x, y in zip(shape, other, strict=True)), zero)
+
+
+def bits_of(axes: Sequence[Mask], zero: Word) -> Word:
+    return sum((select(chosen, zero.like(1 << k), 0) for k, chosen in enumerate(axes)), zero)
 
 
 def packed_strides(shape: Extents, itemsize: Word) -> Extents:
@@ -69,6 +90,10 @@ class NdArray(NamedTuple):
     def flat(self) -> NdArray:
         assert self.is_packed
         return NdArray.packed(self.address, (self.size,), self.dtype)
+
+    def integer(self, place: Word) -> Word:
+        assert self.is_packed
+        return read_integer(self.address + place * self.dtype.itemsize, self.dtype)
 
     def if_else(self, condition: Mask, other: NdArray) -> NdArray:
         """This array where the condition holds, and otherwise the other, which then has the same shape."""

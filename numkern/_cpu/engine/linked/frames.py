@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 from llvmlite import ir
-from numba import from_dtype, types
+from numba import from_dtype, typeof, types
 
 from numkern._cpu.runtime.memory import on_stack, read, write
 from numkern._cpu.runtime.native import allocate, invoke, release, write_fields
@@ -17,14 +17,19 @@ from numkern._lanes.statements import when
 from numkern._lanes.values import FLOAT_TYPES, INT64, Word, branch
 from numkern._runtime.numba_internals import Code, as_dtype, empty_array, unpack_tuple
 
-from .arrays import Extents, NdArray, differ, either
+from .arrays import Extents, NdArray, differ, either, unravelled
 from .linking import linked_address
 
 
 class _Worded(Exception):
-    """Compiled code cannot format a message, so it passes the numbers that go in it."""
+    """Compiled code cannot format a message, so it passes the numbers that go in it.
 
-    def __init__(self, template: str, *numbers: int) -> None:
+    If there are several templates, the first number chooses one.
+    """
+
+    def __init__(self, template: str | tuple[str, ...], *numbers: int) -> None:
+        if isinstance(template, tuple):
+            template, numbers = template[numbers[0]], numbers[1:]
         super().__init__(template.format(*numbers))
 
 
@@ -50,6 +55,7 @@ class Frame:
 
     def __init__(self, context: Any, builder: ir.IRBuilder) -> None:
         self.context, self.builder, self.zero = context, builder, Word(builder, INT64(0))
+        self.checks_shapes = True  # until it meets arguments that an earlier call has checked
         self._cleanups: list[Callable[[], None]] = []
         self._new_arrays: list[tuple[Any, ir.Value]] = []
 
@@ -62,8 +68,10 @@ class Frame:
             return [self.integer(kind, value)]
         return list(map(self.integer, kind, unpack_tuple(self.builder, value, len(kind))))
 
-    def array(self, kind: Any, value: ir.Value) -> NdArray:
+    def array(self, kind: Any, value: ir.Value | NdArray) -> NdArray:
         """Of an array, or of a number, which has no dimensions."""
+        if isinstance(value, NdArray):  # that another op has made
+            return value
         if not isinstance(kind, types.Array):
             plain = types.unliteral(kind)
             stored = self.context.get_value_as_data(self.builder, plain, value)
@@ -102,6 +110,10 @@ class Frame:
         self._new_arrays.append((kind, value))
         return value, self.array(kind, value)
 
+    def new_result(self, shape: Extents, dtype: np.dtype) -> tuple[ir.Value | None, NdArray]:
+        """`new_array`, or with no dimensions a number, which has no value until it is `read`."""
+        return self.new_array(shape, dtype) if shape else (None, self.number(dtype))
+
     def temporary(self, shape: Extents, dtype: np.dtype, needed: Mask | None = None) -> NdArray:
         """An array that lasts until its `scope` ends. Where it is not `needed`, it has no memory."""
         if not shape:
@@ -136,7 +148,15 @@ class Frame:
         result: Word = invoke(self.address_of(code, len(words)), words)
         return result
 
-    def refuse(self, condition: Mask, error: type[Exception], *arguments: Word | int | str) -> None:
+    def call_compiled(self, function: Any, *arguments: tuple[Any, ir.Value]) -> tuple[Any, ir.Value]:
+        """Call an `@njit` function on types and values. Its result lasts until the `scope` ends."""
+        context, (kinds, values) = self.context, zip(*arguments, strict=True)
+        signature = typeof(function).get_call_type(context.typing_context, kinds, {})
+        result = context.get_function(typeof(function), signature)(self.builder, values)
+        self._cleanups.append(lambda: context.nrt.decref(self.builder, signature.return_type, result))
+        return signature.return_type, result
+
+    def refuse(self, condition: Mask, error: type[Exception], *arguments: object) -> None:
         """Raise `error(*arguments)` if the condition holds."""
         context, builder = self.context, self.builder
         with when(condition, likely=False):
@@ -151,6 +171,11 @@ class Frame:
             else:
                 context.call_conv.return_user_exc(builder, error, values)
 
+    def misfit(self, condition: Mask, error: type[Exception], *arguments: object) -> None:
+        """`refuse`, for a condition that depends on nothing but shapes and options."""
+        if self.checks_shapes:
+            self.refuse(condition, error, *arguments)
+
     def needs_memory(self, lacking: Mask) -> None:
         self.refuse(lacking, MemoryError, "there is no memory to work in")
 
@@ -158,14 +183,14 @@ class Frame:
         """The two have as many dimensions."""
         if found:
             template = f"{name} has shape {blanks(found)}, but {whose} shape {blanks(wanted)}"
-            self.refuse(differ(found, wanted, self.zero), BadValue, template, *found, *wanted)
+            self.misfit(differ(found, wanted, self.zero), BadValue, template, *found, *wanted)
 
     def check_broadcast(self, name: str, found: Extents, whose: str, wanted: Extents) -> None:
         if found:
             pairs = zip(reversed(found), reversed(wanted), strict=False)
             misfit = either((~(own.equals(1) | own.equals(other)) for own, other in pairs), self.zero)
             template = f"{name} of shape {blanks(found)} does not broadcast to {whose} shape {blanks(wanted)}"
-            self.refuse(misfit, BadValue, template, *found, *wanted)
+            self.misfit(misfit, BadValue, template, *found, *wanted)
 
     def broadcast_shape(self, shapes: dict[str, Extents], what: str = "shapes") -> Extents:
         shapes, common, misfits = {name: shape for name, shape in shapes.items() if shape}, [], []
@@ -178,8 +203,15 @@ class Frame:
         if misfits:
             found = " and ".join(map(blanks, shapes.values()))
             template = f"the {what} of {' and '.join(shapes)}, {found}, do not broadcast together"
-            self.refuse(either(misfits, self.zero), BadValue, template, *sum(shapes.values(), ()))
+            self.misfit(either(misfits, self.zero), BadValue, template, *sum(shapes.values(), ()))
         return tuple(common)
+
+
+def refuse_index(frame: Frame, name: str, indices: NdArray, place: Word, whole: str, bound: Word) -> None:
+    """Raise for the entry at this place of a packed array. `whole` has a blank for the `bound`."""
+    index = ", ".join(["{}"] * indices.ndim) or "()"
+    numbers = *unravelled(place, indices.shape), indices.integer(place), bound
+    frame.refuse(place > -1, BadIndex, f"{name}[{index}] is {{}}, which is outside {whole}", *numbers)
 
 
 def call_in_frame(

@@ -17,11 +17,10 @@ from numkern._lanes.values import FLOAT64, Word, each, zeros
 from numkern._runtime.numba_internals import Code
 
 from ..formats import read_as, write_as
-from .arrays import NdArray
-from .frames import BadIndex, BadValue, Frame
+from .arrays import NdArray, read_integer
+from .frames import BadValue, Frame, refuse_index
 from .linking import linked_routine
 from .slices import packed
-from .strided import read_integer
 from .sweeps import first_mark
 
 
@@ -111,8 +110,5 @@ def weigh_labels(
     job = _Job._make((*cells, int(is_mean), marks.address, shares.address))
     code = _routine(labels.dtype, None if weights is None else weights.dtype, only_in_total, precision)
     with when((fault := frame.call(code, frame.table(job))) > 0, likely=False):
-        found = read_integer(labels.address + (fault - 1) * labels.dtype.itemsize, labels.dtype)
-        frame.refuse(
-            fault > 0, BadIndex, "a label in target is {}, which is outside the {} classes", found, classes
-        )
+        refuse_index(frame, "target", labels, fault - 1, "the {} classes", classes)
     return marks, shares

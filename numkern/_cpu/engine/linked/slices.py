@@ -18,7 +18,7 @@ from .strided import convert, mover
 from .sweeps import Sweep, row_routine, sweep_routine
 
 
-def _drive(
+def drive(
     frame: Frame,
     precision: np.dtype,
     sweeps: Sequence[Word | int],
@@ -42,7 +42,7 @@ def copy(frame: Frame, source: NdArray, target: NdArray) -> None:
     arrays = source.broadcast_to(target.shape), target
     move = frame.address_of(mover(source.dtype, target.dtype))
     operands = [Operand(array.address, frame.table(array.strides)) for array in arrays]
-    _drive(frame, FLOAT64, (move, move, 0), operands, target.shape, None)
+    drive(frame, FLOAT64, (move, move, 0), operands, target.shape, None)
 
 
 def converted(frame: Frame, array: NdArray, dtype: np.dtype) -> NdArray:
@@ -86,7 +86,7 @@ def run_sweep(
             flags = dtype != precision, name in results, name in own
             operands.append(Operand(address, frame.table(strides), move, *map(int, flags)))
         sweeps = frame.address_of(horizontal), frame.address_of(vertical), int(sweep.mirrors)
-        _drive(frame, precision, sweeps, operands, shape, along)
+        drive(frame, precision, sweeps, operands, shape, along)
 
     def direct() -> None:
         places = [cell for array in arrays.values() for cell in (array.address, 0, *array.strides)]

@@ -13,19 +13,18 @@ from numkern._cpu.runtime.memory import (
     load_first,
     load_last,
     load_splat,
-    read,
     store_first,
     store_last,
     write,
 )
 from numkern._cpu.runtime.native import copy_bytes, read_fields
 from numkern._lanes import Vector, select
-from numkern._lanes.values import INT64, Word, branch, each
+from numkern._lanes.values import Word, branch, each
 from numkern._runtime.numba_internals import Code
 
 from ..formats import read_as, write_as
 from ..parts import Entries, Part
-from .arrays import magnitude
+from .arrays import magnitude, read_integer
 from .driver import Place
 from .linking import linked_routine
 
@@ -63,11 +62,6 @@ class Strided(Entries):
             branch(self.lane_stride < 0, lambda: store_last(address, count, x.reversed()), forward)
         else:
             forward()
-
-
-def read_integer(address: Word, dtype: np.dtype) -> Word:
-    raw, builder = read(address, ir.IntType(8 * dtype.itemsize)), address.builder
-    return Word(builder, (builder.sext if dtype.kind == "i" else builder.zext)(raw, INT64))
 
 
 def convert(source: Word, stored: np.dtype, target: Word, wanted: np.dtype) -> None:

@@ -24,7 +24,7 @@ _MOST_BUFFER_BYTES = 2**22  # beyond this, lanes are left idle instead
 _MOST_SCRATCH_BYTES = 2**25  # the same for a padded kernel, whose wide form needs no scratch for each lane
 _MOST_STEPPED_BYTES = 2**20  # every piece reads all of this again, so it must stay in a cache
 _LEAST_PAIRED_NUMBERS, _MOST_PAIRED_BYTES = 2**20, 2**19  # that a job uses, and in its buffers
-_ALONE_BYTES = 16  # a short vector is as quick as one number, and its `select` never becomes a branch
+ALONE_BYTES = 16  # a short vector is as quick as one number, and its `select` never becomes a branch
 _BUFFERING_COST = 3  # of a number, in units of using it once in every lane
 
 
@@ -130,7 +130,7 @@ def schedule(work: MatrixWork, scratch: list[Shape]) -> Schedule:
     )
     across = min(choices, key=lambda axis: _cost_in_lanes(work, axis, lanes))
     buffered, alone = _buffered(work, across), across is still and work.kernel.large
-    entry = _ALONE_BYTES if alone else _entry_bytes(work, across, scratch)
+    entry = ALONE_BYTES if alone else _entry_bytes(work, across, scratch)
     others = [axis for axis in axes[::-1] if axis is not across]
     largest = buffered.index(max(buffered))
     along = next((axis for axis in others if any(buffered) and _suits_steps(work, axis, largest)), still)
