@@ -299,7 +299,7 @@ def test_njit_and_autograd(rng):
     x = np.exp(a)
     for got, want in zip((*both(a, out), out), (x @ x[0], x[0] @ x[1], x @ x), strict=True):
         assert_allclose(np.exp(got), want, 1e-14)
-    with pytest.raises(numba.TypingError, match="b must have shape .*, but is 0-D"):
+    with pytest.raises(numba.TypingError, match=r"b must have shape .*, but is 0-D"):
         numba.njit(lambda a: nk.log_matmul(a, 1.0))(a)
     gradient = autograd.grad(lambda v: numkern.autograd.log_matmul(v, a[1]))(a[0])
     assert_allclose(gradient, scipy.special.softmax(a[0] + a[1]), 1e-14)

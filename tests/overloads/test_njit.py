@@ -264,6 +264,17 @@ def test_what_is_unsupported_is_named(use, message):
         numba.njit(use)(np.zeros((2, 2)), True)
 
 
+def test_lazy_matrices_and_making_groups_are_refused():
+    x = np.zeros((2, 2))
+    with pytest.raises(TypingError, match="DotProducts in @njit code: lazy matrices are not supported"):
+        numba.njit(lambda x: nk.logsumexp(nk.DotProducts(x, x), 1))(x)
+    with pytest.raises(TypingError, match="SquaredDistances in @njit code: lazy matrices are not supported"):
+        numba.njit(lambda x: nk.logsumexp(x, 1))(nk.SquaredDistances(x, x))
+    for use in lambda x: nk.Groups(x), lambda x: nk.Groups.from_lengths(x):
+        with pytest.raises(TypingError, match="make it in Python and pass it in"):
+            numba.njit(use)(np.zeros(2, int))
+
+
 def test_a_row_needs_no_allocation_and_no_planning():
     function, x = numba.njit(lambda x: nk.logsumexp(x)), np.zeros(3)
     function(x)
