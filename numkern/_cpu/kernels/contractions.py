@@ -38,6 +38,8 @@ _PACKED_BYTES = 128 * 1024  # a piece's panels stay in the second-level cache
 _MOST_ROWS, _FEWEST_ROWS = 264, 48  # of a piece, which share the cost of filling its panels
 _PIECES = 8 * parallel.CORES  # enough that an odd one out costs little
 
+Add = Callable[[Vector, Vector, Vector], Vector]  # `a * b + total`
+
 
 class Role(enum.Enum):
     ROWS = enum.auto()  # a number for each row and term
@@ -89,6 +91,14 @@ class _Code(NamedTuple):
     precision: np.dtype
     roles: tuple[tuple[str, Role], ...]
     height: int  # the rows of a tile
+
+
+class _Run(NamedTuple):
+    """Terms that are added in order."""
+
+    start: Word
+    length: Word
+    place: Word  # of the first, in the panels
 
 
 def _count(extent: Word, size: Word) -> Word:
@@ -153,73 +163,83 @@ class _Piece:
                 source, width = start + column * strides.column, (self.columns - column).minimum(lanes)
                 invoke(self.job.mover, (source, self._panel(name, column), width, runs.address))
 
-    def _address(self, name: str, row: Word, column: Word) -> Word:
+    def _load(self, address: Word) -> Vector:
+        return Vector(address.builder, memory.read(address, self.zero.llvm.type))
+
+    def _address(self, name: str, row: Word, column: Word | int) -> Word:
         address: Word = self.origins[name] + row * self.strides[name].row + column * self.size
         return address
 
-    def _entry(self, name: str, row: Word, column: Word) -> Vector | None:
+    def _entry(self, name: str | None, row: Word, column: Word, width: Word) -> Vector | None:
         """Of an operand that is like the result."""
-        if self.roles.get(name) is Role.ENTRIES:
-            return memory.load_first(self._address(name, row, column), self.columns - column, self.zero)
-        if self.roles.get(name) is Role.REPEATED:
-            return memory.load_splat(self._address(name, row, column.like(0)), self.zero)
+        if name and self.roles.get(name) is Role.ENTRIES:
+            return memory.load_first(self._address(name, row, column), width, self.zero)
+        if name and self.roles.get(name) is Role.REPEATED:
+            return memory.load_splat(self._address(name, row, 0), self.zero)
         return None
 
-    def _add_up(
-        self, rows: list[Word], column: Word, packed_from: Word, start: Word, stop: Word, add: Callable
-    ) -> tuple[Vector, ...]:
-        """A tile's sums over one run of the terms."""
+    def _add_up(self, rows: list[Word], column: Word, run: _Run, add: Add) -> tuple[Vector, ...]:
+        """A tile's sums over one run."""
         factors, totals = self.code.factors, [Variable(self.zero) for _ in rows]
-        names = [name for name in factors.takes if name]
-        fixed = [{name: self._entry(name, row, column) for name in names} for row in rows]
-        for k in steps(start, stop):
-            place = (k - packed_from) * PANEL_BYTES
+        names, width = [name for name in factors.takes if name], self.columns - column
+        fixed = [{name: self._entry(name, row, column, width) for name in names} for row in rows]
+        for k in rolled(run.length):
+            place = (run.place + k) * PANEL_BYTES
             shared = {name: self._load(self._panel(name, column) + place) for name in self.panels}
             for row, own, total in zip(rows, fixed, totals, strict=True):
                 known = own | shared
                 for name in (name for name in names if self.roles.get(name) is Role.ROWS):
-                    line = self.origins[name] + row * self.strides[name].row
+                    line = self._address(name, row, 0) + run.start * self.strides[name].term
                     known[name] = memory.load_splat(line + k * self.strides[name].term, self.zero)
                 total.value = add(*factors.formula(*map(known.get, names)), total.value)
         return tuple(total.value for total in totals)
 
-    def _load(self, address: Word) -> Vector:
-        return Vector(address.builder, memory.read(address, self.zero.llvm.type))
+    def _finish(self, total: Vector, row: Word, column: Word, width: Word) -> None:
+        others = [self._entry(name, row, column, width) for name in finish.takes[1:]]
+        memory.store_first(self._address("out", row, column), width, finish.formula(total, *others))
 
-    def _tile(self, top: Word, column: Word, packed_from: Word, start: Word, stop: Word) -> None:
+    def _tile(self, top: Word, column: Word, run: _Run) -> None:
         """The last row stands in for any that the tile lacks."""
-        rows = [(top + i).minimum(self.rows - 1) for i in range(self.code.height)]
-        add_up = functools.partial(self._add_up, rows, column, packed_from, start, stop)
-        run = add_up(fma)
+        height, lanes = self.code.height, self.zero.lanes
+        rows = [(top + i).minimum(self.rows - 1) for i in range(height)]
+        add_up = functools.partial(self._add_up, rows, column, run)
+        recent = add_up(fma)
         if self.code.weighted:  # only NaN shows that a weight of 0 had something to drop
-            probe, quick = functools.reduce(operator.add, run), run
+            probe, quick = functools.reduce(operator.add, recent), recent
             careful = functools.partial(add_up, lambda a, b, total: total + weighted_term.formula(a, b))
-            run = branch(any_lane(probe != probe), careful, lambda: quick, likely=False)
-        first = self.sums + top * self.job.sums_stride + column * self.size * len(rows)
-        kept = [first + i * PANEL_BYTES for i in range(len(rows))]
-        totals = branch(
-            start > 0, lambda: tuple(self._load(at) + x for at, x in zip(kept, run, strict=True)), lambda: run
-        )
-        with when(stop < self.terms):
-            for address, total in zip(kept, totals, strict=True):
-                memory.write(address, total.llvm)
-        with when(~(stop < self.terms)):
+            recent = branch(any_lane(probe != probe), careful, lambda: quick, likely=False)
+        kept = self.sums + top * self.job.sums_stride + column * self.size * height
+
+        def with_earlier_runs() -> tuple[Vector, ...]:
+            return tuple(self._load(kept + i * PANEL_BYTES) + x for i, x in enumerate(recent))
+
+        totals = branch(run.start > 0, with_earlier_runs, lambda: recent)
+        is_last = ~(run.start + run.length < self.terms)
+
+        def finish_whole() -> None:
             for i, total in enumerate(totals):
-                with when(top + i < self.rows):
-                    others = [self._entry(name, top + i, column) for name in finish.takes[1:] if name]
-                    target = self._address("out", top + i, column)
-                    memory.store_first(target, self.columns - column, finish.formula(total, *others))
+                self._finish(total, top + i, column, column.like(lanes))
+
+        def keep_or_finish_the_edge() -> None:
+            for i, total in enumerate(totals):
+                memory.write(kept + i * PANEL_BYTES, total.llvm)
+            with when(is_last):
+                for row in rolled((self.rows - top).minimum(height)):
+                    self._finish(self._load(kept + row * PANEL_BYTES), top + row, column, self.columns - column)
+
+        is_whole = (self.rows - top > height - 1) & (self.columns - column > lanes - 1)
+        branch(is_last & is_whole, finish_whole, keep_or_finish_the_edge)
 
     def run(self) -> None:
         end = select(self.terms > 0, self.terms, 1)
-        for packed_from in steps(0, end, self.job.depth):
-            packed_to = end.minimum(packed_from + self.job.depth)
+        for first in steps(0, end, self.job.depth):
             for name in self.panels:
-                self._pack(name, packed_from, packed_to.minimum(self.terms) - packed_from)
+                self._pack(name, first, (self.terms - first).minimum(self.job.depth))
             for top in steps(0, self.rows, self.code.height):
-                for start in steps(packed_from, packed_to, self.job.run):
+                for start in steps(first, end.minimum(first + self.job.depth), self.job.run):
+                    run = _Run(start, (self.terms - start).minimum(self.job.run), start - first)
                     for column in steps(0, self.columns, self.zero.lanes):
-                        self._tile(top, column, packed_from, start, self.terms.minimum(start + self.job.run))
+                        self._tile(top, column, run)
 
 
 @functools.cache
