@@ -36,7 +36,7 @@ _MOST_RUNS = 32  # whose sums are added in order
 _SHORTEST_SPAN = _DEEPEST = 512
 _PACKED_BYTES = 128 * 1024  # a piece's panels stay in the second-level cache
 _MOST_ROWS, _FEWEST_ROWS = 264, 48  # of a piece, which share the cost of filling its panels
-_PIECES = 8 * parallel.CORES  # enough that an odd one out costs little
+_PIECES = 4 * parallel.CORES  # enough that an odd one out costs little
 
 Add = Callable[[Vector, Vector, Vector], Vector]  # `a * b + total`
 
@@ -225,7 +225,9 @@ class _Piece:
                 memory.write(kept + i * PANEL_BYTES, total.llvm)
             with when(is_last):
                 for row in rolled((self.rows - top).minimum(height)):
-                    self._finish(self._load(kept + row * PANEL_BYTES), top + row, column, self.columns - column)
+                    self._finish(
+                        self._load(kept + row * PANEL_BYTES), top + row, column, self.columns - column
+                    )
 
         is_whole = (self.rows - top > height - 1) & (self.columns - column > lanes - 1)
         branch(is_last & is_whole, finish_whole, keep_or_finish_the_edge)
@@ -277,13 +279,17 @@ def piece_for(contraction: Contraction, precision: np.dtype, items: int, whole: 
     run = contraction.run
     widest = _PACKED_BYTES // precision.itemsize // min(max(whole.terms, 16), _DEEPEST // 2)
     columns, span = _even(whole.columns, widest, lanes), _even(whole.terms, _MOST_RUNS * run, run)
-    wanted = ceil_div(_PIECES, items * ceil_div(whole.columns, columns) * ceil_div(max(whole.terms, 1), span))
-    rows = _even(whole.rows, min(max(ceil_div(whole.rows, wanted), _FEWEST_ROWS), _MOST_ROWS), height)
-    wanted = ceil_div(wanted, ceil_div(whole.rows, rows))
-    if whole.columns >= 4 * lanes * wanted:
-        columns = _even(whole.columns, ceil_div(columns, wanted), lanes)
-    elif whole.terms >= 2 * _SHORTEST_SPAN:
-        span = _even(whole.terms, max(span // wanted, _SHORTEST_SPAN), run)
+    rows = _even(whole.rows, _MOST_ROWS, height)
+
+    def shortfall() -> int:
+        counts = (ceil_div(max(n, 1), most) for n, most in zip(whole, (rows, columns, span), strict=True))
+        return ceil_div(_PIECES, items * math.prod(counts))
+
+    # For more pieces, cut first what costs least: fewer rows would fill the same panels again.
+    columns = _even(whole.columns, max(ceil_div(columns, shortfall()), min(columns, 8 * lanes)), lanes)
+    if whole.terms >= 2 * _SHORTEST_SPAN:
+        span = _even(whole.terms, max(span // shortfall(), min(span, _SHORTEST_SPAN)), run)
+    rows = _even(whole.rows, max(ceil_div(rows, shortfall()), _FEWEST_ROWS), height)
     return Extents(rows, columns, span)
 
 

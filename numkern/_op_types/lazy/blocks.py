@@ -21,7 +21,7 @@ from ..._dispatch.devices import CPU, Device, empty, filled
 from ..._dispatch.plans.task import Shape
 from ..._ir.slices import ceil_div
 from ..._ir.typing import Array
-from .contracting import sum_into, transposed
+from .contracting import adjacent_along, sum_into, transposed
 
 # A tile stays in the CPU's last cache, and is enough work to hide the Python around it. A GPU needs more.
 CPU_TILE_BYTES, GPU_TILE_BYTES = min(CORES, 16) * 2**21, 2**27
@@ -29,6 +29,7 @@ CPU_TILE_BYTES, GPU_TILE_BYTES = min(CORES, 16) * 2**21, 2**27
 # limits, that costs little and the tile is still no larger than they are.
 _FEWEST_SLICES, _ENOUGH_SLICES = 4, 256
 _SHORT_SLICE_BYTES = 1024  # under this, the lanes run across the slices
+_NARROW = 8  # entries in a table's row
 _ADDITIONS = 16  # to a total in its own precision, before they are set aside in float64
 
 Bounds = tuple[tuple[int, int], ...]  # where a block starts and stops on each axis
@@ -106,12 +107,19 @@ class Pass:
         slice_bytes = max(shape[axis], 1) * precision.itemsize
         fitting = (CPU_TILE_BYTES if device is CPU else GPU_TILE_BYTES) // max(slice_bytes, CACHE_LINE)
         self._slices = max(fitting, min(width, _ENOUGH_SLICES), _FEWEST_SLICES) // max(shape[0], 1)
-        across = slice_bytes < _SHORT_SLICE_BYTES and shape[-3 - axis] > shape[axis]
-        self._by_columns = device is CPU and across == (axis == -1)
+        self._across = slice_bytes < _SHORT_SLICE_BYTES and shape[-3 - axis] > shape[axis]
+        self._by_columns = device is CPU and self._across == (axis == -1)
 
     def read(self, name: str, array: Array, placing: Placing, dtype: np.dtype | None = None) -> None:
         array = self.device.convert(array, array.dtype if dtype is None else dtype)
         self.arrays[name] = array.reshape(placing.lifted(array.shape, len(self.shape))), placing.side
+
+    def prepare_for_tiles(self, name: str) -> None:
+        """Every block transposes the table that its slices run along. A narrow one is worth doing once."""
+        table, side = self.arrays[name]
+        is_shared = self.shape[-3 - self.axis] > self._slices
+        if self.device is CPU and is_shared and table.shape[-1] <= _NARROW and not self._across:
+            self.arrays[name] = adjacent_along(table, -2), side
 
     def make(self, name: str, shape: Shape, placing: Placing, dtype: np.dtype | None = None) -> None:
         lifted = placing.lifted(shape, len(self.shape))

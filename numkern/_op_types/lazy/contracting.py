@@ -95,7 +95,7 @@ def _operand(layouts: Layouts, name: str, axis: int) -> Operand:
     return Operand(name, role, Strides(row, column, 0), tuple(batch))
 
 
-def _along(x: Array, axis: int) -> Array:
+def adjacent_along(x: Array, axis: int) -> Array:
     """The same numbers, adjacent along this one of the last two axes."""
     return np.ascontiguousarray(x) if axis == -1 else transposed(np.ascontiguousarray(transposed(x)))
 
@@ -114,7 +114,9 @@ def _cpu_plan(contraction: Contraction, described: tuple[Any, ...]) -> Callable[
     names = [name for name in layouts if name not in (*last, "out")]
 
     if awkward := [name for name in names if name in LIKE_OUT and not _is_adjacent(layouts, name, axis)]:
-        return lambda arrays: _on_cpu(contraction, arrays | {k: _along(arrays[k], axis) for k in awkward})
+        return lambda arrays: _on_cpu(
+            contraction, arrays | {k: adjacent_along(arrays[k], axis) for k in awkward}
+        )
     operands = [_operand(layouts, name, axis) for name in names]
     if direct:
         launch = tiled.plan(

@@ -148,6 +148,7 @@ class LazyTiles(Tiles):
 
     def read(self, whole: Pass, arguments: Arguments, stacked: bool = False) -> None:
         self._read(whole, arguments, stacked, whole.precision)
+        whole.prepare_for_tiles(self._prefix + ("y" if whole.axis == -1 else "x"))
 
     def _parts(self, block: Block) -> list[Array]:
         return [block.get(name) for name in self.placings]
