@@ -25,50 +25,44 @@ class Objective:
     def __init__(self, images: np.ndarray, labels: np.ndarray) -> None:
         self.features = np.column_stack([images, np.ones(len(images))])
         self.labels = labels
-        self.penalised = np.r_[np.ones(images.shape[1]), 0][:, None]
+        self.penalised = np.r_[np.ones(images.shape[1]), 0]
         self._point = np.empty(0)
 
     def _move_to(self, point: np.ndarray) -> np.ndarray:
         """Linearize once for each point: the Hessian products there all share it."""
-        weights = point.reshape(-1, CLASSES)
         if not np.array_equal(point, self._point):
             self._point = point.copy()
-            self._loss = nk.linearize(nk.cross_entropy, self.features @ weights, self.labels, reduction="sum")
-        return weights
+            logits = nk.DotProducts(self.features, self._point.reshape(CLASSES, -1))
+            self._loss = nk.linearize(nk.cross_entropy, logits, self.labels, reduction="sum", wrt="input.y")
+        return point.reshape(CLASSES, -1)
 
     def value_and_gradient(self, point: np.ndarray) -> tuple[float, np.ndarray]:
         weights = self.penalised * self._move_to(point)
-        gradient = self.features.T @ self._loss.vjp() + weights
-        return self._loss.value + np.vdot(weights, weights) / 2, gradient.ravel()
+        return self._loss.value + np.sum(weights**2) / 2, np.ravel(self._loss.vjp() + weights)
 
     def hessian_product(self, point: np.ndarray, direction: np.ndarray) -> np.ndarray:
-        self._move_to(point)
-        step = direction.reshape(-1, CLASSES)
-        return np.ravel(self.features.T @ self._loss.hvp(1.0, self.features @ step) + self.penalised * step)
+        step = direction.reshape(self._move_to(point).shape)
+        return np.ravel(self._loss.hvp(1.0, step) + self.penalised * step)
 
     def loss_hessian(self, point: np.ndarray) -> np.ndarray:
-        """By class, feature, class and feature. One direction for each class gives every image's block."""
-        self._move_to(point)
-        directions = np.broadcast_to(np.eye(CLASSES)[:, None], (CLASSES, len(self.labels), CLASSES))
-        blocks = self._loss.hvp(1.0, directions, stacked=True)
-        return np.array(
-            [[self.features.T * each @ self.features for each in row.T] for row in blocks]
-        ).swapaxes(1, 2)
+        """One direction for each weight, all in one call."""
+        directions = np.eye(point.size).reshape(-1, *self._move_to(point).shape)
+        return np.reshape(self._loss.hvp(1.0, directions, stacked=True), (point.size, point.size))
 
     def peer_loss_hessian(self, point: np.ndarray) -> np.ndarray:
         """The same from statsmodels, whose weights are differences from the first class's."""
         differences = np.column_stack([-np.ones(CLASSES - 1), np.eye(CLASSES - 1)])
-        weights = point.reshape(-1, CLASSES) @ differences.T
-        hessian = -MNLogit(self.labels, self.features, check_rank=False).hessian(weights.ravel("F"))
-        expand = np.kron(differences, np.eye(len(weights)))
-        return np.asarray(expand.T @ hessian @ expand).reshape(CLASSES, len(weights), CLASSES, len(weights))
+        weights = differences @ point.reshape(CLASSES, -1)
+        hessian = -MNLogit(self.labels, self.features, check_rank=False).hessian(weights.ravel())
+        expand = np.kron(differences, np.eye(weights.shape[1]))
+        return np.asarray(expand.T @ hessian @ expand)
 
     def standard_errors(self, loss_hessian: np.ndarray) -> np.ndarray:
         """Of the pixels' weights, from the curvature at the optimum."""
-        penalty = np.diag(np.tile(self.penalised.ravel(), CLASSES))
+        penalty = np.diag(np.tile(self.penalised, CLASSES))
         # Adding one number to every intercept changes nothing, so the Hessian is singular.
-        covariance = np.linalg.pinv(loss_hessian.reshape(penalty.shape) + penalty, 1e-10, hermitian=True)
-        return np.asarray(np.sqrt(np.diag(covariance))).reshape(CLASSES, -1).T[:-1]
+        covariance = np.linalg.pinv(loss_hessian + penalty, 1e-10, hermitian=True)
+        return np.asarray(np.sqrt(np.diag(covariance))).reshape(CLASSES, -1)[:, :-1]
 
 
 def show(intermediate_result: OptimizeResult) -> None:
@@ -98,20 +92,19 @@ def main() -> None:
     peer = LogisticRegression(solver="newton-cg", tol=1e-9).fit(images, labels)
     peer_seconds = time.perf_counter() - start
 
-    weights = fit.x.reshape(-1, CLASSES)
-    peer_optimum = objective.value_and_gradient(np.vstack([peer.coef_.T, peer.intercept_]).ravel())[0]
+    weights = fit.x.reshape(CLASSES, -1)
+    peer_optimum = objective.value_and_gradient(np.column_stack([peer.coef_, peer.intercept_]).ravel())[0]
     print(f"numkern       {seconds:.3f} s, objective {fit.fun:.10f}")
     print(f"scikit-learn  {peer_seconds:.3f} s, objective {peer_optimum:.10f}")
-    print(f"the weights differ by at most {np.abs(weights[:-1] - peer.coef_.T).max():.1e}")
-    print(f"training accuracy {np.mean((objective.features @ weights).argmax(1) == labels):.1%}")
+    print(f"the weights differ by at most {np.abs(weights[:, :-1] - peer.coef_).max():.1e}")
+    print(f"training accuracy {np.mean((objective.features @ weights.T).argmax(1) == labels):.1%}")
     if not abs(fit.fun - peer_optimum) < 1e-7:
         sys.exit("numkern and scikit-learn disagree")
 
     errors = objective.standard_errors(objective.loss_hessian(fit.x))
     difference = np.abs(errors - objective.standard_errors(objective.peer_loss_hessian(fit.x))).max()
-    print(
-        f"{np.sum(np.abs(weights[:-1]) > 2 * errors)} of {errors.size} weights are over two standard errors"
-    )
+    clear = np.abs(weights[:, :-1]) > 2 * errors
+    print(f"{clear.sum()} of {clear.size} weights are over two standard errors")
     print(f"the errors differ from those of statsmodels' Hessian by at most {difference:.1e}")
     if not difference < 1e-8:
         sys.exit("numkern and statsmodels disagree")

@@ -180,6 +180,41 @@ def log_matmul_rows(dtype: str) -> Iterator[Row]:
         yield Row("gradient", "", left * (1 / product).dot(right.T), {"numkern": linear.vjp()})
 
 
+def lazy_rows(dtype: str, d: int = 32) -> Iterator[Row]:
+    """The peers expand the square, as they must for a product's speed."""
+
+    def expanded(x: Any, y: Any) -> Any:
+        return 2 * x @ y.T - (x * x).sum(1)[:, None] - (y * y).sum(1)
+
+    for gap in (0, 1000):
+        rng = np.random.default_rng(0)
+        x, y = (
+            (rng.standard_normal((n, d)) + gap * (np.arange(n) % 2)[:, None]).astype(dtype) for n in (8, 100)
+        )
+        linear = nk.linearize(nk.logsumexp, nk.SquaredDistances(x, y, scale=-1.0), 1)
+        leaf = torch.tensor(x, requires_grad=True)
+        theirs = torch.logsumexp(expanded(leaf, torch.tensor(y)), 1)
+        theirs.sum().backward()
+        differences = widened(y) - widened(x)[:, None]
+        logits, label = -(differences**2).sum(2), f"2 clusters, {gap} apart"
+        values = {"numkern": linear.value, "PyTorch": theirs.detach()}
+        yield Row("lazy distances", label, logsumexp(logits), values)
+        want = 2 * (softmax(logits)[:, :, None] * differences).sum(1)
+        yield Row("gradient", "", want, {"numkern": linear.vjp(), "PyTorch": leaf.grad})
+
+
+def softmax_matmul_rows(dtype: str) -> Iterator[Row]:
+    rng = np.random.default_rng(0)
+    x, values = rng.normal(0, 3, SHAPE).astype(dtype), rng.random((SHAPE[1], 4)).astype(dtype)
+    linear, leaf = nk.linearize(nk.softmax_matmul, x, values), torch.tensor(x, requires_grad=True)
+    theirs = torch.softmax(leaf, 1) @ torch.tensor(values)
+    theirs.sum().backward()
+    got = {"numkern": linear.value, "SciPy": scipy.special.softmax(x, 1) @ values, "PyTorch": theirs.detach()}
+    yield Row("``softmax_matmul``", "normal", softmax(widened(x)).dot(widened(values)), got)
+    want = GRADIENTS["softmax"](widened(values).sum(1), widened(x))
+    yield Row("gradient", "", want, {"numkern": linear.vjp(), "PyTorch": leaf.grad})
+
+
 def chain_rows(dtype: str, steps: int = 5000, states: int = 4) -> Iterator[Row]:
     for spread in (3, 300):
         rng = np.random.default_rng(0)
@@ -293,6 +328,8 @@ def rows(dtype: str) -> Iterator[Row]:
         yield from op_rows(name, label, tuple(x.astype(dtype) for x in arrays))
     yield from cross_entropy_rows(dtype)
     yield from log_matmul_rows(dtype)
+    yield from softmax_matmul_rows(dtype)
+    yield from lazy_rows(dtype)
     yield from chain_rows(dtype)
     yield embedding_row(dtype)
     yield from (dense_row(condition, dtype) for condition in ("10", "1e5"))

@@ -35,10 +35,8 @@ def fit(loss_and_gradient: Callable[..., Any], features: Any, labels: Any) -> An
 
 
 def numkern_loss(weights: np.ndarray, features: np.ndarray, labels: np.ndarray) -> Any:
-    logits = features @ weights
-    loss = nk.linearize(nk.cross_entropy, logits, labels)
-    gradient = features.T @ loss.vjp(out=logits)
-    return loss.value, gradient
+    loss = nk.linearize(nk.cross_entropy, nk.DotProducts(features, weights.T), labels, wrt="input.y")
+    return loss.value, loss.vjp().T
 
 
 def with_numkern(features: np.ndarray, labels: np.ndarray) -> Any:
