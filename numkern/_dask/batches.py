@@ -9,8 +9,10 @@ from typing import Any, NamedTuple
 import dask.array as da
 import numpy as np
 
+from .._dispatch.arrays.dtypes import FLOAT64
 from .._dispatch.plans.task import Shape
-from .._distributions.parameters import CORES
+from .._distributions.normal import from_origins
+from .._distributions.parameters import CORES, ORIGIN_CORES
 from .arguments import Chunks, chunked_as, common_chunks, require_sizes
 from .graphs import Placed, per_block, trailing
 
@@ -25,28 +27,42 @@ def _placed_with_cores(arrays: dict[str, Any], cores: dict[str, int], chunks: Ch
     return placed
 
 
+def _from_origins(loc: np.ndarray, **origins: np.ndarray) -> Any:
+    return from_origins(loc, origins)
+
+
 class Batch(NamedTuple):
     plain: Callable[..., Any]  # the class
     parameters: dict[str, Any]
     shape: Shape  # which `expand` may have made larger than the parameters'
     dtype: np.dtype
+    origins: dict[str, Any] = {}  # noqa: RUF012 (never changed)
+
+    @property
+    def arrays(self) -> dict[str, Any]:
+        """What a block is made from. A result that may be singular has `origins` beside its mean."""
+        return {"loc": self.parameters["loc"], **self.origins} if self.origins else self.parameters
 
     @property
     def cores(self) -> dict[str, int]:
-        return {name: len(CORES[name]) for name in self.parameters}
+        return {name: len((CORES | ORIGIN_CORES)[name]) for name in self.arrays}
 
     def blocks(self, chunks: Chunks) -> Any:
         cores = self.cores
-        lined_up = {name: chunked_as(array, chunks, cores[name]) for name, array in self.parameters.items()}
+        lined_up = {name: chunked_as(array, chunks, cores[name]) for name, array in self.arrays.items()}
         own = common_chunks(lined_up, cores)
-        return per_block(self.plain, _placed_with_cores(lined_up, cores, own, len(own)), own)
+        return per_block(
+            _from_origins if self.origins else self.plain,
+            _placed_with_cores(lined_up, cores, own, len(own)),
+            own,
+        )
 
 
 def _lined_up(batches: dict[str, Batch], points: dict[str, Any], core_ndim: int) -> tuple[Placed, Chunks]:
     """For a result that has `core_ndim` axes after the batch's."""
     arrays, cores = dict(points), {name: 2 if name == "matrix" else 1 for name in points}
     for side, batch in batches.items():
-        for name, array in batch.parameters.items():
+        for name, array in batch.arrays.items():
             arrays[f"{side}'s {name}"], cores[f"{side}'s {name}"] = array, batch.cores[name]
     chunks = common_chunks(arrays, cores)
     placed = trailing({side: batch.blocks(chunks) for side, batch in batches.items()}, len(chunks))
@@ -75,7 +91,12 @@ def parts_over_batches(
     placed, chunks = _lined_up(batches, points, 0)
     whole = trailing({"parts": per_block(f, placed, chunks)}, len(chunks))
     return {
-        name: per_block(partial(_part, name), whole, (*chunks, *((extent,) for extent in core)), dtype)
+        name: per_block(
+            partial(_part, name),
+            whole,
+            (*chunks, *((extent,) for extent in core)),
+            FLOAT64 if name in ORIGIN_CORES else dtype,
+        )
         for name, core in cores.items()
     }
 

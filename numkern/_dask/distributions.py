@@ -24,11 +24,11 @@ from .._distributions.frozen import DiagonalProperties, Frozen, LowRankPropertie
 from .._distributions.kl import paired_batch, refuse_side
 from .._distributions.parameters import (
     CORES,
+    ORIGIN_CORES,
     common_dtype,
     examine_parameters,
     one_matrix,
     singular_allowed,
-    with_core,
 )
 from .._distributions.singular.stored import as_stored, opens_old_pickles
 from .._distributions.values import check_noise, examine_points, expanded_shape
@@ -52,6 +52,14 @@ def _read_sized(given: dict[str, Any]) -> dict[str, Any]:
     return arrays
 
 
+def _with_cores(arrays: dict[str, Any], dtype: np.dtype) -> dict[str, Any]:
+    """With the axes of length 1 that they may leave out. A Python number takes the `dtype` of the others."""
+    arrays = {
+        name: np.asarray(x, dtype) if type(x) in (float, int, bool) else x for name, x in arrays.items()
+    }
+    return {name: x[(None,) * (len(CORES[name]) - x.ndim)] for name, x in arrays.items()}
+
+
 class Gaussian(Frozen):
     """What the three classes share."""
 
@@ -60,10 +68,7 @@ class Gaussian(Frozen):
     def _start(self, plain: Callable[..., Any], given: dict[str, Any]) -> None:
         parameters = {name: copy.copy(array) for name, array in _read_sized(given).items()}
         dtype, shape = _examined(examine_parameters, parameters)
-        for name, array in parameters.items():
-            if not shape_of(array):
-                number = np.asarray(array, dtype) if type(array) in (float, int, bool) else array
-                parameters[name] = number.reshape(with_core(name, ()))
+        parameters = _with_cores(parameters, dtype)
         if not any(isinstance(array, da.Array) for array in parameters.values()):
             plain(**parameters)  # their values can be checked at once too
         vars(self).update(
@@ -73,6 +78,12 @@ class Gaussian(Frozen):
     def _arguments(self) -> tuple[Any, ...]:
         parameters = inspect.signature(type(self)).parameters.values()
         return tuple(self._batch.parameters.get(p.name) for p in parameters if p.kind is not p.KEYWORD_ONLY)
+
+    def _origins(self) -> dict[str, Any]:
+        return self._batch.origins
+
+    def _with_origins(self: G, origins: dict[str, Any]) -> G:
+        return self._replaced(_batch=self._batch._replace(origins=origins))
 
     def _as_stored(self: G) -> G:
         """With blocks that take the matrices which an earlier release did."""
@@ -136,6 +147,7 @@ class Gaussian(Frozen):
         """The Gaussian of the other coordinates, given that those at `indices` equal `value`."""
         chosen, points = checked_indices(indices, self._d), _read_sized({"value": value})
         checked = _examined(examine_value, self._batch.parameters | points, len(chosen), self.batch_shape)
+        points = _with_cores(points, checked[0])
         call = partial(nk.MultivariateNormal.condition, indices=chosen)
         return self._derived(call, {}, points, self._d - len(chosen), *checked)[0]
 
@@ -153,6 +165,7 @@ class Gaussian(Frozen):
         arrays |= {f"error.{name}": x for name, x in error._batch.parameters.items()} if error else {}
         shapes = (each and each.batch_shape + each.event_shape for each in (self, error))
         checked = _examined(examine_linear, arrays, *shapes)
+        points = _with_cores(points, checked[0])
         d = self._d if "value" in points else points["matrix"].shape[-2]
         if error is None:
             return self._derived(partial(method, error=None), {}, points, d, *checked)
@@ -169,7 +182,7 @@ class Gaussian(Frozen):
     ) -> tuple[Gaussian, Any]:
         """A method's Gaussian, and its log evidence if it has one.
 
-        Whether a result is singular is not known yet, so one that may be is built from its covariance.
+        Whether a result is singular is not known yet, so one that may be has a covariance and origins.
         """
         gaussians, is_linear = {"prior": self, **errors}, "matrix" in points
         singular = (is_linear and not errors) or any(each._allow_singular for each in gaussians.values())
@@ -178,14 +191,16 @@ class Gaussian(Frozen):
             cores = {
                 name: (d, *x.shape[-1:])[: len(CORES[name])] for name, x in self._batch.parameters.items()
             }
+        origins = {name: (d,) * len(core) for name, core in ORIGIN_CORES.items() if singular}
         evidence: dict[str, Shape] = {_EVIDENCE: ()} if is_linear and "value" in points else {}
         batches = {name: each._batch for name, each in gaussians.items()}
         parts = parts_over_batches(
-            partial(_parts, method, tuple(cores)), batches, points, cores | evidence, dtype
+            partial(_parts, method, tuple(cores)), batches, points, cores | origins | evidence, dtype
         )
         make: Any = type(self) if DIAGONAL in cores else partial(MultivariateNormal, allow_singular=singular)
         log_evidence = expanded(parts.pop(_EVIDENCE), batch) if evidence else None
-        return make(**parts).expand(batch), log_evidence
+        made = make(**{name: parts.pop(name) for name in cores})
+        return made._with_origins(parts).expand(batch), log_evidence
 
     def _property(self, name: str) -> Any:
         core = (
@@ -273,7 +288,7 @@ def _as_lazy(side: str, given: Any) -> Gaussian:
         refuse_side(side, given)
     options = {"allow_singular": True} if given._allow_singular else {}
     lazy: Gaussian = as_stored(twin, *given._arguments(), **options)  # they have passed before
-    return lazy._as_stored().expand(given.batch_shape)
+    return lazy._as_stored()._with_origins(given._origins()).expand(given.batch_shape)
 
 
 def kl_divergence(p: Any, q: Any) -> Any:
@@ -302,7 +317,13 @@ def _draw(distribution: Any, noise: np.ndarray) -> Any:
 def _parts(method: Callable[..., Any], names: tuple[str, ...], prior: Any, **blocks: Any) -> dict[str, Any]:
     result = method(prior, **blocks)
     gaussian, log_evidence = result if isinstance(result, tuple) else (result, None)
-    return {name: getattr(gaussian, name) for name in names} | {_EVIDENCE: log_evidence}
+    parts = {name: getattr(gaussian, name) for name in names} | {_EVIDENCE: log_evidence}
+    if COVARIANCE not in names:
+        return parts
+    d = gaussian.event_shape[0]
+    origins = gaussian._origins() or {"root": gaussian.scale_tril, "basis": np.eye(d), "leeway": np.zeros(d)}
+    shapes = {name: gaussian.batch_shape + (d,) * len(core) for name, core in ORIGIN_CORES.items()}
+    return parts | {name: np.broadcast_to(origins[name], shape) for name, shape in shapes.items()}
 
 
 def _attribute(name: str, distribution: Any) -> Any:

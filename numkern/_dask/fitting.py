@@ -9,10 +9,18 @@ import dask.array as da
 import numpy as np
 
 from .._dispatch import Arguments
+from .._dispatch.arrays.dtypes import FLOAT64
 from .._dispatch.devices import CPU
 from .._dispatch.plans.task import Shape
 from .._distributions.fitting import pooling
-from .._distributions.fitting.fit import BadWeight, checked_ridge, examine_fit, moments_of, parameters_from
+from .._distributions.fitting.fit import (
+    BadWeight,
+    checked_ridge,
+    examine_fit,
+    moments_of,
+    parameters_from,
+    rounding_hides_ridge,
+)
 from .arguments import Chunks, chunked_as, common_chunks, read, require_sizes, shape_of, stand_ins
 from .graphs import Placed, collapsed, merged, per_block, without
 
@@ -24,9 +32,12 @@ State = dict[str, Any]
 def _moments(ridge: float, dtype: np.dtype, full: bool, **blocks: np.ndarray) -> State:
     state: State = {"count": len(blocks["x"])}
     try:
-        return state | {"moments": moments_of(Arguments(blocks, ()), ridge, dtype, full)}
+        moments = moments_of(arguments := Arguments(blocks, ()), ridge, dtype, full)
     except BadWeight as error:
         return state | {"bad": error.args}
+    if rounding_hides_ridge(CPU, moments, ridge, dtype):
+        moments = moments_of(arguments, ridge, FLOAT64, full)
+    return state | {"moments": moments}
 
 
 def _merge_moments(first: State, second: State) -> State:

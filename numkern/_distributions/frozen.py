@@ -28,6 +28,13 @@ class Frozen(abc.ABC):
     @abc.abstractmethod
     def _property(self, name: str) -> Any: ...
 
+    @abc.abstractmethod
+    def _origins(self) -> dict[str, Any]:
+        """What a singular result knows of itself beyond its covariance. Any other Gaussian has nothing."""
+
+    @abc.abstractmethod
+    def _with_origins(self: F, origins: dict[str, Any]) -> F: ...
+
     def _described(self, dtype: object) -> str:
         shapes = f"batch_shape={self.batch_shape}, event_shape={self.event_shape}"
         return f"{type(self).__name__}({shapes}, dtype={dtype})"
@@ -102,12 +109,18 @@ class Frozen(abc.ABC):
         make: Any = type(self)
         if self._allow_singular:
             make = functools.partial(make, allow_singular=True)
-        return make, self._arguments(), {"batch_shape": self.batch_shape}
+        origins = self._origins()
+        return (
+            make,
+            self._arguments(),
+            {"batch_shape": self.batch_shape} | ({"origins": origins} if origins else {}),
+        )
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if refusal := vars(self).pop("_refusal", None):
             vars(self).update(refusal.fields)
-        vars(self).update(vars(self.expand(state["batch_shape"])))
+        whole = self._with_origins(state["origins"]) if "origins" in state else self
+        vars(self).update(vars(whole.expand(state["batch_shape"])))
 
 
 class DiagonalProperties(Frozen):

@@ -7,7 +7,10 @@ from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 
+from .._dispatch import Arguments
+from .._dispatch.arrays.axes import common_shape
 from .._dispatch.plans.task import Shape
+from .._ir.typing import Array
 from . import values
 from .algebra import coordinates, linear, results
 from .algebra.results import Batched
@@ -16,7 +19,7 @@ from .factors.low_rank import DIAGONAL, FACTOR
 from .fitting.fit import fitted_parameters
 from .frozen import DiagonalProperties, Frozen, LowRankProperties
 from .parameters import CORES, Parameters, one_matrix, singular_allowed
-from .singular.algebra import Rooted
+from .singular.factor import Degenerate, Origins
 from .singular.stored import opens_old_pickles
 
 G = TypeVar("G", bound="Gaussian")
@@ -57,6 +60,15 @@ class Gaussian(Frozen):
         given = {name: arguments.give_view(array, array.shape) for name, array in arguments.arrays.items()}
         return tuple(map(given.get, self._PARAMETERS))
 
+    def _origins(self) -> Origins:
+        factor = self._parameters.own.factor
+        return factor.origins if isinstance(factor, Degenerate) else {}
+
+    def _with_origins(self: G, origins: Origins) -> G:
+        return _made(
+            type(self), results.from_origins(values.own_call(self._parameters, self._batch_shape), origins)
+        )
+
     def __repr__(self) -> str:
         return self._described(self._parameters.dtype)
 
@@ -70,7 +82,7 @@ class Gaussian(Frozen):
 
     def entropy(self) -> Any:
         """The differential entropy in nats, of shape `batch_shape`."""
-        return values.entropy(self._parameters, values.entropy_call(self._parameters, self._batch_shape))
+        return values.entropy(self._parameters, values.own_call(self._parameters, self._batch_shape))
 
     def rsample(self, sample_shape: Any = (), *, rng: Any = None, noise: Any = None) -> Any:
         """Draws of shape ``sample_shape + batch_shape + (d,)``.
@@ -124,7 +136,7 @@ class Gaussian(Frozen):
         Parameters
         ----------
         matrix
-            Of shape ``(..., m, d)``.
+            Of shape ``(..., m, d)``. A 1-D one is one row.
         error
             The Gaussian of `e`, of any class, with `m` coordinates. Its mean is added too. Without one the
             result may be singular, and then behaves as with ``allow_singular=True``.
@@ -141,7 +153,7 @@ class Gaussian(Frozen):
     def observe(self, matrix: Any, error: Gaussian | None, value: Any) -> tuple[MultivariateNormal, Any]:
         """Bayes' rule once ``matrix @ x + e`` is seen to be `value`: a Kalman filter's update.
 
-        `matrix` and `error` are as in `transform`, and `value` has the shape ``(..., m)``.
+        `matrix` and `error` are as in `transform`, and `value` has the shape ``(..., m)``, or is a number.
 
         Returns
         -------
@@ -182,6 +194,13 @@ def _made(cls: type[G], result: Batched) -> G:
     gaussian = cls.__new__(cls)
     gaussian._hold(*result)
     return gaussian
+
+
+def from_origins(loc: Array, origins: Origins) -> MultivariateNormal:
+    """A result of the algebra from its parts on the host, which Dask and compiled code keep apart."""
+    batch = common_shape(loc.shape[:-1], origins["root"].shape[:-2])
+    call = values.CheckedCall(Arguments({"loc": loc}, ("loc",)), loc.dtype, batch)
+    return _made(MultivariateNormal, results.from_origins(call, origins))
 
 
 def _as_error(error: Any) -> Batched | None:
@@ -251,7 +270,8 @@ class MultivariateNormal(Gaussian):
             Not negative, of shape ``(n, ...)``. The middle axes broadcast with those of `x`, so a mixture's
             M step is ``fit(x[:, None], responsibilities)``. A point of weight 0 is dropped, even NaN.
         ridge
-            Added to each variance. A result that is still singular raises `ValueError`.
+            Added to each variance. Without one, a singular result or a total weight of 0 raises `ValueError`.
+            With one, a Gaussian that has no weight has a mean of 0.
 
         Examples
         --------
@@ -262,15 +282,6 @@ class MultivariateNormal(Gaussian):
         """
         loc, tril = fitted_parameters(x, weights, ridge, full=True)
         return cls(loc, scale_tril=tril)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        (make, arguments, state), factor = super().__reduce__(), self._parameters.own.factor
-        return make, arguments, state | ({"origins": factor.origins} if isinstance(factor, Rooted) else {})
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        if "origins" in state:
-            self._hold(results.with_root(self._parameters, state["origins"]), self._batch_shape)
 
 
 class LowRankMultivariateNormal(Gaussian, LowRankProperties):

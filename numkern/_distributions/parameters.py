@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._dispatch import Arguments, Layouts
-from .._dispatch.arrays.axes import as_flag, broadcasts_to, common_shape
+from .._dispatch.arrays.axes import as_flag, broadcasts_to, common_shape, padded
 from .._dispatch.arrays.dtypes import check_real, epsilon, floating, precision_for, promote
 from .._dispatch.cuda import converted
 from .._dispatch.devices import Device, copy_by_kernel
@@ -25,9 +25,10 @@ from .singular import detection
 from .singular.factor import Degenerate, find_support
 from .singular.stored import AS_STORED
 
-# The last axes of each parameter and property.
+# The last axes of each parameter and property, and of the algebra's arguments.
 CORES = {"loc": "d", COVARIANCE: "dd", PRECISION: "dd", TRIL: "dd", FACTOR: "dr", DIAGONAL: "d"}
-CORES |= {"variance": "d", "stddev": "d", "rank": ""}
+CORES |= {"variance": "d", "stddev": "d", "rank": "", "matrix": "md", "value": "m"}
+ORIGIN_CORES = {"root": "dd", "basis": "dd", "leeway": "d"}  # of `Degenerate.origins`
 
 
 @functools.cache
@@ -37,8 +38,8 @@ def allowed_asymmetry(stored: np.dtype) -> float:
 
 
 def with_core(name: str, shape: Shape) -> Shape:
-    """A 0-d mean, matrix or variance stands for `d = 1`."""
-    return shape if shape else (1,) * len(CORES[name])
+    """A 0-d mean, matrix or variance stands for `d = 1`, and a 1-D `matrix` for one row."""
+    return shape if shape and name != "matrix" else padded(shape, max(len(shape), len(CORES[name])))
 
 
 def one_matrix(covariance: Any, precision: Any, tril: Any) -> dict[str, Any]:
@@ -139,7 +140,9 @@ class Parameters:
         self.d: int = with_core("loc", arrays["loc"].shape)[-1]
         self._factored: dict[tuple[Device, np.dtype], Factored] = {}
         key = arguments.device, precision_for(self.dtype)
-        self.own = self._factored[key] = Factored(arrays["loc"], factor) if factor else self._factor(*key)
+        self.own = self._factored[key] = (
+            self._factor(*key) if factor is None else Factored(converted(arrays["loc"], key[1]), factor)
+        )
 
     def factored(self, device: Device, dtype: np.dtype) -> Factored:
         """For a result of `dtype`. A wider one needs its own factor, and lists go to any device."""
@@ -168,7 +171,7 @@ class Parameters:
     def _full(self, device: Device, name: str, matrices: Array, stored: np.dtype) -> Factor:
         tolerance, passed = allowed_asymmetry(stored), bool(self._factored)
         if passed and isinstance(self.own.factor, Degenerate):
-            return Degenerate(device, matrices, self.own.factor.on_host, stored)
+            return Degenerate(device, matrices, self.own.factor.on_host, stored, self.own.factor.origins)
         least = 0.0 if passed else detection.least_eigenvalue(stored, matrices.dtype)
         try:
             return Dense(device, name, matrices, tolerance, least)
@@ -178,7 +181,10 @@ class Parameters:
                 tril = tril if device == self.arguments.device else device.upload(tril)
                 return Dense(device, TRIL, converted(tril, matrices.dtype))
             if self.allow_singular:
-                return Degenerate(device, matrices, find_support(device, matrices, tolerance, stored), stored)
+                found = find_support(device, matrices, tolerance, stored)
+                if (found.rank == self.d).all():  # it was refused only for its asymmetry
+                    return Dense(device, name, matrices, math.inf)
+                return Degenerate(device, matrices, found, stored)
             if (
                 AS_STORED.get()
                 and name != TRIL

@@ -220,9 +220,7 @@ class Entropy(_Method):
     label = "entropy"
 
     def __init__(self, distribution: Gaussian, /) -> None:
-        super().__init__(
-            distribution, values.entropy_call(distribution._parameters, distribution.batch_shape)
-        )
+        super().__init__(distribution, values.own_call(distribution._parameters, distribution.batch_shape))
 
     def value(self) -> Any:
         return values.entropy(self._parameters, self._call)

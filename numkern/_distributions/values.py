@@ -18,7 +18,7 @@ from .._op_types.options import as_generator, as_shape
 from .._runtime.numpy_warnings import without_warnings
 from .factors.factor import HALF_LOG_TAU
 from .factors.low_rank import FACTOR
-from .parameters import Parameters, common_batch, common_dtype, with_core
+from .parameters import CORES, Parameters, common_batch, common_dtype, with_core
 
 
 def expanded_shape(batch: Shape, batch_shape: Any) -> Shape:
@@ -41,6 +41,11 @@ class CheckedCall:
 
     def input(self, name: str) -> Array:
         return self.arguments.device.convert(self.arguments.arrays[name], precision_for(self.dtype))
+
+    def with_core(self, name: str) -> Array:
+        """An `input` that may have left out axes of length 1."""
+        array = self.input(name)
+        return array if array.ndim >= len(CORES[name]) else array.reshape(with_core(name, array.shape))
 
     def deliver(self, result: Array, out: Any = None) -> Any:
         if result.shape != self.shape:
@@ -92,7 +97,8 @@ def evaluated_log_prob(parameters: Parameters, batch: Shape, value: Any) -> Any:
     return log_prob(parameters, log_prob_call(parameters, batch, value))
 
 
-def entropy_call(parameters: Parameters, batch: Shape) -> CheckedCall:
+def own_call(parameters: Parameters, batch: Shape) -> CheckedCall:
+    """One that has no arrays but the parameters."""
     return CheckedCall(parameters.arguments, parameters.dtype, batch)
 
 

@@ -62,6 +62,12 @@ class _Gaussian(Frozen):
     def _arguments(self) -> tuple[Any, ...]:
         return tuple(map(self._traced.get, self._plain._PARAMETERS, self._plain._arguments()))
 
+    def _origins(self) -> dict[str, Any]:
+        return dict(self._plain._origins())
+
+    def _with_origins(self: G, origins: dict[str, Any]) -> G:
+        return self._replaced(_plain=self._plain._with_origins(origins))
+
     def __repr__(self) -> str:
         return f"numkern.autograd.{self._plain!r}"
 

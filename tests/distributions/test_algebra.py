@@ -403,7 +403,7 @@ def test_float16_results_that_leave_its_range():
         ("condition", ([0, 1], [1.0]), ValueError, r"value must have shape \(..., 2\)"),
         ("condition", ([0], np.ones((5, 1))), ValueError, r"\(5,\) of value and \(2,\) of the distribution"),
         ("condition", ([0], [1j]), TypeError, "value must be real"),
-        ("transform", (np.ones(3),), ValueError, r"matrix must have shape \(..., m, 3\)"),
+        ("transform", (np.ones(2),), ValueError, r"matrix must have shape \(..., m, 3\)"),
         ("transform", (np.ones((3, 2)),), ValueError, r"matrix must have shape \(..., m, 3\)"),
         ("transform", (np.ones((5, 1, 3)),), ValueError, r"\(5,\) of matrix"),
         ("transform", (np.eye(3), np.eye(3)), TypeError, "error must be one of numkern's own Gaussians"),

@@ -159,6 +159,48 @@ def test_collinear_points_need_a_ridge(dtype, rng):
 
 @each_class
 @both_ways
+def test_a_component_with_no_points(device, name, dtype, rng):
+    x, weights = (rng.standard_normal((300, 1, 3)) + 5).astype(dtype), rng.random((300, 9)).astype(dtype)
+    weights[:, 4], others = 0, np.arange(9) != 4
+    mean, covariance = device.call(fitted, name, x, weights, ridge=0.25)
+    assert_fits((mean[4], covariance[4]), (np.zeros(3), np.eye(3) / 4))
+    assert_fits((mean[others], covariance[others]), exact(name, x, weights[:, others], 0.25))
+
+
+@each_class
+@pytest.mark.parametrize("module", [nk, nka, nkd])
+@pytest.mark.parametrize(("x", "weights"), [(np.ones((0, 2)), None), (np.full((3, 2), nan), np.zeros(3))])
+def test_no_points_at_all(name, module, x, weights):
+    got = fitted(name, x, weights, ridge=0.25, module=module)
+    assert_fits(map(np.asarray, got), (np.zeros(2), np.eye(2) / 4))
+
+
+def assert_ridge_survives(fit, dtype, ridge, rng):
+    """The points lie on a plane, and across it the variance is the ridge."""
+    x = rng.integers(-99, 99, (256, 1, 2)) @ [[1, 0, 3], [0, 1, -2]] + [0, 0, 1] * rng.integers(
+        2, size=(256, 2, 1)
+    ) * [[0], [9]]
+    _, tril = map(np.asarray, fit(x.astype(dtype), None, ridge=ridge))
+    wanted = exact("MultivariateNormal", x, np.ones((256, 2)), ridge)[1]
+    assert_fits([tril @ tril.mT], [wanted])
+    np.testing.assert_allclose(tril[0, 2, 2], (14 * ridge) ** 0.5, 1e-3)
+
+
+@both_ways
+@pytest.mark.parametrize("ridge", [1e-6, 1e-20])
+def test_a_ridge_that_a_sum_would_round_away(device, dtype, ridge, rng):
+    assert_ridge_survives(functools.partial(device.call, mean_and_tril), dtype, ridge, rng)
+
+
+def test_a_ridge_that_a_chunks_sum_would_round_away(rng):
+    def fit(x, weights, ridge):
+        return da.compute(*mean_and_tril(da.from_array(x, (100, 2, 3)), weights, nkd, ridge=ridge))
+
+    assert_ridge_survives(fit, np.float32, 1e-6, rng)
+
+
+@each_class
+@both_ways
 @pytest.mark.parametrize(
     ("x", "weights", "ridge", "error", "message"),
     [
@@ -168,10 +210,10 @@ def test_collinear_points_need_a_ridge(dtype, rng):
         ([[1.0], [2]], [1, -1], 0, ValueError, r"weights must not be negative.* -1.0 at \(1,\)"),
         ([[1.0], [2]], [-1, -2], 0, ValueError, "weights must not be negative"),
         ([[1.0], [2]], [nan, 1], 0, ValueError, "weights must not be negative or NaN"),
-        ([[1.0], [2]], [[1, 0], [1, 0]], 1, ValueError, r"index \(1,\) has weights whose total is 0"),
-        ([[1.0], [2]], [1, inf], 0, ValueError, "weights whose total is inf"),
-        (np.ones((0, 2)), None, 1, ValueError, "x has no points"),
-        (np.ones((0, 2)), np.ones(0), 1, ValueError, "total is 0"),
+        ([[1.0], [2]], [[1, 0], [1, 0]], 0, ValueError, r"index \(1,\) has weights whose total is 0"),
+        ([[1.0], [2]], [1, inf], 1, ValueError, "weights whose total is inf"),
+        (np.ones((0, 2)), None, 0, ValueError, "x has no points"),
+        (np.ones((0, 2)), np.ones(0), 0, ValueError, "total is 0"),
         (np.float16([[0, 0], [0, 6e-8], [1, 0]]), np.float16([99, 1, 9]), 0, ValueError, "small for float16"),
         ([[1.0], [nan]], None, 0, ValueError, "x has a point.* not finite"),
         ([[1.0], [2]], None, -1, ValueError, "ridge must be finite and not negative"),

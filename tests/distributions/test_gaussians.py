@@ -14,9 +14,7 @@ from numpy import inf, nan
 
 import numkern as nk
 from numkern._dispatch.plans.matrices import run
-from numkern._distributions.factors import capacitance
-from numkern._distributions.factors import cholesky as triangular
-from numkern._distributions.factors import low_rank_cholesky as triangle
+from numkern._distributions.factors import capacitance, cholesky, low_rank_cholesky
 from numkern._distributions.singular.stored import as_stored
 from numkern._formulas.gaussians import dense, low_rank
 
@@ -267,7 +265,7 @@ class TestSharing:
                 counts.append(matrices[..., 0, 0].size)
             return run(device, kernel, matrices, *others, **options)
 
-        for module in triangular, capacitance, triangle:
+        for module in cholesky, capacitance, low_rank_cholesky:
             monkeypatch.setattr(module, "run", counting)
         return counts
 

@@ -124,8 +124,8 @@ def test_what_needs_the_full_rank(call):
     ("matrix", "fault"),
     [
         ([[1, 1.001], [1.001, 1]], "positive semidefinite"),
-        ([[0, 1e-9], [1e-9, 1]], "positive semidefinite"),
-        ([[-1e-30, 0], [0, 1]], "positive semidefinite"),
+        ([[0, 1e-4], [1e-4, 1]], "positive semidefinite"),
+        ([[-1e-9, 0], [0, 1]], "positive semidefinite"),
         ([[1, 1], [0, 1]], "symmetric"),
         ([[1, 0], [0, nan]], "finite"),
     ],
@@ -150,3 +150,45 @@ def test_every_module(module):
 def test_autograd_by_the_mean():
     slope = autograd.grad(lambda loc: singular(loc, LINE, nka).log_prob(np.array([1.0, 2])))
     assert_close(slope(np.zeros(2)), [0.2, 0.4])
+
+
+def posterior_covariance(noise, dtype, rng):
+    """A Gaussian process's, at points of which some were seen."""
+    seen = np.sort(rng.uniform(0, 3, 8))
+    t = np.concatenate([seen, seen[:3], np.linspace(0, 5, 25)])
+    kernel = np.exp(-((t[:, None] - t) ** 2) / 2)
+    half = np.linalg.solve(np.linalg.cholesky(kernel[:8, :8] + noise * np.eye(8)), kernel[:8, 8:])
+    return kernel[8:, 8:].astype(dtype) - (half.T @ half).astype(dtype)
+
+
+@pytest.mark.parametrize("noise", [1e-2, 1e-6, 1e-12])
+def test_a_covariance_made_by_subtraction(device, dtype, noise, rng):
+    def results(loc, covariance, draws):
+        p = singular(loc, covariance)
+        root = p.sample(draws.shape[:1], noise=draws)
+        return root, p.log_prob(root), p.stddev
+
+    covariance = np.stack([posterior_covariance(noise, dtype, rng) for _ in range(20)])
+    values = np.linalg.eigvalsh(covariance.astype(float))
+    tolerance = {"float32": 1e3, "float64": 1e6}[dtype.name] * np.finfo(dtype).eps * values[:, -1]
+    covariance, tolerance = (each[values[:, 0] > -tolerance] for each in (covariance, tolerance))
+    assert len(covariance) > 10
+    draws = np.eye(28, dtype=dtype)[:, None].repeat(len(covariance), 1)
+    root, densities, stddev = device.call(results, np.zeros(28, dtype), covariance, draws)
+    errors = abs(np.einsum("kni,knj->nij", *2 * [root.astype(float)]) - covariance).max((1, 2))
+    assert (errors < 2 * tolerance).all()
+    assert np.isfinite(densities).all()
+    assert (stddev >= 0).all()
+
+
+@pytest.mark.parametrize("module", [nk, nka, nkd])
+def test_negative_eigenvalues_within_scipys_tolerance_count_as_zero(module):
+    p = singular(np.zeros(3), np.diag([1, 1e-14, -1e-11]), module)
+    assert np.asarray(p.rank) == 2
+    assert_close(np.asarray(p.stddev), [1, 1e-7, 0])
+    assert_close(np.asarray(p.log_prob([[0, 0, 1e-6], [0, 0, 1e-3]])), [-np.log(2 * np.pi * 1e-7), -inf])
+
+
+def test_the_asymmetry_that_a_subtraction_leaves():
+    p = singular(np.zeros(3), [[1, 0, 0], [0, 1e-9, 2e-12], [0, 0, 1e-9]])
+    assert_close(p.scale_tril[2, 1] * p.scale_tril[1, 1], 1e-12)

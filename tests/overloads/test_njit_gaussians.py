@@ -116,21 +116,43 @@ def test_transform_and_observe(form, rng):
         "error must": (matrix[1:], error, value),
         "value must": (matrix, error, value[1:]),
         "matrix is not finite": (matrix * np.nan, error, value),
-        "rows of matrix are dependent": (matrix[[0, 1, 0]], error, value),
     }.items():
         with pytest.raises(ValueError, match=name):
             step(prior, *arguments)
 
 
-def test_dependent_rows_raise_where_no_pivot_is_small():
-    """The third row is the gap between two that nearly agree, but for 1e-8 of a fresh coordinate."""
-    prior, matrix = (
-        nk.DiagonalNormal(np.zeros(3), np.ones(3)),
-        np.array([[1, 0, 0], [1, 1e-8, 0], [0, 1, 1e-8]]),
-    )
-    assert prior.transform(matrix).rank == 2
-    with pytest.raises(ValueError, match="rows of matrix are dependent"):
-        step(prior, matrix, prior, np.zeros(3))
+def test_a_transform_without_an_error_has_the_rank_of_its_matrix():
+    prior = nk.DiagonalNormal(np.zeros(3), np.array([1e-30, 1, 1e30]))
+    for matrix, rank in (
+        ([[1, 0, 0], [1, 1e-8, 0], [0, 1, 1e-8]], 3),
+        ([[1.0, 1, 1], [0, 1, 1], [1, 2, 2]], 2),
+    ):
+        assert (
+            step(prior, np.array(matrix), prior, np.zeros(3))[1].rank == rank == prior.transform(matrix).rank
+        )
+
+
+def test_singular_gaussians_are_built_read_and_returned():
+    @numba.njit
+    def run(covariance, x):
+        line = nk.MultivariateNormal(np.zeros(2), covariance, allow_singular=True)
+        point, log_evidence = line.observe([1.0, 0], None, x)
+        return line, point, log_evidence, line.rank, line.covariance_matrix, line.stddev
+
+    covariance = np.array([[1.0, 2], [2, 4]])
+    line, point, log_evidence, rank, *moments = run(covariance, 0.3)
+    assert (rank, line.rank, point.rank, point.log_prob([0.3, 0.6])) == (1, 1, 0, 0)
+    assert_agree((*moments, line.covariance_matrix), (covariance, [1, 2], covariance))
+    assert log_evidence == pytest.approx(-0.045 - np.log(2 * np.pi) / 2, rel=1e-15)
+    assert run(np.eye(2), 0.3)[3] == 2
+    for bad, message in (
+        (-covariance, "not positive semidefinite"),
+        (np.diag([0.0, 1]), "known exactly already"),
+    ):
+        with pytest.raises(ValueError, match=message):
+            run(bad, 0.3)
+    with pytest.raises(ValueError, match="a singular Gaussian has only"):
+        numba.njit(lambda g: g.entropy())(line)
 
 
 ERROR = nk.DiagonalNormal(np.zeros(1, "f4"), np.full(1, 1e-4, "f4"))
@@ -173,11 +195,10 @@ def test_lists_numbers_and_copies():
         (lambda g, x: g.log_prob(x), "value must be a real 1-D array"),
         (lambda g, x: g.marginal(x[0]), "indices must be integers"),
         (lambda g, x: g.transform(x, x), "error must be a Gaussian"),
-        (lambda g, x: g.observe(x, None, x[0]), "observe needs an error"),
         (lambda g, x: nk.kl_divergence(g, x), "q must be a Gaussian"),
         (lambda g, x: nk.MultivariateNormal(x, x), "loc must be a real 1-D array"),
         (lambda g, x: nk.MultivariateNormal(x[0]), "give exactly one of"),
-        (lambda g, x: nk.MultivariateNormal(x[0], x, allow_singular=True), "allow_singular is not supported"),
+        (lambda g, x: nk.MultivariateNormal(x[0], x, allow_singular=len(x) > 1), "must be a constant"),
         (lambda g, x: nk.MultivariateNormal.fit(x), "fit is not supported"),
         (lambda g, x: nk.LowRankMultivariateNormal(x[0], x, x[0]), "LowRankMultivariateNormal is not"),
     ],
@@ -191,7 +212,7 @@ def test_what_is_not_supported_says_so(function, message):
     ("gaussian", "message"),
     [
         (ERROR.expand(2), "must be unbatched"),
-        (nk.LowRankMultivariateNormal([0], [[1]], [1]), "neither low-rank"),
+        (nk.LowRankMultivariateNormal([0], [[1]], [1]), "not be low-rank"),
     ],
 )
 def test_gaussians_that_cannot_be_passed_in(gaussian, message):

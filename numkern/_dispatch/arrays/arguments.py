@@ -124,11 +124,14 @@ class Arguments:
         """Two sets of arguments that were gathered apart, as if they had been gathered together."""
         first, second = (other, self) if self._loose else (self, other)
         if second._loose:
-            return first.replaced({name: first.device.upload(x) for name, x in second.arrays.items()})
+            both = first.replaced({name: first.device.upload(x) for name, x in second.arrays.items()})
+            both.weak += second.weak
+            return both
         if first.device != second.device:
             one, another = next(iter(first.arrays)), next(iter(second.arrays))
             raise ValueError(f"{one} is on {first.device}, but {another} is on {second.device}")
         both = first.replaced(second.arrays)
+        both.weak += second.weak
         for namespace, (name, home) in second._homes.items():
             both._check_home(name, namespace, home)
         return both

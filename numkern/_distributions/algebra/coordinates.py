@@ -15,7 +15,7 @@ from ..factors.batches import apply, transposed, wide
 from ..factors.diagonal import Diagonal
 from ..factors.factor import Factor
 from ..factors.low_rank import DIAGONAL, FACTOR, LowRank
-from ..parameters import common_batch, common_dtype
+from ..parameters import common_batch, common_dtype, with_core
 from ..singular.factor import Degenerate
 from ..values import CheckedCall
 from . import results, rotations
@@ -40,7 +40,7 @@ def checked_indices(indices: Any, d: int) -> np.ndarray:
 
 def examine_value(layouts: Layouts, count: int, batch: Shape) -> tuple[np.dtype, Shape]:
     dtype, shape = common_dtype(layouts), layouts["value"].shape
-    if shape[-1:] != (count,):
+    if with_core("value", shape)[-1] != count:
         raise ValueError(f"value must have shape (..., {count}), an entry for each of indices, not {shape}")
     return dtype, common_batch({"value": shape[:-1], "the distribution": batch})
 
@@ -106,7 +106,7 @@ def condition(prior: Batched, indices: Any, value: Any) -> Batched:
     device, (whole_loc, factor) = arguments.device, parameters.factored(arguments.device, call.dtype)
     order, free = np.argsort(chosen), _others(chosen, factor.d)
     with device.computing():
-        chosen, value = chosen[order], _take(device, call.input("value"), order, -1)
+        chosen, value = chosen[order], _take(device, call.with_core("value"), order, -1)
         mean, loc = (_take(device, whole_loc, each, -1) for each in (chosen, free))
         if isinstance(factor, Diagonal):
             return results.from_parameters(call, loc, _restricted(factor, free))
@@ -117,9 +117,8 @@ def condition(prior: Batched, indices: Any, value: Any) -> Batched:
             spread[FACTOR] = loadings @ transposed(solver.latent_root)
             return results.from_parameters(call, loc + apply(loadings, latent), spread)
         if isinstance(factor, Degenerate):
-            root = results.root_of(call, factor)
-            seen = results.directions_of(call, root.rows(chosen))
-            return results.given_directions(call, loc, root.rows(free), seen, wide(value) - mean)
+            whole = results.root_of(call, factor).rows(np.concatenate([chosen, free]))
+            return results.given(call, loc, whole, wide(value) - mean)[0]
         found = _full_conditional(factor, chosen, free)
         moved, _ = rotations.update(device, found, value, mean, loc)
         return results.from_triangle(call, moved, found.rest, found.half_logdet)

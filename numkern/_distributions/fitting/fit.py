@@ -5,26 +5,26 @@ from __future__ import annotations
 import functools
 import math
 import numbers
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ..._dispatch import Arguments, Layouts
 from ..._dispatch.arrays.axes import common_shape
-from ..._dispatch.arrays.dtypes import precision_for
+from ..._dispatch.arrays.dtypes import FLOAT32, FLOAT64, precision_for
 from ..._dispatch.cuda import converted
-from ..._dispatch.devices import Device, filled
+from ..._dispatch.devices import CPU, Device, filled
 from ..._dispatch.plans.matrices import run
 from ..._dispatch.plans.task import Shape
-from ..._formulas.gaussians import dense, diagonal
+from ..._formulas.gaussians import dense, diagonal, rotations
 from ..._ir.typing import Array
 from ..factors import crossovers
 from ..factors.batches import mirrored, wide
 from ..factors.factor import all_finite, refuse_first
 from ..factors.slabs import LEAST_NUMBERS
 from ..parameters import common_batch, common_dtype
-from ..singular import detection
+from ..singular import detection, support
 from . import pooling
 from .moments import in_chunks
 from .pooling import Moments
@@ -94,7 +94,9 @@ def _check_weights(device: Device, weights: Array) -> None:
 def _is_in_range(device: Device, moments: Moments, ridge: float, precision: np.dtype) -> bool:
     """Whether no square that matters can have overflowed or underflowed. A negative weight gives NaN."""
     limits, variances = np.finfo(precision), moments.variances + ridge
-    large_enough = (variances >= float(limits.tiny / limits.eps)) | (moments.total == 0)[..., None]
+    large_enough = variances >= float(limits.tiny / limits.eps)
+    if not ridge:  # which is refused later
+        large_enough = large_enough | (moments.total == 0)[..., None]
     in_range = (large_enough & (variances < float(limits.max) / 4)).all()
     return bool(device.download(in_range & np.isfinite(moments.total).all()))
 
@@ -115,27 +117,65 @@ def moments_of(arguments: Arguments, ridge: float, dtype: np.dtype, full: bool) 
     return functools.reduce(pooling.merged_in_range, parts(careful=True))
 
 
-def _with_ridge(device: Device, moments: Moments, ridge: float) -> tuple[Array, Array | None]:
-    """The spread, and the powers of 2 that are its units. If there are any, its variances are about 1."""
+class _Spread(NamedTuple):
+    """A covariance or its variances, and the ridge for each coordinate, in units of 2 to the `powers`."""
+
+    of_points: Array
+    ridges: Array
+    powers: Array | None  # if there are any, the variances with their ridges are about 1
+
+    def variances(self) -> Array:
+        return np.maximum(self.of_points, 0) + self.ridges
+
+    def factorised(self, device: Device, precision: np.dtype) -> tuple[Array, Array]:
+        """The Cholesky factors, and which of them are singular to within the rounding of `precision`."""
+        identity = np.diag(filled(device, 1, self.ridges.shape[-1:], FLOAT64))
+        matrices = converted(mirrored(self.of_points) + self.ridges[..., None] * identity, precision)
+        return detection.judged_cholesky(
+            device, matrices, 0.0, detection.least_eigenvalue(precision, precision)
+        )
+
+
+def _spread_of(moments: Moments, ridge: float) -> _Spread:
     ridges = np.full_like(moments.centre, ridge)
-    if moments.powers is not None:
-        deviations = moments.exponents(np.sqrt(abs(moments.variances)))
-        powers = np.maximum(deviations, pooling.exponents(np.sqrt(ridges)))
-        moments, ridges = moments.in_units(powers), np.ldexp(ridges, -2 * powers)
-    if not moments.is_full:
-        return moments.spread + ridges, moments.powers
-    spread = mirrored(moments.spread)
-    if ridge:
-        spread = spread + ridges[..., None] * np.diag(filled(device, 1, ridges.shape[-1:], ridges.dtype))
-    return spread, moments.powers
+    if moments.powers is None:
+        return _Spread(moments.spread, ridges, None)
+    deviations = moments.exponents(np.sqrt(abs(moments.variances)))
+    powers = np.maximum(deviations, pooling.exponents(np.sqrt(ridges)))
+    return _Spread(moments.in_units(powers).spread, np.ldexp(ridges, -2 * powers), powers)
+
+
+def rounding_hides_ridge(device: Device, moments: Moments, ridge: float, dtype: np.dtype) -> bool:
+    """Whether these moments were summed in float32, and are singular to within its rounding."""
+    if not (ridge and moments.is_full and precision_for(dtype) == FLOAT32):
+        return False
+    return bool(device.download(_spread_of(moments, ridge).factorised(device, FLOAT32)[1].any()))
+
+
+def _with_small_ridge(device: Device, spread: _Spread, ridge: float, tril: Array, chosen: Array) -> Array:
+    """The `chosen` factors again, with the ridge rotated into a root so that no sum rounds it away."""
+    chosen, tril = np.asarray(device.download(chosen)), np.array(device.download(wide(tril)))
+    matrices, d = mirrored(device.download(spread.of_points)[chosen]), tril.shape[-1]
+    powers = 0 if spread.powers is None else device.download(spread.powers)[chosen][..., None]
+    deviations = np.maximum(np.ldexp(math.sqrt(ridge), -powers), np.finfo(float).tiny)
+    root = support.root_above_rounding(matrices, detection.least_eigenvalue(FLOAT64, FLOAT64))
+    tril[chosen] = run(CPU, rotations.add_columns, deviations * np.eye(d), root)[0]
+    return device.upload(tril)
 
 
 def parameters_from(
-    device: Device, moments: Moments, ridge: float, dtype: np.dtype, weighted: bool, corner: Shape = ()
+    device: Device,
+    moments: Moments,
+    ridge: float,
+    dtype: np.dtype,
+    weighted: bool,
+    corner: Shape = (),
+    in_float64: Callable[[], Moments] | None = None,
 ) -> tuple[Array, Array]:
     """The mean, and the covariance's Cholesky factor or the variances.
 
     If these Gaussians are a block of a larger batch, `corner` is the index there of their first.
+    `in_float64` sums float32 points again, should their rounding hide the ridge.
     """
     total, full, precision = moments.total, moments.is_full, precision_for(dtype)
     refuse = functools.partial(refuse_first, device, "x", corner=corner)
@@ -144,38 +184,48 @@ def parameters_from(
         if not all_finite(device, spread):
             refuse(~np.isfinite(spread).all((-2, -1) if full else -1), lambda index: fault)
 
-    if not all_finite(device, np.log(total)):
+    if not all_finite(device, total if ridge else np.log(total)):
         if not weighted:
             raise ValueError("x has no points: its first axis is empty")
-        bad = ~((total > 0) & (total < np.inf))
+        bad = ~(((total > 0) | (ridge > 0)) & (total < np.inf))
         refuse(bad, lambda index: f"has weights whose total is {device.download(total[index])}")
     loc = moments.centre + moments.offset
     loc = loc if moments.powers is None else np.ldexp(loc, moments.powers)
-    spread, powers = _with_ridge(device, moments, ridge)
-    require_finite(spread, "has a point that is not finite")
+    spread = _spread_of(moments, ridge)
+    require_finite(spread.of_points, "has a point that is not finite")
     if full:
-        least = detection.least_eigenvalue(precision, precision)
-        spread, bad = detection.judged_cholesky(device, converted(spread, precision), 0.0, least)
+        result, bad = spread.factorised(device, precision)
     else:
-        bad = ~(spread > 0).all(-1)
-    fault = f"has a singular covariance, to within rounding; pass a ridge larger than {ridge}"
-    refuse(bad, lambda index: fault)
-    if powers is not None:
-        spread = np.ldexp(wide(spread), powers[..., None] if full else 2 * powers)
-    spread = converted(spread, dtype)
-    if powers is not None or dtype != precision:
+        bad = ((result := spread.variances()) == 0).any(-1)
+    if is_singular := device.download(bad.any()):
+        if not ridge:
+            refuse(bad, lambda index: "has a singular covariance, to within rounding; pass a ridge")
+        if in_float64 and precision == FLOAT32:
+            return parameters_from(device, in_float64(), ridge, dtype, weighted, corner)
+        result = _with_small_ridge(device, spread, ridge, result, bad)
+    if spread.powers is not None:
+        result = np.ldexp(wide(result), spread.powers[..., None] if full else 2 * spread.powers)
+    result = converted(result, dtype)
+    if is_singular or spread.powers is not None or dtype != precision:
         fault = f"has a {'standard deviation' if full else 'variance'} that is too {{}} for {dtype}"
-        require_finite(spread, fault.format("large"))
-        pivots = wide(np.diagonal(spread, 0, -2, -1) if full else spread)
-        refuse((pivots == 0).any(-1), lambda index: fault.format("small") + "; rescale it, or pass a ridge")
-    return converted(loc, dtype), spread
+        require_finite(result, fault.format("large"))
+        pivots = wide(np.diagonal(result, 0, -2, -1) if full else result)
+        refuse(
+            (pivots == 0).any(-1), lambda index: fault.format("small") + "; rescale it, or raise the ridge"
+        )
+    return converted(loc, dtype), result
 
 
 def fitted_parameters(x: Any, weights: Any, ridge: Any, full: bool) -> tuple[Any, Any]:
     """`parameters_from` the points, in the user's kind of array."""
     ridge, arguments = checked_ridge(ridge), Arguments({"x": x, "weights": weights}, ("x",))
-    dtype, _ = arguments.examine(examine_fit)
-    with arguments.device.computing():
-        moments = moments_of(arguments, ridge, dtype, full)
-        loc, spread = parameters_from(arguments.device, moments, ridge, dtype, weights is not None)
+    (dtype, _), device = arguments.examine(examine_fit), arguments.device
+    with device.computing():
+        moments, in_float64 = (
+            moments_of(arguments, ridge, dtype, full),
+            lambda: moments_of(arguments, ridge, FLOAT64, full),
+        )
+        loc, spread = parameters_from(
+            device, moments, ridge, dtype, weights is not None, in_float64=in_float64
+        )
     return arguments.give(loc), arguments.give(spread)

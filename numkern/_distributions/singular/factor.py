@@ -20,6 +20,7 @@ from ..factors.slabs import Slabs
 from . import detection, support
 from .support import Support
 
+Origins = dict[str, np.ndarray]
 _ULPS = 4  # by which a coordinate of a point on the support may have been rounded
 
 
@@ -30,11 +31,17 @@ def _refuse(what: str) -> NoReturn:
 def find_support(device: Device, matrices: Array, tolerance: float, stored: np.dtype) -> Support:
     """On the host. A matrix that would be accepted alone has full rank here too."""
     least = detection.least_eigenvalue(stored, matrices.dtype)
-    tril, short = map(device.download, detection.judged_cholesky(device, matrices, tolerance, least))
-    given, short = wide(device.download(matrices)), np.asarray(short)
-    finite, symmetric = np.isfinite(given).all((-2, -1)), cholesky.is_symmetric(given, tolerance)
+    given = wide(device.download(matrices))
+    finite, gaps = np.isfinite(given).all((-2, -1)), abs(given - transposed(given)).max((-2, -1))
+    # A covariance made by subtraction is symmetric only to within the rounding of its largest terms.
+    allowed = support.negative_tolerance(stored, least) * diagonal(given).max(-1)
+    symmetric = cholesky.is_symmetric(given, tolerance) | (gaps <= allowed)
+    tril, short = (
+        np.asarray(device.download(each))
+        for each in detection.judged_cholesky(device, matrices, np.inf, least)
+    )
     usable = np.where((finite & symmetric)[..., None, None], averaged(given), 0)
-    found, indefinite = support.of_short_rank(usable[short], least, epsilon(stored))
+    found, indefinite = support.of_short_rank(usable[short], least, stored)
     bad = np.array(~(finite & symmetric))
     bad[short] |= indefinite
 
@@ -52,13 +59,23 @@ def find_support(device: Device, matrices: Array, tolerance: float, stored: np.d
 
 
 class Degenerate(Factor):
-    """Its algebra is in float64. It has no derivative for the matrix, and no KL."""
+    """Its algebra is in float64. It has no derivative for the matrix, and no KL.
 
-    def __init__(self, device: Device, matrices: Array, found: Support, stored: np.dtype) -> None:
+    The `origins` of a result are the parts of its `roots.Reduced`, which its pickle stores.
+    """
+
+    def __init__(
+        self,
+        device: Device,
+        matrices: Array,
+        found: Support,
+        stored: np.dtype,
+        origins: Origins | None = None,
+    ) -> None:
         self.device, self.batch, self._matrices = device, matrices.shape[:-2], matrices
-        self.on_host, self._support = found, Support(*map(device.upload, found))
+        self.on_host, self._support, self.origins = found, Support(*map(device.upload, found)), origins or {}
         self.root, self.half_logdet = self._support.root, self._support.half_logdet
-        self._eps = max(epsilon(stored), epsilon(matrices.dtype))
+        self.stored, self._eps = stored, max(epsilon(stored), epsilon(matrices.dtype))
 
     @property
     def rank(self) -> Array:
@@ -70,10 +87,14 @@ class Degenerate(Factor):
 
     @cached_property
     def variance(self) -> Array:
-        return diagonal(self._matrices)
+        variances = diagonal(self._matrices)
+        return np.where(wide(variances) < 0, 0, variances)
 
     @property
     def stddev(self) -> Array:
+        """A result's is in range even where its variance is not."""
+        if self.origins:
+            return self.device.upload(support.row_lengths(self.on_host.root))
         return np.sqrt(wide(self.variance))
 
     @cached_property
@@ -84,6 +105,10 @@ class Degenerate(Factor):
     def tril(self) -> Array:
         _refuse("scale_tril")
 
+    @cached_property
+    def _is_fixed(self) -> Array:
+        return ~(self.root != 0).any(-1)
+
     def _density(self, x: Array, loc: Array, offset: Array) -> Array:
         x, loc, found = wide(x), wide(loc), self._support
         gap, rounding = half_gap(x, loc), _ULPS * self._eps * np.maximum(abs(x), abs(loc)) / 2
@@ -91,7 +116,7 @@ class Degenerate(Factor):
         distance = row_sums(z, z)
         allowed = found.slack / 2 + (found.tilt * np.sqrt(distance))[..., None]
         off = abs(apply(found.normals, gap)) > allowed + apply(abs(found.normals), rounding)
-        off = off | ((self.stddev == 0) & (abs(gap) > rounding + found.leeway / 2))
+        off = off | (self._is_fixed & (abs(gap) > rounding + found.leeway / 2))
         return density_at(np.where(off.any(-1) & ~np.isnan(distance), np.inf, distance), gap, offset)
 
     def density(self, x: Array, loc: Array, half_logdet: Array, shift: Any) -> Array:

@@ -1,20 +1,33 @@
 """The subspace that a singular covariance spans, found on the host in float64.
 
-It comes from the eigenvectors of the correlation matrix, so the coordinates' units do not matter.
+It is measured in standard deviations, so the coordinates' units do not matter.
 """
 
 from __future__ import annotations
 
+import math
 from typing import NamedTuple
 
 import numpy as np
 
+from ..._dispatch.arrays.dtypes import epsilon, precision_for
+from ..._dispatch.devices import CPU
 from ..._ir.typing import Array
+from ..factors import cholesky
 from ..factors.batches import diagonal, transposed
 from .detection import MARGIN
 
 _SOLVER_ERROR = 8 * np.finfo(float).eps  # of a computed eigenvalue, relative to the largest
 _DEVIATIONS = 6  # that a point may lie along a direction whose variance was lost in rounding
+
+
+def lost_in_rounding(precision: np.dtype) -> float:
+    """The share of its terms under which a sum has too few digits left to be believed."""
+    return float(epsilon(precision) ** 0.75)
+
+
+def row_lengths(matrix: np.ndarray) -> np.ndarray:
+    return np.asarray(np.hypot.reduce(matrix, -1))
 
 
 class Support(NamedTuple):
@@ -51,48 +64,134 @@ def _orthonormal(vectors: np.ndarray, deviations: np.ndarray) -> tuple[np.ndarra
     return np.take_along_axis(basis, np.argsort(order, 1), 1), np.log(abs(diagonal(triangle))).sum(-1)
 
 
-def of_eigenvectors(
-    deviations: np.ndarray, values: np.ndarray, vectors: np.ndarray, kept: np.ndarray, eps: float
-) -> Support:
-    """From those of the correlation matrices, in rising order. They are taken to have no tilt or leeway."""
-    d, scales = deviations.shape[-1], np.where(deviations > 0, 1 / deviations, 0)
-    rank, roots = kept.sum(-1), np.sqrt(np.where(kept, values, 1))
-    half_logdet, projector = np.log(roots).sum(-1), np.zeros(vectors.shape)
+def _span(vectors: np.ndarray, deviations: np.ndarray, kept: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The projector onto the `kept` columns of `deviations[:, None] * vectors`, and their volume's log."""
+    rank, projector, log_volume = kept.sum(-1), np.zeros(vectors.shape), np.zeros(len(kept))
+    vectors = np.take_along_axis(vectors, np.argsort(~kept, -1, "stable")[:, None], -1)
     for count in np.unique(rank[rank > 0]):
         chosen = rank == count
-        basis, log_volume = _orthonormal(vectors[chosen, :, d - count :], deviations[chosen])
+        basis, log_volume[chosen] = _orthonormal(vectors[chosen, :, :count], deviations[chosen])
         projector[chosen] = basis @ transposed(basis)
-        half_logdet[chosen] += log_volume
-    rows = transposed(vectors) * scales[:, None, :]
-    return Support(
-        rank,
-        half_logdet,
-        root=deviations[..., None] * vectors * (kept * roots)[:, None, :],
-        whitener=rows * (kept / roots)[..., None],
+    return projector, log_volume
+
+
+def _in_deviations(basis: np.ndarray, deviations: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """A reduced basis for the coordinates divided by their units, and those units."""
+    units = np.where(deviations > 0, deviations, 1)
+    return basis * units[..., None, :] / units[..., None], units
+
+
+def _left_inverse(vectors: np.ndarray) -> np.ndarray:
+    others = np.eye(vectors.shape[-1]) * (diagonal(vectors) == 0)[..., None]
+    return np.linalg.solve(transposed(vectors) @ vectors + others, transposed(vectors))
+
+
+def left_inverse(basis: np.ndarray, deviations: np.ndarray) -> np.ndarray:
+    """Of a reduced basis, by least squares in standard deviations."""
+    vectors, units = _in_deviations(basis, deviations)
+    return np.asarray(_left_inverse(vectors) * units[..., None] / units[..., None, :])
+
+
+def of_reduced(root: np.ndarray, basis: np.ndarray, leeway: np.ndarray, stored: np.dtype) -> Support:
+    """For the parts of a `roots.Reduced`."""
+    batch, d = root.shape[:-2], root.shape[-1]
+    root, basis = (each.reshape(math.prod(batch), d, d) for each in (root, basis))
+    is_pivot, deviations, identity = diagonal(basis) != 0, row_lengths(root), np.eye(d)
+    vectors, units = _in_deviations(basis, deviations)
+    triangle = np.where(is_pivot[..., None], root / units[..., None], identity)
+    projector, log_volume = _span(vectors, deviations, is_pivot)
+    normals = (identity - vectors) * (deviations > 0)[..., None] / units[:, None, :]
+    found = Support(
+        rank=is_pivot.sum(-1),
+        half_logdet=np.log(diagonal(triangle)).sum(-1) + log_volume,
+        root=root,
+        whitener=cholesky.inverse(CPU, triangle) @ _left_inverse(vectors) / units[:, None, :],
         projector=projector,
-        normals=rows * ~kept[..., None],
-        slack=_DEVIATIONS * np.sqrt(np.maximum(abs(values), eps)),
-        tilt=np.zeros(len(rank)),
-        leeway=0 * deviations,
+        normals=normals,
+        slack=np.full(deviations.shape, _DEVIATIONS * math.sqrt(epsilon(stored))),
+        tilt=2 * row_lengths(normals @ root).max(-1, initial=lost_in_rounding(precision_for(stored)) / 2),
+        leeway=deviations,
     )
+    return Support(*(each.reshape(batch + each.shape[1:]) for each in found))._replace(leeway=leeway)
 
 
-def of_short_rank(matrices: np.ndarray, least: float, eps: float) -> tuple[Support, np.ndarray]:
-    """For finite symmetric matrices that were refused. Also says which of them are not even semidefinite."""
+class _Spectrum(NamedTuple):
+    """Of the correlation matrices, in rising order. A coordinate of no variance has a vector of zeros."""
+
+    deviations: np.ndarray
+    values: np.ndarray
+    vectors: np.ndarray
+
+    def lost(self, least: float) -> np.ndarray:
+        """The size up to which an eigenvalue is only rounding. A negative one shows how large that is."""
+        return np.asarray(
+            np.maximum(np.maximum(least, _SOLVER_ERROR * self.values.max(-1)), -2 * self.values.min(-1))
+        )
+
+    def root(self, kept: np.ndarray) -> np.ndarray:
+        return np.asarray(
+            self.deviations[..., None] * self.vectors * np.sqrt(kept * abs(self.values))[:, None, :]
+        )
+
+
+def _spectrum(matrices: np.ndarray) -> _Spectrum:
     d, variances = matrices.shape[-1], diagonal(matrices)
     fixed = variances <= 0
     deviations = np.sqrt(np.where(fixed, 0, variances))
     scales = np.where(fixed, 0, 1 / deviations)
     correlations = np.clip(matrices * scales[:, :, None] * scales[:, None, :], -2, 2)
-    # An eigenvalue of -1 puts the coordinates of no variance first, and keeps them apart from the others.
-    values, vectors = np.linalg.eigh(correlations - fixed[..., None] * np.eye(d))
+    # The lowest eigenvalue puts the coordinates of no variance first, and keeps them apart from the others.
+    apart = np.maximum(abs(correlations).sum(-1).max(-1), 1)[:, None, None]
+    values, vectors = np.linalg.eigh(correlations - apart * fixed[..., None] * np.eye(d))
     varying = np.arange(d) >= fixed.sum(-1, keepdims=True)
-    values, vectors = np.where(varying, values, 0), vectors * varying[:, None, :] * ~fixed[..., None]
-    lowest, largest = values.min(-1), values.max(-1)
-    indefinite = (lowest < -MARGIN * least * largest) | (fixed[..., None] & (matrices != 0)).any((-2, -1))
+    return _Spectrum(
+        deviations, np.where(varying, values, 0), vectors * varying[:, None, :] * ~fixed[..., None]
+    )
 
-    # A negative eigenvalue shows how large the rounding is.
-    lost = np.maximum(np.maximum(least, _SOLVER_ERROR * largest), -2 * lowest)
-    kept = (values > lost[:, None]) & (np.arange(d) > 0)
-    tilt = lost / np.sqrt(np.where(kept, values, 1)).min(-1)
-    return of_eigenvectors(deviations, values, vectors, kept, eps)._replace(tilt=tilt), indefinite
+
+def root_above_rounding(matrices: np.ndarray, least: float) -> np.ndarray:
+    """Of semidefinite matrices, without the eigenvalues that are lost in their rounding."""
+    spectrum = _spectrum(matrices)
+    return spectrum.root(spectrum.values > spectrum.lost(least)[:, None])
+
+
+def negative_tolerance(stored: np.dtype, least: float) -> float:
+    """How far below 0 an eigenvalue may be, as a share of the largest. The first two are SciPy's."""
+    return max(1e6 * epsilon(np.dtype(np.float64)), 1e3 * epsilon(precision_for(stored)), MARGIN * least)
+
+
+def of_short_rank(matrices: np.ndarray, least: float, stored: np.dtype) -> tuple[Support, np.ndarray]:
+    """For finite symmetric matrices that were refused. Also says which of them are not even semidefinite."""
+    spectrum, tolerance = _spectrum(matrices), negative_tolerance(stored, least)
+    indefinite = spectrum.values.min(-1) < -tolerance * spectrum.values.max(-1)
+    indefinite |= ((spectrum.deviations == 0)[..., None] & (matrices != 0)).any((-2, -1))
+    noise = np.zeros((len(matrices), 1))
+    if (again := indefinite.copy()).any():
+        # The rounding of a covariance made by subtraction can swamp its smallest variances, and so their
+        # correlations. It shows only in the matrix's own eigenvalues.
+        values, vectors = np.linalg.eigh(matrices[again])
+        indefinite[again] = ~(values[:, 0] >= -tolerance * values[:, -1])
+        noise[again] = _DEVIATIONS * np.sqrt(abs(values[:, :1]))
+        root = vectors * np.sqrt(np.maximum(values, 0))[:, None, :]
+        for whole, part in zip(spectrum, _spectrum(root @ transposed(root)), strict=True):
+            whole[again] = part
+
+    (deviations, values, vectors), lost = spectrum, spectrum.lost(least)
+    kept = (values > lost[:, None]) & (np.arange(matrices.shape[-1]) > 0)
+    lengths, rows = (
+        np.sqrt(np.where(kept, values, 1)),
+        transposed(vectors) * np.where(deviations > 0, 1 / deviations, 0)[:, None, :],
+    )
+    projector, log_volume = _span(vectors, deviations, kept)
+    normals = rows * ~kept[..., None]
+    return Support(
+        rank=kept.sum(-1),
+        half_logdet=np.log(lengths).sum(-1) + log_volume,
+        root=spectrum.root(kept),
+        whitener=rows * (kept / lengths)[..., None],
+        projector=projector,
+        normals=normals,
+        slack=_DEVIATIONS * np.sqrt(np.maximum(abs(values), epsilon(stored))) + noise * row_lengths(normals),
+        tilt=lost / lengths.min(-1),
+        leeway=noise + 0 * deviations,
+    ), indefinite

@@ -50,7 +50,7 @@ def _rotation(length: Vector, entry: Vector, squares: Vector) -> tuple[Vector, V
     return if_any(~in_range, rescaled, plain)
 
 
-def _find_rotations(pivot: Vector, row: View, turns: View) -> Vector:
+def find_rotations(pivot: Vector, row: View, turns: View) -> Vector:
     """Set the cosines and sines that fold each entry of `row` into `pivot`, and return what that becomes."""
     length, squares = Variable(pivot), Variable(pivot * pivot)
     for j in _backwards(row.length):
@@ -59,7 +59,7 @@ def _find_rotations(pivot: Vector, row: View, turns: View) -> Vector:
     return length.value
 
 
-def _rotate(partner: Vector, row: View, count: Word, turns: View) -> Vector:
+def rotate(partner: Vector, row: View, count: Word, turns: View) -> Vector:
     """Rotate the first `count` entries of `row` against `partner`, and return what that becomes."""
     carried = Variable(partner)
     for j in _backwards(count):
@@ -72,15 +72,15 @@ def _rotate(partner: Vector, row: View, count: Word, turns: View) -> Vector:
 def _fold(tril: View, columns: View, turns: View, gain: View | None = None, rest: View | None = None) -> None:
     """Going from the last column to the first is what keeps `rest` lower triangular."""
     for i in each(tril.length):
-        tril[i, i] = _find_rotations(tril[i, i], columns[i], turns)
+        tril[i, i] = find_rotations(tril[i, i], columns[i], turns)
         for k in span(i + 1, tril.length):
-            tril[k, i] = _rotate(tril[k, i], columns[k], turns.length, turns)
+            tril[k, i] = rotate(tril[k, i], columns[k], turns.length, turns)
         if gain is not None and rest is not None:
             for k in each(rest.length):
-                gain[k, i] = _rotate(gain[k, i], rest[k], k + 1, turns)
+                gain[k, i] = rotate(gain[k, i], rest[k], k + 1, turns)
 
 
-def _copy(source: View, target: View) -> None:
+def copy(source: View, target: View) -> None:
     for i in each(source.length):
         for j in each(source.shape[1]):
             target[i, j] = source[i, j]
@@ -102,8 +102,8 @@ def _half_logdet(tril: View) -> Vector:
 @matrix_kernel("(m,m),(m,d)->(m,m),()", scratch="(m,d),(d,2)")
 def add_columns(tril: View, columns: View, result: View, work: View, turns: View) -> Vector:
     """The factor of `tril @ tril.T + columns @ columns.T`, and half its log-determinant."""
-    _copy(tril, result)
-    _copy(columns, work)
+    copy(tril, result)
+    copy(columns, work)
     _fold(result, work, turns)
     return _half_logdet(result)
 
@@ -111,7 +111,7 @@ def add_columns(tril: View, columns: View, result: View, work: View, turns: View
 @matrix_kernel("(d,d),(m,d),(m,m)->(m,m),()", scratch="(m,d),(d,2)")
 def transform(tril: View, matrix: View, error: View, result: View, columns: View, turns: View) -> Vector:
     """The factor of `matrix @ x + e`, from those of `x` and `e`."""
-    _copy(error, result)
+    copy(error, result)
     _multiply_by_triangle(matrix, tril, columns)
     _fold(result, columns, turns)
     return _half_logdet(result)
@@ -122,10 +122,10 @@ def observe(
     tril: View, matrix: View, error: View, seen: View, gain: View, rest: View, columns: View, turns: View
 ) -> Vector:
     """As `transform`, and also the gain and the factor of `x` once that is seen."""
-    _copy(error, seen)
+    copy(error, seen)
     _multiply_by_triangle(matrix, tril, columns)
     gain.fill(0)
-    _copy(tril, rest)
+    copy(tril, rest)
     _fold(seen, columns, turns, gain, rest)
     return select(_half_logdet(seen) < inf, _half_logdet(rest), nan)
 
@@ -134,8 +134,8 @@ def observe(
 def condition(*views: View) -> Vector:
     """From the four blocks of one factor whose coordinates were split in two, each part keeping its order."""
     *blocks, seen, gain, rest, columns, turns = views
-    for block, copy in zip(blocks, (seen, columns, gain, rest), strict=True):
-        _copy(block, copy)
+    for block, target in zip(blocks, (seen, columns, gain, rest), strict=True):
+        copy(block, target)
     _fold(seen, columns, turns, gain, rest)
     return _half_logdet(rest)
 

@@ -1,4 +1,4 @@
-"""`marginal`, `condition`, `transform` and `observe`. A result that would be singular raises."""
+"""`marginal`, `condition`, `transform` and `observe`."""
 
 from __future__ import annotations
 
@@ -7,12 +7,24 @@ from typing import Any
 
 import numpy as np
 
+from ..._dispatch import Layout
 from ..._distributions.normal import DiagonalNormal
-from ..._distributions.singular.algebra import lost_in_rounding
-from ..._formulas.gaussians import dense_gradients, rotations
+from ..._formulas.gaussians import rotations
+from ..._ir.typing import Array
 from ..call import jit, known
-from .checks import OPTIONS, Implementation, Kernels, array_of, gaussian_of, method, refusal
-from .value import GaussianType, assemble
+from .checks import (
+    OPTIONS,
+    Implementation,
+    Kernels,
+    array_of,
+    as_matrix,
+    as_vector,
+    gaussian_of,
+    method,
+    refusal,
+)
+from .singular import singular_algebra
+from .value import DIAGONAL, FULL, SINGULAR, GaussianType, assemble, assemble_any_rank
 
 
 @jit(**OPTIONS)
@@ -46,10 +58,15 @@ def _entries(vector: Any, chosen: Any, dtype: Any) -> Any:
 
 
 @jit(**OPTIONS)
-def _from_triangle(loc: Any, tril: Any, half_logdet: float) -> Any:
+def _check_result(half_logdet: float) -> None:
     if not math.isfinite(half_logdet):
         raise ValueError("matrix is not finite, or the result is not finite and positive definite")
-    return assemble(loc, tril, half_logdet, False)
+
+
+@jit(**OPTIONS)
+def _from_triangle(loc: Any, tril: Any, half_logdet: float) -> Any:
+    _check_result(half_logdet)
+    return assemble(loc, tril, half_logdet, FULL)
 
 
 def _check_indices(indices: Any) -> None:
@@ -66,10 +83,10 @@ def _marginal(self: GaussianType, indices: Any) -> Implementation:
         chosen, d = np.asarray(indices), len(self.loc)
         _places(chosen, d)
         loc = _entries(self.loc, chosen, dtype)
-        if self._is_diagonal:
+        if self._kind == DIAGONAL:
             return DiagonalNormal(loc, _entries(self.cov_diag, chosen, dtype))
         nothing = np.zeros((len(chosen), len(chosen)), dtype)
-        return _from_triangle(loc, *add_columns((nothing, _block(self._spread, chosen, np.arange(d)))))
+        return _from_triangle(loc, *add_columns((nothing, _block(self.scale_tril, chosen, np.arange(d)))))
 
     return marginal
 
@@ -77,17 +94,18 @@ def _marginal(self: GaussianType, indices: Any) -> Implementation:
 @method("condition")
 def _condition(self: GaussianType, indices: Any, value: Any) -> Implementation:
     _check_indices(indices)
-    kernels = Kernels(gaussian_of("self", self), array_of("value", value, 1))
+    kernels = Kernels(gaussian_of("self", self), array_of("value", value, 1, or_fewer=True))
     rotate, update, dtype = kernels[rotations.condition], kernels[rotations.update], kernels.dtype
 
     def condition(self: Any, indices: Any, value: Any) -> Any:
-        places, given, tril = _places(np.asarray(indices), len(self.loc)), np.asarray(value), self._spread
+        places, given = _places(np.asarray(indices), len(self.loc)), as_vector(value)
         if len(given) != len(indices):
             raise ValueError("value must have an entry for each of indices")
         chosen, free = np.flatnonzero(places >= 0), np.flatnonzero(places < 0)
         loc = _entries(self.loc, free, dtype)
-        if self._is_diagonal:
+        if self._kind == DIAGONAL:
             return DiagonalNormal(loc, _entries(self.cov_diag, free, dtype))
+        tril = self.scale_tril
         above = _block(tril, chosen, chosen), _block(tril, chosen, free)
         seen, gain, rest, half_logdet = rotate((*above, _block(tril, free, chosen), _block(tril, free, free)))
         in_order = _entries(given, _entries(places, chosen, np.int64), dtype)
@@ -98,68 +116,74 @@ def _condition(self: GaussianType, indices: Any, value: Any) -> Implementation:
 
 
 @jit(**OPTIONS)
-def _check_shapes(prior: Any, matrix: Any, error_loc: Any) -> None:
+def _check_shapes(prior: Any, matrix: Any, error_loc: Any, value: Any = None) -> None:
     if matrix.shape[1] != len(prior.loc):
         raise ValueError("matrix must have shape (m, d), with d as in loc")
     if len(matrix) != len(error_loc):
         raise ValueError("error must have an entry for each row of matrix")
+    if value is not None and len(value) != len(matrix):
+        raise ValueError("value must have an entry for each row of matrix")
+
+
+def _linear_call(prior: Any, matrix: Any, error: Any, *others: Layout) -> tuple[Kernels, bool]:
+    """The kernels for `transform` or `observe`, and whether the result may be singular."""
+    gaussians = {"self": prior} if known(error) is None else {"self": prior, "error": error}
+    layouts = [gaussian_of(*each) for each in gaussians.items()]
+    kernels = Kernels(*layouts, array_of("matrix", matrix, 2, or_fewer=True), *others)
+    return kernels, known(error) is None or prior.may_be_singular or error.may_be_singular
 
 
 @method("transform")
 def _transform(self: GaussianType, matrix: Any, error: Any = None) -> Implementation:
-    errors = [] if known(error) is None else [gaussian_of("error", error)]
-    kernels = Kernels(gaussian_of("self", self), array_of("matrix", matrix, 2), *errors)
+    kernels, may_be_singular = _linear_call(self, matrix, error)
     rotate, affine = kernels[rotations.transform], kernels[rotations.affine]
-    precision = kernels[dense_gradients.precision]
-    dtype, lost = kernels.dtype, lost_in_rounding(kernels.dtype)
+    or_zero, transform_any_rank, _ = singular_algebra(kernels.dtype)
 
-    def with_error(self: Any, matrix: Any, error: Any = None) -> Any:
-        rows = np.asarray(matrix)
+    def of_full_rank(self: Any, matrix: Any, error: Any = None) -> Any:
+        rows = as_matrix(matrix)
         _check_shapes(self, rows, error.loc)
-        return _from_triangle(
-            affine((rows, self.loc, error.loc)), *rotate((self.scale_tril, rows, error.scale_tril))
-        )
+        loc = affine((rows, self.loc, error.loc))
+        return _from_triangle(loc, *rotate((self._root, rows, error._root)))
 
-    @jit(**OPTIONS)
-    def has_lost_a_direction(tril: Any, scales: Any) -> bool:
-        """A pivot can be far above the least standard deviation. The trace of the precision finds that."""
-        unit, trace = np.empty_like(tril), 0.0
-        for i, scale in enumerate(scales):
-            if not math.isfinite(scale):  # which has a message of its own
-                return False
-            for j in range(len(tril)):
-                unit[i, j] = tril[i, j] / scale
-        for i, row in enumerate(precision((unit,))):
-            trace += row[i]
-        return not trace * lost**2 < 1
+    def of_any_rank(self: Any, matrix: Any, error: Any = None) -> Any:
+        rows = as_matrix(matrix)
+        noise = or_zero(error, len(rows))
+        _check_shapes(self, rows, noise.loc)
+        return transform_any_rank(self._root, rows, noise._root, affine((rows, self.loc, noise.loc)))
 
-    def without_error(self: Any, matrix: Any, error: Any = None) -> Any:
-        rows = np.asarray(matrix)
-        origin, nothing = np.zeros(len(rows), dtype), np.zeros((len(rows), len(rows)), dtype)
-        _check_shapes(self, rows, origin)
-        tril, half_logdet = rotate((self.scale_tril, rows, nothing))
-        if has_lost_a_direction(tril, affine((np.abs(rows), self.stddev, origin))):
-            raise ValueError("the rows of matrix are dependent, so the result is not positive definite")
-        return _from_triangle(affine((rows, self.loc, origin)), tril, half_logdet)
-
-    return with_error if errors else without_error
+    return of_any_rank if may_be_singular else of_full_rank
 
 
 @method("observe")
 def _observe(self: GaussianType, matrix: Any, error: Any, value: Any) -> Implementation:
-    if known(error) is None:
-        raise refusal("observe needs an error, because an exact measurement leaves a singular result")
-    arrays = array_of("matrix", matrix, 2), array_of("value", value, 1)
-    kernels = Kernels(gaussian_of("self", self), gaussian_of("error", error), *arrays)
+    kernels, may_be_singular = _linear_call(self, matrix, error, array_of("value", value, 1, or_fewer=True))
     rotate, update, affine = kernels[rotations.observe], kernels[rotations.update], kernels[rotations.affine]
+    or_zero, _, observe_any_rank = singular_algebra(kernels.dtype)
 
-    def observe(self: Any, matrix: Any, error: Any, value: Any) -> Any:
-        rows, given = np.asarray(matrix), np.asarray(value)
-        _check_shapes(self, rows, error.loc)
-        if len(given) != len(rows):
-            raise ValueError("value must have an entry for each row of matrix")
-        seen, gain, rest, half_logdet = rotate((self.scale_tril, rows, error.scale_tril))
-        moved, log_evidence = update((seen, gain, given, affine((rows, self.loc, error.loc)), self.loc))
-        return _from_triangle(moved, rest, half_logdet), log_evidence
+    @jit(**OPTIONS)
+    def of_triangles(prior: Array, matrix: Array, error: Array, mean: Array, loc: Array, value: Array) -> Any:
+        seen, gain, rest, half_logdet = rotate((prior, matrix, error))
+        _check_result(half_logdet)
+        moved, log_evidence = update((seen, gain, value, mean, loc))
+        return moved, rest, half_logdet, log_evidence
 
-    return observe
+    def of_full_rank(self: Any, matrix: Any, error: Any, value: Any) -> Any:
+        rows, given = as_matrix(matrix), as_vector(value)
+        _check_shapes(self, rows, error.loc, given)
+        mean = affine((rows, self.loc, error.loc))
+        moved, rest, half_logdet, log_evidence = of_triangles(
+            self._root, rows, error._root, mean, self.loc, given
+        )
+        return assemble(moved, rest, half_logdet, FULL), log_evidence
+
+    def of_any_rank(self: Any, matrix: Any, error: Any, value: Any) -> Any:
+        rows, given = as_matrix(matrix), as_vector(value)
+        noise = or_zero(error, len(rows))
+        _check_shapes(self, rows, noise.loc, given)
+        prior, spread, mean = self._root, noise._root, affine((rows, self.loc, noise.loc))
+        if self._kind == SINGULAR or noise._kind == SINGULAR:
+            return observe_any_rank(prior, rows, spread, mean, self.loc, given)
+        moved, rest, half_logdet, log_evidence = of_triangles(prior, rows, spread, mean, self.loc, given)
+        return assemble_any_rank(moved, rest, half_logdet, FULL), log_evidence
+
+    return of_any_rank if may_be_singular else of_full_rank

@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import numba
 import numpy as np
 from numba import types
 from numba.extending import overload_attribute
@@ -13,12 +14,13 @@ from numba.extending import overload_attribute
 from ..._dispatch.arrays.dtypes import floating
 from ..._distributions.factors.dense import COVARIANCE, PRECISION, TRIL
 from ..._distributions.normal import DiagonalNormal, LowRankMultivariateNormal, MultivariateNormal
-from ..._distributions.parameters import allowed_asymmetry, one_matrix
+from ..._distributions.parameters import allowed_asymmetry, one_matrix, singular_allowed
 from ..._distributions.singular import detection
 from ..._formulas.gaussians import dense, diagonal
+from ..._ir.typing import Array
 from ..call import jit, known
-from .checks import OPTIONS, Kernels, array_of, function, refusal
-from .value import assemble
+from .checks import OPTIONS, Kernels, array_of, as_matrix, function, refusal
+from .value import DIAGONAL, FULL, GaussianType, assemble, assemble_any_rank, fields_of
 
 
 def _factoriser(name: str, kernels: Kernels, stored: np.dtype) -> Callable[[Any], Any]:
@@ -59,21 +61,36 @@ def _full(
     scale_tril: Any = None,
     allow_singular: Any = False,
 ) -> Callable[..., Any]:
-    if known(allow_singular) is not False:
-        raise refusal("allow_singular is not supported")
+    if not isinstance(may_be_singular := known(allow_singular), bool):
+        raise refusal("allow_singular must be a constant")
     matrices = covariance_matrix, precision_matrix, scale_tril
     try:
-        (name,) = one_matrix(*map(known, matrices))
+        (name,) = given = one_matrix(*map(known, matrices))
+        singular_allowed(may_be_singular, given)
     except ValueError as error:
         raise refusal(str(error)) from None
     position = (COVARIANCE, PRECISION, TRIL).index(name)
-    layout = array_of(name, matrices[position], 2, or_number=True)
-    kernels = Kernels(array_of("loc", loc, 1, or_number=True), layout)
+    layout = array_of(name, matrices[position], 2, or_fewer=True)
+    kernels = Kernels(array_of("loc", loc, 1, or_fewer=True), layout)
     factorise, dtype = _factoriser(name, kernels, floating(layout.dtype)), kernels.dtype
     misshapen = f"{name} must have shape (d, d), with d as in loc"
     invalid = f"{name} is not finite, symmetric and positive definite"
     if name == TRIL:
         invalid = f"{name} is not finite and lower triangular with a positive diagonal"
+
+    fields = GaussianType(dtype).fields
+
+    def refuse(mean: Array, matrix: Array) -> Any:
+        if matrix.size:  # so that Numba sees a result
+            raise ValueError(invalid)
+        return assemble(mean, matrix.astype(dtype).copy(), 0.0, FULL)
+
+    def singular(mean: Array, matrix: Array) -> Any:
+        with numba.objmode(found=fields):  # it takes eigenvalues
+            found = fields_of(MultivariateNormal(mean, matrix, allow_singular=True))
+        return assemble_any_rank(*found)
+
+    otherwise = jit(singular if may_be_singular else refuse, **OPTIONS)
 
     def build(
         loc: Any,
@@ -83,13 +100,13 @@ def _full(
         allow_singular: Any = False,
     ) -> Any:
         mean = np.asarray(loc).astype(dtype).reshape(-1)
-        matrix = np.atleast_2d(np.asarray((covariance_matrix, precision_matrix, scale_tril)[position]))
+        matrix = as_matrix((covariance_matrix, precision_matrix, scale_tril)[position])
         if matrix.shape != (len(mean), len(mean)):
             raise ValueError(misshapen)
         tril, half_logdet = factorise(matrix)
         if not math.isfinite(half_logdet):
-            raise ValueError(invalid)
-        return assemble(mean, tril, half_logdet, False)
+            return otherwise(mean, matrix)
+        return assemble(mean, tril, half_logdet, FULL)
 
     return build
 
@@ -97,7 +114,7 @@ def _full(
 @function(DiagonalNormal)
 def _diagonal(loc: Any, cov_diag: Any) -> Callable[..., Any]:
     kernels = Kernels(
-        array_of("loc", loc, 1, or_number=True), array_of("cov_diag", cov_diag, 1, or_number=True)
+        array_of("loc", loc, 1, or_fewer=True), array_of("cov_diag", cov_diag, 1, or_fewer=True)
     )
     factorise, dtype = kernels[diagonal.factorise], kernels.dtype
 
@@ -114,7 +131,7 @@ def _diagonal(loc: Any, cov_diag: Any) -> Callable[..., Any]:
         spread = np.empty((2, len(mean)), dtype)
         for i in range(len(mean)):
             spread[0, i], spread[1, i] = noise[i], scales[i]
-        return assemble(mean, spread, half_logdet, True)
+        return assemble(mean, spread, half_logdet, DIAGONAL)
 
     return build
 

@@ -9,12 +9,13 @@ from typing import Any
 import numpy as np
 from numba import types
 from numba.core.errors import TypingError
-from numba.extending import overload, overload_attribute, overload_method
+from numba.extending import overload, overload_attribute, overload_method, register_jitable
 
 from ..._cpu.engine.linked import on_items
 from ..._dispatch import Layout
 from ..._dispatch.arrays.dtypes import promote
 from ..._ir.matrices import MatrixKernel
+from ..._ir.typing import Array
 from ..._runtime.numba_internals import as_dtype
 from .value import GaussianType
 
@@ -32,18 +33,32 @@ def refusal(message: str) -> Exception:
     return error
 
 
-def array_of(name: str, kind: Any, ndim: int, or_number: bool = False) -> Layout:
-    """Check the type of an array, or of the lists or tuples that `numpy.asarray` would make one of."""
+def array_of(name: str, kind: Any, ndim: int, or_fewer: bool = False) -> Layout:
+    """Check the type of an array, or of the lists or tuples that `numpy.asarray` would make one of.
+
+    With `or_fewer` it may leave out leading axes of length 1.
+    """
     found, entry = 0, types.unliteral(kind)
     while isinstance(entry, types.Array | types.List | types.UniTuple):
         found, entry = found + getattr(entry, "ndim", 1), types.unliteral(entry.dtype)
     if not (
         isinstance(entry, types.Boolean | types.Integer | types.Float)
-        and (found == ndim or (or_number and not found))
+        and (found == ndim or (or_fewer and found < ndim))
     ):
         reason = ", since there are no batches" if found > ndim else ""
         raise refusal(f"{name} must be a real {ndim}-D array{reason}, not {kind}")
     return Layout((), (), as_dtype(entry), weak=isinstance(kind, types.Number))
+
+
+@register_jitable(**OPTIONS)
+def as_vector(given: Any) -> Array:
+    """An array of `array_of` with the axes that it left out."""
+    return np.atleast_1d(np.asarray(given))
+
+
+@register_jitable(**OPTIONS)
+def as_matrix(given: Any) -> Array:
+    return np.atleast_2d(np.asarray(given))
 
 
 def gaussian_of(name: str, kind: Any) -> Layout:

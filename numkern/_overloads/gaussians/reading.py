@@ -10,12 +10,23 @@ import numpy as np
 from ..._distributions.factors.factor import HALF_LOG_TAU
 from ..._distributions.kl import kl_divergence
 from ..._formulas.gaussians import dense, dense_gradients, diagonal
-from .checks import Implementation, Kernels, array_of, attribute, function, gaussian_of, method, refusal
-from .value import GaussianType
+from ..._ir.typing import Array
+from ..call import jit
+from .checks import (
+    OPTIONS,
+    Implementation,
+    Kernels,
+    array_of,
+    attribute,
+    function,
+    gaussian_of,
+    method,
+    refusal,
+)
+from .value import DIAGONAL, FULL, SINGULAR, GaussianType
 
 attribute("mean")(lambda self: lambda self: self.loc)
 attribute("mode")(lambda self: lambda self: self.loc)
-attribute("rank")(lambda self: lambda self: len(self.loc))
 attribute("event_shape")(lambda self: lambda self: self.loc.shape)
 attribute("batch_shape")(lambda self: lambda self: ())
 
@@ -30,10 +41,27 @@ for _name in "rsample", "sample", "expand", "cov_factor":
     _refuse(_name)
 
 
+@jit(**OPTIONS)
+def require_full_rank(gaussian: Any) -> None:
+    if gaussian._kind == SINGULAR:
+        raise ValueError(
+            "in @njit code a singular Gaussian has only its moments, rank, transform and observe"
+        )
+
+
+@attribute("rank")
+def _rank(self: GaussianType) -> Implementation:
+    def get(self: Any) -> int:
+        d = len(self.loc)
+        return sum([self._spread[:d, j].any() for j in range(d)]) if self._kind == SINGULAR else d
+
+    return get
+
+
 @attribute("cov_diag")
 def _cov_diag(self: GaussianType) -> Implementation:
     def get(self: Any) -> Any:
-        if not self._is_diagonal:
+        if self._kind != DIAGONAL:
             raise AttributeError("a MultivariateNormal has no cov_diag; read its variance")
         return self._spread[0]
 
@@ -42,8 +70,19 @@ def _cov_diag(self: GaussianType) -> Implementation:
 
 @attribute("scale_tril")
 def _scale_tril(self: GaussianType) -> Implementation:
-    def get(self: Any) -> Any:
-        if not self._is_diagonal:
+    def get(self: Any) -> Array:
+        require_full_rank(self)
+        return self._root
+
+    return get
+
+
+@attribute("_root")
+def _root(self: GaussianType) -> Implementation:
+    """The Cholesky factor, or a singular Gaussian's `_spread`."""
+
+    def get(self: Any) -> Array:
+        if self._kind != DIAGONAL:
             return self._spread
         tril = np.zeros((len(self.loc), len(self.loc)), self.loc.dtype)
         for i in range(len(tril)):
@@ -56,10 +95,10 @@ def _scale_tril(self: GaussianType) -> Implementation:
 @method("_covariance_entry")
 def _covariance_entry(self: GaussianType, i: Any, j: Any) -> Implementation:
     def entry(self: Any, i: int, j: int) -> float:
-        if self._is_diagonal:
+        if self._kind == DIAGONAL:
             return float(self._spread[0, i]) if i == j else 0.0
         total = 0.0
-        for k in range(min(i, j) + 1):
+        for k in range(min(i, j) + 1 if self._kind == FULL else len(self.loc)):
             total += np.float64(self._spread[i, k]) * self._spread[j, k]
         return total
 
@@ -93,11 +132,11 @@ def _variance(self: GaussianType) -> Implementation:
 def _stddev(self: GaussianType) -> Implementation:
     def get(self: Any) -> Any:
         """It is in range even where the variance is not."""
-        if self._is_diagonal:
+        if self._kind == DIAGONAL:
             return np.sqrt(self._spread[0])
         stddev = np.zeros(len(self.loc), self.loc.dtype)
         for i in range(len(stddev)):
-            for k in range(i + 1):
+            for k in range(len(stddev)):
                 stddev[i] = math.hypot(stddev[i], self._spread[i, k])
         return stddev
 
@@ -109,9 +148,9 @@ def _precision_matrix(self: GaussianType) -> Implementation:
     precision = Kernels(gaussian_of("self", self))[dense_gradients.precision]
 
     def get(self: Any) -> Any:
-        if self._is_diagonal:
+        if self._kind == DIAGONAL:
             return np.diag(np.reciprocal(self._spread[0]))
-        return precision((self._spread,))
+        return precision((self.scale_tril,))
 
     return get
 
@@ -123,9 +162,9 @@ def _density(self: GaussianType, x: Any, loc: Any, half_logdet: Any, shift: Any)
     of_full, of_diagonal = kernels[dense.log_density], kernels[diagonal.log_density]
 
     def density(self: Any, x: Any, loc: Any, half_logdet: float, shift: float) -> Any:
-        if self._is_diagonal:
+        if self._kind == DIAGONAL:
             return of_diagonal((self._spread[1], x, loc, half_logdet, shift))
-        return of_full((self._spread, x, loc, half_logdet, shift))
+        return of_full((self.scale_tril, x, loc, half_logdet, shift))
 
     return density
 
@@ -146,13 +185,20 @@ def _log_prob(self: GaussianType, value: Any) -> Implementation:
 @method("entropy")
 def _entropy(self: GaussianType) -> Implementation:
     number = self.precision.type
-    return lambda self: number(self._half_logdet + len(self.loc) * (0.5 + HALF_LOG_TAU))
+
+    def entropy(self: Any) -> Any:
+        require_full_rank(self)
+        return number(self._half_logdet + len(self.loc) * (0.5 + HALF_LOG_TAU))
+
+    return entropy
 
 
 @method("_pivot")
 def _pivot(self: GaussianType, i: Any) -> Implementation:
     def pivot(self: Any, i: int) -> float:
-        return math.sqrt(np.float64(self._spread[0, i])) if self._is_diagonal else float(self._spread[i, i])
+        return (
+            math.sqrt(np.float64(self._spread[0, i])) if self._kind == DIAGONAL else float(self._spread[i, i])
+        )
 
     return pivot
 
@@ -166,7 +212,7 @@ def _kl_divergence(p: Any, q: Any) -> Implementation:
         if d != len(q.loc):
             raise ValueError("p and q have different event shapes")
         origin = np.zeros(d, number)
-        if p._is_diagonal and q._is_diagonal:
+        if p._kind == q._kind == DIAGONAL:
             half_trace -= q._density(np.sqrt(p._spread[0]), origin, 0.0, 0.0)
         else:
             for column in p.scale_tril.T:

@@ -1,6 +1,6 @@
 """Numba's type for a Gaussian, and its way in and out of compiled code.
 
-Full and diagonal Gaussians share the type, so that a loop can rebind one to the other.
+Full, diagonal and singular Gaussians share their fields, so that a loop can rebind one to another.
 """
 
 from __future__ import annotations
@@ -14,6 +14,7 @@ from numba.extending import (
     NativeValue,
     box,
     intrinsic,
+    lower_cast,
     make_attribute_wrapper,
     models,
     register_model,
@@ -22,22 +23,39 @@ from numba.extending import (
 )
 
 from ..._dispatch.devices import CPU
-from ..._distributions.factors.dense import Dense
+from ..._distributions.factors.batches import wide
 from ..._distributions.factors.diagonal import Diagonal
-from ..._distributions.normal import DiagonalNormal, Gaussian, MultivariateNormal
+from ..._distributions.factors.low_rank import LowRank
+from ..._distributions.normal import DiagonalNormal, Gaussian, MultivariateNormal, from_origins
+from ..._distributions.singular import roots
+from ..._distributions.singular.factor import Degenerate
 from ..._runtime.numba_internals import as_dtype, borrowed, lower_constant, unpack_tuple
 
-# `_spread` is the Cholesky factor. A diagonal Gaussian has two rows there: its variances, and its `scales`.
-_FIELDS = "loc", "_spread", "_half_logdet", "_is_diagonal"
+# A Gaussian's `_kind` says what its `_spread` holds.
+FULL = 0  # the Cholesky factor
+DIAGONAL = 1  # two rows: the variances, and `Diagonal.scales`
+SINGULAR = 2  # the parts of a `roots.Root`: three square matrices, one under the other, and then the leeway
+_FIELDS = "loc", "_spread", "_half_logdet", "_kind"
 
 
 class GaussianType(types.Type):
-    def __init__(self, dtype: np.dtype) -> None:
-        self.precision, number = dtype, numba.from_dtype(dtype)
+    """Only code that has a Gaussian which `may_be_singular` compiles the algebra for that."""
+
+    def __init__(self, dtype: np.dtype, may_be_singular: bool = False) -> None:
+        self.precision, self.may_be_singular, number = dtype, may_be_singular, numba.from_dtype(dtype)
         vector, matrix = (types.Array(number, ndim, "C", readonly=True) for ndim in (1, 2))
-        # Numba cannot hand a structure that holds a boolean to a parallel loop.
         self.fields = types.Tuple((vector, matrix, number, types.int64))
-        super().__init__(f"numkern.Gaussian({dtype})")
+        super().__init__(f"numkern.Gaussian({dtype}{', may be singular' * may_be_singular})")
+
+    def unify(self, context: Any, other: Any) -> GaussianType | None:
+        if isinstance(other, GaussianType) and other.precision == self.precision:
+            return GaussianType(self.precision, may_be_singular=True)
+        return None
+
+
+@lower_cast(GaussianType, GaussianType)
+def _cast(context: Any, builder: Any, source: GaussianType, target: GaussianType, value: Any) -> Any:
+    return value
 
 
 @register_model(GaussianType)
@@ -56,17 +74,22 @@ for _name in _FIELDS:
     make_attribute_wrapper(GaussianType, _name.lstrip("_"), _name)
 
 
-@intrinsic
-def assemble(typing: Any, *fields: Any) -> Any:
-    """A Gaussian of these fields, which it keeps without a copy."""
-    kind = GaussianType(as_dtype(fields[0].dtype))
+def _assembler(may_be_singular: bool) -> Any:
+    def assemble(typing: Any, *fields: Any) -> Any:
+        """A Gaussian of these fields, which it keeps without a copy."""
+        kind = GaussianType(as_dtype(fields[0].dtype), may_be_singular)
 
-    def lower(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        given = zip(unpack_tuple(builder, arguments[0]), fields, kind.fields, strict=True)
-        values = [context.cast(builder, *each) for each in given]
-        return borrowed(context, builder, kind, context.make_tuple(builder, kind.fields, values))
+        def lower(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+            given = zip(unpack_tuple(builder, arguments[0]), fields, kind.fields, strict=True)
+            values = [context.cast(builder, *each) for each in given]
+            return borrowed(context, builder, kind, context.make_tuple(builder, kind.fields, values))
 
-    return kind(types.StarArgTuple(fields)), lower
+        return kind(types.StarArgTuple(fields)), lower
+
+    return intrinsic(assemble)
+
+
+assemble, assemble_any_rank = _assembler(False), _assembler(True)
 
 
 @typeof_impl.register(Gaussian)
@@ -76,21 +99,34 @@ def _type_of(gaussian: Gaussian, context: Any) -> GaussianType:
         raise ValueError(
             f"a Gaussian in @njit code must be unbatched, on the CPU, and float32 or float64, not {gaussian}"
         )
-    if not isinstance(factor, Dense | Diagonal):
-        raise ValueError(f"a Gaussian in @njit code must be neither low-rank nor singular, as {gaussian} is")
-    return GaussianType(dtype)
+    if isinstance(factor, LowRank):
+        raise ValueError(f"a Gaussian in @njit code must not be low-rank, as {gaussian} is")
+    return GaussianType(dtype, isinstance(factor, Degenerate))
 
 
-def _fields_of(gaussian: Gaussian) -> tuple[Any, ...]:
+def fields_of(gaussian: Gaussian) -> tuple[Any, ...]:
     loc, factor = gaussian._parameters.own
-    spread = np.stack([factor.noise, factor.scales]) if isinstance(factor, Diagonal) else factor.tril
+    if isinstance(factor, Degenerate):
+        with CPU.computing():
+            *squares, leeway = roots.root_of(factor, loc.dtype)
+            kind, spread = SINGULAR, np.concatenate([*squares, leeway.T], dtype=loc.dtype)
+    elif isinstance(factor, Diagonal):
+        kind, spread = DIAGONAL, np.stack([factor.noise, factor.scales])
+    else:
+        kind, spread = FULL, factor.tril
     arrays = (np.require(each, requirements=("C", "A")) for each in (loc, spread))
-    return *arrays, factor.half_logdet[()], int(isinstance(factor, Diagonal))
+    return *arrays, loc.dtype.type(factor.half_logdet), kind
 
 
 def _from_fields(fields: tuple[Any, ...]) -> Gaussian:
-    loc, spread, _, is_diagonal = fields
-    return DiagonalNormal(loc, spread[0]) if is_diagonal else MultivariateNormal(loc, scale_tril=spread)
+    loc, spread, _, kind = fields
+    if kind != SINGULAR:
+        return (
+            DiagonalNormal(loc, spread[0]) if kind == DIAGONAL else MultivariateNormal(loc, scale_tril=spread)
+        )
+    with CPU.computing():
+        root = roots.Root._make((*np.split(wide(spread[:-1]), 3), wide(spread[-1:].T)))
+        return from_origins(loc.copy(), roots.reduced(root, loc.dtype)._asdict())
 
 
 def _call_python(python: Any, function: Any, argument: Any) -> Any:
@@ -102,7 +138,7 @@ def _call_python(python: Any, function: Any, argument: Any) -> Any:
 
 @unbox(GaussianType)
 def _unbox(kind: GaussianType, gaussian: Any, c: Any) -> Any:
-    fields = _call_python(c.pyapi, _fields_of, gaussian)
+    fields = _call_python(c.pyapi, fields_of, gaussian)
     with c.builder.goto_entry_block():
         found = c.builder.alloca(c.context.get_value_type(kind))
     with c.builder.if_then(c.builder.icmp_unsigned("!=", fields, fields.type(None))):
@@ -121,4 +157,4 @@ def _box(kind: GaussianType, value: Any, c: Any) -> Any:
 
 @lower_constant(GaussianType)
 def _constant(context: Any, builder: Any, kind: GaussianType, gaussian: Gaussian) -> Any:
-    return context.get_constant_generic(builder, kind.fields, _fields_of(gaussian))
+    return context.get_constant_generic(builder, kind.fields, fields_of(gaussian))

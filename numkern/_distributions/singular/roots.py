@@ -1,0 +1,136 @@
+"""The algebra where a result may be singular, on the host in float64.
+
+`_cpu/kernels/singular.py` explains a root, a basis and its errors. A singular result keeps its root, because
+its covariance has only half the digits for a narrow direction, and its basis, which settles later ranks.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from ..._cpu.kernels import singular as kernels
+from ..._dispatch.arrays.axes import common_shape
+from ..._dispatch.arrays.dtypes import epsilon, precision_for
+from ..._dispatch.devices import CPU
+from ..._dispatch.plans.matrices import run
+from ..factors.batches import apply, diagonal, mirrored, transposed, wide
+from ..factors.factor import Factor
+from .factor import Degenerate
+from .support import left_inverse, lost_in_rounding, row_lengths
+
+_STEPS_WITHIN_TOLERANCE = 16  # of an elimination. The rounding of more is allowed for in proportion.
+
+
+def tolerance_for(lost: float, d: int) -> float:
+    """The relative error of an entry of a basis of `d` rows, given what is `lost_in_rounding` in one sum."""
+    return lost * max(1, d / _STEPS_WITHIN_TOLERANCE)
+
+
+def _joined(parts: list[np.ndarray], axis: int) -> np.ndarray:
+    """Along the last axis or the one before it, with their batches broadcast."""
+    batch = common_shape(*(each.shape[:-2] for each in parts))
+    return np.concatenate([np.broadcast_to(each, batch + each.shape[-2:]) for each in parts], axis)
+
+
+class Root(NamedTuple):
+    """Some coordinates, as combinations of the same standard normal draws."""
+
+    matrix: np.ndarray
+    basis: np.ndarray
+    errors: np.ndarray
+    leeway: np.ndarray  # a column: how far rounding may have moved each coordinate's mean
+
+    def rows(self, chosen: np.ndarray | slice) -> Root:
+        return Root(*(each[..., chosen, :] for each in self))
+
+    def mapped(self, matrix: np.ndarray) -> Root:
+        leeway = (abs(matrix) * transposed(self.leeway)).max(-1, keepdims=True, initial=0)
+        return Root(matrix @ self.matrix, matrix @ self.basis, abs(matrix) @ self.errors, leeway)
+
+    def plus(self, other: Root) -> Root:
+        """The sum with an independent vector, whose draws come after ours."""
+        # A support that is the whole space stays so, and no rounding in ours should cast doubt on that.
+        is_short = ~other.basis.any(-2).all(-1)[..., None, None]
+        ours = self.matrix, self.basis * is_short, self.errors * is_short
+        parts = (_joined([own, others], -1) for own, others in zip(ours, other[:3], strict=True))
+        return Root._make((*parts, np.maximum(self.leeway, other.leeway)))
+
+    def above(self, other: Root) -> Root:
+        """Both sets of coordinates. The other's are made of our first draws."""
+        missing = self.matrix.shape[-1] - other.matrix.shape[-1]
+        below = [_joined([each, np.zeros((each.shape[-2], missing))], -1) for each in other[:3]]
+        return Root(*(_joined(list(pair), -2) for pair in zip(self, (*below, other.leeway), strict=True)))
+
+
+def root_of(factor: Factor, precision: np.dtype) -> Root:
+    identity, tolerance = np.eye(factor.d), tolerance_for(lost_in_rounding(precision), factor.d)
+    if not isinstance(factor, Degenerate):
+        tril = wide(factor.device.download(factor.tril))
+        return Root(tril, identity, tolerance * identity, tolerance * row_lengths(tril)[..., None])
+    support, tolerance = (
+        factor.on_host,
+        max(tolerance, tolerance_for(lost_in_rounding(precision_for(factor.stored)), factor.d)),
+    )
+    deviations, tilt = row_lengths(support.root)[..., None], support.tilt[..., None, None]
+    leeway = np.maximum(support.leeway[..., None], np.maximum(tilt, tolerance) * deviations)
+    if "basis" in factor.origins:
+        return Root(support.root, factor.origins["basis"], tolerance * abs(factor.origins["basis"]), leeway)
+    # A covariance says less exactly which directions are missing, the more so if it is ill-conditioned.
+    errors = np.maximum(tilt / math.sqrt(factor.d), tolerance) * deviations * (support.root != 0)
+    basis, errors = run(CPU, kernels.triangular_basis, support.root, errors)
+    is_full = (support.rank == factor.d)[..., None, None]
+    basis, errors = np.where(is_full, identity, basis), np.where(is_full, tolerance * identity, errors)
+    return Root(support.root, basis, errors, leeway)
+
+
+class Reduced(NamedTuple):
+    """A root and a basis that have a column for each pivot, as `kernels.split` leaves them."""
+
+    root: np.ndarray
+    basis: np.ndarray
+    leeway: np.ndarray  # as in `Support`
+
+    def has_full_rank(self) -> bool:
+        """If so, `root` is the Cholesky factor."""
+        return bool(diagonal(self.basis).all())
+
+    def covariance(self, precision: np.dtype) -> np.ndarray:
+        """A subnormal variance becomes 0, since its few digits could leave the matrix indefinite."""
+        root = self.root * (row_lengths(self.root) >= math.sqrt(np.finfo(precision).tiny))[..., None]
+        return np.asarray(mirrored(root @ transposed(root)))
+
+    def triangle(self) -> np.ndarray:
+        """The pivots' Cholesky factor, with the identity's rows for the other coordinates."""
+        return np.where(diagonal(self.basis)[..., None] == 0, np.eye(self.root.shape[-1]), self.root)
+
+    def at_pivots(self, surprise: np.ndarray) -> np.ndarray:
+        """The pivots' entries of the nearest vector on the support, and zeros."""
+        if self.has_full_rank():
+            return surprise
+        return np.asarray(apply(left_inverse(self.basis, row_lengths(self.root)), surprise))
+
+
+def split(whole: Root, count: int, precision: np.dtype) -> tuple[Reduced, np.ndarray, Root]:
+    """The first `count` coordinates, the gain for the others, and the others given the first."""
+    seen, tolerance = (
+        np.arange(whole.matrix.shape[-2]) < count,
+        tolerance_for(lost_in_rounding(precision), count),
+    )
+    factor, basis, *rest = run(CPU, kernels.split, *whole[:3], wide(seen), constants=(tolerance,))
+    root, basis = (each[..., :count, :count] for each in (factor, basis))
+    first = Reduced(root, basis, whole.leeway[..., :count, 0] * ~basis.any(-1))
+    return first, factor[..., count:, :count], Root._make((*rest, whole.leeway)).rows(slice(count, None))
+
+
+def reduced(whole: Root, precision: np.dtype) -> Reduced:
+    return split(whole, whole.matrix.shape[-2], precision)[0]
+
+
+def reduced_without_basis(root: np.ndarray, leeway: np.ndarray) -> Reduced:
+    """For an earlier release's pickle, which has only a root. Its columns that are not 0 are independent."""
+    float64 = np.dtype(np.float64)
+    errors = 8 * epsilon(float64) * row_lengths(root)[..., None] * (root != 0)
+    return reduced(Root(root, root, errors, leeway[..., None]), float64)
