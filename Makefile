@@ -12,16 +12,17 @@ sse4 = NUMBA_CPU_NAME=x86-64 NUMBA_CPU_FEATURES=+sse4.2
 avx2 = NUMBA_CPU_NAME=haswell NUMBA_CPU_FEATURES=+avx,+avx2,+fma,+f16c
 
 OLDEST_PYTHON ?= python3.10
+PYMC_PYTHON ?= python3.12
 NEWEST_PYTHON ?= python3.13
 # Each `>=` of install_requires, as `==`.
 OLDEST_PACKAGES = $(shell sed -n '/^install_requires/,/^$$/s/>=/==/p' setup.cfg)
 
 ON_CPU = -m pytest -q -n auto --dist loadfile -k "not gpu and not cuda"
-EXAMPLES = $(filter-out examples/weight_rounding.py,$(sort $(wildcard examples/*.py)))
+EXAMPLES = $(filter-out examples/weight_rounding.py examples/%_nuts.py,$(sort $(wildcard examples/*.py)))
 
 .PHONY: test test-ptx test-widths test-oldest test-newest test-slow test-properties test-install test-all
 .PHONY: test-peers test-cuda-extra
-.PHONY: demo examples demo-language-model docs figures lint bench bench-quick bench-compare clean
+.PHONY: demo examples examples-nuts demo-language-model docs figures lint bench bench-quick bench-compare clean
 
 test: $(VENV)/test.installed $(VENV)/cuda.tried
 	$(BIN)/python -m pytest -n auto --dist loadfile $(ARGS)
@@ -55,9 +56,11 @@ test-properties: $(VENV)/test.installed
 test-install: $(VENV)/test-install.installed
 	$(BIN)/python tools/check_install.py
 
-# PyTorch's and JAX's arrays, which `make test` skips unless they are installed.
+# All that needs PyTorch, JAX or PyTensor, which `make test` skips unless they are installed.
 test-peers: $(VENV)/test.installed $(VENV)/cuda.tried $(VENV)/test-peers.installed
-	$(BIN)/python -m pytest -n auto --dist loadfile -k "torch or jax" tests $(ARGS)
+	$(BIN)/python -m pytest -n auto --dist loadfile -k "torch or jax" tests docs $(ARGS)
+	$(MAKE) .venv-pymc/test-samplers.installed VENV=.venv-pymc PYTHON=$(PYMC_PYTHON)
+	.venv-pymc/bin/python -m pytest -n auto tests/pytensor docs/pytensor.rst docs/jax.rst $(ARGS)
 
 # The extra as a user gets it: alone in a new environment, with the real CuPy. It needs no GPU.
 test-cuda-extra:
@@ -74,6 +77,10 @@ demo: $(VENV)/examples.installed
 
 examples: $(VENV)/examples.installed
 	@for example in $(EXAMPLES); do echo "== $$example"; $(BIN)/python $$example || exit; done
+
+examples-nuts:
+	$(MAKE) .venv-pymc/samplers.installed VENV=.venv-pymc PYTHON=$(PYMC_PYTHON)
+	@for example in examples/*_nuts.py; do echo "== $$example"; .venv-pymc/bin/python $$example || exit; done
 
 # Downloads a model of 353 MB.
 demo-language-model: $(VENV)/language-model.installed

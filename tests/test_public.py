@@ -49,7 +49,7 @@ def test_nothing_else_looks_public():
     found = {name for name in vars(nk) if not name.startswith("_")}
     modules = {name for name in found if isinstance(getattr(nk, name), types.ModuleType)}
     assert found - modules == NAMES
-    assert modules <= {"autograd", "dask"}  # each appears once it is imported
+    assert modules <= {"autograd", "dask", "jax", "pytensor"}  # each appears once it is imported
 
 
 _SLICES = "bias=None, groups=None, where=None, out=None"

@@ -32,6 +32,14 @@ class Rule(abc.ABC):
     arguments: Arguments
     value_shape: Shape
 
+    @property
+    def layouts(self) -> list[Layout]:
+        """The shape and dtype of each of the op's results."""
+        arguments = self.arguments
+        floats = [(name, x) for name, x in arguments.arrays.items() if name in self.differentiable]
+        dtype = promote([Layout((), (), x.dtype, name in arguments.weak) for name, x in floats])
+        return [Layout(self.value_shape, (), dtype)]
+
     @abc.abstractmethod
     def value(self) -> Any: ...
 
@@ -119,9 +127,7 @@ class _InTurns(Rule):
 
     def jvp(self, arguments: Arguments, out: Any) -> Any:
         rule = self._rule
-        floats = [(name, x) for name, x in rule.arguments.arrays.items() if name in rule.differentiable]
-        dtype = promote([Layout((), (), x.dtype, name in rule.arguments.weak) for name, x in floats])
-        result = self._stack(arguments, rule.value_shape, dtype)
+        result = self._stack(arguments, rule.value_shape, rule.layouts[0].dtype)
         with arguments.device.computing():
             for k, turn in enumerate(self._turns(arguments, self._tangents())):
                 rule.jvp(turn, result[k, ...])

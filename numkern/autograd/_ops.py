@@ -9,6 +9,7 @@ from typing import Any, TypeVar, cast
 
 import autograd.numpy as anp
 
+from .._hosts.functions import with_sign
 from .._op_types.lazy.matrix import from_parts
 from ._tracing import call, is_traced, traced_among, untraced
 
@@ -29,13 +30,9 @@ def differentiable(op: F) -> F:
 
 
 def _call_with_sign(op: Callable[..., Any], arguments: dict[str, Any]) -> Any:
-    """A sign is constant wherever the value has a derivative, so it can go into the weights."""
     if not arguments.get("return_sign"):
         return call(op, arguments)
     traced = traced_among(arguments)
     arguments = from_parts(arguments, traced)
     sign = op(**from_parts(arguments, untraced(traced)) | {"keepdims": True, "out": None})[1]
-    if (b := arguments.get("b")) is not None:
-        arguments["b"] = anp.multiply(b, sign + (sign == 0))
-    value = call(op, arguments | {"return_sign": False})
-    return value, sign.reshape(value.shape)[()]
+    return with_sign(arguments, functools.partial(call, op), sign, anp)

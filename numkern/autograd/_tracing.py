@@ -1,8 +1,6 @@
 """A `Linearization` as one autograd primitive, whose derivatives are that primitive again.
 
-The derivative of order `k` is a form with `k + 1` slots, and is linear in each: first a cotangent, then
-`k` tangents. Filling all but one gives an array for the open one. Differentiating by a slot keeps the
-order, and differentiating by the point adds a slot.
+It evaluates the forms of `_hosts/forms.py`. Unlike the other hosts, autograd lets it keep the linearization.
 """
 
 from __future__ import annotations
@@ -13,13 +11,12 @@ from typing import Any, NamedTuple
 
 import autograd.builtins
 import autograd.numpy as anp
-import numpy as np
 from autograd.extend import Box, defjvp_argnums, defvjp_argnums, primitive, vspace
 from autograd.tracer import getval
 
-from .. import Linearization, SparseRows, linearize
+from .. import Linearization, linearize
+from .._hosts.forms import derivative
 from .._op_types.lazy.matrix import LazyMatrix, from_parts, parts_of
-from .._runtime.numpy_warnings import NoWarnings
 
 Slots = tuple[Any, ...]  # None is the open one; a tangent is a tuple with an array for each traced argument
 
@@ -69,23 +66,6 @@ class _Point(NamedTuple):
         return operands[: self.size], operands[self.size :]
 
 
-def _dense(gradients: tuple[Any, ...]) -> tuple[Any, ...]:
-    return tuple(each.toarray() if isinstance(each, SparseRows) else each for each in gradients)
-
-
-def _second_tangent(linear: Linearization, v: tuple[Any, ...], w: tuple[Any, ...]) -> Any:
-    """The derivative of `jvp(v)` along `w`. It is the transpose of `hvp`, so it takes one for each entry."""
-    with NoWarnings():
-        # NaN from the other entries' inputs must be left out of the sums, so these say where it belongs.
-        undefined = np.isnan(linear.jvp(v)) | np.isnan(linear.jvp(w))
-        result, unit = np.full_like(linear.value, np.nan), np.zeros_like(linear.value)
-        for index in map(tuple, np.argwhere(~undefined)):
-            unit[index] = 1
-            result[index] = sum(map(np.nansum, map(np.multiply, _dense(linear.hvp(unit, v)), w)))
-            unit[index] = 0
-    return result[()]
-
-
 @primitive
 def _derivative(point: _Point, *operands: Any) -> Any:
     """The traced arguments are here only for autograd to see: `point` already holds their values."""
@@ -94,17 +74,7 @@ def _derivative(point: _Point, *operands: Any) -> Any:
         raise NotImplementedError(f"{point.op} has no derivatives beyond the second order")
     if len(tangents) == 2 and not point.symmetric:
         raise NotImplementedError(f"{point.op} has no mixed second derivatives with scale_grad_by_freq")
-    match g, [v for v in tangents if v is not None]:
-        case None, []:
-            return linear.value
-        case None, [v]:
-            return linear.jvp(v)
-        case None, [v, w]:
-            return _second_tangent(linear, v, w)
-        case _, []:
-            return _dense(linear.vjp(g))
-        case _, given:
-            return _dense(linear.hvp(g, *given))
+    return derivative(linear, g, [v for v in tangents if v is not None])
 
 
 def _replaced(slots: Slots, position: int, value: Any) -> Slots:

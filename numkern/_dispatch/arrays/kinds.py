@@ -48,7 +48,7 @@ def _refuse_special(name: str, value: Any, has_where: bool = False, depth: int =
     elif is_a(value, "autograd.tracer", "Box"):
         raise TypeError(f"{name} is being traced by autograd; use the functions in numkern.autograd")
     elif is_a(value, "jax.core", "Tracer"):
-        raise TypeError(f"{name} is being traced by JAX; numkern takes only arrays that have values")
+        raise TypeError(f"{name} is being traced by JAX; use numkern.jax")
     elif peers.is_tensor(value):
         peers.check_tensor(name, value)
     elif peers.is_jax_array(value):

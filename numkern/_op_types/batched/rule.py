@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from ..._dispatch import Arguments
+from ..._dispatch import Arguments, Layout
 from ..._dispatch.arrays.dtypes import floating, precision_for
 from ..._dispatch.arrays.out import deliver
 from ..._dispatch.devices import filled, refuse_impossible, sum_to
@@ -34,9 +34,13 @@ class BatchedRule(Rule):
         if call.groups is not None and op.runs:
             run_starts("groups", call.groups, self.batching.sizes[op.runs])
             runs = op.runs, call.groups.count
-        self.layouts = self.batching.results(runs)
+        self._layouts = self.batching.results(runs)
         self.value_shape = self.layouts[0].shape
         self._points: dict[np.dtype, Point] = {}
+
+    @property
+    def layouts(self) -> list[Layout]:
+        return self._layouts
 
     def _whole(self, name: str, array: Array | None, fill: float, precision: np.dtype) -> Array:
         """An argument or its tangent, with all the axes of its core."""

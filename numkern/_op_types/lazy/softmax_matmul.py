@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..._dispatch import Arguments, Layout, Layouts, Slicing, slicing_of
+from ..._dispatch import Arguments, Layouts, Slicing, slicing_of
 from ..._dispatch.arrays.axes import broadcasts_to, common_shape, padded
 from ..._dispatch.arrays.dtypes import check_real, precision_for, promote
 from ..._dispatch.plans.slicing import tangent
@@ -82,7 +82,6 @@ class SoftmaxMatmulRule(LazyRule):
             weighting.value_shape,
             Placing(Side.ROWS, *weighting.lacks[:1]),
         )
-        self.layouts = [Layout(self.value_shape, (), weighting.slicing.dtype)]  # as a `BatchedRule` has them
         self._placings["values"] = Placing(Side.COLUMNS, -1 if len(shape) == 1 else None)
         self._width = max(self._width, *shape[1:][-1:], 0)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 from typing import Any
 
-from ..._dispatch import Arguments, Layouts, Operands, Out, Slicing, Task
+from ..._dispatch import Arguments, Layout, Layouts, Operands, Out, Slicing, Task
 from ..._dispatch.arrays.dtypes import FLOAT64, floating
 from ..._formulas.slices.inputs import COPY
 from ..linearize import Rule, tangent
@@ -51,6 +51,10 @@ class SliceRule(SeparateGradients):
         self.value_shape = slicing.value_shape
         self.states: dict[Any, dict[str, Any]] = {}  # for each precision
         self._stack: int | None = None
+
+    @property
+    def layouts(self) -> list[Layout]:
+        return [Layout(self.value_shape, (), self.slicing.value_dtype)]
 
     def _results(self, out: Out | None, keep_state: bool = True) -> tuple[Any, ...]:
         slicing, operands = self.slicing, Operands(self.arguments)

@@ -1,0 +1,1 @@
+"""What the wrappers for autograd, JAX and PyTensor share. Those libraries are the *hosts*."""
