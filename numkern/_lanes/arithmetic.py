@@ -76,7 +76,7 @@ def any_lane(condition: Mask) -> Mask:
         return condition
     # Joining the registers first takes half the instructions of packing their flags.
     for _ in range((VECTOR_BYTES // REGISTER_BYTES).bit_length() - 1):
-        if half := flags.type.count // 2:
+        if (half := flags.type.count // 2) >= REGISTER_BYTES // 8:
             flags = builder.or_(*(shuffle(builder, flags, flags, range(k, k + half)) for k in (0, half)))
     bits = ir.IntType(flags.type.count)
     return Mask(builder, builder.icmp_unsigned("!=", builder.bitcast(flags, bits), bits(0)))

@@ -80,8 +80,11 @@ def check_slopes(device, model, rng, tolerance, names=NAMES, **options):
         v = rng.standard_normal(model[name].shape)
         slopes = exact_slopes(model, name, v)
         alone = device.linearize(nk.kalman_log_prob, **model, **options, wrt=name)
-        assert_near(alone.jvp(v), slopes, tolerance)
-        assert abs(np.sum(gradient * v) - g @ slopes) <= tolerance * np.abs(g * slopes).sum(), name
+        size = max(
+            np.abs(slopes).max(), 1
+        )  # a vague level takes up all of an offset, which leaves slopes of 0
+        np.testing.assert_allclose(alone.jvp(v), slopes, 0, tolerance * size, err_msg=name)
+        assert abs(np.sum(gradient * v) - g @ slopes) <= tolerance * size * np.abs(g).sum(), name
         np.testing.assert_array_equal(alone.vjp(g), gradient)
         if name.endswith("cov"):
             np.testing.assert_array_equal(gradient, gradient.swapaxes(-1, -2))
@@ -148,6 +151,7 @@ def test_vague_start(name, rng):
     model = VAGUE[name](rng)
     model["initial_cov"] = 1e12 * np.eye(len(model["initial_mean"]))
     check_values(CPU, model, 1e-8)
+    check_slopes(CPU, model, rng, 1e-8, tuple(each for each in NAMES if not each.startswith("initial")))
 
 
 @slow

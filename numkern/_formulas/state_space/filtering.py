@@ -1,36 +1,34 @@
-"""The Kalman filter on roots, by Givens rotations.
+"""The Kalman filter on roots of covariances.
 
 A state is `mean + z @ root`, for a standard normal `z` and a lower triangle `root`. Rotating rows changes `z`
 but not the covariance, `root.T @ root`. No variance is ever subtracted from another, so a vague start costs
 few digits, and a covariance may be singular.
 
-Both halves of a step gather one column of some rows into a single row. For a move the rows are those of
-`root @ transition.T` and of the noise's root, and each column in turn gives a row of the next triangle. For a
-measurement the column is what each row adds to it. The gathered row then carries all that the measurement
-says, and the rows that are left are the root given it.
+A move adds the rows of `root @ transition.T` to the root of the noise. A measurement has a column of its own,
+which says how much each row adds to it. That column is gathered into the row of its error, which becomes the
+`gain` and carries all that the measurement says. The rows that are left are the root given the measurement.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from math import inf, log, tau
 from typing import NamedTuple
 
 from numkern import _lanes
-from numkern._lanes import Mask, Vector, any_lane, fma, select, sqrt
+from numkern._lanes import Mask, Vector, any_lane, fma, select
 from numkern._lanes.statements import rolled
 
 from ..matrices import Variable, View, Word, when
-from ..matrices.wide import along
 from .measurements import ROUNDING, Measurements
-from .model import Model, Problem, Verdict
-from .roots import TINY, Elimination
+from .model import Model, Parameter, Problem, Verdict
+from .roots import Elimination
+from .rotations import Gathering, Turns, add_rows
 from .rows import (
+    TINY,
     Space,
     add_combination,
     add_multiple,
-    added,
-    backwards,
     clear,
     copy,
     copy_entries,
@@ -38,52 +36,6 @@ from .rows import (
     multiply_by_sparse,
     up_to,
 )
-
-
-class Gathering:
-    """Rotates rows, one by one, into a row whose entry in the column at hand is `length`."""
-
-    def __init__(self, length: Vector, rounding: Vector | None) -> None:
-        self.length, self._squares, self._rounding = Variable(length), Variable(length * length), rounding
-
-    def take(self, entry: Vector, pairs: Sequence[tuple[View, View]]) -> None:
-        """Each pair is a part of the gathered row, and the same part of the row that has this entry."""
-        counts = ~(entry * entry < TINY)
-        with when(any_lane(counts)):  # so a sparse transition costs little
-            self._squares.value = squares = fma(entry, entry, self._squares.value)
-            longer = sqrt(squares)
-            inverse = longer * (1 / squares)  # the division does not wait for the root
-            cosine: Vector = select(counts, self.length.value * inverse, 1)
-            sine: Vector = select(counts, entry * inverse, 0)
-            self.length.value = select(counts, longer, self.length.value)
-            for gathered, row in pairs:
-                for j in along(row):
-                    ours, theirs = gathered[j], row[j]
-                    row[j] = added(cosine * theirs, -sine, ours, self._rounding)
-                    gathered[j] = fma(cosine, ours, sine * theirs)
-
-
-class Companion(NamedTuple):
-    """A second vector that depends on the same `z` as the state, so its rows are rotated alike."""
-
-    mean: View
-    root: View
-    rows: View
-    gain: View
-
-
-def triangularise(
-    rows: View, root: View, rounding: Vector | None = None, companion: Companion | None = None
-) -> None:
-    """Set a triangular root of `rows.T @ rows`, and use up `rows`."""
-    for j in backwards(root.length):
-        gathering = Gathering(root.zero, rounding)
-        clear(up_to(root[j], j))
-        if companion:
-            clear(companion.root[j])
-        for k in rolled(rows.length):
-            further = [(companion.root[j], companion.rows[k])] if companion else []
-            gathering.take(rows[k, j], [(root[j], up_to(rows[k], j)), *further])
 
 
 class Update(NamedTuple):
@@ -95,36 +47,42 @@ class Update(NamedTuple):
     inverse: Vector  # of the predicted deviation
 
 
-class Filter:
-    """A step is `predict`, `updates` and, unless it is the last, `move`."""
+class Record(NamedTuple):
+    """Where a filter writes each step's rotations: for each column of its move, and for each measurement."""
 
-    def __init__(self, model: Model, space: Space, companion: Companion | None = None) -> None:
-        self.model, self.verdict, self._companion = model, Verdict(model), companion
+    moves: Turns
+    updates: Turns
+
+
+class Filter:
+    """At each step, `prepare` the measurements and take their `updates`. Between two steps, `move`."""
+
+    def __init__(self, model: Model, space: Space, record: Record | None = None) -> None:
+        self.model, self.verdict, self._record = model, Verdict(model), record
         self.mean, self.root = space.take("d"), space.take("d,d")
         self.gain = space.take("d")  # how far a surprise of 1 moves the mean
-        self.moves = space.take("d,d")  # `transition.T`
-        self.rows, self._noise = space.take("d,d", 2), space.take("d,d")
-        self._offset, self._moved = space.take("d"), space.take("d")
-        self._elimination, self._noise_rank = Elimination(space, "d"), Variable(model.steps.like(0))
+        self.transposed = space.take("d,d")  # the transition
+        self._rows, self._noise_root = space.take("d,d"), space.take("d,d")
+        self._offset, self._moved, self._elimination = (
+            space.take("d"),
+            space.take("d"),
+            Elimination(space, "d"),
+        )
+        self.measurements = Measurements(model, space, self.verdict)
+        noise = model.transition_cov
         self._loaders = [
-            model.transition.loader(lambda matrix, t: copy_entries(matrix.T, self.moves)),
-            model.transition_cov.loader(self._load_noise),
+            model.transition.loader(lambda matrix, t: copy_entries(matrix.T, self.transposed)),
+            noise.loader(lambda cov, t: self._find_root(noise, cov, t, self._noise_root)),
             model.transition_offset.loader(lambda offset, t: copy_entries(offset, self._offset)),
         ]
-        self.measurements = Measurements(model, space, self.verdict)
         copy_entries(model.initial_mean.view, self.mean)
-        self.row_count = Variable(self._elimination.find_root(model.initial_cov.view, self.rows))
-        self._elimination.judge(model.initial_cov, model.initial_cov.view, 0, self.verdict)
+        self._find_root(model.initial_cov, model.initial_cov.view, 0, self.root)
 
-    def _load_noise(self, cov: View, t: Word | int) -> None:
-        self._noise_rank.value = self._elimination.find_root(cov, self._noise)
-        self._elimination.judge(self.model.transition_cov, cov, t, self.verdict)
-
-    def predict(self, t: Word) -> Mask:
-        """Set the root given the earlier steps. Gives whether the measurements' mixing is new."""
-        rows = self.rows.rows_before(self.row_count.value)
-        triangularise(rows, self.root, self.measurements.rounding, self._companion)
-        return self.measurements.prepare(t)
+    def _find_root(self, parameter: Parameter, cov: View, t: Word | int, root: View) -> None:
+        rank = self._elimination.find_root(cov, self._rows)
+        self._elimination.judge(parameter, cov, t, self.verdict)
+        clear(root)
+        add_rows(root, self._rows.rows_before(rank), self.measurements.rounding)
 
     def updates(self, t: Word) -> Iterator[Update]:
         """For a `for` statement whose body runs after each measurement that some lane has."""
@@ -134,24 +92,20 @@ class Filter:
                 yield self._update(t, k, seen)
 
     def _update(self, t: Word, k: Word, seen: Mask) -> Update:
-        measurements, companion = self.measurements, self._companion
+        measurements = self.measurements
         row, error = measurements.rows[k], measurements.deviation(k)
         exact = seen & (error == 0)
         with when(any_lane(exact)):
             self.verdict.report(exact & self._is_known(row), self.model.y, Problem.SINGULAR, t)
-        gathering = Gathering(error, measurements.rounding)
         clear(self.gain)
-        if companion:
-            clear(companion.gain)
+        turns = self._record and self._record.updates.at(t).at(k)
+        gathering = Gathering(self.gain, error, measurements.rounding, turns)
         for i in rolled(self.root.length):  # in this order the root stays triangular
             part = up_to(self.root[i], i)
-            further = [(companion.gain, companion.root[i])] if companion else []
-            gathering.take(select(seen, inner(part, row), 0), [(self.gain, part), *further])
+            gathering.take(i, part, select(seen, inner(part, row), 0))
         inverse: Vector = select(seen, 1 / gathering.length.value, 0)
         surprise: Vector = select(seen, (measurements.value(k) - inner(self.mean, row)) * inverse, 0)
         add_multiple(self.mean, surprise, self.gain)
-        if companion:
-            add_multiple(companion.mean, surprise, companion.gain)
         return Update(k, seen, surprise, inverse)
 
     def _is_known(self, row: View) -> Mask:
@@ -172,7 +126,7 @@ class Filter:
         return (variance.value < TINY) | (cancels.value & (variance.value <= bound.value * ROUNDING**2))
 
     def log_prob(self, t: Word) -> Vector:
-        """Take a step's measurements, and give their log-density."""
+        """Take a step's `updates`, and give their log-density."""
         total = Variable(self.mean.zero)
         for update in self.updates(t):
             constant: Vector = _lanes.log(select(update.seen, update.inverse, 1)) - log(tau) / 2
@@ -180,25 +134,25 @@ class Filter:
         return select(self.measurements.has_infinity.value, -inf, total.value)
 
     def load_move(self, t: Word) -> None:
-        """The arrays that lead from step `t` to the next, for `move`."""
+        """The arrays that lead from step `t` to the next."""
         for load in self._loaders:
             load(t)
 
-    def move(self) -> None:
-        states, rank = self.mean.length, self._noise_rank.value
+    def move(self, t: Word) -> None:
+        """After `load_move`."""
         copy(self._offset, self._moved)
-        add_combination(self._moved, self.mean, self.moves)
+        add_combination(self._moved, self.mean, self.transposed)
         copy(self._moved, self.mean)
-        moved, rounding = self.rows.rows_before(states), self.measurements.rounding
-        multiply_by_sparse(moved, self.root, self.moves, is_triangle=True, rounding=rounding)
-        copy(self._noise.rows_before(rank), self.rows.rows_from(states))
-        self.row_count.value = states + rank
+        rounding = self.measurements.rounding
+        multiply_by_sparse(self._rows, self.root, self.transposed, is_triangle=True, rounding=rounding)
+        copy(self._noise_root, self.root)
+        add_rows(self.root, self._rows, rounding, self._record and self._record.moves.at(t))
 
     def steps(self) -> Iterator[Word]:
-        """For a `for` statement whose body takes each step's measurements."""
+        """For a `for` statement whose body takes each step's `updates`."""
         for t in rolled(self.model.steps):
-            self.predict(t)
+            self.measurements.prepare(t)
             yield t
             with when(t + 1 < self.model.steps):
                 self.load_move(t)
-                self.move()
+                self.move(t)

@@ -1,8 +1,6 @@
 """All the gradients of the log-densities, from one pass back through the filter.
 
-It carries the gradients for the state's mean and covariance, rather than for a root, so they exist where a
-covariance is singular. `by_x` is the gradient for `x`. The mixing of the measurements counts as a constant,
-because the density does not depend on it.
+It is the transpose of `tangents.py`, whose names it shares: `by_x` is the gradient for `d_x`.
 """
 
 from __future__ import annotations
@@ -13,11 +11,12 @@ from typing import NamedTuple
 from numkern._lanes import Mask, Vector, any_lane, fma, select
 from numkern._lanes.statements import rolled
 
-from ..matrices import Variable, View, Word, when
+from ..matrices import View, Word, when
 from ..matrices.wide import along
 from .filtering import Filter
 from .measurements import Measurements
 from .model import Model, Parameter, Verdict
+from .rotations import replay, rotate
 from .rows import (
     Space,
     add_combination,
@@ -31,9 +30,9 @@ from .rows import (
     inner,
     mirror,
     multiply_by_sparse,
-    square,
     stretches,
 )
+from .tape import Tape
 
 
 class Wanted(NamedTuple):
@@ -44,22 +43,11 @@ class Wanted(NamedTuple):
     observation_cov: Mask
 
     @property
-    def states(self) -> Mask:
-        """Whether the pass needs the filter's means and covariances."""
+    def roots(self) -> Mask:
         return self.transition | self.observation
 
 
 COSTLY = Wanted._fields
-
-
-class GradientTape(NamedTuple):
-    """The state after each step, and each measurement's `Update`."""
-
-    means: View
-    roots: View
-    gains: View
-    surprises: View
-    inverses: View
 
 
 class _Sum:
@@ -76,16 +64,6 @@ class _Sum:
     def end(self) -> None:
         if not self._result.varies:
             self._write(self.total, self._result.view)
-
-
-def _forward(kalman: Filter, tape: GradientTape, keeps_states: Mask) -> None:
-    for t in kalman.steps():
-        for update in kalman.updates(t):
-            copy(kalman.gain, tape.gains[t, update.index])
-            tape.surprises[t, update.index], tape.inverses[t, update.index] = update.surprise, update.inverse
-        with when(keeps_states):
-            copy(kalman.mean, tape.means[t])
-            copy(kalman.root, tape.roots[t])
 
 
 class _Errors:
@@ -133,71 +111,106 @@ class _Errors:
 
 
 class _ByMeasurement(NamedTuple):
-    """The gradients for a mixed measurement's value and variance, and half that for its covariances."""
+    """The gradients for what a mixed measurement has."""
 
+    log_prob: Vector
     value: Vector
     variance: Vector
-    cross: View  # with the state
+    cross: View  # half of that for its covariance with the state
+
+
+class _Roots:
+    """The gradients for the transition and the observation, which come through the root."""
+
+    def __init__(self, space: Space, tape: Tape, by: Model) -> None:
+        self._tape = tape
+        self._by_z, self._by_root = space.take("d"), space.take("d,d")
+        self._vector, self._gain, self._by_rows = space.take("d"), space.take("d"), space.take("d,d")
+        self.by_transition = _Sum(by.transition, space.take("d,d"))
+        self.by_observation, self.by_row = _Sum(by.observation, space.take("m,d")), space.take("d")
+
+    def undo_move(self, t: Word, transition: View, by_mean: View, is_wanted: Mask) -> None:
+        by_z, by_rows, root, mean = self._vector, self._by_rows, self._tape.roots[t], self._tape.means[t]
+        clear(by_z)
+        clear(by_rows)
+        for j in rolled(by_z.length):
+            turns = self._tape.record.moves.at(t).at(j)
+            replay(turns, self._by_z[j], by_z, [(self._by_root[j], by_rows)], undo=True)
+        copy(by_z, self._by_z)
+        multiply_by_sparse(self._by_root, by_rows, transition)
+        with when(is_wanted):
+            for i in rolled(mean.length):
+                add_multiple(self.by_transition.total[i], by_mean[i], mean)
+                add_combination(self.by_transition.total[i], by_rows.T[i], root)
+
+    def undo_update(
+        self, t: Word, k: Word, row: View, by_mean: View, by: _ByMeasurement, is_wanted: Mask
+    ) -> None:
+        """If the observation's gradient `is_wanted`, it sets `by_row` and takes the tape's state back."""
+        tape, by_gain, turns = self._tape, self._vector, self._tape.record.updates.at(t).at(k)
+        gain, surprise, inverse = tape.gains[t, k], tape.surprises[t, k], tape.inverses[t, k]
+        by_length = -fma(surprise, by.value, by.log_prob * inverse)
+        with when(is_wanted):
+            add_multiple(tape.means[t], -surprise, gain)
+            for j in along(row):
+                self.by_row[j] = fma(by_length, gain[j], -by.value * tape.means[t, j])
+        for i in rolled(row.length):
+            by_entry = fma(surprise, self._by_z[i], -inner(self._by_root[i], gain)) * inverse
+            add_multiple(self._by_root[i], by_entry, row)
+            with when(is_wanted):
+                add_multiple(self.by_row, by_entry, tape.roots[t, i])
+        for j in along(row):
+            by_gain[j] = fma(surprise, by_mean[j], by_length * row[j])
+        replay(turns, by.log_prob * surprise, self._by_z, [(by_gain, self._by_root)], undo=True)
+        with when(is_wanted):
+            copy(gain, self._gain)
+            for i, cosine, sine in turns.taken(undo=True):
+                rotate(cosine, sine, self._gain, tape.roots[t, i])
 
 
 class _Backward:
-    def __init__(self, kalman: Filter, space: Space, tape: GradientTape, by: Model, wanted: Wanted) -> None:
+    def __init__(self, kalman: Filter, space: Space, tape: Tape, by: Model, wanted: Wanted) -> None:
         self._model, self._measurements, self._tape, self._by = kalman.model, kalman.measurements, tape, by
-        self._wanted = wanted
-        self._by_mean, self._by_cov = space.take("d"), space.take("d,d")
-        self._mean, self._cov, self._transition = space.take("d"), space.take("d,d"), space.take("d,d")
-        self._cross, self._spare, self._product = space.take("d"), space.take("d"), space.take("d,d")
+        self._wanted, self._roots = wanted, _Roots(space, tape, by)
+        self._by_mean, self._by_cov, self._by_y = space.take("d"), space.take("d,d"), space.take("m")
+        self._vector, self._matrix, self._transition = space.take("d"), space.take("d,d"), space.take("d,d")
         self._load_transition = self._model.transition.loader(lambda x, t: copy_entries(x, self._transition))
-        self._by_y = space.take("m")
-        self._by_transition = _Sum(by.transition, space.take("d,d"))
         self._by_noise = _Sum(by.transition_cov, space.take("d,d"), symmetric=True)
         self._by_drift = _Sum(by.transition_offset, space.take("d"))
-        self._by_rows = _Sum(by.observation, space.take("m,d"))
         self._errors = _Errors(space, self._measurements, by.observation_cov)
         self._by_offset = _Sum(by.observation_offset, space.take("m"))
 
     def run(self, g: View) -> None:
-        moving, measuring = (
-            (self._by_transition, self._by_noise, self._by_drift),
-            (self._by_rows, self._by_offset),
-        )
+        moving = self._roots.by_transition, self._by_noise, self._by_drift
+        measuring = self._roots.by_observation, self._errors, self._by_offset
         for t in backwards(self._model.steps):
-            with when(self._wanted.states):
-                copy(self._tape.means[t], self._mean)
-                square(self._tape.roots[t], self._cov)
             with when(t + 1 < self._model.steps):
                 self._undo_move(t)
-                for gradient in moving:
-                    gradient.end_step(t)
+                for each in moving:
+                    each.end_step(t)
             self._undo_measurements(t, g[t])
             for gradient in measuring:
                 gradient.end_step(t)
-            self._errors.end_step(t)
         for gradient in (*moving, *measuring):
             gradient.end()
-        self._errors.end()
         copy_entries(self._by_mean, self._by.initial_mean.view)
         mirror(self._by_cov, self._by.initial_cov.view)
 
     def _undo_move(self, t: Word) -> None:
-        by_mean, by_cov, product, transition = self._by_mean, self._by_cov, self._product, self._transition
+        by_mean, by_cov, transition = self._by_mean, self._by_cov, self._transition
         self._load_transition(t)
+        with when(self._wanted.roots):
+            self._roots.undo_move(t, transition, by_mean, self._wanted.transition)
         for index in stretches(by_cov):
             self._by_noise.total[index] += by_cov[index]
-        multiply_by_sparse(product, by_cov, transition)
-        with when(self._wanted.transition):
-            for i, j in stretches(product):
-                total = Variable(product.zero)
-                for k in rolled(by_mean.length):
-                    total.value = fma(product[i, k], self._cov[k, j], total.value)
-                self._by_transition.total[i, j] += fma(by_mean[i], self._mean[j], 2 * total.value)
+        multiply_by_sparse(self._matrix, by_cov, transition)
         clear(by_cov)
-        add_product(by_cov, transition.T, product)
+        add_product(by_cov, transition.T, self._matrix)
         mirror(by_cov, by_cov)  # no measurement damps what rounding makes asymmetric
         for j in along(by_mean):
             self._by_drift.total[j] += by_mean[j]
-            self._spare[j], by_mean[j] = by_mean[j], 0
-        add_combination(by_mean, self._spare, transition)
+            self._vector[j], by_mean[j] = by_mean[j], 0
+        add_combination(by_mean, self._vector, transition)
 
     def _undo_measurements(self, t: Word, g: Vector) -> None:
         measurements = self._measurements
@@ -212,13 +225,9 @@ class _Backward:
             self._by_offset.total[k] -= by_value
 
     def _undo_update(self, t: Word, k: Word, g: Vector) -> None:
-        by_mean, by_cov, cross, row = self._by_mean, self._by_cov, self._cross, self._measurements.rows[k]
-        gain, surprise, inverse = (
-            self._tape.gains[t, k],
-            self._tape.surprises[t, k],
-            self._tape.inverses[t, k],
-        )
-        pull = surprise * inverse  # the distance from the prediction, over its variance
+        by_mean, by_cov, cross, row = self._by_mean, self._by_cov, self._vector, self._measurements.rows[k]
+        gain, inverse, wanted = self._tape.gains[t, k], self._tape.inverses[t, k], self._wanted
+        pull = self._tape.surprises[t, k] * inverse  # the distance from the prediction, over its variance
         clear(cross)
         add_combination(cross, gain, by_cov)
         for j in along(cross):
@@ -226,40 +235,27 @@ class _Backward:
         through_mean = inner(by_mean, gain) * inverse
         direct = g * 0.5 * fma(pull, pull, -inverse * inverse)
         by_variance = fma(pull * -0.5, through_mean, direct) - inner(cross, gain) * inverse
-        by = _ByMeasurement(fma(-g, pull, through_mean), by_variance, cross)
-        with when(self._wanted.observation_cov):
+        by = _ByMeasurement(g, fma(-g, pull, through_mean), by_variance, cross)
+        with when(wanted.observation_cov):
             self._errors.undo(t, k, gain, pull, inverse, by)
-        with when(self._wanted.observation):
-            self._set_by_row(self._spare, gain, surprise, g * inverse, by)
+        with when(wanted.roots):
+            self._roots.undo_update(t, k, row, by_mean, by, wanted.observation)
         for i, weight in self._measurements.sources(k):
             self._by_y[i] = fma(weight, by.value, self._by_y[i])
-            with when(self._wanted.observation):
-                add_multiple(self._by_rows.total[i], weight, self._spare)
+            with when(wanted.observation):
+                add_multiple(self._roots.by_observation.total[i], weight, self._roots.by_row)
         add_multiple(by_mean, -by.value, row)
         add_multiple(cross, by_variance * 0.5, row)
         for i, j in stretches(by_cov):
             by_cov[i, j] += fma(row[i], cross[j], cross[i] * row[j])
 
-    def _set_by_row(
-        self, by_row: View, gain: View, surprise: Vector, weight: Vector, by: _ByMeasurement
-    ) -> None:
-        """It needs the state just after this measurement, which it then takes back to just before."""
-        clear(by_row)
-        add_combination(by_row, by.cross, self._cov)
-        for j in along(by_row):
-            by_row[j] = fma(-weight, gain[j], fma(-by.value, self._mean[j], 2 * by_row[j]))
-        add_multiple(self._mean, -surprise, gain)
-        for i in rolled(gain.length):
-            add_multiple(self._cov[i], gain[i], gain)
-
 
 def find_gradients(
-    model: Model, space: Space, tape: GradientTape, g: View, by: Model, flags: Sequence[Vector]
+    model: Model, space: Space, tape: Tape, g: View, by: Model, flags: Sequence[Vector]
 ) -> Verdict:
     """Of `g @ log_prob`. Any `flags` are 0 for each of `COSTLY` that is not wanted."""
     wanted = Wanted(*(any_lane(flag != 0) for flag in flags or [g.zero.like(1)] * len(COSTLY)))
-    kalman = Filter(model, space)
-    backward = _Backward(kalman, space, tape, by, wanted)
-    _forward(kalman, tape, wanted.states)
-    backward.run(g)
+    tape = tape.with_states_only_if(wanted.roots)
+    kalman = tape.fill(model, space)
+    _Backward(kalman, space, tape, by, wanted).run(g)
     return kalman.verdict

@@ -15,11 +15,12 @@ from numkern._lanes.values import FLOAT64
 
 from ..matrices import View, matrix_kernel
 from .filtering import Filter
-from .gradients import GradientTape, find_gradients
+from .gradients import find_gradients
 from .model import Model, Verdict
 from .rows import Space
-from .smoothing import SmootherTape, smooth, write_state
+from .smoothing import smooth, write_state
 from .tangents import find_tangents
+from .tape import TAPE_CORES, Tape
 
 Names = tuple[str, ...]
 
@@ -45,7 +46,7 @@ AXES = {
     "transition_offset": Axes("d", "u"),
     "observation_offset": Axes("m", "t"),
 }
-_FILTER_SPACE = {"d": 6, "d,d": 6, "m": 6, "m,d": 2, "m,m": 2}  # how many of each shape a `Filter` takes
+_FILTER_SPACE = {"d": 6, "d,d": 5, "m": 6, "m,d": 2, "m,m": 2}  # how many of each shape a `Filter` takes
 
 
 def _cores(varying: Names) -> str:
@@ -104,21 +105,21 @@ def filtered(varying: Names) -> MatrixKernel:
 
 
 def smoothed(varying: Names) -> MatrixKernel:
-    @_kernel(varying, "(t,d),(t,d,d)", tape="(t,d),(t,d,d),(t,d),(t,d,d),(t,d,d)", more={"d": 3, "d,d": 8})
+    @_kernel(varying, "(t,d),(t,d,d)", tape=TAPE_CORES, more={"d": 3, "d,d": 8})
     def kalman_smooth(model: Model, space: Space, means: View, covs: View, *tape: View) -> Verdict:
-        return smooth(model, space, SmootherTape(*tape), means, covs)
+        return smooth(model, space, Tape(*tape), means, covs)
 
     return kalman_smooth
 
 
 def vjp(varying: Names) -> MatrixKernel:
     """It takes `g`, and gives a gradient for each argument. Any constants say which are `Wanted`."""
-    tape, more = "(t,d),(t,d,d),(t,m,d),(t,m),(t,m)", {"d": 5, "d,d": 6, "m": 3, "m,d": 2, "m,m": 3}
+    more = {"d": 7, "d,d": 7, "m": 3, "m,d": 2, "m,m": 3}
 
-    @_kernel(varying, _cores(varying), inputs="(t)", tape=tape, more=more)
+    @_kernel(varying, _cores(varying), inputs="(t)", tape=TAPE_CORES, more=more)
     def kalman_vjp(model: Model, space: Space, g: View, *given: Any) -> Verdict:
-        by, rest, count = Model.of(given[: len(AXES)], varying), given[len(AXES) :], len(GradientTape._fields)
-        return find_gradients(model, space, GradientTape(*rest[:count]), g, by, rest[count:])
+        by, rest, count = Model.of(given[: len(AXES)], varying), given[len(AXES) :], len(Tape._fields)
+        return find_gradients(model, space, Tape(*rest[:count]), g, by, rest[count:])
 
     return kalman_vjp
 
@@ -126,7 +127,7 @@ def vjp(varying: Names) -> MatrixKernel:
 def jvp(varying: Names) -> MatrixKernel:
     """It takes a tangent for each argument."""
 
-    @_kernel(varying, "(t)", inputs=_cores(varying), more={"d": 2, "d,d": 3, "m": 2, "m,d": 3, "m,m": 2})
+    @_kernel(varying, "(t)", inputs=_cores(varying), more={"d": 3, "d,d": 6, "m": 2, "m,d": 5, "m,m": 2})
     def kalman_jvp(model: Model, space: Space, *views: View) -> Verdict:
         return find_tangents(model, space, Model.of(views[:-1], varying), views[-1])
 

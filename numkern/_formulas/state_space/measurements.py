@@ -17,7 +17,7 @@ from numkern._lanes.values import branch
 from ..matrices import Variable, View, Word, when
 from .model import Model, Verdict
 from .roots import Elimination, pick_row
-from .rows import Space, add_multiple, between, clear, copy_entries, inner
+from .rows import Space, add_multiple, between, clear, copy_entries, inner, set_identity
 
 # Of a term, when a sum that should have been 0 is told from one that is merely small.
 ROUNDING = 2.0**-43
@@ -53,9 +53,7 @@ class Measurements:
         mixing, deviations = self.mixing, self._deviations
         for pivots in self._elimination.attempts(cov, self._pattern):
             clear(deviations)
-            clear(mixing)
-            for i in rolled(self.count):
-                mixing[i, i] = 1
+            set_identity(mixing)
             for pivot in pivots:
                 pick_row(mixing, pivot.place, self._spare)
                 deviation = sqrt(pivot.variance)

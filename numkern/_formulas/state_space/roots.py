@@ -19,9 +19,8 @@ from numkern._lanes.statements import repeat_while, rolled
 from ..matrices import Variable, View, Word, when
 from ..matrices.wide import along
 from .model import Parameter, Problem, Verdict
-from .rows import Space, add_multiple, clear, entries, symmetrise
+from .rows import TINY, Space, add_multiple, clear, entries, symmetrise
 
-TINY = float(np.finfo(np.float64).tiny)
 _GOOD_ENOUGH = 0.25  # of the best pivot
 _SPREAD = 4  # by which elimination may magnify a negative eigenvalue
 

@@ -6,6 +6,7 @@ scratch, which are padded with zeros to whole vectors.
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Iterator, Sequence
 
 from numkern._lanes import Vector, any_lane, fma, select
@@ -15,6 +16,7 @@ from ..matrices import Variable, View, Word, when
 from ..matrices.wide import along, sum_over
 
 Index = tuple[Word, ...]
+TINY = sys.float_info.min  # a smaller variance counts as 0
 
 
 class Space:
@@ -74,6 +76,12 @@ def copy(source: View, target: View) -> None:
 def clear(view: View) -> None:
     for index in stretches(view):
         view[index] = 0
+
+
+def set_identity(matrix: View) -> None:
+    clear(matrix)
+    for i in rolled(matrix.length):
+        matrix[i, i] = 1
 
 
 def up_to(row: View, last: Word) -> View:

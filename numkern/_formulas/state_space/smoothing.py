@@ -1,20 +1,19 @@
 """The smoother, which goes back through the filter's own rotations and so inverts no covariance.
 
-On the way forward, the `z` of each step is the filter's companion during the next. It comes out as
-`shift + next_z @ link`, plus a part that no later measurement sees, whose root is `unseen`. So the mean and
-the root of `z` given all the steps follow from those of `next_z`, and at the last step they are 0 and the
-identity.
+A state is the filter's `mean + z @ root`. Given all the steps, `z` is `z_mean + z_root @ w` for another
+standard normal `w`, and at the last step it is standard normal itself. Undoing a measurement brings in a
+gathered coordinate that is known to be the surprise. Undoing a move brings in the rows that it used up, which
+no later step has seen, so they are still standard normal.
 """
 
 from __future__ import annotations
 
-from typing import NamedTuple
-
+from numkern._lanes import any_lane
 from numkern._lanes.statements import rolled
 
 from ..matrices import View, when
-from .filtering import Companion, Filter, triangularise
 from .model import Model, Verdict
+from .rotations import add_rows, replay
 from .rows import (
     Space,
     add_combination,
@@ -24,41 +23,10 @@ from .rows import (
     copy_entries,
     mirror,
     multiply_by_sparse,
+    set_identity,
     square,
 )
-
-
-class SmootherTape(NamedTuple):
-    """What is kept of each step."""
-
-    means: View
-    roots: View
-    shifts: View
-    links: View
-    unseen: View
-
-
-def _set_identity(rows: View) -> None:
-    clear(rows)
-    for i in rolled(rows.shape[1]):
-        rows[i, i] = 1
-
-
-def _forward(model: Model, space: Space, tape: SmootherTape) -> Verdict:
-    earlier = Companion(space.take("d"), space.take("d,d"), space.take("d,d", 2), space.take("d"))
-    kalman = Filter(model, space, earlier)
-    for t in kalman.steps():
-        for _ in kalman.updates(t):
-            pass
-        clear(tape.unseen[t])
-        triangularise(earlier.rows.rows_before(kalman.row_count.value), tape.unseen[t])
-        copy(kalman.mean, tape.means[t])
-        copy(kalman.root, tape.roots[t])
-        copy(earlier.mean, tape.shifts[t])
-        copy(earlier.root, tape.links[t])
-        clear(earlier.mean)
-        _set_identity(earlier.rows)
-    return kalman.verdict
+from .tape import Tape
 
 
 def write_state(mean: View, root: View, spare: View, mean_out: View, cov_out: View) -> None:
@@ -67,19 +35,33 @@ def write_state(mean: View, root: View, spare: View, mean_out: View, cov_out: Vi
     mirror(spare, cov_out)
 
 
-def smooth(model: Model, space: Space, tape: SmootherTape, means: View, covs: View) -> Verdict:
-    verdict = _forward(model, space, tape)
-    z_mean, z_root, rows = space.take("d"), space.take("d,d"), space.take("d,d", 2)
-    root, spare, states = space.take("d,d"), space.take("d,d"), z_mean.length
-    _set_identity(z_root)
+def smooth(model: Model, space: Space, tape: Tape, means: View, covs: View) -> Verdict:
+    kalman, record = tape.fill(model, space), tape.record
+    z_mean, earlier_mean, gathered = space.take("d"), space.take("d"), space.take("d")
+    z_root, triangle, root, spare = (space.take("d,d") for _ in range(4))
+    seen_later, unseen, rows = space.take("d,d"), space.take("d,d"), space.take("d,d", 2)
+    set_identity(triangle)  # `z_root.T`
     for t in backwards(model.steps):
         add_combination(tape.means[t], z_mean, tape.roots[t])
-        multiply_by_sparse(root, z_root, tape.roots[t], is_triangle=True)
+        multiply_by_sparse(root, triangle, tape.roots[t], is_triangle=True)
         write_state(tape.means[t], root, spare, means[t], covs[t])
         with when(t > 0):
-            add_combination(tape.shifts[t], z_mean, tape.links[t])
-            copy(tape.shifts[t], z_mean)
-            multiply_by_sparse(rows.rows_before(states), z_root, tape.links[t], is_triangle=True)
-            copy(tape.unseen[t], rows.rows_from(states))
-            triangularise(rows, z_root)
-    return verdict
+            copy_entries(triangle.T, z_root)
+            for k in backwards(kalman.measurements.count):
+                with when(any_lane(kalman.measurements.is_seen(t, k))):
+                    clear(gathered)
+                    turns = record.updates.at(t).at(k)
+                    replay(turns, tape.surprises[t, k], z_mean, [(gathered, z_root)], undo=True)
+            clear(earlier_mean)
+            clear(seen_later)
+            set_identity(unseen)
+            for j in rolled(z_mean.length):
+                clear(gathered)
+                blocks = (z_root[j], seen_later), (gathered, unseen)
+                replay(record.moves.at(t - 1).at(j), z_mean[j], earlier_mean, blocks, undo=True)
+            copy(earlier_mean, z_mean)
+            copy_entries(seen_later.T, rows)
+            copy_entries(unseen.T, rows.rows_from(z_mean.length))
+            clear(triangle)
+            add_rows(triangle, rows)
+    return kalman.verdict

@@ -1,6 +1,14 @@
 """The derivative of each step's log-density along one direction, carried forward beside the filter.
 
-Each line is the transpose of one in `gradients.py`. `d_x` is the tangent of `x`.
+`d_x` is the tangent of `x`. The state's tangents each have two parts:
+
+    of its covariance    d_cov + root.T @ d_root + d_root.T @ root
+    of its mean          d_mean + d_z @ root
+
+The three covariances feed `d_cov`, since a singular one's root has no tangent. The transition and the
+observation feed `d_root` and `d_z`, which go through the filter's rotations. In `d_cov` they would be as
+large as a vague variance, and lose twice the digits when that cancels. The mixing of the measurements counts
+as a constant, because the density does not depend on it.
 """
 
 from __future__ import annotations
@@ -10,13 +18,15 @@ from numkern._lanes.statements import rolled
 
 from ..matrices import Variable, View, Word, when
 from ..matrices.wide import along
-from .filtering import Filter, Update
+from .filtering import Filter, Record, Update
 from .model import Model, Verdict
+from .rotations import Turns, replay
 from .rows import (
     Space,
     add_combination,
     add_multiple,
     add_product,
+    backwards,
     between,
     clear,
     copy,
@@ -24,23 +34,23 @@ from .rows import (
     entries,
     inner,
     multiply_by_sparse,
-    square,
     stretches,
     symmetrise,
-    up_to,
 )
 
 
 class _Tangents:
-    def __init__(self, kalman: Filter, space: Space, d: Model) -> None:
-        self._kalman, self._measurements, self._d = kalman, kalman.measurements, d
+    def __init__(self, kalman: Filter, space: Space, record: Record, d: Model) -> None:
+        self._kalman, self._measurements, self._record, self._d = kalman, kalman.measurements, record, d
         self._d_mean, self._d_cov = space.take("d"), space.take("d,d")
+        self._d_z, self._d_root = space.take("d"), space.take("d,d")
         self._d_rows, self._d_noise, self._d_centred = space.take("m,d"), space.take("m,m"), space.take("m")
         # An error's mean, and its covariance with the state, are 0 but have tangents.
         self._d_errors, self._d_cross = space.take("m"), space.take("m,d")
         self._has_cross = Variable(d.steps < 0)
-        self._vector, self._matrices = space.take("d"), (space.take("d,d"), space.take("d,d"))
+        self._vector, self._matrix, self._d_transposed = space.take("d"), space.take("d,d"), space.take("d,d")
         self._spare_rows, self._spare_noise = space.take("m,d"), space.take("m,m")
+        self._load_transition = d.transition.loader(lambda x, t: copy_entries(x.T, self._d_transposed))
         copy_entries(d.initial_mean.view, self._d_mean)
         symmetrise(d.initial_cov.view, self._d_cov)
 
@@ -64,72 +74,99 @@ class _Tangents:
         clear(self._d_errors)
         clear(self._d_cross)
 
-    def update(self, update: Update) -> Vector:
+    def update(self, t: Word, update: Update) -> Vector:
         """Gives the tangent of the measurement's log-density."""
-        kalman, measurements, k, inverse = self._kalman, self._measurements, update.index, update.inverse
-        row, d_row, gain, d_cross = measurements.rows[k], self._d_rows[k], kalman.gain, self._vector
-        pull = update.surprise * inverse
+        kalman, k, pull = self._kalman, update.index, update.surprise * update.inverse
+        row, d_row = self._measurements.rows[k], self._d_rows[k]
+        d_by_row = inner(d_row, kalman.mean) - update.surprise * inner(d_row, kalman.gain)
+        d_prediction = inner(row, self._d_mean) + d_by_row + self._d_errors[k]
+        d_gap: Vector = select(update.seen, self._measurements.mixed(self._d_centred, k) - d_prediction, 0)
+        add_multiple(self._d_mean, d_gap * update.inverse, kalman.gain)
+        total = self._update_cov(update, pull) + self._update_root(t, update, pull) - pull * d_gap
+        return select(update.seen, total, 0)
+
+    def _update_cov(self, update: Update, pull: Vector) -> Vector:
+        k, seen, inverse = update.index, update.seen, update.inverse
+        row, gain, d_cross = self._measurements.rows[k], self._kalman.gain, self._vector
         copy(self._d_cross[k], d_cross)
         add_combination(d_cross, row, self._d_cov)
         d_variance = inner(row, d_cross) + inner(row, self._d_cross[k]) + self._d_noise[k, k]
-        for i in rolled(row.length):
-            part = up_to(kalman.root[i], i)
-            add_multiple(d_cross, inner(part, d_row), part)
-        d_prediction = inner(row, self._d_mean) + inner(d_row, kalman.mean) + self._d_errors[k]
-        d_value = measurements.mixed(self._d_centred, k) - d_prediction
-        shift = fma(-pull, d_variance, d_value) * inverse
+        shrinking = -d_variance * inverse
         for j in along(row):
-            self._d_mean[j] += select(update.seen, fma(pull, d_cross[j], shift * gain[j]), 0)
-            d_cross[j] = select(
-                update.seen, fma(d_variance * inverse * -0.5, gain[j], d_cross[j]) * inverse, 0
-            )
+            self._d_mean[j] += select(seen, pull * fma(shrinking, gain[j], d_cross[j]), 0)
+            d_cross[j] = select(seen, fma(shrinking * 0.5, gain[j], d_cross[j]) * inverse, 0)
         for i, j in stretches(self._d_cov):
             self._d_cov[i, j] -= fma(gain[i], d_cross[j], d_cross[i] * gain[j])
         with when(self._has_cross.value):
-            for later in between(k + 1, measurements.count):
-                d_joint: Vector = select(
-                    update.seen, self._d_noise[later, k] + inner(row, self._d_cross[later]), 0
-                )
+            for later in between(k + 1, self._measurements.count):
+                d_joint: Vector = select(seen, self._d_noise[later, k] + inner(row, self._d_cross[later]), 0)
                 self._d_errors[later] += pull * d_joint
                 add_multiple(self._d_cross[later], -d_joint * inverse, gain)
-        by_variance = 0.5 * fma(pull, pull, -inverse * inverse)
-        return select(
-            update.seen, fma(by_variance, d_variance, -pull * d_value) - inverse * inner(gain, d_row), 0
+        return 0.5 * fma(pull, pull, -inverse * inverse) * d_variance
+
+    def _update_root(self, t: Word, update: Update, pull: Vector) -> Vector:
+        k, seen, surprise, inverse = update
+        row, d_row, gain, d_gain = (
+            self._measurements.rows[k],
+            self._d_rows[k],
+            self._kalman.gain,
+            self._vector,
         )
+        clear(d_gain)
+        d_gathered = replay(self._record.updates.at(t).at(k), row.zero, self._d_z, [(d_gain, self._d_root)])
+        d_length: Vector = select(seen, inner(d_gain, row) + inner(gain, d_row), 0)
+        for j in along(row):
+            self._d_mean[j] += fma(surprise, d_gain[j], -pull * d_length * gain[j])
+        for i in rolled(row.length):  # the entry that the rotations made 0
+            d_entry: Vector = select(
+                seen, inner(self._d_root[i], row) + inner(self._kalman.root[i], d_row), 0
+            )
+            self._d_z[i] += pull * d_entry
+            add_multiple(self._d_root[i], -d_entry * inverse, gain)
+        return fma(surprise, d_gathered, fma(surprise, surprise, -1) * inverse * d_length)
 
     def move(self, t: Word) -> None:
-        """Before the filter's own."""
-        kalman, d, (cov, product) = self._kalman, self._d, self._matrices
-        d_transition, d_mean, d_cov = d.transition.at(t), self._d_mean, self._d_cov
-        for i in rolled(d_mean.length):
-            total = Variable(d.transition_offset.at(t)[i])
-            for j in rolled(d_mean.length):
-                total.value = fma(d_transition[i, j], kalman.mean[j], total.value)
-            self._vector[i] = total.value
-        add_combination(self._vector, d_mean, kalman.moves)
-        copy(self._vector, d_mean)
-        square(kalman.root, cov)
-        for index in stretches(cov):
-            cov[index], product[index] = 2 * cov[index], 0
-        add_product(product, d_transition, cov)
-        add_product(product, kalman.moves.T, d_cov)
-        multiply_by_sparse(d_cov, product, kalman.moves)
-        for index in entries(d_cov):
-            d_cov[index] += d.transition_cov.at(t)[index]
-        symmetrise(d_cov, d_cov)
+        """With the filter's own."""
+        kalman, d, d_rows, d_z = self._kalman, self._d, self._matrix, self._vector
+        kalman.load_move(t)
+        self._load_transition(t)
+        copy_entries(d.transition_offset.at(t), self._vector)
+        add_combination(self._vector, kalman.mean, self._d_transposed)
+        add_combination(self._vector, self._d_mean, kalman.transposed)
+        copy(self._vector, self._d_mean)
+
+        clear(self._matrix)
+        add_product(self._matrix, kalman.transposed.T, self._d_cov)
+        multiply_by_sparse(self._d_cov, self._matrix, kalman.transposed)
+        for index in entries(self._d_cov):
+            self._d_cov[index] += d.transition_cov.at(t)[index]
+        symmetrise(self._d_cov, self._d_cov)
+
+        multiply_by_sparse(d_rows, self._d_root, kalman.transposed)
+        add_product(d_rows, kalman.root, self._d_transposed)
+        copy(self._d_z, d_z)
+        kalman.move(t)
+        clear(self._d_root)
+        for j in backwards(d_z.length):
+            self._d_z[j] = replay(self._record.moves.at(t).at(j), d_z.zero, d_z, [(self._d_root[j], d_rows)])
+
+
+def _turns(space: Space, shape: str, steps: Word) -> Turns:
+    """For one step at a time."""
+    views = (space.take(shape) for _ in Turns._fields)
+    return Turns(*(View(x.storage, x.address, [steps, *x.shape], [steps.like(0), *x.strides]) for x in views))
 
 
 def find_tangents(model: Model, space: Space, d: Model, d_log_prob: View) -> Verdict:
-    kalman = Filter(model, space)
-    tangents = _Tangents(kalman, space, d)
+    record = Record(_turns(space, "d,d", model.steps), _turns(space, "m,d", model.steps))
+    kalman = Filter(model, space, record)
+    tangents = _Tangents(kalman, space, record, d)
     for t in rolled(model.steps):
-        tangents.prepare(t, kalman.predict(t))
+        tangents.prepare(t, kalman.measurements.prepare(t))
         total = Variable(d_log_prob.zero)
         for update in kalman.updates(t):
-            total.value += tangents.update(update)
+            total.value += tangents.update(t, update)
         d_log_prob[t] = total.value
         with when(t + 1 < model.steps):
-            kalman.load_move(t)
             tangents.move(t)
-            kalman.move()
     return kalman.verdict
