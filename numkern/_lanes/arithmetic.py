@@ -74,10 +74,11 @@ def any_lane(condition: Mask) -> Mask:
     builder, flags = condition.builder, condition.llvm
     if not isinstance(flags.type, ir.VectorType):
         return condition
-    # Joining the registers first takes half the instructions of packing their flags.
-    for _ in range((VECTOR_BYTES // REGISTER_BYTES).bit_length() - 1):
-        if (half := flags.type.count // 2) >= REGISTER_BYTES // 8:
-            flags = builder.or_(*(shuffle(builder, flags, flags, range(k, k + half)) for k in (0, half)))
+    # Joining the registers first takes half the instructions of packing their flags, in a whole vector.
+    registers = VECTOR_BYTES // REGISTER_BYTES if flags.type.count >= VECTOR_BYTES // 8 else 1
+    for _ in range(registers.bit_length() - 1):
+        half = flags.type.count // 2
+        flags = builder.or_(*(shuffle(builder, flags, flags, range(k, k + half)) for k in (0, half)))
     bits = ir.IntType(flags.type.count)
     return Mask(builder, builder.icmp_unsigned("!=", builder.bitcast(flags, bits), bits(0)))
 

@@ -33,8 +33,7 @@ from .rows import (
     copy,
     copy_entries,
     inner,
-    multiply_by_sparse,
-    up_to,
+    multiply,
 )
 
 
@@ -99,10 +98,11 @@ class Filter:
             self.verdict.report(exact & self._is_known(row), self.model.y, Problem.SINGULAR, t)
         clear(self.gain)
         turns = self._record and self._record.updates.at(t).at(k)
-        gathering = Gathering(self.gain, error, measurements.rounding, turns)
-        for i in rolled(self.root.length):  # in this order the root stays triangular
-            part = up_to(self.root[i], i)
-            gathering.take(i, part, select(seen, inner(part, row), 0))
+        gathering = Gathering(self.gain, error, turns)
+        for rounding in measurements.roundings():
+            for i in rolled(self.root.length):  # in this order the root stays triangular
+                part = self.root[i].rows_before(i + 1)
+                gathering.take(i, part, select(seen, inner(part, row), 0), rounding)
         inverse: Vector = select(seen, 1 / gathering.length.value, 0)
         surprise: Vector = select(seen, (measurements.value(k) - inner(self.mean, row)) * inverse, 0)
         add_multiple(self.mean, surprise, self.gain)
@@ -143,10 +143,10 @@ class Filter:
         copy(self._offset, self._moved)
         add_combination(self._moved, self.mean, self.transposed)
         copy(self._moved, self.mean)
-        rounding = self.measurements.rounding
-        multiply_by_sparse(self._rows, self.root, self.transposed, is_triangle=True, rounding=rounding)
-        copy(self._noise_root, self.root)
-        add_rows(self.root, self._rows, rounding, self._record and self._record.moves.at(t))
+        for rounding in self.measurements.roundings():
+            multiply(self._rows, self.root, self.transposed, is_triangle=True, rounding=rounding)
+            copy(self._noise_root, self.root)
+            add_rows(self.root, self._rows, rounding, self._record and self._record.moves.at(t))
 
     def steps(self) -> Iterator[Word]:
         """For a `for` statement whose body takes each step's `updates`."""

@@ -29,7 +29,7 @@ from .rows import (
     copy_entries,
     inner,
     mirror,
-    multiply_by_sparse,
+    multiply,
     stretches,
 )
 from .tape import Tape
@@ -92,8 +92,8 @@ class _Errors:
     def unmix(self) -> None:
         mixing = self._measurements.mixing
         mirror(self._mixed, self._mixed)
-        multiply_by_sparse(self._spare, self._mixed, mixing)
-        add_product(self.sum.total, mixing.T, self._spare)
+        multiply(self._spare, self._mixed, mixing)
+        add_product(self.sum.total, self._spare.T, mixing)
         clear(self._mixed)
 
     def before_change(self) -> None:
@@ -137,11 +137,11 @@ class _Roots:
             turns = self._tape.record.moves.at(t).at(j)
             replay(turns, self._by_z[j], by_z, [(self._by_root[j], by_rows)], undo=True)
         copy(by_z, self._by_z)
-        multiply_by_sparse(self._by_root, by_rows, transition)
+        multiply(self._by_root, by_rows, transition)
         with when(is_wanted):
             for i in rolled(mean.length):
                 add_multiple(self.by_transition.total[i], by_mean[i], mean)
-                add_combination(self.by_transition.total[i], by_rows.T[i], root)
+            add_product(self.by_transition.total, by_rows.T, root)
 
     def undo_update(
         self, t: Word, k: Word, row: View, by_mean: View, by: _ByMeasurement, is_wanted: Mask
@@ -203,9 +203,8 @@ class _Backward:
             self._roots.undo_move(t, transition, by_mean, self._wanted.transition)
         for index in stretches(by_cov):
             self._by_noise.total[index] += by_cov[index]
-        multiply_by_sparse(self._matrix, by_cov, transition)
-        clear(by_cov)
-        add_product(by_cov, transition.T, self._matrix)
+        multiply(self._matrix, by_cov, transition)
+        multiply(by_cov, self._matrix.T, transition)
         mirror(by_cov, by_cov)  # no measurement damps what rounding makes asymmetric
         for j in along(by_mean):
             self._by_drift.total[j] += by_mean[j]

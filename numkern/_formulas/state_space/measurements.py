@@ -44,6 +44,14 @@ class Measurements:
         self._is_mixed = any_lane(correlated.value)
         # Only a measurement with no error can have no predicted variance, and telling that takes exact zeros.
         self.rounding: Vector = select(exact.value, self._pattern.zero.like(ROUNDING), 0)
+        self._has_exact = any_lane(exact.value)
+
+    def roundings(self) -> Iterator[Vector | None]:
+        """For a `for` statement whose body is compiled twice, and spared the `rounding` if no lane has any."""
+        with when(self._has_exact):
+            yield self.rounding
+        with when(~self._has_exact):
+            yield None
 
     @property
     def count(self) -> Word:

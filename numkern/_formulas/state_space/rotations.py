@@ -14,7 +14,7 @@ from numkern._lanes.statements import rolled
 
 from ..matrices import Variable, View, Word, when
 from ..matrices.wide import along
-from .rows import TINY, added, backwards, clear, up_to
+from .rows import TINY, added, backwards, between, clear
 
 
 class Turns(NamedTuple):
@@ -43,13 +43,13 @@ def rotate(cosine: Vector, sine: Vector, gathered: View, row: View, rounding: Ve
 class Gathering:
     """Rotates rows, one by one, into the row `gathered`, whose entry in the column at hand is `length`."""
 
-    def __init__(self, gathered: View, length: Vector, rounding: Vector | None, turns: Turns | None) -> None:
+    def __init__(self, gathered: View, length: Vector, turns: Turns | None) -> None:
         self.length, self._squares = Variable(length), Variable(length * length)
-        self._gathered, self._rounding, self._turns = gathered, rounding, turns
+        self._gathered, self._turns = gathered, turns
         if turns:
             clear(turns.sines)
 
-    def take(self, k: Word, row: View, entry: Vector) -> None:
+    def take(self, k: Word, row: View, entry: Vector, rounding: Vector | None) -> None:
         """Row number `k`, whose entry in that column becomes 0."""
         counts = ~(entry * entry < TINY)
         with when(any_lane(counts)):  # so a sparse transition costs little
@@ -59,7 +59,7 @@ class Gathering:
             cosine: Vector = select(counts, self.length.value * inverse, 1)
             sine: Vector = select(counts, entry * inverse, 0)
             self.length.value = select(counts, longer, self.length.value)
-            rotate(cosine, sine, self._gathered, row, self._rounding)
+            rotate(cosine, sine, self._gathered, row, rounding)
             if self._turns:
                 self._turns.cosines[k], self._turns.sines[k] = cosine, sine
 
@@ -67,9 +67,13 @@ class Gathering:
 def add_rows(root: View, rows: View, rounding: Vector | None = None, turns: Turns | None = None) -> None:
     """Make the lower triangle `root` a root of `root.T @ root + rows.T @ rows`. It uses up `rows`."""
     for j in backwards(root.length):
-        gathering = Gathering(root[j], root[j, j], rounding, turns and turns.at(j))
+        gathering = Gathering(root[j], root[j, j], turns and turns.at(j))
         for k in rolled(rows.length):
-            gathering.take(k, up_to(rows[k], j), rows[k, j])
+            gathering.take(k, rows[k].rows_before(j), rows[k, j], rounding)
+        root[j, j] = gathering.length.value
+        if root.storage.sharers:  # a vector reaches past the diagonal, and leaves the rounding of zeros there
+            for i in between(j + 1, root.length.minimum(j + root.zero.lanes - 1)):
+                root[j, i] = 0
 
 
 def replay(

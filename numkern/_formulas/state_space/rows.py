@@ -6,11 +6,13 @@ scratch, which are padded with zeros to whole vectors.
 
 from __future__ import annotations
 
+import functools
+import operator
 import sys
 from collections.abc import Iterator, Sequence
 
 from numkern._lanes import Vector, any_lane, fma, select
-from numkern._lanes.statements import rolled
+from numkern._lanes.statements import rolled, steps
 
 from ..matrices import Variable, View, Word, when
 from ..matrices.wide import along, sum_over
@@ -84,11 +86,6 @@ def set_identity(matrix: View) -> None:
         matrix[i, i] = 1
 
 
-def up_to(row: View, last: Word) -> View:
-    """The part of a triangle's row that may differ from 0."""
-    return row.rows_before(last + 1)
-
-
 def inner(x: View, y: View) -> Vector:
     """Over the length of `x`."""
     total = Variable(x.zero)
@@ -118,32 +115,28 @@ def add_combination(target: View, factors: View, rows: View) -> None:
         target[j] = total.value
 
 
-def add_product(target: View, left: View, right: View) -> None:
-    """Add `left @ right`. `left` need not be scratch, and its zeros cost little."""
-    for k, i in entries(left):
-        factor = left[k, i]
-        with when(any_lane(factor != 0)):
-            add_multiple(target[k], factor, right[i])
-
-
-def multiply_by_sparse(
+def add_product(
     target: View, left: View, right: View, *, is_triangle: bool = False, rounding: Vector | None = None
 ) -> None:
-    """Set `left @ right`, where the zeros of `right` cost little. `left` may be a lower triangle."""
+    """Add `left @ right`. The zeros of `right` cost little, as do those of a lower triangle `left`."""
+    together, last = right.storage.rows, right.length - 1
+    for first in steps(0, right.length, together):
+        terms = [(first + k).minimum(last) for k in range(together)]
+        for j in along(right[first]):
+            parts: list[Vector] = [select(first + k > last, 0, right[i, j]) for k, i in enumerate(terms)]
+            with when(any_lane(functools.reduce(operator.add, map(abs, parts)) != 0)):
+                for k in between(first if is_triangle else 0, left.length):
+                    total = target[k, j]
+                    for i, part in zip(terms, parts, strict=True):
+                        total = added(total, left[k, i], part, rounding)
+                    target[k, j] = total
+
+
+def multiply(
+    target: View, left: View, right: View, *, is_triangle: bool = False, rounding: Vector | None = None
+) -> None:
     clear(target)
-    for i, j in stretches(right):
-        stretch = right[i, j]
-        with when(any_lane(stretch != 0)):
-            for k in between(i if is_triangle else 0, left.length):
-                target[k, j] = added(target[k, j], left[k, i], stretch, rounding)
-
-
-def square(root: View, cov: View) -> None:
-    """Set `root.T @ root`, for a lower triangle."""
-    clear(cov)
-    for k in rolled(root.length):
-        for i in rolled(k + 1):
-            add_multiple(cov[i], root[k, i], up_to(root[k], k))
+    add_product(target, left, right, is_triangle=is_triangle, rounding=rounding)
 
 
 def mirror(source: View, target: View) -> None:

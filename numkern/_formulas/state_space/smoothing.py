@@ -22,16 +22,15 @@ from .rows import (
     copy,
     copy_entries,
     mirror,
-    multiply_by_sparse,
+    multiply,
     set_identity,
-    square,
 )
 from .tape import Tape
 
 
 def write_state(mean: View, root: View, spare: View, mean_out: View, cov_out: View) -> None:
     copy_entries(mean, mean_out)
-    square(root, spare)
+    multiply(spare, root.T, root)
     mirror(spare, cov_out)
 
 
@@ -43,7 +42,7 @@ def smooth(model: Model, space: Space, tape: Tape, means: View, covs: View) -> V
     set_identity(triangle)  # `z_root.T`
     for t in backwards(model.steps):
         add_combination(tape.means[t], z_mean, tape.roots[t])
-        multiply_by_sparse(root, triangle, tape.roots[t], is_triangle=True)
+        multiply(root, triangle, tape.roots[t], is_triangle=True)
         write_state(tape.means[t], root, spare, means[t], covs[t])
         with when(t > 0):
             copy_entries(triangle.T, z_root)

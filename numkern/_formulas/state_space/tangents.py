@@ -33,7 +33,7 @@ from .rows import (
     copy_entries,
     entries,
     inner,
-    multiply_by_sparse,
+    multiply,
     stretches,
     symmetrise,
 )
@@ -135,15 +135,14 @@ class _Tangents:
         add_combination(self._vector, self._d_mean, kalman.transposed)
         copy(self._vector, self._d_mean)
 
-        clear(self._matrix)
-        add_product(self._matrix, kalman.transposed.T, self._d_cov)
-        multiply_by_sparse(self._d_cov, self._matrix, kalman.transposed)
+        multiply(self._matrix, self._d_cov, kalman.transposed)
+        multiply(self._d_cov, self._matrix.T, kalman.transposed)
         for index in entries(self._d_cov):
             self._d_cov[index] += d.transition_cov.at(t)[index]
         symmetrise(self._d_cov, self._d_cov)
 
-        multiply_by_sparse(d_rows, self._d_root, kalman.transposed)
-        add_product(d_rows, kalman.root, self._d_transposed)
+        multiply(d_rows, self._d_root, kalman.transposed)
+        add_product(d_rows, kalman.root, self._d_transposed, is_triangle=True)
         copy(self._d_z, d_z)
         kalman.move(t)
         clear(self._d_root)
