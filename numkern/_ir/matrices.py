@@ -115,6 +115,8 @@ class MatrixWork(NamedTuple):
     def cost(self) -> int:
         """In bytes through an exp, of whose time a product takes about a quarter."""
         nbytes = self.items * sum(operand.size for operand in self.operands) * self.precision.itemsize
+        if self.kernel.padded:  # it is a recursion that multiplies matrices for each number
+            return 16 * nbytes
         return nbytes if self.kernel.large else nbytes // 4
 
     def scratch_shapes(self, block: int) -> list[Shape]:

@@ -11,9 +11,9 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable, Iterator
 
-from numkern._lanes import Vector, maximum, minimum
+from numkern._lanes import Mask, Vector, any_lane, maximum, minimum
 from numkern._lanes.statements import rolled, span, when
-from numkern._lanes.values import Word, each
+from numkern._lanes.values import INT32, Word, each
 
 from .band import Band, Range
 from .sums import has_registers_to_spare, row_dots
@@ -49,6 +49,13 @@ def max_over(row: View, part: Vector) -> Vector:
 
 def min_over(row: View, part: Vector) -> Vector:
     return _over(row, part, minimum)
+
+
+def any_item(row: View, condition: Mask) -> Mask:
+    """`any_lane`, for a condition on single entries. In the CPU's wide form the first lane speaks for all."""
+    if row.storage.sharers and row.zero.lanes > 1:
+        return Mask(condition.builder, condition.builder.extract_element(condition.llvm, INT32(0)))
+    return any_lane(condition)
 
 
 def fill(row: View, number: float, within: Range | None = None) -> None:

@@ -47,7 +47,7 @@ class Measurements:
         self._has_exact = any_lane(exact.value)
 
     def roundings(self) -> Iterator[Vector | None]:
-        """For a `for` statement whose body is compiled twice, and spared the `rounding` if no lane has any."""
+        """For a `for` statement whose body is compiled twice, once for when no lane has a `rounding`."""
         with when(self._has_exact):
             yield self.rounding
         with when(~self._has_exact):

@@ -9,11 +9,11 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from numkern._lanes import Vector, any_lane, fma, select, sqrt
+from numkern._lanes import Vector, fma, select, sqrt
 from numkern._lanes.statements import rolled
 
 from ..matrices import Variable, View, Word, when
-from ..matrices.wide import along
+from ..matrices.wide import along, any_item
 from .rows import TINY, added, backwards, between, clear
 
 
@@ -29,7 +29,7 @@ class Turns(NamedTuple):
     def taken(self, *, undo: bool) -> Iterator[tuple[Word, Vector, Vector]]:
         """For a `for` statement over each row's number, cosine and sine, or those that `undo` them."""
         for k in (backwards if undo else rolled)(self.sines.length):
-            with when(any_lane(self.sines[k] != 0)):
+            with when(any_item(self.sines, self.sines[k] != 0)):
                 yield k, self.cosines[k], -self.sines[k] if undo else self.sines[k]
 
 
@@ -52,7 +52,9 @@ class Gathering:
     def take(self, k: Word, row: View, entry: Vector, rounding: Vector | None) -> None:
         """Row number `k`, whose entry in that column becomes 0."""
         counts = ~(entry * entry < TINY)
-        with when(any_lane(counts)):  # so a sparse transition costs little
+        with when(any_item(row, counts)):  # so a sparse transition costs little
+            if row.storage.sharers:  # there is only one series
+                counts = counts.like(True)
             self._squares.value = squares = fma(entry, entry, self._squares.value)
             longer = sqrt(squares)
             inverse = longer * (1 / squares)  # the division does not wait for the root

@@ -65,6 +65,7 @@ class KalmanOp(BatchedOp):
             examples,
             options={"time_varying": _as_varying},
             order=int(len(makers) > 1),
+            is_small=lambda batching: True,  # there is no other way for large calls
             hints=_HINTS,
             judged=COVARIANCES,
         )
