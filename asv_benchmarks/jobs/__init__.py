@@ -19,7 +19,8 @@ JOBS = {
     "Transport, blurred": transport.BLURRED,
     "Classifier": classifier.JOB,
     "Gaussian process": gaussian_process.JOB,
-    "Kalman filter": kalman.JOB,
+    "Kalman, tracking": kalman.TRACKING,
+    "Kalman, seasonal": kalman.SEASONAL,
 }
 
 
