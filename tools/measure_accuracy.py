@@ -323,6 +323,39 @@ def observe_row(precision: str, dtype: str, d: int = 16) -> Row:
     )
 
 
+def textbook_kalman(
+    y: Any, move: Any, noise: Any, row: Any, error: Any, mean: Any, cov: Any
+) -> tuple[Any, Any]:
+    """The log-densities, and the smoothed variances of the first state."""
+    log_probs, first, joint = [], cov.diagonal(), cov
+    for value in y:
+        cross, gap = cov.dot(row), value - row.dot(mean)
+        variance, first_cross = row.dot(cross) + error, joint.dot(row)
+        log_probs.append(-(gap * gap / variance + mpmath.log(2 * mpmath.pi * variance)) / 2)
+        first, joint = first - first_cross**2 / variance, joint - np.outer(first_cross, cross) / variance
+        mean, cov = mean + cross * gap / variance, cov - np.outer(cross, cross) / variance
+        mean, cov, joint = move.dot(mean), move.dot(cov).dot(move.T) + noise, joint.dot(move.T)
+    return np.array(log_probs), first
+
+
+def kalman_rows(start: str, dtype: str, steps: int = 40) -> Iterator[Row]:
+    """A level, its slope and a fixed season of four steps."""
+    move, y = np.eye(5, k=-1), np.random.default_rng(0).standard_normal(steps)
+    move[:3], move[:2, :2], move[2, 2:] = 0, [[1, 1], [0, 1]], -1
+    given = y, move, np.diag([0.5, 0.1, 0, 0, 0]), [1, 0, 1, 0, 0], 1, np.zeros(5), float(start) * np.eye(5)
+    model: list[Any] = [np.array(x, dtype) for x in given]
+    point, step = list(map(widened, model)), mpmath.mpf("1e-35")
+    log_probs, variances = textbook_kalman(*point)
+    moved = [
+        textbook_kalman(point[0], point[1] + v * step, *point[2:])[0] for v in np.eye(25).reshape(25, 5, 5)
+    ]
+    gradient = ((np.array(moved) - log_probs).sum(1) / step).reshape(5, 5)
+    linear, label = nk.linearize(nk.kalman_log_prob, *model, wrt="transition"), f"initial_cov {start}"
+    yield Row("``kalman_log_prob``", label, log_probs, {"numkern": linear.value})
+    yield Row("gradient", "", gradient, {"numkern": linear.vjp()})
+    yield Row("``kalman_smooth``", label, variances, {"numkern": nk.kalman_smooth(*model)[1][0].diagonal()})
+
+
 def rows(dtype: str) -> Iterator[Row]:
     for name, label, arrays in op_inputs(np.random.default_rng(0)):
         yield from op_rows(name, label, tuple(x.astype(dtype) for x in arrays))
@@ -336,6 +369,8 @@ def rows(dtype: str) -> Iterator[Row]:
     yield from (low_rank_row(least, dtype) for least in ("1", "1e-6", "1e-12"))
     yield from (diagonal_row(dtype), fit_row(dtype))
     yield from (observe_row(precision, dtype) for precision in ("1", "1e8"))
+    for start in ("1", "1e12"):
+        yield from kalman_rows(start, dtype)
 
 
 def error(row: Row, library: str, dtype: str) -> str:
