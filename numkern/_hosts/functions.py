@@ -249,6 +249,6 @@ def with_sign(arguments: dict[str, Any], call: Callable[[dict[str, Any]], Any], 
     `sign` is the op's with `keepdims`, and is not traced. `call` runs the op, and `xp` is the host's NumPy.
     """
     if (b := arguments.get("b")) is not None:
-        arguments = arguments | {"b": xp.multiply(b, xp.where(abs(sign) < 1, 1, sign).astype(sign.dtype))}
+        arguments = arguments | {"b": b * xp.where(abs(sign) < 1, 1, sign).astype(sign.dtype)}
     value = call(arguments | {"return_sign": False})
     return value, sign.reshape(value.shape)[()]

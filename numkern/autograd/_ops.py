@@ -35,4 +35,6 @@ def _call_with_sign(op: Callable[..., Any], arguments: dict[str, Any]) -> Any:
     traced = traced_among(arguments)
     arguments = from_parts(arguments, traced)
     sign = op(**from_parts(arguments, untraced(traced)) | {"keepdims": True, "out": None})[1]
+    if isinstance(b := arguments.get("b"), list | tuple):
+        arguments["b"] = anp.array(b)
     return with_sign(arguments, functools.partial(call, op), sign, anp)

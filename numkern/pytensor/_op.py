@@ -22,6 +22,14 @@ def _is_connected(x: Any) -> bool:
     return not isinstance(x.type, DisconnectedType)
 
 
+def _moves(tangent: Any) -> bool:
+    """PyTensor may give zeros for an input that it is not differentiating by."""
+    if not _is_connected(tangent):
+        return False
+    number = pt.get_underlying_scalar_constant_value(tangent, raise_not_constant=False)
+    return isinstance(number, Variable) or bool(number != 0)
+
+
 def _broadcast(a: Any, b: Any) -> Any:
     return pt.switch(pt.eq(a, 1), b, a)
 
@@ -122,13 +130,16 @@ class FormOp(Op):
         self, inputs: Sequence[Any], outputs: Sequence[Any], tangents: Sequence[Any]
     ) -> list[Any]:
         (arrays, slots), (of_arrays, of_slots) = self.form.split(inputs), self.form.split(tangents)
-        point = {name: v for name, v in of_arrays.items() if _is_connected(v)}
+        point = {name: v for name, v in of_arrays.items() if _moves(v) and "float" in arrays[name].dtype}
         if fixed := [name for name in point if name not in self._differentiable(inputs)]:
             raise NotImplementedError(f"{self.function.name} has no derivative for {', '.join(fixed)}")
-        moved = {k: {name: v for name, v in slot.items() if _is_connected(v)} for k, slot in of_slots.items()}
+        moved = {k: {name: v for name, v in slot.items() if _moves(v)} for k, slot in of_slots.items()}
         moved[len(self.form.slots)] = point
         terms = [self._apply(arrays, slots | {k: slot}) for k, slot in moved.items() if slot]
-        return [pt.add(*each) if len(each) > 1 else each[0] for each in zip(*terms, strict=True)]
+        return [
+            functools.reduce(pt.add, each)
+            for each in zip(*terms or [map(pt.zeros_like, outputs)], strict=True)
+        ]
 
 
 def _as_tensor(name: str, given: Any, dtype: Any) -> Any:
