@@ -160,7 +160,10 @@ class OpFunction(Function):
         return [sign._replace(dtype=np.zeros((), sign.dtype).real.dtype), sign]
 
     def differentiable(self, arrays: Arrays) -> Names:
-        return self.op.rule(self.call(arrays)).differentiable
+        """A sign has no derivative: `with_sign` makes another call for the value beside it."""
+        return (
+            () if dict(self.settings).get("return_sign") else self.op.rule(self.call(arrays)).differentiable
+        )
 
     def lacks(self, order: int, is_forward: bool, wrt: Names) -> str | None:
         if order > self.op.order:

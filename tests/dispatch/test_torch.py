@@ -78,7 +78,9 @@ def test_transforms_are_refused(transform):
         getattr(torch.func, transform)(nk.softmax)(torch.zeros(2, 3))
 
 
+@pytest.mark.filterwarnings("ignore:Dynamo does not know how to trace the builtin")
 def test_compile_is_refused_with_advice_that_works():
+    nk.softmax(X, 1)  # from now on, each call starts with a built-in function that looks for a shortcut
     x, apart = torch.from_numpy(X), torch.compiler.disable(nk.softmax)
     with pytest.raises(TypeError, match=r"x is being traced by torch\.compile.*torch\.compiler\.disable"):
         torch.compile(lambda x: nk.softmax(2 * x, 1), backend="eager")(x)
