@@ -98,6 +98,8 @@ figures: $(VENV)/figures.installed
 	$(BIN)/python tools/sweep.py docs/sweep.png
 	$(BIN)/python tools/measure_accuracy.py
 	$(BIN)/python tools/compare_answers.py
+	$(MAKE) .venv-pymc/samplers.installed VENV=.venv-pymc PYTHON=$(PYMC_PYTHON)
+	.venv-pymc/bin/python tools/measure_hosts.py
 
 lint: $(VENV)/lint.installed $(VENV)/examples.installed
 	$(BIN)/ruff check .
