@@ -15,11 +15,14 @@ from typing import Any, NamedTuple
 from numkern._ir.matrices import MatrixKernel
 from numkern._lanes import Mask, Vector, any_lane, maximum, minimum, select, two_sum
 from numkern._lanes.statements import rolled
+from numkern._lanes.values import branch
 
 from ..log_terms import log_times
 from ..matrices import Variable, View, Word, each, matrix_kernel, when
 from ..matrices.band import Band, largest_index
 from ..matrices.wide import along, fill
+
+BANDLESS_STATES = 4  # whose band is not worth looking for
 
 ByTimeVarying = dict[bool, MatrixKernel]
 
@@ -73,12 +76,26 @@ def reach(row: View, state: Vector) -> tuple[Vector, Vector]:
 
 def band_of(arriving: View) -> Band:
     """It holds every allowed move, in any lane and at any step."""
-    widths, states = (Variable(arriving.zero), Variable(arriving.zero)), arriving.shape[-1]
-    for t in matrices_of(arriving):
-        for j in rolled(states):
-            for width, own in zip(widths, reach(at_step(arriving, t)[j], arriving.zero.like(j)), strict=True):
-                width.value = maximum(width.value, own)
-    return Band(largest_index(widths[0].value), largest_index(widths[1].value), states)
+    states, zero = arriving.shape[-1], arriving.zero
+    below, above = (Variable(select(states > BANDLESS_STATES, zero, zero.like(states))) for _ in range(2))
+    with when(states > BANDLESS_STATES):
+        for t in matrices_of(arriving):
+            for j in rolled(states):
+                back, ahead = reach(at_step(arriving, t)[j], zero.like(j))
+                below.value, above.value = maximum(below.value, back), maximum(above.value, ahead)
+    return Band(largest_index(below.value), largest_index(above.value), states)
+
+
+class Length(NamedTuple):
+    """From a piece's start to its sequence's end, so it may lie beyond the piece."""
+
+    own: Vector
+    shortest: Word  # of all the lanes, since a test of words costs far less than one of lanes
+    longest: Word
+
+    @classmethod
+    def of(cls, own: Vector) -> Length:
+        return cls(own, 0 - largest_index(-own), largest_index(own))
 
 
 class Chain(NamedTuple):
@@ -88,7 +105,7 @@ class Chain(NamedTuple):
     arriving: View
     initial: View
     final: View | None
-    length: Vector  # from this piece's start to the sequence's end, so it may lie beyond the piece
+    length: Length
     band: Band  # of `arriving`
 
     @property
@@ -96,10 +113,18 @@ class Chain(NamedTuple):
         return self.emission.length
 
     def has(self, t: Word) -> Mask:
-        return self.length.like(t) < self.length
+        return self.length.own.like(t) < self.length.own
 
     def ends_at(self, t: Word) -> Mask:
-        return self.length.like(t + 1) == self.length
+        return self.length.own.like(t + 1) == self.length.own
+
+    def any_has(self, t: Word) -> Mask:
+        return t < self.length.longest
+
+    def any_ends_at(self, t: Word) -> Mask:
+        early = t + 1 < self.length.shortest
+        found: Mask = branch(early, lambda: ~early, lambda: any_lane(self.ends_at(t)), likely=True)
+        return found
 
     def band_at(self, t: Word) -> Band:
         """It is empty where there is no matrix, so that nothing is read."""
@@ -111,7 +136,7 @@ class Chain(NamedTuple):
         """Fill `row` with a step's emission. The last step's includes `final`."""
         assign(row, self.emission[t])
         if self.final:
-            with when(any_lane(self.ends_at(t))):
+            with when(self.any_ends_at(t)):
                 for j in along(row):
                     row[j] = select(self.ends_at(t), log_times(row[j], self.final[j]), row[j])
         return row

@@ -120,9 +120,9 @@ def forward(chain: Chain, prior: View, kept: View | None, work: View) -> Compens
             evidence.add(select(chain.has(t), lead, 0))
         if kept:
             keep(chain, t, scores, kept)
-        with when(any_lane(chain.ends_at(t))):
+        with when(chain.any_ends_at(t)):
             evidence.add(select(chain.ends_at(t), weigh(scores, None, weights), 0))
-        with when(any_lane(chain.has(t + 1))):
+        with when(chain.any_has(t + 1)):
             advance(scores, at_step(chain.arriving, t), chain.band, prior, weights)
     return evidence
 
@@ -133,7 +133,7 @@ def backward(chain: Chain, g: Vector, later: View, posterior: View, counts: Coun
     for t in backwards(chain.steps):
         arriving = at_step(chain.arriving, t)
         retreat(posterior[t], arriving, chain.band, later, earlier, weights, partial(counts.add, t))
-        with when(any_lane(chain.ends_at(t))):
+        with when(chain.any_ends_at(t)):
             weigh(posterior[t], None, weights)
         for i in along(later):
             later[i] = select(chain.ends_at(t), weights[i], earlier[i])

@@ -6,15 +6,15 @@ no table of pointers. A state is a whole number held as a float, and -1 where th
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from math import inf
+from collections.abc import Iterator
+from math import inf, nan
 from typing import Any
 
-from numkern._lanes import Mask, Vector, any_lane, maximum, select
+from numkern._lanes import Mask, Vector, any_lane, fma, maximum, minimum, select
 from numkern._lanes.statements import repeat_while, rolled
 
 from ..log_terms import log_times
-from ..matrices import Variable, View, Word, each, span, when
+from ..matrices import Variable, View, Word, span, when
 from ..matrices.band import largest_index
 from ..matrices.wide import along, max_over, neighbours, sum_over
 from ..slices.sums import empty_sum, is_finite
@@ -22,6 +22,7 @@ from .chain import Chain, assign, at_step, backwards, matrices_of
 from .logs import exponentiate, rebase
 
 SHRINK = 2.0**-40  # scores that are scaled by this add up along any chain without overflow
+_NEAR = 16  # a best score this near 0 has lost no digits that matter
 
 
 class _Shrunk(View):
@@ -52,6 +53,22 @@ def _larger(x: Vector, y: Vector) -> Vector:
     return select(y == y, maximum(x, y), y)
 
 
+def _add_emission(prior: View, emission: View, scores: View) -> tuple[Vector, Vector]:
+    """Make `scores` their sum, less the largest emission. Gives that and the largest score, `+inf` for NaN.
+
+    It is quicker than `rebase` because the next step need not wait for either maximum.
+    """
+    zero = scores.zero
+    highest, best = Variable(zero.like(-inf)), Variable(zero.like(-inf))
+    for j in along(scores):
+        highest.value = maximum(highest.value, emission[j])
+    shift = max_over(scores, highest.value)
+    for j in along(scores):
+        scores[j] = score = prior[j] + (emission[j] - shift)
+        best.value = maximum(best.value, minimum(zero.like(inf), score))
+    return shift, max_over(scores, best.value)
+
+
 def _best_scores(chain: Chain, kept: View | None, work: View, careful: bool) -> tuple[Vector, Mask]:
     """The forward sweep with a maximum for each sum: the best score, and whether a score was NaN on the way.
 
@@ -60,27 +77,33 @@ def _best_scores(chain: Chain, kept: View | None, work: View, careful: bool) -> 
     prior, zero = work[0], work.zero
     total, spoilt = empty_sum(zero), Variable(zero)
     assign(prior, chain.initial)
-    for t in rolled(chain.steps):
-        scores, leaving = kept[t] if kept else work[1], at_step(chain.arriving, t).T
-        for lead in rebase(prior, chain.emitted(t, work[1]), scores):
-            total.add(select(chain.has(t), lead, 0))
-        for j in along(scores):
-            spoilt.value = select(chain.has(t) & (scores[j] != scores[j]), 1, spoilt.value)
-        with when(any_lane(chain.ends_at(t))):
-            best = Variable(zero.like(-inf))
-            for j in rolled(scores.length):
-                best.value = _larger(best.value, scores[j])
-            total.add(select(chain.ends_at(t), best.value, 0))
-        with when(any_lane(chain.has(t + 1))):
+    for t in rolled(chain.steps.minimum(chain.length.longest)):
+        scores, leaving, live = kept[t] if kept else work[1], at_step(chain.arriving, t).T, chain.has(t)
+        quick = (zero, zero.like(inf)) if careful else _add_emission(prior, chain.emission[t], scores)
+        shift, top = (Variable(select(live, x, 0)) for x in quick)
+        with when(
+            (largest_index(minimum(abs(top.value), _NEAR)) > _NEAR - 1) | chain.any_ends_at(t), likely=careful
+        ):
+            lead_prior, lead_emission = rebase(prior, chain.emitted(t, scores), scores)
+            total.add(select(live, lead_prior, 0))
+            shift.value, top.value = select(live, lead_emission, 0), zero
+            for j in along(scores):
+                spoilt.value = select(live & (scores[j] != scores[j]), 1, spoilt.value)
+            with when(chain.any_ends_at(t)):
+                best = Variable(zero.like(-inf))
+                for j in rolled(scores.length):
+                    best.value = _larger(best.value, scores[j])
+                total.add(select(chain.ends_at(t), best.value, 0))
+        total.add(shift.value + top.value)
+        with when(chain.any_has(t + 1)):
             for j in along(prior):
                 best = Variable(zero.like(-inf))
                 for i in span(*chain.band.columns(j, neighbours(prior))):
-                    move = leaving[i, j]
                     if careful:
-                        best.value = _larger(best.value, log_times(scores[i], move))
+                        best.value = _larger(best.value, log_times(scores[i], leaving[i, j]))
                     else:
-                        best.value = maximum(best.value, scores[i] + move)
-                prior[j] = best.value
+                        best.value = maximum(best.value, scores[i] + leaving[i, j])
+                prior[j] = best.value - top.value
     return total.rounded(), sum_over(prior, spoilt.value) > 0
 
 
@@ -105,55 +128,55 @@ def without_overflow(chain: Chain, total: Vector, work: View) -> Vector:
 
 def _distinct(states: Vector) -> Iterator[Word]:
     """For a `for` statement over the states that the lanes hold."""
-    left = Variable(states)
-    for _ in repeat_while(states.builder, lambda: any_lane(left.value >= 0)):
-        yield (state := largest_index(left.value))
-        left.value = select(left.value == states.like(state), -1, left.value)
+    state = Variable(largest_index(states))
+    for _ in repeat_while(states.builder, lambda: state.value > -1):
+        yield state.value
+        state.value = largest_index(select(states < states.like(state.value), states, -1))
 
 
-def _trace_back(chain: Chain, kept: View, path: View, terms: View, choose: Callable[[Word], Vector]) -> None:
-    """`choose` gives a step's state once `terms` holds each one's score, given the rest of the path."""
-    state = Variable(terms.zero.like(-1))
-    for t in backwards(chain.steps):
-        for i in along(terms):
-            terms[i] = select(chain.ends_at(t), kept[t, i], -inf)
-        for j in _distinct(state.value):
-            moves, is_next = at_step(chain.arriving, t)[j], state.value == state.value.like(j)
-            for i in span(*chain.band.columns(j)):
-                terms[i] = select(is_next, log_times(kept[t, i], moves[i]), terms[i])
-        path[t] = state.value = choose(t)
+def _candidates(chain: Chain, t: Word, following: Vector) -> Iterator[tuple[Word, Mask, Vector]]:
+    """For a `for` statement over the states that step `t` may have, given the `following` one.
+
+    Each comes with the lanes that it is for and the score of its move. A lane gets its own in order.
+    """
+    with when(chain.any_ends_at(t)):
+        for i in rolled(chain.band.side):
+            yield i, chain.ends_at(t), following.like(0)
+    for j in _distinct(following):
+        moves, is_next = at_step(chain.arriving, t)[j], following == following.like(j)
+        for i in span(*chain.band.columns(j)):
+            yield i, is_next, moves[i]
 
 
 def best_path(chain: Chain, path: View, kept: View, work: View) -> Vector:
     """Fill `path`, and give its score."""
     total, spoilt = _best_scores(chain, kept, work, careful=False)
-    score, unit, terms = Variable(total), select(is_finite(total), total.like(1), SHRINK), work[0]
-    shrunk = _shrunk(chain, unit)
+    score, unit = Variable(total), select(is_finite(total), total.like(1), SHRINK)
     with when(any_lane(spoilt | ~is_finite(total) | _has_nan_move(chain)), likely=False):
-        score.value = _best_scores(shrunk, kept, work, careful=True)[0] / unit
-
-    def first_best(t: Word) -> Vector:
+        score.value = _best_scores(_shrunk(chain, unit), kept, work, careful=True)[0] / unit
+    following = Variable(total.like(-1))
+    for t in backwards(chain.steps):
         best, state = Variable(total.like(-inf)), Variable(total.like(-1))
-        for i in each(terms.length):
-            state.value = select(terms[i] > best.value, total.like(i), state.value)
-            best.value = maximum(best.value, terms[i])
-        return select(score.value == score.value, state.value, -1)
-
-    _trace_back(shrunk, kept, path, terms, first_best)
+        for i, applies, move in _candidates(chain, t, following.value):
+            term = fma(move, select(applies, unit, nan), kept[t, i])  # NaN is never the best
+            state.value = select(term > best.value, total.like(i), state.value)
+            best.value = maximum(best.value, term)
+        following.value, path[t] = state.value, select(score.value == score.value, state.value, -1)
     return score.value
 
 
 def draw_path(chain: Chain, kept: View, uniform: View, path: View, work: View) -> None:
     """`uniform` has a draw from [0, 1) for each step."""
     terms, weights, zero = work[0], work[1], work.zero
-
-    def drawn(t: Word) -> Vector:
-        threshold = uniform[t] * exponentiate(terms, None, weights)[1]
-        below, state = Variable(zero), Variable(zero.like(-1))
+    state = Variable(zero.like(-1))
+    for t in backwards(chain.steps):
+        terms.fill(-inf)
+        for i, applies, move in _candidates(chain, t, state.value):
+            terms[i] = select(applies, log_times(kept[t, i], move), terms[i])
+        threshold, below = uniform[t] * exponentiate(terms, None, weights)[1], Variable(zero)
+        state.value = zero.like(-1)
         for i in rolled(weights.length):
             # The last state that qualifies is taken, so rounding never leads to one of no weight.
             state.value = select((weights[i] > 0) & (below.value <= threshold), zero.like(i), state.value)
             below.value += weights[i]
-        return state.value
-
-    _trace_back(chain, kept, path, terms, drawn)
+        path[t] = state.value

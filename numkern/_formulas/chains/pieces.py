@@ -29,7 +29,7 @@ def _arriving(piece: Word, onward: View) -> tuple[View, Band]:
     return onward[piece].T, Band.whole(onward.shape[-1])
 
 
-@matrix_kernel("(p,s),(p,s),(p,s,s),(s)->(p,s),(p,s),()", scratch="(4,s)")
+@matrix_kernel("(p,s),(p,s),(p,s,s),(s)->(p,s),(p,s),()", scratch="(4,s)", large=True)
 def join(
     high: View, low: View, onward: View, initial: View, priors: View, following: View, work: View
 ) -> Vector:
@@ -49,7 +49,7 @@ def join(
     return evidence.rounded()
 
 
-@matrix_kernel("(p,s),(p,s),(p,s,s),(p,s),(p,s),(s)->(p,s)", scratch="(3,s)")
+@matrix_kernel("(p,s),(p,s),(p,s,s),(p,s),(p,s),(s)->(p,s)", scratch="(3,s)", large=True)
 def prior_tangents(
     high: View, low: View, onward: View, priors: View, own: View, v_initial: View, v_priors: View, work: View
 ) -> None:
@@ -67,7 +67,7 @@ def prior_tangents(
             v_prior[j] = own[piece, j] + mean(weights, v_priors[piece], None)
 
 
-@matrix_kernel("(p,s),(p,s),(p,s,s),(p,s),(p,s)->(p,s)", scratch="(3,s)")
+@matrix_kernel("(p,s),(p,s),(p,s,s),(p,s),(p,s)->(p,s)", scratch="(3,s)", large=True)
 def following_tangents(
     high: View, low: View, onward: View, priors: View, own: View, v_following: View, work: View
 ) -> None:

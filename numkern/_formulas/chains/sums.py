@@ -15,13 +15,13 @@ from .chain import Chain, Counts
 from .scaled import ROWS, Exps, Scaled
 
 WORK = f"({ROWS + 1},s)"  # the core of `work`, whose last row the sweeps themselves leave alone
-COUNTING = "(s,s),(s,block),(s,block)"  # the cores of the further scratch that `posteriors` takes
+COUNTING = "(s,s),(t,s),(s,block),(s,block)"  # the cores of the further scratch that `posteriors` takes
 
 
 def evidence(chain: Chain, exps: Exps, onward: View, work: View) -> tuple[Vector, Vector]:
     """In two parts. `onward` gets the next piece's prior."""
     scaled = Scaled(chain, exps, work)
-    total, doubtful = scaled.forward(None)
+    total, doubtful = scaled.forward()
     high, low = map(Variable, total.parts())
     for j in along(onward):
         onward[j] = log(scaled.predicted[j])
@@ -78,15 +78,16 @@ def posteriors(
     totals: View,
     work: View,
     compensations: View,
+    joints: View,
     ratios: View,
     filtered: View,
 ) -> None:
     """`g` times each step's posterior, and times the expected counts."""
     scaled, later = Scaled(chain, exps, work), start_back(chain, following, work[ROWS])
     counts = Counts(totals, compensations, chain.band)
-    in_logs = any_lane(scaled.forward(posterior)[1] | ~(logs.total_of(later) < inf))
+    in_logs = any_lane(scaled.forward(posterior, joints)[1] | ~(logs.total_of(later) < inf))
     with when(~in_logs):
-        scaled.backward(g, later, posterior, counts, ratios, filtered)
+        scaled.backward(g, later, posterior, counts, joints, ratios, filtered)
     with when(in_logs):
         posteriors_in_logs(chain, g, later, posterior, counts, work)
     counts.finish(g)

@@ -18,7 +18,7 @@ from ..matrices import View, matrix_kernel, when
 from ..matrices.band import Band, largest_index
 from ..matrices.wide import along
 from . import paths, sums, tangents
-from .chain import ByTimeVarying, Chain, Counts, backwards, for_both_kinds_of_moves, reach
+from .chain import ByTimeVarying, Chain, Counts, Length, backwards, for_both_kinds_of_moves, reach
 from .logs import total_of
 from .scaled import ROWS, Exps, Scaled, is_moderate
 
@@ -34,7 +34,7 @@ def _sweep(signature: str, scratch: str) -> Callable[[Callable[..., Any]], ByTim
             emission: View, arriving: View, initial: View, final: View, length: Vector, *rest: Any
         ) -> Any:
             band = Band(largest_index(rest[-2]), largest_index(rest[-1]), initial.length)
-            return formula(Chain(emission, arriving, initial, final, length, band), *rest[:-2])
+            return formula(Chain(emission, arriving, initial, final, Length.of(length), band), *rest[:-2])
 
         return for_both_kinds_of_moves(on_arrays, f"(t,s),(u,s,s),(s),(s),(),{signature}", scratch)
 
@@ -49,7 +49,7 @@ def row_reach(row: View, state: Vector) -> tuple[Vector, Vector]:
 @matrix_kernel("(s,s)->(s,s),(2)")
 def exps(scores: View, entering: View, bounds: View) -> None:
     """Of a matrix of moves, or of its transpose."""
-    Exps(entering, bounds).fill_from(scores)
+    Exps.of(scores, entering, bounds)
 
 
 @_sweep(f"{_EXPS}->(s),(),()", sums.WORK)
@@ -84,10 +84,11 @@ def scaled_sweeps(
 ) -> Vector:
     """The counts are `entering * (ratios.T @ filtered)`. Gives 1, and counts of 0, where logs are needed."""
     scaled, later = Scaled(chain, Exps(entering, bounds), work), sums.start_back(chain, following, work[ROWS])
-    doubtful = scaled.forward(posterior)[1] | ~(total_of(later) < inf) | ~is_moderate(g)
+    doubtful = scaled.forward(posterior, filtered)[1] | ~(total_of(later) < inf) | ~is_moderate(g)
+    is_wanted = any_lane(~doubtful)
     for t in backwards(chain.steps):
-        with when(any_lane(~doubtful)):
-            scaled.retreat(t, leaving, g, later, posterior, ratios[t], filtered[t])
+        with when(is_wanted):
+            scaled.retreat(t, leaving, g, later, posterior, filtered[t], ratios[t], filtered[t])
         for j in along(later):
             ratios[t, j], filtered[t, j] = (
                 select(doubtful, 0, x) for x in (ratios[t, j], g * filtered[t, j])

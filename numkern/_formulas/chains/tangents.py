@@ -35,7 +35,7 @@ def _forward(chain: Chain, v: Chain, scores: View, v_scores: View, v_prior: View
         centre = finite_or_zero(mean(weights, v_prior, v.emitted(t, row)))
         for j in along(prior):
             v_scores[t, j] = v_prior[j] + row[j] - centre
-        with when(any_lane(chain.has(t + 1))):
+        with when(chain.any_has(t + 1)):
             for j in rolled(prior.length):
                 prior[j] = weigh(
                     scores[t], moves := Moves(at_step(chain.arriving, t), chain.band, j), weights
@@ -64,7 +64,7 @@ def curvature(
     for t in backwards(chain.steps):
         fill(earlier, 0)
         fill(v_earlier, 0)
-        with when(any_lane(chain.ends_at(t))):
+        with when(chain.any_ends_at(t)):
             weigh(scores[t], None, weights)
             centre = mean(weights, v_scores[t], None)
             for i in along(later):

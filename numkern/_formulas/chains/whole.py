@@ -11,7 +11,7 @@ from collections.abc import Callable
 from math import inf
 from typing import Any
 
-from numkern._lanes import Vector, any_lane, minimum, select
+from numkern._lanes import Vector, minimum, select
 from numkern._lanes.statements import rolled
 
 from ..matrices import View, when
@@ -20,10 +20,9 @@ from . import paths, sums, tangents
 from .chain import (
     ByTimeVarying,
     Chain,
-    at_step,
+    Length,
     band_of,
     for_both_kinds_of_moves,
-    matrices_of,
 )
 from .scaled import ROWS, Exps
 
@@ -39,7 +38,9 @@ def _whole(signature: str, scratch: str, final: bool = True) -> Callable[[Callab
         def on_arrays(emission: View, transition: View, initial: View, *rest: Any) -> tuple[Vector, ...]:
             ending, (given, *rest_) = (rest[0], rest[1:]) if final else (None, rest)
             steps, arriving = given.like(emission.length), transition.mT
-            chain = Chain(emission, arriving, initial, ending, minimum(given, steps), band_of(arriving))
+            chain = Chain(
+                emission, arriving, initial, ending, Length.of(minimum(given, steps)), band_of(arriving)
+            )
             number = formula(chain, *rest_)
             fault = select((given < 0) | (given > steps) & (given < inf), 1 + steps, 0)
             return (fault,) if number is None else (number, fault)
@@ -50,19 +51,12 @@ def _whole(signature: str, scratch: str, final: bool = True) -> Callable[[Callab
     return declare
 
 
-def _exps(chain: Chain, entering: View, bounds: View) -> Exps:
-    exps = Exps(entering, bounds)
-    for t in matrices_of(entering):
-        exps.at(t).fill_from(at_step(chain.arriving, t))
-    return exps
-
-
 def _take_ends(chain: Chain, by_step: View, first: View, last: View) -> None:
     """The gradients for `initial` and `final`, from that for the emission."""
     first.fill(0)
     last.fill(0)
     for t in rolled(chain.steps):
-        with when(t.equals(0) | any_lane(chain.ends_at(t))):
+        with when(t.equals(0) | chain.any_ends_at(t)):
             for j in rolled(first.length):
                 first[j] = select(t.equals(0), by_step[t, j], first[j])
                 last[j] = select(chain.ends_at(t), by_step[t, j], last[j])
@@ -78,7 +72,7 @@ def _add_products(total: CompensatedSum, gradient: View, tangent: View) -> None:
 
 @_whole("->()", _SWEEPING)
 def value(chain: Chain, entering: View, bounds: View, work: View) -> Vector:
-    total = sums.evidence(chain, _exps(chain, entering, bounds), work[ROWS], work)[0]
+    total = sums.evidence(chain, Exps.of(chain.arriving, entering, bounds), work[ROWS], work)[0]
     return paths.without_overflow(chain, total, work)
 
 
@@ -86,7 +80,7 @@ def value(chain: Chain, entering: View, bounds: View, work: View) -> Vector:
 def vjp(
     chain: Chain, g: Vector, posterior: View, counts: View, first: View, last: View, *scratch: View
 ) -> None:
-    sums.posteriors(chain, _exps(chain, *scratch[:2]), None, g, posterior, counts.mT, *scratch[2:])
+    sums.posteriors(chain, Exps.of(chain.arriving, *scratch[:2]), None, g, posterior, counts.mT, *scratch[2:])
     _take_ends(chain, posterior, first, last)
 
 
@@ -95,7 +89,9 @@ def jvp(chain: Chain, *arrays: View) -> Vector:
     v, (posterior, counts, first, last), scratch = arrays[:4], arrays[4:8], arrays[8:]
     total = empty_sum(posterior.zero)
     one = posterior.zero.like(1)
-    sums.posteriors(chain, _exps(chain, *scratch[:2]), None, one, posterior, counts.mT, *scratch[2:])
+    sums.posteriors(
+        chain, Exps.of(chain.arriving, *scratch[:2]), None, one, posterior, counts.mT, *scratch[2:]
+    )
     _take_ends(chain, posterior, first, last)
     for gradient, tangent in zip((posterior, counts, first, last), v, strict=True):
         _add_products(total, gradient, tangent)
@@ -122,12 +118,12 @@ def viterbi(chain: Chain, path: View, kept: View, work: View) -> Vector:
 def sample(
     chain: Chain, uniform: View, path: View, kept: View, entering: View, bounds: View, work: View
 ) -> None:
-    sums.scores(chain, _exps(chain, entering, bounds), kept, work)
+    sums.scores(chain, Exps.of(chain.arriving, entering, bounds), kept, work)
     paths.draw_path(chain, kept, uniform, path, work)
 
 
 @_whole("->(t,s)", _SWEEPING, final=False)
 def filtered(chain: Chain, result: View, entering: View, bounds: View, work: View) -> None:
-    sums.scores(chain, _exps(chain, entering, bounds), result, work)
+    sums.scores(chain, Exps.of(chain.arriving, entering, bounds), result, work)
     for t in rolled(chain.steps):
         sums.normalise(result[t], result[t], work[0])

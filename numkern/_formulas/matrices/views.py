@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import abc
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ClassVar, Protocol
 
 from numkern._lanes import Vector, fma
+from numkern._lanes.statements import rolled
 from numkern._lanes.values import Word, each
 
 from .band import Band, Range
@@ -52,6 +54,15 @@ class Storage(abc.ABC):
     def for_index(self, index: Any) -> Storage:
         """What reads and writes at this last index."""
         return self
+
+    def apply(self, view: View, function: Callable[[Vector], Vector]) -> None:
+        entries = view.flattened()
+        for k in (
+            self.sharers.along(Range(entries.length.like(0), entries.length))
+            if self.sharers
+            else rolled(entries.length)
+        ):
+            entries[k] = function(entries[k])
 
     def add_outer_products(self, matrix: View, rows: View, weights: View, count: Word) -> None:
         for i in each(count):
@@ -127,6 +138,16 @@ class View:
                 self[i].fill(number)
             else:
                 self[i] = number
+
+    def flattened(self) -> View:
+        """For scratch or a result, whose entries follow each other evenly."""
+        return View(
+            self.storage, self.address, [math.prod(self.shape[1:], start=self.length)], self.strides[-1:]
+        )
+
+    def apply(self, function: Callable[[Vector], Vector]) -> None:
+        """To each entry of what can be `flattened`. The CPU takes whole vectors, even for one item."""
+        self.storage.apply(self, function)
 
     def set_identity(self) -> None:
         self.fill(0)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -55,6 +56,15 @@ class InLanes(Storage):
             write_as(address, x, self.precision)
         else:  # not as a vector of one lane, which LLVM 22 may abort on when it comes from a `select`
             write(address, x.builder.extract_element(x.llvm, INT32(0)))
+
+    def apply(self, view: View, function: Callable[[Vector], Vector]) -> None:
+        entries = view.flattened()
+        if self.shared is not None:
+            whole = InLanes(self.precision, None, False)
+            vectors = divmod(entries.length, whole.lanes)[0]
+            whole.apply(View(whole, view.address, [vectors], [vectors.like(ENTRY_BYTES)]), function)
+            entries = entries.rows_from(vectors * whole.lanes)
+        super().apply(entries, function)
 
     def add_outer_products(self, matrix: View, rows: View, weights: View, count: Word) -> None:
         """A register's lanes at a time, which leaves room for a tile of sums that share their loads."""

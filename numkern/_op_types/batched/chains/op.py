@@ -29,7 +29,7 @@ _CORES = {
 }
 _BAD_LENGTH = Fault("lengths must be from 0 to the number of steps, {step}", is_numerical=False)
 # Multiply-adds that one lane does in about the time that a large call takes to set up. An exp counts as 20.
-_SMALL_WORK, _EXP = 100_000, 20
+_SMALL_WORK, _EXP = 250_000, 20
 
 
 def _is_small(batching: Batching) -> bool:
@@ -105,13 +105,13 @@ def examples(**options: Any) -> list[Example]:
     faint = {"emission": logits, "transition": _transition_to_a_faint_state}
     varying = {"emission": logits, "transition": _transition_by_step}
     return [
-        Example(usual, options, shapes=((60, 9, 5), (9, 3), (1200, 3)), timed_core=(64, 8)),
-        Example(faint, options, "large", shapes=((8, 60),), timed_core=(16, 64)),
+        Example(usual, options, shapes=((150, 9, 5), (9, 3), (2800, 3)), timed_core=(64, 8)),
+        Example(faint, options, "large", shapes=((40, 60),), timed_core=(16, 64)),
         Example(
             varying,
             options | {"time_varying": True},
             "time_varying",
-            shapes=((20, 9, 5), (9, 3), (8, 25)),
+            shapes=((45, 9, 5), (9, 3), (12, 36)),
             timed_core=(64, 8),
         ),
     ]

@@ -69,7 +69,7 @@ class Filtered(Point):
 
     def results(self) -> tuple[Array, ...]:
         launches, states = launches_of(self.site, Moves.with_exps), self.site.batching.sizes["states"]
-        scores = launches.by_step([each.scores() for each in launches], (states,))
+        scores = launches.by_step((each.scores() for each in launches), (states,))
         return (run(self.site.device, normalised, scores),)
 
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 import numpy as np
 
 from numkern._dispatch.arrays.dtypes import FLOAT64
-from numkern._dispatch.devices import CPU, Device, filled, sum_to
+from numkern._dispatch.devices import CPU, Device, empty, filled, sum_to
 from numkern._dispatch.plans.task import Shape
 from numkern._ir.typing import Array
 from numkern._op_types.groups import Groups
@@ -23,6 +23,9 @@ Prepare = Callable[[Device, Array, bool], Moves]
 _MOST_COUNTS = 2**22  # numbers in the matrices of counts that one launch gives, unless its emissions are more
 _LEAST_RUNS = 16  # of a launch, which fill the CPU's lanes
 _SPARE_WORK = 2**20  # multiply-adds on padding, which take about as long as two more launches would
+
+# How many axes each array has besides those of the batch and of time.
+_STEP_NDIM = {"emission": 1, "transition": 2, "initial": 1, "final": 1, "uniform": 0}
 
 _known_buckets: weakref.WeakKeyDictionary[Groups, dict[int, Buckets]] = weakref.WeakKeyDictionary()
 
@@ -65,8 +68,8 @@ class Whole:
     def by_sequence(self, parts: list[Array]) -> Array:
         return parts[0]
 
-    def by_step(self, parts: list[Array], core: Shape) -> Array:
-        return parts[0]
+    def by_step(self, parts: Iterable[Array], core: Shape) -> Array:
+        return next(iter(parts))
 
     def joined(self, parts: Iterable[Arrays], names: tuple[str, ...]) -> Arrays:
         return next(iter(parts))
@@ -101,8 +104,7 @@ class Runs:
         self._picks, self._empty = buckets.picks_on(device), int((groups.lengths == 0).sum())
         self._slabs = [slab for bucket in buckets.each if bucket.length for slab in _slabs(bucket, states)]
         self._lengths = device.upload(groups.lengths[buckets.picks.packed_groups].astype(site.precision))
-        # For the arrays with an axis of time, how many axes follow it.
-        self._in_time = {"emission": 1, "uniform": 0} | ({"transition": 2} if self._varying else {})
+        self._in_time = {"emission", "uniform"} | ({"transition"} if self._varying else set())
         self._moves = (
             None if self._varying else prepare(device, with_axis(site.arrays["transition"], 2), False)
         )
@@ -116,15 +118,18 @@ class Runs:
             )
             yield sequences_of(Chains(device, own["emission"], own["initial"], own["final"], lengths, moves))
 
+    def _places(self, slab: Bucket) -> Array:
+        return self._picks.packed_entries[slab.entries].reshape((slab.slices, slab.length))
+
     def _part(self, name: str, x: Array, slab: Bucket) -> Array:
         if name == "g":
             return np.take(x, self._picks.packed_groups[slab.groups], -1)
         if name not in self._in_time:
-            return with_axis(x, 2 if name == "transition" else 1)
-        places = self._picks.packed_entries[slab.entries].reshape((slab.slices, slab.length))
+            return with_axis(x, _STEP_NDIM[name])
+        places = self._places(slab)
         if name == "transition":  # the last step has no matrix, and needs none
             places = np.minimum(places[:, :-1], x.shape[-3] - 1)
-        return np.take(x, places, -1 - self._in_time[name])
+        return np.take(x, places, -1 - _STEP_NDIM[name])
 
     def split(self, arrays: Arrays) -> Iterator[Arrays]:
         """Arguments, tangents or `g`, for each launch. They are gathered in turn, and so share memory."""
@@ -133,47 +138,53 @@ class Runs:
         for slab in self._slabs:
             yield {name: self._part(name, x, slab) for name, x in arrays.items()}
 
-    def _zeros(self, *core: int) -> Array:
-        return filled(self._site.device, 0, (*self._batch, *core), self._site.precision)
-
     def by_sequence(self, parts: list[Array]) -> Array:
         """In the runs' order. Empty runs are packed first, and give 0."""
-        return np.take(np.concatenate([self._zeros(self._empty), *parts], -1), self._picks.groups, -1)
+        zeros = filled(self._site.device, 0, (*self._batch, self._empty), self._site.precision)
+        return np.take(np.concatenate([zeros, *parts], -1), self._picks.groups, -1)
 
-    def by_step(self, parts: list[Array], core: Shape) -> Array:
+    def by_step(self, parts: Iterable[Array], core: Shape) -> Array:
         """In the steps' order, without the padding. `core` is the shape of one step's result."""
-        packed = [
-            x.reshape((*self._batch, slab.slices * slab.length, *core))
-            for x, slab in zip(parts, self._slabs, strict=True)
-        ]
+        found = self._for_steps(core)
+        for slab, part in zip(self._slabs, parts, strict=True):
+            self._put(found, slab, part)
+        return self._unpadded(found)
+
+    def _for_steps(self, core: Shape) -> Array:
+        """Time comes first, so that a step is one index. Padding lands in the last."""
+        site = self._site
+        return empty(site.device, (site.batching.sizes["steps"] + 1, *self._batch, *core), site.precision)
+
+    def _put(self, found: Array, slab: Bucket, part: Array) -> None:
         axis = len(self._batch)
-        together = packed[0] if len(packed) == 1 else np.concatenate([self._zeros(0, *core), *packed], axis)
-        return np.take(together, self._picks.entries, axis)
+        found[self._places(slab)[:, : part.shape[axis + 1]]] = np.moveaxis(part, (axis, axis + 1), (0, 1))
+
+    def _unpadded(self, found: Array) -> Array:
+        return np.moveaxis(found[:-1], 0, len(self._batch)).copy() if self._batch else found[:-1]
 
     def joined(self, parts: Iterable[Arrays], names: tuple[str, ...]) -> Arrays:
-        """Each launch's gradients. Those for an array that the runs share are added up as they come."""
-        site, batching = self._site, self._site.batching
-        cores = {name: batching.signature.inputs[name].shape(batching.sizes) for name in names}
-        by_step: dict[str, list[Array]] = {name: [] for name in names if name in self._in_time}
+        """Each launch's gradients, taken in as they come. Those for what the runs share are added."""
+        site, shapes = self._site, self._site.batching.shapes
+        by_step = {
+            name: self._for_steps(shapes[name][-_STEP_NDIM[name] :])
+            for name in names
+            if name in self._in_time
+        }
         sums = {
-            name: filled(site.device, 0, batching.shapes[name], FLOAT64).copy()
+            name: filled(site.device, 0, shapes[name], FLOAT64).copy()
             for name in names
             if name not in by_step
         }
-        for part in parts:
-            for name, total in sums.items():
-                sums[name] = total + sum_to(part[name].sum(-1 - len(cores[name]), dtype=FLOAT64), total.shape)
+        if "transition" in by_step:  # no launch has the move out of its last step
+            by_step["transition"][...] = 0
+        for slab, part in zip(self._slabs, parts, strict=True):
             for name, found in by_step.items():
-                found.append(part[name])
-        if "emission" in by_step:
-            sums["emission"] = self.by_step(by_step["emission"], cores["emission"][1:])
-        if "transition" in by_step:  # with zeros for the move out of a run's last step
-            square = cores["transition"][1:]
-            padded = [
-                np.concatenate([x, self._zeros(x.shape[-4], 1, *square)], -3) for x in by_step["transition"]
-            ]
-            sums["transition"] = self.by_step(padded, square)[..., :-1, :, :]
-        return sums
+                self._put(found, slab, part[name])
+            for name, total in sums.items():
+                sums[name] = total + sum_to(part[name].sum(-1 - _STEP_NDIM[name], dtype=FLOAT64), total.shape)
+        if "transition" in by_step:
+            by_step["transition"] = by_step["transition"][: max(site.batching.sizes["steps"], 1)]
+        return sums | {name: self._unpadded(found) for name, found in by_step.items()}
 
 
 def launches_of(site: Site, prepare: Prepare) -> Whole | Runs:

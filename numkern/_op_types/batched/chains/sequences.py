@@ -15,7 +15,7 @@ from numkern._ir.slices import ceil_div
 from numkern._ir.typing import Array
 
 from ..point import Arrays
-from .sweeps import Chains, with_axis
+from .sweeps import Chains, spread, with_axis
 
 _STEPS = 256  # a shorter sequence is not worth cutting
 _CACHED_STEPS = 320  # a piece of these stays in the CPU's cache
@@ -149,13 +149,12 @@ class InPieces(Sequences):
         moves = cut.moves if whole.moves.varying else pieces.moves
         pieces = pieces._replace(emission=cut.emission, moves=moves, length=pieces.length - starts)
         onward, high, low, evidence = _transfers(pieces)
-        initial = whole.spread(whole.initial, self._states)
+        initial = spread(self._device, whole.initial, (*whole.batch, self._states))
         priors, following, value = run(self._device, kernels.join, high, low, onward, initial)
-        value = np.where(whole.length > 0, value + evidence, 0)
-        return pieces._replace(initial=priors), following, value, (high, low, onward, priors)
+        return pieces._replace(initial=priors), following, value + evidence, (high, low, onward, priors)
 
     def value(self) -> Array:
-        return self._joined[2].copy()
+        return np.where(self.whole.length > 0, self._joined[2], 0)
 
     def scores(self) -> Array:
         return self._uncut(self._joined[0].scores(), 1, self._steps)
@@ -167,7 +166,10 @@ class InPieces(Sequences):
     def _curvature(self, g: Array, v: Arrays) -> tuple[Array, Array]:
         """Tangents cross a piece linearly, so each first finds its own share with its ends held still."""
         device, still, (pieces, following, _, short) = self._device, self._nothing, self._joined
-        one, v_initial = filled(device, 1, (), self._dtype), self.whole.spread(v["initial"], self._states)
+        one, v_initial = (
+            filled(device, 1, (), self._dtype),
+            spread(device, v["initial"], (*self.whole.batch, self._states)),
+        )
         own = {
             "emission": self._cut(v["emission"], 1),
             "transition": (self._cut if self.whole.moves.varying else with_axis)(v["transition"], 2),

@@ -18,7 +18,7 @@ from numkern._dispatch.devices import CPU, Device, filled
 from numkern._dispatch.plans.matrices import run
 from numkern._dispatch.plans.task import Shape
 from numkern._formulas.chains import sweeps as kernels
-from numkern._formulas.chains.chain import ByTimeVarying
+from numkern._formulas.chains.chain import BANDLESS_STATES, ByTimeVarying
 from numkern._ir.typing import Array
 
 from ..matmul.multiplying import matmul, transposed
@@ -27,13 +27,21 @@ from .padding import padded_matrices, padded_rows
 
 FEW_STATES = 8  # that gain nothing from the wide form
 MANY_STATES = 56  # whose counts are quicker as one product of matrices, for the whole batch
-_BANDLESS_STATES = 4  # whose band is not worth looking for
 _BLOCK = 64  # rows of a band that one product takes
 
 
 def with_axis(x: Array, core_ndim: int) -> Array:
     """With a new last axis in its batch."""
     return x[(..., None, *(slice(None),) * core_ndim)]
+
+
+def spread(device: Device, x: Array, shape: Shape) -> Array:
+    """A small operand for each item, since the CPU compiles anew for each choice of shared operands."""
+    if device is not CPU:
+        return x
+    copy = np.empty(shape, x.dtype)
+    copy[...] = x
+    return copy
 
 
 def is_wide(device: Device, sequences: int, states: int, width: int) -> bool:
@@ -55,7 +63,7 @@ def _by_rows(device: Device, matrices: Array) -> Array:
 
 def _band_of(device: Device, transition: Array) -> tuple[int, int]:
     states = transition.shape[-1]
-    if states <= _BANDLESS_STATES or not transition.size:
+    if states <= BANDLESS_STATES or not transition.size:
         return states, states
     back, ahead = run(
         device, kernels.row_reach, transition, device.upload(np.arange(states, dtype=transition.dtype))
@@ -126,14 +134,10 @@ class Chains(NamedTuple):
         ends = self.initial.shape[:-1], self.final.shape[:-1], self.length.shape
         return common_shape(self.emission.shape[:-2], self.moves.batch, *ends)
 
-    def spread(self, x: Array, *core: int) -> Array:
-        """A small operand for each item, since the CPU compiles anew for each choice of shared operands."""
-        return np.full((*self.batch, *core), x) if self.device is CPU else x
-
     def _launch(self) -> _Launch:
-        states = self.emission.shape[-1]
+        batch, states = self.batch, self.emission.shape[-1]
         return _Launch(
-            self, is_wide(self.device, math.prod(self.batch), states, min(self.moves.width, states))
+            self, batch, is_wide(self.device, math.prod(batch), states, min(self.moves.width, states))
         )
 
     def forward(self) -> tuple[Array, Array, Array]:
@@ -144,7 +148,7 @@ class Chains(NamedTuple):
     def forward_backward(self, following: Array, g: Array, summed: bool) -> tuple[Array, Array]:
         """`g` times the posteriors and counts. If `summed`, sequences that share moves may share counts."""
         launch = self._launch()
-        ends = launch.vector(following, 0), self.spread(g)
+        ends = launch.vector(following, 0), launch.number(g)
         has_many_counts = min(self.moves.width, launch.states) >= MANY_STATES and not self.moves.varying
         if launch.wide or has_many_counts:
             posterior, counts = launch.with_counts_by_product(*ends, summed)
@@ -160,7 +164,7 @@ class Chains(NamedTuple):
         posterior, counts, onward = launch.run(
             kernels.curvature,
             launch.vector(following, 0),
-            self.spread(g),
+            launch.number(g),
             launch.rows(v["emission"], 0),
             _by_rows(self.device, v_arriving) if launch.wide else v_arriving,
             *(launch.vector(x, 0) for x in (v["initial"], v["final"], v_following)),
@@ -177,11 +181,11 @@ class Chains(NamedTuple):
         if wide:  # this sweep goes along the rows of the transition itself
             arriving = transposed(_by_rows(self.device, transposed(self.moves.arriving)))
             chains = self._replace(moves=self.moves._replace(arriving=arriving))
-        path, score = _Launch(chains, wide).run(kernels.best_path)
+        path, score = _Launch(chains, self.batch, wide).run(kernels.best_path)
         return path, score
 
     def drawn_paths(self, scores: Array, uniform: Array) -> Array:
-        return _Launch(self._replace(emission=scores), wide=False).run(kernels.draw_path, uniform)
+        return _Launch(self._replace(emission=scores), self.batch, wide=False).run(kernels.draw_path, uniform)
 
 
 def _banded_product(device: Device, ratios: Array, filtered: Array, band: tuple[int, int]) -> Array:
@@ -201,23 +205,18 @@ def _banded_product(device: Device, ratios: Array, filtered: Array, band: tuple[
 class _Launch:
     """Operands with as many states as the chosen form of the kernels takes."""
 
-    def __init__(self, chains: Chains, wide: bool) -> None:
-        self._chains, self._device, self._batch, self._moves = (
-            chains,
-            chains.device,
-            chains.batch,
-            chains.moves,
-        )
+    def __init__(self, chains: Chains, batch: Shape, wide: bool) -> None:
+        self._device, self._batch, self._moves = chains.device, batch, chains.moves
         self.states, self.wide, self._padded = chains.emission.shape[-1], wide, wide and chains.device is CPU
         moves, own = chains.moves, slice(self.states)
-        if not wide:
+        if not wide and moves.arriving.shape[-1] > self.states:
             moves = moves.changed(lambda x, ndim: x[..., own, own] if ndim == 2 else x)
         ends = (self.vector(x, -np.inf) for x in (chains.initial, chains.final))
         self._sequences = (
             self.rows(chains.emission, -np.inf),
             moves.arriving,
             *ends,
-            chains.spread(chains.length),
+            self.number(chains.length),
         )
         self.exps = moves.exps
 
@@ -225,7 +224,10 @@ class _Launch:
         return padded_rows(x, fill) if self._padded else x
 
     def vector(self, x: Array, fill: float) -> Array:
-        return self.rows(self._chains.spread(x, self.states), fill)
+        return self.rows(spread(self._device, x, (*self._batch, self.states)), fill)
+
+    def number(self, x: Array) -> Array:
+        return spread(self._device, x, self._batch)
 
     def trimmed(self, x: Array) -> Array:
         return np.ascontiguousarray(x[..., : self.states]) if self._padded else x
