@@ -101,12 +101,13 @@ def test_sizes(steps, states, scale, dtype, rng):
     assert_close(results(arrays), in_logs(*arrays), scale * max(20 * np.finfo(dtype).eps, 1e-13))
 
 
-@pytest.mark.parametrize("cut", [True, False])
-def test_long_chain_in_float32_keeps_its_accuracy(cut, rng, monkeypatch):
+@pytest.mark.parametrize("way", ["pieces", "whole", "small"])
+def test_long_chain_in_float32_keeps_its_accuracy(way, rng, monkeypatch):
     emission, *rest = model(rng, 100_000, 3)
     arrays = [x.astype("f4") for x in (emission - 50, *rest)]
     want = results([x.astype(float) for x in arrays])
-    if not cut:
+    if way != "pieces":
+        take_route(way, monkeypatch)
         monkeypatch.setattr(sequences, "_STEPS", 10**6)
     assert_close(results(arrays), want, 1e-6)
 
@@ -204,6 +205,7 @@ def test_many_states_on_both_devices(device, states, rng, monkeypatch):
 
 def test_hvp_of_a_long_chain_runs_in_pieces_and_keeps_its_accuracy(rng, monkeypatch):
     """The chain hardly mixes, so a tangent reaches far beyond its own piece."""
+    take_route("whole", monkeypatch)
     emission, _, initial = model(rng, 1500, 3, 0.05)
     arrays, v = (emission, 7 * (np.eye(3) - 1), initial), tuple(model(rng, 1500, 3))
     # The textbook sweeps have extended precision, so their central difference is good to about 1e-9.

@@ -142,6 +142,25 @@ def test_steps_past_a_length_are_ignored(varying, scale, rng):
         assert_close([x[item] for x in got], want, 1e-14 * scale)
 
 
+@pytest.mark.parametrize("time_varying", [False, True])
+@pytest.mark.parametrize("states", [1, 2, 3, 4, 5])
+def test_one_sequence_of_few_states(states, time_varying, rng):
+    """It has code of its own, which must give way to the general sweeps as the scores spread."""
+    for scale, length in itertools.product(np.geomspace(0.3, 1000, 12), (1, 2, 40)):
+        arrays = model(rng, 41, states, time_varying, scale)
+        own = {name: arrays[name][: length - k] for k, name in enumerate(NAMES[: 1 + time_varying])}
+        want = textbook(**arrays | own)[:5]
+        for name, x in own.items():
+            arrays[name][len(x) :] = nan
+        linear = nk.linearize(nk.chain_logsumexp, **arrays, lengths=length, time_varying=time_varying, wrt=NAMES)
+        for g in 1, -3, 1e-200:
+            got = [x / g for x in linear.vjp(g)]
+            for k, x in enumerate(own.values()):
+                got[k], padding = np.split(got[k], [len(x)])
+                assert not padding.any()
+            assert_close((linear.value, *got), want, 1e-13 * max(scale, 1))
+
+
 def test_derivatives(varying, rng):
     arrays = model(rng, 6, 3, varying, batch=(9,))
     arrays["transition"][..., 0, 1] = arrays["final"][2] = -inf
@@ -289,6 +308,7 @@ def test_seeds_and_sample_shapes(rng):
     assert (first.shape, first.dtype) == ((4, 1, 2, 30), np.int64)
     assert (first == again).all()
     assert (first != other).any()
+    assert len({nk.chain_sample(**arrays, rng=each).tobytes() for each in (None, rng) for _ in range(4)}) == 8
     assert nk.chain_sample(**arrays, sample_shape=0).shape == (0, 2, 30)
     with pytest.raises(MemoryError):
         nk.chain_sample(**arrays, sample_shape=10**15)

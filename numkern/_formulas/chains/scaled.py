@@ -33,14 +33,14 @@ def _near_underflow(x: Vector) -> float:
     return 2 * math.sqrt(np.finfo(x.dtype).tiny)
 
 
-def _trusted(x: Vector) -> float:
+def trusted(x: Vector) -> float:
     """Beside the square of this, what underflow loses is less than a rounding error."""
     return math.pow(np.finfo(x.dtype).tiny, 0.35)
 
 
 def is_moderate(g: Vector) -> Mask:
     """Whether the factors of the counts can take this cotangent without overflow or underflow."""
-    return (g == 0) | (abs(g) > _trusted(g)) & (abs(g) < 1 / _trusted(g))
+    return (g == 0) | (abs(g) > trusted(g)) & (abs(g) < 1 / trusted(g))
 
 
 class Exps(NamedTuple):
@@ -134,7 +134,7 @@ class Scaled:
                 evidence.add(select(chain.length.own > 0, lead, 0))
         fill(self.predicted, 1)
         for first in steps_from(0, steps, _STEPS_BETWEEN_TESTS):
-            with when(any_lane(chain.has(first) & (faintest.value >= _trusted(zero)))):
+            with when(any_lane(chain.has(first) & (faintest.value >= trusted(zero)))):
                 for k in rolled((steps - first).minimum(_STEPS_BETWEEN_TESTS)):
                     live, moving = chain.has(t := first + k), chain.has(t + 1)
                     joint = joints[t] if joints else self._joint
@@ -151,7 +151,7 @@ class Scaled:
                     evidence.add(select(live, top, 0))
                     evidence.add(gain.value)
         evidence.add(log_of_normal(mantissa.value))
-        return evidence, faintest.value < _trusted(zero)
+        return evidence, faintest.value < trusted(zero)
 
     def retreat(
         self,

@@ -15,7 +15,7 @@ from .chain import Chain, Counts
 from .scaled import ROWS, Exps, Scaled
 
 WORK = f"({ROWS + 1},s)"  # the core of `work`, whose last row the sweeps themselves leave alone
-COUNTING = "(s,s),(t,s),(s,block),(s,block)"  # the cores of the further scratch that `posteriors` takes
+COUNTING = "(t,s),(s,s),(s,block),(s,block)"  # the cores of the further scratch that `posteriors` takes
 
 
 def evidence(chain: Chain, exps: Exps, onward: View, work: View) -> tuple[Vector, Vector]:
@@ -77,8 +77,8 @@ def posteriors(
     posterior: View,
     totals: View,
     work: View,
-    compensations: View,
     joints: View,
+    compensations: View,
     ratios: View,
     filtered: View,
 ) -> None:

@@ -7,20 +7,21 @@ more than the number of steps.
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from math import inf
 from typing import Any
 
 from numkern._lanes import Vector, minimum, select
-from numkern._lanes.statements import rolled
+from numkern._lanes.statements import rolled, steps
 
-from ..matrices import View, when
+from ..matrices import Variable, View, when
 from ..slices.sums import CompensatedSum, empty_sum
-from . import paths, sums, tangents
+from . import few, paths, sums, tangents
 from .chain import (
     ByTimeVarying,
     Chain,
     Length,
+    assign,
     band_of,
     for_both_kinds_of_moves,
 )
@@ -37,12 +38,12 @@ def _whole(signature: str, scratch: str, final: bool = True) -> Callable[[Callab
         @functools.wraps(formula)
         def on_arrays(emission: View, transition: View, initial: View, *rest: Any) -> tuple[Vector, ...]:
             ending, (given, *rest_) = (rest[0], rest[1:]) if final else (None, rest)
-            steps, arriving = given.like(emission.length), transition.mT
+            most, arriving = given.like(emission.length), transition.mT
             chain = Chain(
-                emission, arriving, initial, ending, Length.of(minimum(given, steps)), band_of(arriving)
+                emission, arriving, initial, ending, Length.of(minimum(given, most)), band_of(arriving)
             )
             number = formula(chain, *rest_)
-            fault = select((given < 0) | (given > steps) & (given < inf), 1 + steps, 0)
+            fault = select((given < 0) | (given > most) & (given < inf), 1 + most, 0)
             return (fault,) if number is None else (number, fault)
 
         arrays = _SCORES if final else "(t,s),(u,s,s),(s)"
@@ -55,11 +56,11 @@ def _take_ends(chain: Chain, by_step: View, first: View, last: View) -> None:
     """The gradients for `initial` and `final`, from that for the emission."""
     first.fill(0)
     last.fill(0)
-    for t in rolled(chain.steps):
-        with when(t.equals(0) | chain.any_ends_at(t)):
-            for j in rolled(first.length):
-                first[j] = select(t.equals(0), by_step[t, j], first[j])
-                last[j] = select(chain.ends_at(t), by_step[t, j], last[j])
+    with when(chain.steps > 0):
+        assign(first, by_step[0])
+    for t in steps(select(chain.length.shortest > 0, chain.length.shortest - 1, 0), chain.length.longest):
+        for j in rolled(last.length):
+            last[j] = select(chain.ends_at(t), by_step[t, j], last[j])
 
 
 def _add_products(total: CompensatedSum, gradient: View, tangent: View) -> None:
@@ -70,30 +71,35 @@ def _add_products(total: CompensatedSum, gradient: View, tangent: View) -> None:
             total.add(select(gradient[k] == 0, 0, gradient[k] * tangent[k]))
 
 
-@_whole("->()", _SWEEPING)
-def value(chain: Chain, entering: View, bounds: View, work: View) -> Vector:
-    total = sums.evidence(chain, Exps.of(chain.arriving, entering, bounds), work[ROWS], work)[0]
-    return paths.without_overflow(chain, total, work)
+def _gradients(chain: Chain, g: Vector, gradients: Sequence[View], scratch: Sequence[View]) -> None:
+    """For the four arrays of scores."""
+    (posterior, counts, first, last), (entering, bounds, work, joints, *counting) = gradients, scratch
+    with when(few.sweep(chain, joints, entering, few.Gradients(g, posterior, counts.mT))[1]):
+        exps = Exps.of(chain.arriving, entering, bounds)
+        sums.posteriors(chain, exps, None, g, posterior, counts.mT, work, joints, *counting)
+    _take_ends(chain, posterior, first, last)
+
+
+@_whole("->()", f"{_SWEEPING},(t,s)")
+def value(chain: Chain, entering: View, bounds: View, work: View, spare: View) -> Vector:
+    quick, is_needed = few.sweep(chain, spare, entering)
+    total = Variable(quick)
+    with when(is_needed):
+        found = sums.evidence(chain, Exps.of(chain.arriving, entering, bounds), work[ROWS], work)[0]
+        total.value = paths.without_overflow(chain, found, work)
+    return total.value
 
 
 @_whole(f"()->{_SCORES}", f"{_SWEEPING},{sums.COUNTING}")
-def vjp(
-    chain: Chain, g: Vector, posterior: View, counts: View, first: View, last: View, *scratch: View
-) -> None:
-    sums.posteriors(chain, Exps.of(chain.arriving, *scratch[:2]), None, g, posterior, counts.mT, *scratch[2:])
-    _take_ends(chain, posterior, first, last)
+def vjp(chain: Chain, g: Vector, *arrays: View) -> None:
+    _gradients(chain, g, arrays[:4], arrays[4:])
 
 
 @_whole(f"{_SCORES}->()", f"{_SCORES},{_SWEEPING},{sums.COUNTING}")
 def jvp(chain: Chain, *arrays: View) -> Vector:
-    v, (posterior, counts, first, last), scratch = arrays[:4], arrays[4:8], arrays[8:]
-    total = empty_sum(posterior.zero)
-    one = posterior.zero.like(1)
-    sums.posteriors(
-        chain, Exps.of(chain.arriving, *scratch[:2]), None, one, posterior, counts.mT, *scratch[2:]
-    )
-    _take_ends(chain, posterior, first, last)
-    for gradient, tangent in zip((posterior, counts, first, last), v, strict=True):
+    v, gradients, total = arrays[:4], arrays[4:8], empty_sum(chain.emission.zero)
+    _gradients(chain, chain.emission.zero.like(1), gradients, arrays[8:])
+    for gradient, tangent in zip(gradients, v, strict=True):
         _add_products(total, gradient, tangent)
     return total.rounded()
 

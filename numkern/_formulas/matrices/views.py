@@ -51,6 +51,11 @@ class Storage(abc.ABC):
     def sharers(self) -> Sharers | None:
         return None
 
+    @property
+    def is_alone(self) -> bool:
+        """For scratch: whether a core of the CPU has just one item, and so no use for its lanes."""
+        return False
+
     def for_index(self, index: Any) -> Storage:
         """What reads and writes at this last index."""
         return self

@@ -41,6 +41,10 @@ class InLanes(Storage):
     def lanes(self) -> int:
         return self.entry_bytes // self.precision.itemsize
 
+    @property
+    def is_alone(self) -> bool:
+        return self.shared is not None
+
     def zero(self, builder: Any) -> Vector:
         return Vector(builder, ir.VectorType(FLOAT_TYPES[self.precision], self.lanes)(None))
 
@@ -59,7 +63,7 @@ class InLanes(Storage):
 
     def apply(self, view: View, function: Callable[[Vector], Vector]) -> None:
         entries = view.flattened()
-        if self.shared is not None:
+        if self.is_alone:
             whole = InLanes(self.precision, None, False)
             vectors = divmod(entries.length, whole.lanes)[0]
             whole.apply(View(whole, view.address, [vectors], [vectors.like(ENTRY_BYTES)]), function)
