@@ -1,4 +1,4 @@
-"""A hidden Markov model of the business cycle, fitted by Baum-Welch on `chain_logsumexp`.
+"""A hidden Markov model of the business cycle, fitted by Baum-Welch and then decoded by Viterbi.
 
 The data ship with statsmodels: quarterly real GDP of the United States from 1959 to 2009, from the
 Federal Reserve Bank of St. Louis (FRED). Growth is normal, with a mean and a variance in each of 3 states.
@@ -31,12 +31,15 @@ GUESS = Model(
 )
 
 
-def likelihood(model: Model, growth: np.ndarray) -> nk.Linearization:
+def scores(model: Model, growth: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     squares = (growth[:, None] - model.means) ** 2 / model.variances
     emission = -(squares + np.log(2 * np.pi * model.variances)) / 2
     with np.errstate(divide="ignore"):  # a probability may reach 0
-        transition, initial = np.log(model.moves), np.log(model.start)
-    return nk.linearize(nk.chain_logsumexp, emission, transition, initial, wrt=("emission", "transition"))
+        return emission, np.log(model.moves), np.log(model.start)
+
+
+def likelihood(model: Model, growth: np.ndarray) -> nk.Linearization:
+    return nk.linearize(nk.chain_logsumexp, *scores(model, growth), wrt=("emission", "transition"))
 
 
 def fit(growth: np.ndarray, rounds: int) -> Model:
@@ -74,7 +77,8 @@ def main() -> None:
         print(f"  {mean:10.2f}{variance**0.5:8.2f}{stays:8.2f}")
     linear = likelihood(model, growth)
     posterior, (peer_value, peer_posterior) = linear.vjp()[0], peer.score_samples(growth[:, None])
-    print("years that saw the slowest state:", *np.unique(years[posterior.argmax(1) == model.means.argmin()]))
+    path, _ = nk.chain_viterbi(*scores(model, growth))
+    print("years in the slowest state, on the best path:", *np.unique(years[path == model.means.argmin()]))
     print(
         f"numkern  {1e3 * (middle - start):6.1f} ms for {ROUNDS} rounds, log-likelihood {linear.value:.10f}"
     )
@@ -82,7 +86,7 @@ def main() -> None:
     pairs = (posterior, peer_posterior), (model.moves, peer.transmat_), (model.means, peer.means_[:, 0])
     difference = np.max([np.abs(ours - theirs).max() for ours, theirs in pairs])
     print(f"the posteriors, moves and means differ by at most {difference:.1e}")
-    if not difference < 1e-9:
+    if not (difference < 1e-9 and (path == peer.predict(growth[:, None])).all()):
         sys.exit("numkern and hmmlearn disagree")
 
 

@@ -228,6 +228,14 @@ def chain_rows(dtype: str, steps: int = 5000, states: int = 4) -> Iterator[Row]:
         label = f"{steps:,} steps, spread {spread}"
         yield Row("``chain_logsumexp``", label, log(total), {"numkern": linear.value[None]})
         yield Row("gradient", "", alpha * beta / total, {"numkern": linear.vjp()})
+        filtered = log(alpha / alpha.sum(1, keepdims=True))
+        yield Row("``chain_filter``", "", filtered, {"numkern": nk.chain_filter(*arrays)})
+        rows, moves = map(widened, arrays)
+        best = rows[0]
+        for row in rows[1:]:
+            best = (best[:, None] + moves).max(0) + row
+        score = nk.chain_viterbi(*arrays)[1]
+        yield Row("``chain_viterbi``", "", best.max(keepdims=True), {"numkern": score[None]})
 
 
 def embedding_row(dtype: str) -> Row:

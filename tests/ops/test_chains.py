@@ -152,7 +152,9 @@ def test_one_sequence_of_few_states(states, time_varying, rng):
         want = textbook(**arrays | own)[:5]
         for name, x in own.items():
             arrays[name][len(x) :] = nan
-        linear = nk.linearize(nk.chain_logsumexp, **arrays, lengths=length, time_varying=time_varying, wrt=NAMES)
+        linear = nk.linearize(
+            nk.chain_logsumexp, **arrays, lengths=length, time_varying=time_varying, wrt=NAMES
+        )
         for g in 1, -3, 1e-200:
             got = [x / g for x in linear.vjp(g)]
             for k, x in enumerate(own.values()):
