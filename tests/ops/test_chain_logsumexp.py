@@ -157,7 +157,8 @@ def test_derivatives_with_groups(route, rng):
     check_op(Cpu(), nk.chain_logsumexp, point, groups=nk.Groups.from_lengths([7, 0, 1, 6, 6]))
 
 
-def test_derivatives_with_broadcast_batches(rng):
+def test_derivatives_with_broadcast_batches(rng, monkeypatch):
+    take_route("whole", monkeypatch)
     point = {"emission": rng.standard_normal((2, 1, 5, 3)), "transition": rng.standard_normal((4, 3, 3))}
     check_op(Cpu(), nk.chain_logsumexp, point)
 

@@ -22,25 +22,27 @@ NAMES = "emission", "transition", "initial", "final"
 OPS = nk.chain_logsumexp, nk.chain_viterbi, nk.chain_sample, nk.chain_filter
 
 
-@pytest.fixture(params=ROUTES)
-def route(request, monkeypatch):
-    take_route(request.param, monkeypatch)
+def on_routes(*usual):
+    """For a test that takes `varying`. Each route compiles kernels of its own, so only some are not slow."""
+    cases = [
+        pytest.param((route, varying), id=name, marks=() if name in usual else pytest.mark.slow)
+        for varying in (False, True)
+        for route in ROUTES
+        for name in [route + "-varying" * varying]
+    ]
+    return pytest.mark.parametrize("varying", cases, indirect=True)
 
 
-@pytest.fixture(
-    params=[
-        *((each, False) for each in ROUTES),
-        ("small", True),
-        ("pieces", True),
-        pytest.param(("whole", True), marks=pytest.mark.slow),
-        pytest.param(("wide", True), marks=pytest.mark.slow),
-    ],
-    ids=lambda pair: pair[0] + "-varying" * pair[1],
-)
+@pytest.fixture
 def varying(request, monkeypatch):
     """Whether the moves vary in time. It also picks the route."""
     take_route(request.param[0], monkeypatch)
     return request.param[1]
+
+
+@pytest.fixture(params=ROUTES)
+def route(request, monkeypatch):
+    take_route(request.param, monkeypatch)
 
 
 def model(rng, steps, states, varying=False, scale=1.0, forbidden=0.0, batch=()):
@@ -112,6 +114,7 @@ def assert_close(got, want, tolerance=1e-13):
 
 
 @pytest.mark.parametrize("forbidden", [0, 0.3])
+@on_routes(*ROUTES, "small-varying")
 def test_against_every_path(varying, forbidden, rng):
     for scale, steps in itertools.product(np.geomspace(0.3, 1000, 6), (1, 2, 5)):
         arrays = model(rng, steps, 3, varying, scale, forbidden)
@@ -119,6 +122,7 @@ def test_against_every_path(varying, forbidden, rng):
 
 
 @pytest.mark.parametrize("scale", [1, 300], ids=["scaled", "logs"])
+@on_routes("whole", "pieces", "wide", "whole-varying")
 def test_steps_past_a_length_are_ignored(varying, scale, rng):
     lengths = np.array([5, 1, 0, 2, 3, 4, 5, 0, 3])
     arrays = model(rng, 5, 3, varying, scale, batch=lengths.shape)
@@ -163,13 +167,14 @@ def test_one_sequence_of_few_states(states, time_varying, rng):
             assert_close((linear.value, *got), want, 1e-13 * max(scale, 1))
 
 
+@on_routes("whole", "pieces", "whole-varying")
 def test_derivatives(varying, rng):
     arrays = model(rng, 6, 3, varying, batch=(9,))
     arrays["transition"][..., 0, 1] = arrays["final"][2] = -inf
     check_op(Cpu(), nk.chain_logsumexp, arrays, lengths=np.arange(9) % 7, time_varying=varying)
 
 
-@pytest.mark.parametrize("time_varying", [False, True])
+@pytest.mark.parametrize("time_varying", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_runs(time_varying, rng, monkeypatch):
     monkeypatch.setattr(runs, "_SPARE_WORK", 0)
     lengths = [3, 0, 1, 5, 2, 5]
@@ -224,11 +229,13 @@ def banded(rng, steps, states, back, ahead, **options):
 
 @pytest.mark.parametrize(("back", "ahead"), [(0, 0), (0, 2), (9, 1), (1, 20)])
 @pytest.mark.parametrize("scale", [1, 300], ids=["scaled", "logs"])
+@on_routes(*ROUTES, "small-varying")
 def test_bands(varying, back, ahead, scale, rng):
     arrays = banded(rng, 7, 21, back, ahead, varying=varying, scale=scale)
     assert_close(everything(arrays, time_varying=varying), textbook(**arrays), 1e-13 * scale)
 
 
+@on_routes("small", "wide")
 def test_derivatives_in_a_band(varying, rng):
     check_op(Cpu(), nk.chain_logsumexp, banded(rng, 4, 11, 1, 2, varying=varying), time_varying=varying)
 
@@ -238,6 +245,7 @@ def test_counts_of_a_narrow_band_among_many_states(rng):
     assert_close(everything(arrays), textbook(**arrays), 1e-12)
 
 
+@pytest.mark.slow
 def test_items_of_a_batch_have_bands_of_their_own(route, rng):
     items = [banded(rng, 6, 7, k % 3, k // 3) for k in range(9)]
     got = everything({name: np.stack([each[name] for each in items]) for name in NAMES})
@@ -245,28 +253,20 @@ def test_items_of_a_batch_have_bands_of_their_own(route, rng):
         assert_close([x[k] for x in got], textbook(**arrays))
 
 
-@pytest.mark.parametrize("time_varying", [False, pytest.param(True, marks=pytest.mark.slow_if_emulated)])
-@pytest.mark.parametrize(
-    "way",
-    [
-        "whole",
-        *(pytest.param(each, marks=pytest.mark.slow_if_emulated) for each in ("small", "pieces", "wide")),
-    ],
-)
-def test_on_both_devices(device, way, time_varying, rng, monkeypatch):
+@on_routes("whole")
+def test_on_both_devices(device, varying, rng):
     """The second sequence needs logs."""
-    take_route(way, monkeypatch)
-    arrays = banded(rng, 4, 6, 1, 2, varying=time_varying, batch=(2,))
+    arrays = banded(rng, 4, 6, 1, 2, varying=varying, batch=(2,))
     arrays["emission"][1] *= 500
     lengths = np.array([[4], [3]])
-    options = {"lengths": lengths, "time_varying": time_varying}
+    options = {"lengths": lengths, "time_varying": varying}
     got = everything(arrays, device, **options)
     assert_close(got, everything(arrays, **options), 1e-12)
     want = textbook(**arrays | {"emission": arrays["emission"][1]})
     assert_close([got[k][0, 1] for k in (0, 5, 6, 7)], [want[k] for k in (0, 5, 6, 7)], 1e-12)
     drawn = device.call(nk.chain_sample, **arrays, sample_shape=3, **options, rng=0)
     assert_array_equal(drawn, nk.chain_sample(**arrays, sample_shape=3, **options, rng=0))
-    if time_varying or way != "whole":
+    if varying:
         check_op(device, nk.chain_logsumexp, arrays | {"emission": arrays["emission"][0]}, **options)
 
 
@@ -295,6 +295,7 @@ def test_long_float32_chain_chooses_as_well_at_its_end(states, rng):
     assert_allclose(score, emission.max(1).sum(dtype=float), 1e-7)
 
 
+@on_routes("whole", "pieces")
 def test_samples_by_their_frequencies(varying, rng):
     arrays, count = model(rng, 4, 3, varying, 0.5), 20_000
     arrays["transition"][..., 0, 2] = arrays["final"][1] = -inf
@@ -403,3 +404,15 @@ def test_dask(rng):
         da.zeros((2, 64, 2), chunks=(1, -1, -1)), np.zeros((2, 2)), rng=0
     ).compute()
     assert (even[0] != even[1]).any()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("time_varying", [False, True])
+@pytest.mark.parametrize("shape", [(0, 2), (3, 0), (1, 2)])
+def test_no_moves_on_both_devices(device, shape, time_varying):
+    arrays = model(np.random.default_rng(0), *shape, time_varying)
+    got = everything(arrays, device, time_varying=time_varying)
+    assert_close(
+        got[:1], [logsumexp(arrays["emission"] + arrays["initial"] + arrays["final"]) if shape[0] else 0]
+    )
+    assert_close(got, everything(arrays, time_varying=time_varying))

@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from math import inf
 from typing import Any
 
-from numkern._lanes import Vector, minimum, select
+from numkern._lanes import Vector, maximum, minimum, select
 from numkern._lanes.statements import rolled, steps
 
 from ..matrices import Variable, View, when
@@ -40,7 +40,12 @@ def _whole(signature: str, scratch: str, final: bool = True) -> Callable[[Callab
             ending, (given, *rest_) = (rest[0], rest[1:]) if final else (None, rest)
             most, arriving = given.like(emission.length), transition.mT
             chain = Chain(
-                emission, arriving, initial, ending, Length.of(minimum(given, most)), band_of(arriving)
+                emission,
+                arriving,
+                initial,
+                ending,
+                Length.of(minimum(maximum(given, 0), most)),
+                band_of(arriving),
             )
             number = formula(chain, *rest_)
             fault = select((given < 0) | (given > most) & (given < inf), 1 + most, 0)

@@ -62,6 +62,9 @@ class BatchedOp(Op):
     def examine(self, layouts: Layouts, *options: Any) -> Batching:
         return batching_of(self.cores(*options), layouts, self.hints)
 
+    def point_at(self, site: Site) -> Point:
+        return Point(site) if site.groups is None and self.is_small(site.batching) else self.point(site)
+
     def rule(self, call: Call) -> BatchedRule:
         return BatchedRule(self, call)
 

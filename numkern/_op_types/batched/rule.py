@@ -67,8 +67,7 @@ class BatchedRule(Rule):
             site = Site(
                 device, arrays, precision, batching, call.options, call.groups, call.tolerant, kernels
             )
-            is_small = call.groups is None and op.is_small(batching)
-            self._points[precision] = Point(site) if is_small else op.point(site)
+            self._points[precision] = op.point_at(site)
         return self._points[precision]
 
     def _deliver(self, arguments: Arguments, result: Array, shape: Shape, dtype: np.dtype, out: Any) -> Any:

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from numkern._dispatch.devices import CPU
 from numkern._dispatch.plans.shortcuts import Values
 from numkern._dispatch.plans.task import Shape
 from numkern._formulas.chains.chain import ByTimeVarying
@@ -32,11 +33,16 @@ _BAD_LENGTH = Fault("lengths must be from 0 to the number of steps, {step}", is_
 _SMALL_WORK, _EXP = 250_000, 20
 
 
+def _is_empty(batching: Batching) -> bool:
+    """Such a call is left to the complete kernels."""
+    return not batching.items * batching.sizes["steps"] * batching.sizes["states"]
+
+
 def _is_small(batching: Batching) -> bool:
     steps, states = batching.sizes["steps"], batching.sizes["states"]
     moves = batching.signature.inputs["transition"].shape(batching.sizes)
     work = steps * (states + _EXP) * (states + 1) + _EXP * math.prod(moves)
-    return batching.items * work <= _SMALL_WORK or not steps * states  # which a `Point` need not handle
+    return batching.items * work <= _SMALL_WORK or _is_empty(batching)
 
 
 class ChainOp(BatchedOp):
@@ -73,6 +79,10 @@ class ChainOp(BatchedOp):
             runs="steps",
         )
 
+    def point_at(self, site: Site) -> Point:
+        """One thread of a GPU is far too slow for what the CPU finds small."""
+        return super().point_at(site) if site.device is CPU or _is_empty(site.batching) else self.point(site)
+
     def sort(self, values: Values) -> Call:
         call = super().sort(values)
         if call.groups is not None and call.arrays["lengths"] is not None:
@@ -105,13 +115,13 @@ def examples(**options: Any) -> list[Example]:
     faint = {"emission": logits, "transition": _transition_to_a_faint_state}
     varying = {"emission": logits, "transition": _transition_by_step}
     return [
-        Example(usual, options, shapes=((150, 9, 5), (9, 3), (2800, 3)), timed_core=(64, 8)),
+        Example(usual, options, shapes=((20, 9, 5), (9, 3), (2800, 3)), timed_core=(64, 8)),
         Example(faint, options, "large", shapes=((40, 60),), timed_core=(16, 64)),
         Example(
             varying,
             options | {"time_varying": True},
             "time_varying",
-            shapes=((45, 9, 5), (9, 3), (12, 36)),
+            shapes=((20, 9, 5), (9, 3), (12, 36)),
             timed_core=(64, 8),
         ),
     ]
