@@ -19,6 +19,7 @@ from ...options import as_flag
 from ..op import BatchedOp
 from ..point import Fault, Kernels, Point, Site
 from ..signature import Batching
+from .sweeps import FEW_STATES
 
 _CORES = {
     "emission": "(steps,states)",
@@ -102,7 +103,10 @@ def _transition_to_a_faint_state(rng: np.random.Generator, shape: Shape) -> np.n
 
 
 def _transition_by_step(rng: np.random.Generator, shape: Shape) -> np.ndarray:
-    return log_probabilities(rng, (shape[-2] - 1, shape[-1], shape[-1]))
+    """Many states have a kernel of their own for the sweeps in logs, which a faint state reaches."""
+    transition = log_probabilities(rng, (shape[-2] - 1, shape[-1], shape[-1]))
+    transition[..., 0] -= 300 * (shape[-1] > FEW_STATES)
+    return transition
 
 
 def _initial(rng: np.random.Generator, shape: Shape) -> np.ndarray:
