@@ -5,6 +5,8 @@ BIN = $(VENV)/bin
 BASE ?= HEAD~1
 NEW ?= HEAD
 EXTRA ?= cuda13
+old_bindings_cuda12 = 12.9.4
+old_bindings_cuda13 = 13.0.3
 
 # The same code at narrower widths: 128-bit registers, and AVX2 on a machine that has AVX-512.
 WIDTHS ?= sse4 avx2
@@ -21,7 +23,7 @@ ON_CPU = -m pytest -q -n auto --dist loadfile -k "not gpu and not cuda"
 EXAMPLES = $(filter-out examples/weight_rounding.py examples/%_nuts.py,$(sort $(wildcard examples/*.py)))
 
 .PHONY: test test-ptx test-widths test-oldest test-newest test-slow test-properties test-install test-all
-.PHONY: test-peers test-cuda-extra
+.PHONY: test-peers test-cuda-extra test-arm test-windows answers
 .PHONY: demo examples examples-nuts demo-language-model docs figures lint bench bench-quick bench-compare clean
 
 test: $(VENV)/test.installed $(VENV)/cuda.tried
@@ -63,13 +65,33 @@ test-peers: $(VENV)/test.installed $(VENV)/cuda.tried $(VENV)/test-peers.install
 	.venv-pymc/bin/python -m pytest -n auto tests/pytensor docs/pytensor.rst docs/jax.rst $(ARGS)
 
 # The extra as a user gets it: alone in a new environment, with the real CuPy. It needs no GPU.
+# Only an old cuda-bindings is there before it, as PyTorch leaves one.
 test-cuda-extra:
 	rm -rf .venv-$(EXTRA)
+	$(MAKE) .venv-$(EXTRA)/bin/python VENV=.venv-$(EXTRA)
+	.venv-$(EXTRA)/bin/python -m pip install --quiet "cuda-bindings==$(old_bindings_$(EXTRA))"
 	$(MAKE) .venv-$(EXTRA)/$(EXTRA).installed VENV=.venv-$(EXTRA)
 	.venv-$(EXTRA)/bin/python tools/check_cuda_extra.py
 	rm -rf .venv-$(EXTRA)
 
-test-all: test-peers test-cuda-extra
+# Every op and derivative, exp and log, the threads and the cache, on another kind of machine.
+ELSEWHERE = -m pytest -q -p no:cacheprovider tests/other_machines tests/lanes tests/cpu tests/runtime
+export NUMKERN_ANSWERS = output/answers.pickle
+
+answers: $(VENV)/test.installed
+	$(BIN)/python -m tests.other_machines.answers $(NUMKERN_ANSWERS)
+
+# Emulation compiles about 15 times as slowly, so most ops run in one precision, and few tests start a process.
+ARM_TESTS = (same_answers and (float32 or logsumexp-)) or within_two_ulp or half_precision or flushing_caller_started
+ARM_TESTS += or eight_python_threads or (long_call and sequence) or second_process
+
+test-arm: answers
+	PYTHON=$(BIN)/python tools/on_arm.sh $(ELSEWHERE) -k "$(ARM_TESTS)" $(ARGS)
+
+test-windows: answers
+	PYTHON=$(BIN)/python tools/on_windows.sh $(ELSEWHERE) -k "not gpu" $(ARGS)
+
+test-all: test-peers test-cuda-extra test-arm test-windows
 test-all: test test-ptx test-widths test-oldest test-newest test-slow test-properties test-install
 
 demo: $(VENV)/examples.installed

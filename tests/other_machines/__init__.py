@@ -1,0 +1,1 @@
+"""What `make test-arm` and `make test-windows` run beside some of the ordinary tests."""
