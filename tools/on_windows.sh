@@ -28,7 +28,8 @@ if [ ! "$home/installed" -nt "$requirements" ]; then
 fi
 
 export WINEPATH="Z:$home/python;Z:$home/python/Library/bin" PYTHONPATH="Z:$checkout;Z:$home/packages"
-export WINEDLLOVERRIDES=ucrtbase=n,b # Microsoft's C library, from conda-forge: Wine's is too thin for NumPy
+# Wine's C library is too thin for NumPy, so Microsoft's comes first. After a crash, its debugger would wait.
+export WINEDLLOVERRIDES="ucrtbase=n,b;winedbg.exe=d"
 unset PYTHONDONTWRITEBYTECODE
 # Under Wine, Python fails to start unless its three streams are pipes.
 : | wine "$home/python/python.exe" "$@" 2>&1 | cat

@@ -111,6 +111,7 @@ class _Integer(Value):
     __mul__ = __rmul__ = _binary("mul")
     __and__ = _binary("and_")
     __or__ = _binary("or_")
+    __xor__ = _binary("xor")
     __lshift__ = _binary("shl")
     __rshift__ = _binary("lshr")
     __lt__ = _comparison("icmp_signed", "<")
@@ -147,7 +148,7 @@ class Bits(_Integer):
 
 
 class Number(Value):
-    """One float64 from a kernel. Beside a vector it takes the vector's precision."""
+    """One float64 that a launch passes. Beside a vector it takes the vector's precision."""
 
 
 class Vector(Value):

@@ -1,5 +1,6 @@
 """Compilation is lazy, and kept on disk without going stale."""
 
+import functools
 import os
 import re
 import shutil
@@ -13,6 +14,8 @@ import numkern as nk
 from numkern._runtime.cache import Cache
 
 from ..kit.processes import run_script
+
+copy_tree = functools.partial(shutil.copytree, copy_function=shutil.copyfile)  # Wine lacks the default's call
 
 COUNT_COMPILATIONS = """
     import numpy as np
@@ -36,16 +39,14 @@ WAIT_FOR_THREE = """
 def warm_install(tmp_path_factory):
     """A copy of the package, with the cache of one call."""
     folder = tmp_path_factory.mktemp("install")
-    shutil.copytree(
-        Path(nk.__file__).parent, folder / "numkern", ignore=shutil.ignore_patterns("__pycache__")
-    )
+    copy_tree(Path(nk.__file__).parent, folder / "numkern", ignore=shutil.ignore_patterns("__pycache__"))
     assert compilations(folder) > 0
     return folder
 
 
 @pytest.fixture
 def install(warm_install, tmp_path):
-    return shutil.copytree(warm_install, tmp_path / "install")
+    return copy_tree(warm_install, tmp_path / "install")
 
 
 def compilations(folder, NUMBA_CACHE_DIR="", first="", **environment):

@@ -9,7 +9,7 @@ In a scan each chunk is a part, and the parts pass their totals on within one la
 from __future__ import annotations
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from numkern._ir.slices import Axis, Work, ceil_div
 
@@ -26,34 +26,34 @@ _PACK_BYTES = 16
 
 
 class Grid(NamedTuple):
-    """What every thread is told. The first four change from launch to launch."""
+    """What every thread is told: integers here, and words in the kernel. The first four vary by launch."""
 
-    partials: int  # address of each part's results
-    signals: int  # address of the zeros through which a scan's blocks tell each other how far they are
-    first_block: int
-    phase: int  # the reduction that this launch works on; later ones are skipped
-    slice_blocks: int  # that take one part of every slice
-    slices: int
-    length: int  # of the run, the reduced axis that fragments lie along
-    run_chunks: int
-    chunks: int  # in a slice: `run_chunks` for each position on its other reduced axes
-    parts: int
-    part_chunks: int
-    chunk_length: int
-    group_size: int
-    columns: int  # neighbouring threads that take neighbouring slices, for a strided run
-    member_step: int  # the entries between two members' first
-    pack_step: int
-    entry_step: int
-    kept_extents: tuple[int, ...]
-    outer_extents: tuple[int, ...]
+    partials: Any  # address of each part's results
+    signals: Any  # address of the zeros through which a scan's blocks tell each other how far they are
+    first_block: Any
+    phase: Any  # the reduction that this launch works on; later ones are skipped
+    slice_blocks: Any  # that take one part of every slice
+    slices: Any
+    length: Any  # of the run, the reduced axis that fragments lie along
+    run_chunks: Any
+    chunks: Any  # in a slice: `run_chunks` for each position on its other reduced axes
+    parts: Any
+    part_chunks: Any
+    chunk_length: Any
+    group_size: Any
+    columns: Any  # neighbouring threads that take neighbouring slices, for a strided run
+    member_step: Any  # the entries between two members' first
+    pack_step: Any
+    entry_step: Any
+    kept_extents: tuple[Any, ...]
+    outer_extents: tuple[Any, ...]
 
 
 class Access(NamedTuple):
-    address: int
-    run_stride: int
-    kept_strides: tuple[int, ...]
-    outer_strides: tuple[int, ...]
+    address: Any
+    run_stride: Any
+    kept_strides: tuple[Any, ...]
+    outer_strides: tuple[Any, ...]
 
 
 class Geometry(NamedTuple):

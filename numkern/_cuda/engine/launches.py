@@ -1,9 +1,8 @@
-"""Plan a kernel's launches for one layout. Its stages are fused into one `@cuda.jit` kernel."""
+"""Plan a kernel's launches for one layout. Its stages are fused into one kernel."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator
 from typing import Any
 
 from numkern._ir.slices import Launcher, Work
@@ -13,12 +12,6 @@ from ..runtime import toolkit
 from . import geometry, look_back, skeleton
 from .geometry import Geometry, Grid
 from .wiring import identity_of
-
-
-def _flat(nested: Any) -> Iterator[Any]:
-    """The scalars of nested tuples, in the order that a kernel's parameters have them."""
-    for item in nested:
-        yield from _flat(item) if isinstance(item, tuple) else (item,)
 
 
 def _constants(work: Work) -> tuple[float, ...]:
@@ -41,7 +34,7 @@ def _launches(shape: Geometry, reductions: int, writes_entries: bool) -> list[tu
         blocks = shape.grid.slice_blocks * block_parts
         for first in range(0, blocks, geometry.LARGEST_GRID):
             grid = shape.grid._replace(first_block=first, phase=phase)
-            launches.append((min(blocks - first, geometry.LARGEST_GRID), tuple(_flat(grid[2:]))))
+            launches.append((min(blocks - first, geometry.LARGEST_GRID), tuple(toolkit.flat(grid[2:]))))
     return launches
 
 
@@ -87,7 +80,7 @@ def plan(work: Work, gpu: Any) -> Launcher:
     shape = geometry.choose(work, reductions + writes_entries, _value_count(work, stages), scanning)
     function, launches = _function(work, stages, shape, gpu), _launches(shape, reductions, writes_entries)
     numbers, signals = _scratch_sizes(stages, shape.grid)
-    strides, constants = [tuple(_flat(access[1:])) for access in shape.accesses], _constants(work)
+    strides, constants = [tuple(toolkit.flat(access[1:])) for access in shape.accesses], _constants(work)
 
     def launch(arrays: tuple[Any, ...]) -> None:
         # The pool hands this memory out again only in stream order, so it need not outlive the call.

@@ -11,94 +11,98 @@ Here what is combined with what depends only on the layout.
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 from llvmlite import ir
 
-from ..runtime.toolkit import cuda, device, intrinsic, types
+from numkern._ir.stages import State
+from numkern._lanes import Mask
+from numkern._lanes.statements import Variable, repeat_while, when
+from numkern._lanes.values import INT32, INT64, Word, branch
+
 from .geometry import Grid
-from .memory import INT32, INT64, read_state, write_state
-from .thread_groups import Seat, log2
+from .instructions import States, barrier, block_index, log2, shared_pointer, thread_index
+from .thread_groups import Assignment, Group, StateVariable
 
 # The first signal counts the blocks that have started, and each of the others says that a node is published.
 SIGNAL = np.dtype(np.uint32)
-_SIGNAL_BYTES = SIGNAL.itemsize
 _NAP_NANOSECONDS = 64  # between looks at a signal, to leave the memory system to the blocks that work
 
 
 def scratch_sizes(grid: Grid, fields: int) -> tuple[int, int]:
     """How many numbers and how many signals a launch needs, for totals of `fields` numbers."""
-    nodes = grid.slices * (grid.parts + grid.parts // (grid.group_size - 1))
+    nodes: int = grid.slices * (grid.parts + grid.parts // (grid.group_size - 1))
     return nodes * fields, 1 + nodes
 
 
-def _on_signal(instruction: str, gives: bool) -> Any:
-    """`(address) -> the signal's value`, by a PTX instruction that no other access may be moved across."""
-
-    def typed(typing_context: Any, address: Any) -> Any:
-        def lower(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Any) -> ir.Value:
-            kind = ir.FunctionType(INT32 if gives else ir.VoidType(), [INT64])
-            value = builder.asm(kind, instruction, f"{'=r,' * gives}l,~{{memory}}", arguments, True)
-            return value if gives else context.get_dummy_value()
-
-        return (types.uint32 if gives else types.none)(types.int64), lower
-
-    return intrinsic(typed)
+def _on_signal(instruction: str, address: Word) -> Word:
+    """The value that a PTX instruction gives. No other access may be moved across it."""
+    builder = address.builder
+    value = builder.asm(ir.FunctionType(INT32, [INT64]), instruction, "=r,l,~{memory}", [address.llvm], True)
+    return Word(builder, builder.zext(value, INT64))
 
 
-_count = _on_signal("atom.relaxed.gpu.global.add.u32 $0, [$1], 1;", gives=True)
-# A thread that acquires a signal sees whatever the thread that released it had written before.
-_release = _on_signal("st.release.gpu.global.u32 [$0], 1;", gives=False)
-_acquire = _on_signal("ld.acquire.gpu.global.u32 $0, [$1];", gives=True)
+def _signal_of(grid: Grid, node: Word) -> Word:
+    address: Word = grid.signals + (1 + node) * SIGNAL.itemsize
+    return address
 
 
-@device
-def block_by_arrival(grid: Grid) -> int:
+def block_by_arrival(grid: Grid) -> Word:
     """A GPU may start blocks in any order. Numbered as they start, none waits for one that has not."""
-    block: int = grid.first_block + cuda.blockIdx.x
-    if grid.parts > 1:
-        ticket = cuda.shared.array(1, types.int64)
-        if cuda.threadIdx.x == 0:
-            ticket[0] = _count(grid.signals)
-        cuda.syncthreads()
-        block = ticket[0]
+    builder = grid.parts.builder
+
+    def take_ticket() -> Word:
+        ticket = shared_pointer(builder, INT64, 1)
+        with when(thread_index(builder).equals(0)):
+            builder.store(
+                _on_signal("atom.relaxed.gpu.global.add.u32 $0, [$1], 1;", grid.signals).llvm, ticket
+            )
+        barrier(builder)
+        return Word(builder, builder.load(ticket))
+
+    block: Word = branch(grid.parts > 1, take_ticket, lambda: grid.first_block + block_index(builder))
     return block
 
 
-@device
-def _publish(grid: Grid, node: int, total: Any) -> None:
-    write_state(grid.partials, node * len(total), 1, total)
-    _release(grid.signals + (1 + node) * _SIGNAL_BYTES)
+def _publish(grid: Grid, node: Word, total: State) -> None:
+    """A thread that acquires a signal sees whatever the thread that released it had written before."""
+    States.at(grid.partials, total[0]).write(node * len(total), 1, total)
+    kind, signal = ir.FunctionType(ir.VoidType(), [INT64]), _signal_of(grid, node)
+    node.builder.asm(kind, "st.release.gpu.global.u32 [$0], 1;", "l,~{memory}", [signal.llvm], True)
 
 
-@device
-def _wait_for(grid: Grid, node: int, like: Any) -> Any:
-    while _acquire(grid.signals + (1 + node) * _SIGNAL_BYTES) == 0:
-        cuda.nanosleep(types.uint32(_NAP_NANOSECONDS))
-    return read_state(grid.partials, node * len(like), 1, like)
+def _wait_for(grid: Grid, node: Word, like: State) -> State:
+    builder, signal = node.builder, _signal_of(grid, node)
+    for _ in repeat_while(
+        builder, lambda: _on_signal("ld.acquire.gpu.global.u32 $0, [$1];", signal).equals(0)
+    ):
+        nap = ir.FunctionType(ir.VoidType(), [INT32])
+        builder.asm(nap, "nanosleep.u32 $0;", "r", [INT32(_NAP_NANOSECONDS)], True)
+    return States.at(grid.partials, like[0]).read(node * len(like), 1, len(like))
 
 
-def looking_back(combine: Any, identity: Any, across_group: Any) -> Any:
-    @device
-    def earlier_parts(grid: Grid, seat: Seat, shared_memory: Any, total: Any) -> Any:
-        """The total of the parts before this one, whose own is `total`. All the block must call it."""
-        before, has_last_leaf = identity(), True
-        # Nodes lie level by level from the leaves, then by their place in the level, then by slice.
-        level_start, level_nodes, place = 0, grid.parts, seat.part
-        while True:
-            if has_last_leaf and seat.active and seat.member == 0:
-                _publish(grid, (level_start + place) * grid.slices + seat.slice, combine(before, total))
-            if place == 0:
-                return before
-            elders, sibling = place & (grid.group_size - 1), identity()
-            if seat.active and seat.member < elders:
-                node = level_start + place - elders + seat.member
-                sibling = _wait_for(grid, node * grid.slices + seat.slice, sibling)
-            before = combine(across_group(grid, shared_memory, sibling), before)
-            has_last_leaf = has_last_leaf and elders == grid.group_size - 1
-            level_start += level_nodes
-            level_nodes >>= log2(grid.group_size)
-            place >>= log2(grid.group_size)
+def earlier_parts(group: Group, own: Assignment, total: State, identity: State) -> State:
+    """The total of the parts before this one, whose own is `total`. All the block must call it."""
+    grid, builder = group.grid, own.part.builder
+    before, has_last_leaf = StateVariable(identity), Variable(own.active.like(True))
+    # Nodes lie level by level from the leaves, then by their place in the level, then by slice.
+    level_start, level_nodes, place = Variable(own.part.like(0)), Variable(grid.parts), Variable(own.part)
 
-    return earlier_parts
+    def node_at(index: Word) -> Word:
+        node: Word = (level_start.value + index) * grid.slices + own.slice
+        return node
+
+    def publish_and_go_on() -> Mask:
+        with when(has_last_leaf.value & own.leads):
+            _publish(grid, node_at(place.value), group.combine(before.value, total))
+        return ~place.value.equals(0)
+
+    for _ in repeat_while(builder, publish_and_go_on):
+        earlier_siblings, sibling = place.value & (grid.group_size - 1), StateVariable(identity)
+        with when(own.active & (own.member < earlier_siblings)):
+            sibling.value = _wait_for(grid, node_at(place.value - earlier_siblings + own.member), identity)
+        before.value = group.combine(group.total(sibling.value), before.value)
+        has_last_leaf.value &= earlier_siblings.equals(grid.group_size - 1)
+        level_start.value += level_nodes.value
+        level_nodes.value >>= log2(grid.group_size)
+        place.value >>= log2(grid.group_size)
+    return before.value

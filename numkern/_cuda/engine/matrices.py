@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -14,26 +15,20 @@ from numkern._formulas.matrices import Storage, View
 from numkern._ir.matrices import MatrixWork, packed_strides
 from numkern._ir.slices import Launcher, ceil_div
 from numkern._lanes import Vector
-from numkern._lanes.statements import set_unrolling
-from numkern._lanes.values import FLOAT_TYPES, Scalar, Word, branch
+from numkern._lanes.statements import Variable, repeat_while, set_unrolling
+from numkern._lanes.values import FLOAT_TYPES, Number, Scalar, Word, branch
 
 from ..runtime import toolkit
-from ..runtime.toolkit import cuda, intrinsic, types
 from .geometry import LARGEST_BLOCK
+from .instructions import block_count, block_index, global_pointer, in_precision, thread_index
 from .wide import Block, block_size
 
 _THREADS = 128
 _MOST_BLOCKS = 1024  # they fill any GPU, and bound the scratch memory
 _LEAST_RANK = 3  # batches are padded to this many axes, so that nearly all share their code
 _SHORT_LOOP = 20  # instructions, as in a dot product. Such a loop is unrolled once, and others not at all.
-_GLOBAL_MEMORY = 1  # its address space in NVVM
 
 _loaded: dict[tuple[Any, ...], Any] = {}
-
-
-def _in_precision(builder: ir.IRBuilder, number: ir.Value, precision: np.dtype) -> Scalar:
-    convert = builder.fpext if precision.itemsize == 8 else builder.fptrunc
-    return Scalar(builder, convert(number, FLOAT_TYPES[precision]))
 
 
 @dataclass(frozen=True)
@@ -50,23 +45,19 @@ class _Core(Storage):
     sharers: Block | None = field(default=None, repr=False)  # while a wide form is traced
 
     def _pointer(self, address: Word) -> ir.Value:
-        return address.builder.inttoptr(address.llvm, FLOAT_TYPES[self.dtype].as_pointer(_GLOBAL_MEMORY))
+        return global_pointer(address, FLOAT_TYPES[self.dtype])
 
     def zero(self, builder: Any) -> Vector:
         return Scalar(builder, FLOAT_TYPES[self.precision](0))
 
     def read(self, address: Word) -> Vector:
-        return _in_precision(address.builder, address.builder.load(self._pointer(address)), self.precision)
+        return in_precision(address.builder, address.builder.load(self._pointer(address)), self.precision)
 
     def write(self, address: Word, x: Vector) -> None:
         address.builder.store(x.llvm, self._pointer(address))
 
 
-def _unpack(builder: ir.IRBuilder, aggregate: ir.Value) -> list[ir.Value]:
-    return [builder.extract_value(aggregate, k) for k in range(len(aggregate.type.elements))]
-
-
-def _position(item: Word, extents: list[Word]) -> list[Word]:
+def _position(item: Word, extents: Sequence[Word]) -> list[Word]:
     """A GPU divides slowly, so axes that the item does not go beyond are spared it."""
     if len(extents) == 1:
         return [item]
@@ -87,73 +78,63 @@ def _limit_unrolling(function: ir.Function) -> None:
         set_unrolling(jump_back, 2 if short else 1)
 
 
-def _write_kernel(work: MatrixWork, cores: tuple[_Core, ...], block_threads: int) -> Any:
-    item_threads = block_threads if work.kernel.is_wide else 1
-    real = types.float32 if work.precision == np.float32 else types.float64
+def _run_item(
+    work: MatrixWork,
+    cores: Sequence[_Core],
+    layouts: Sequence[Sequence[Word]],
+    constants: list[Vector],
+    position: list[Word],
+    slot: Word,
+) -> None:
+    """`slot` says which of the copies of the scratch cores is this item's."""
+    arguments: list[View | Vector] = []
+    targets = []
+    # A layout is an address, the core's extents and strides, and the strides from one item to the next.
+    for k, (core, (address, *fields)) in enumerate(zip(cores, layouts, strict=True)):
+        indices = position if k < len(work.operands) else [slot]
+        for index, stride in zip(indices, fields[2 * core.ndim :], strict=True):
+            address += index * stride
+        if core.ndim:
+            arguments.append(View(core, address, fields[: core.ndim], fields[core.ndim : 2 * core.ndim]))
+        elif core.written:
+            targets.append((core, address))
+        else:
+            arguments.append(core.read(address))
+    for (core, address), number in zip(targets, work.kernel.trace(arguments + constants), strict=True):
+        core.write(address, number)
 
-    def lower(context: Any, builder: ir.IRBuilder, signature: Any, values: Any) -> ir.Value:
-        def words(aggregate: ir.Value) -> list[Word]:
-            return [Word(builder, each) for each in _unpack(builder, aggregate)]
 
-        item, seat, member, shared_memory, extents, layouts, constants = values
-        block = Block(context, item_threads, Word(builder, member), (signature.args[3], shared_memory))
-        position = _position(Word(builder, item), words(extents))
-        arguments: list[View | Vector] = []
-        targets = []
-        for k, (core, layout) in enumerate(zip(cores, _unpack(builder, layouts), strict=True)):
-            # An address, the core's extents and strides, and the strides from one item to the next.
-            address, *fields = words(layout)
-            indices = position if k < len(work.operands) else [Word(builder, seat)]
-            for index, stride in zip(indices, fields[2 * core.ndim :], strict=True):
-                address += index * stride
-            if core.ndim:
-                storage = replace(core, sharers=block) if work.kernel.is_wide else core
-                arguments.append(
-                    View(storage, address, fields[: core.ndim], fields[core.ndim : 2 * core.ndim])
-                )
-            elif core.written:
-                targets.append((core, address))
-            else:
-                arguments.append(core.read(address))
-        arguments += [
-            _in_precision(builder, each, work.precision) for each in _unpack(builder, constants)[:-1]
-        ]
-        for (core, address), number in zip(targets, work.kernel.trace(arguments), strict=True):
-            core.write(address, number)
+def _write_kernel(
+    work: MatrixWork,
+    cores: Sequence[_Core],
+    block_threads: int,
+    items: Word,
+    extents: Sequence[Word],
+    layouts: Sequence[Sequence[Word]],
+    constants: Sequence[Number],
+) -> None:
+    """The last four are the kernel's parameters."""
+    builder = items.builder
+    if work.kernel.is_wide:
+        block = Block(block_threads, cores[0].zero(builder))
+        cores = [replace(core, sharers=block) for core in cores]
+        slot, slots = block_index(builder), block_count(builder)
+    else:
+        slot = block_index(builder) * block_threads + thread_index(builder)
+        slots = block_count(builder) * block_threads
+    item = Variable(slot)
+    for _ in repeat_while(builder, lambda: item.value < items):
+        numbers: list[Vector] = [in_precision(builder, each.llvm, work.precision) for each in constants]
+        _run_item(work, cores, layouts, numbers, _position(item.value, extents), slot)
         _limit_unrolling(builder.function)
-        return context.get_dummy_value()
-
-    @intrinsic
-    def run(
-        context: Any,
-        item: Any,
-        seat: Any,
-        member: Any,
-        memory: Any,
-        extents: Any,
-        layouts: Any,
-        constants: Any,
-    ) -> Any:
-        return types.none(item, seat, member, memory, extents, layouts, constants), lower
-
-    seats = block_threads // item_threads  # for items, in a block
-
-    @cuda.jit
-    def kernel(items: int, extents: Any, layouts: Any, constants: Any) -> None:
-        shared_memory, thread = cuda.shared.array(LARGEST_BLOCK, real), types.int64(cuda.threadIdx.x)
-        item = seat = types.int64(cuda.blockIdx.x) * seats + (thread if seats > 1 else 0)
-        while item < items:
-            run(item, seat, thread, shared_memory, extents, layouts, constants)
-            item += types.int64(cuda.gridDim.x) * seats
-
-    return kernel
+        item.value += slots
 
 
 def plan(work: MatrixWork, gpu: Any) -> Launcher:
     wide, precision = work.kernel.is_wide, work.precision
     block_threads = block_size(work.operands[0].core[-1]) if wide else _THREADS
-    block_seats = 1 if wide else block_threads
-    blocks = min(ceil_div(work.items, block_seats), _MOST_BLOCKS)
+    block_slots = 1 if wide else block_threads
+    blocks = min(ceil_div(work.items, block_slots), _MOST_BLOCKS)
     padding, scratch = max(_LEAST_RANK - len(work.extents), 0), work.scratch_shapes(_Core.block)
     extents = (1,) * padding + work.extents
     cores = tuple(
@@ -162,11 +143,11 @@ def plan(work: MatrixWork, gpu: Any) -> Launcher:
     ) + tuple(_Core(precision, precision, False, len(shape), True) for shape in scratch)
     layouts = [(*each.core, *each.core_strides, *(0,) * padding, *each.strides) for each in work.operands]
     # Neighbouring threads' scratch numbers are neighbours in memory.
-    seats, itemsize = min(work.items, blocks * block_seats), precision.itemsize
+    slots, itemsize = min(work.items, blocks * block_slots), precision.itemsize
     for shape in scratch:
-        entry, seat = (itemsize, math.prod(shape) * itemsize) if wide else (seats * itemsize, itemsize)
-        layouts.append((*shape, *packed_strides(shape, entry), seat))
-    constants = *map(float, work.constants), 0.0  # an empty tuple would be no parameter
+        entry, slot_stride = (itemsize, math.prod(shape) * itemsize) if wide else (slots * itemsize, itemsize)
+        layouts.append((*shape, *packed_strides(shape, entry), slot_stride))
+    constants = tuple(map(float, work.constants))
 
     variant = work.kernel, block_threads, cores, len(extents), len(constants)
     if (gpu, variant) not in _loaded:
@@ -180,7 +161,7 @@ def plan(work: MatrixWork, gpu: Any) -> Launcher:
     function = _loaded[gpu, variant]
 
     def launch(arrays: tuple[Any, ...]) -> None:
-        spaces = [gpu.scratch(math.prod(shape) * seats, precision) for shape in scratch]
+        spaces = [gpu.scratch(math.prod(shape) * slots, precision) for shape in scratch]
         arguments: tuple[int | float, ...] = work.items, *extents
         for array, layout in zip((*arrays, *spaces), layouts, strict=True):
             arguments += (gpu.address(array), *layout)

@@ -4,36 +4,39 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from math import inf
 from typing import Any, NamedTuple
 
 import numpy as np
 from llvmlite import ir
 
-from ..runtime.toolkit import intrinsic, types
-from .fragments import Unroller
+from numkern._lanes import Mask, Vector, select
+from numkern._lanes.statements import when
+from numkern._lanes.values import FLOAT32, FLOAT64, FLOAT_TYPES, INT32, Scalar, Value, Word, branch
 
-INT16, INT32, INT64 = ir.IntType(16), ir.IntType(32), ir.IntType(64)
-FLOAT, DOUBLE = ir.FloatType(), ir.DoubleType()
+from .instructions import global_pointer, in_precision
+
+INT16, FLOAT = ir.IntType(16), FLOAT_TYPES[FLOAT32]
 PACK_BYTES = 16  # the widest load
-_GLOBAL = 1
 
 
-class Cursor(NamedTuple):
-    """Where a thread's entries are, counted from its first. They come in packs of `pack` entries."""
+class Walk(NamedTuple):
+    """Where a thread's `size` entries lie along a run, counted from its first. They come in packs."""
 
-    left: Any  # entries from the first to the end of the run
-    pack_step: Any
-    entry_step: Any  # 1 where a pack is adjacent in memory
+    size: int
+    pack: int
+    present: Word  # the entries before the run's end are the first so many. It fits 32 bits.
+    pack_step: Word
+    entry_step: Word  # 1 where a pack is adjacent in memory
 
+    @property
+    def packs(self) -> list[range]:
+        return [range(start, start + self.pack) for start in range(0, self.size, self.pack)]
 
-def global_pointer(builder: ir.IRBuilder, address: ir.Value, pointee: ir.Type) -> ir.Value:
-    return builder.inttoptr(address, pointee.as_pointer(_GLOBAL))
-
-
-def _resized(builder: ir.IRBuilder, number: ir.Value, target: ir.Type) -> ir.Value:
-    return (builder.fpext if target == DOUBLE else builder.fptrunc)(number, target)
+    def has(self, k: int) -> Mask:
+        builder = self.present.builder
+        return Mask(builder, builder.icmp_signed(">", builder.trunc(self.present.llvm, INT32), INT32(k)))
 
 
 def _ptx(builder: ir.IRBuilder, text: str, constraints: str, result: ir.Type, value: ir.Value) -> ir.Value:
@@ -43,26 +46,26 @@ def _ptx(builder: ir.IRBuilder, text: str, constraints: str, result: ir.Type, va
 class Format:
     """A stored dtype. Its numbers travel as integers of the same size until they are decoded."""
 
-    def __init__(self, code: Unroller, dtype: np.dtype) -> None:
-        self.code, self.builder, self.dtype = code, code.builder, dtype
+    def __init__(self, builder: ir.IRBuilder, dtype: np.dtype, precision: np.dtype) -> None:
+        self.builder, self.dtype, self._precision = builder, dtype, precision
         self.raw = ir.IntType(8 * dtype.itemsize)
-        self.real = code.context.get_value_type(code.real)
 
-    def decode(self, raw: ir.Value) -> ir.Value:
+    def decode(self, raw: ir.Value) -> Vector:
         builder = self.builder
         if self.dtype.kind in "biu":
-            return (builder.sitofp if self.dtype.kind == "i" else builder.uitofp)(raw, self.real)
+            convert = builder.sitofp if self.dtype.kind == "i" else builder.uitofp
+            return Scalar(builder, convert(raw, FLOAT_TYPES[self._precision]))
         if self.dtype.name == "bfloat16":
             number = builder.bitcast(builder.shl(builder.zext(raw, INT32), INT32(16)), FLOAT)
         elif self.dtype.itemsize == 2:
             number = _ptx(builder, "cvt.f32.f16 $0, $1;", "=f,h", FLOAT, raw)
         else:
-            number = builder.bitcast(raw, FLOAT if self.dtype.itemsize == 4 else DOUBLE)
-        return _resized(builder, number, self.real)
+            number = builder.bitcast(raw, FLOAT_TYPES[FLOAT32 if self.dtype.itemsize == 4 else FLOAT64])
+        return in_precision(builder, number, self._precision)
 
-    def encode(self, number: ir.Value) -> ir.Value:
+    def encode(self, x: Vector) -> ir.Value:
         builder = self.builder
-        number = _resized(builder, number, DOUBLE if self.dtype.itemsize == 8 else FLOAT)
+        number = in_precision(builder, x.llvm, FLOAT64 if self.dtype.itemsize == 8 else FLOAT32).llvm
         if self.dtype.itemsize > 2:
             return builder.bitcast(number, self.raw)
         if self.dtype.name != "bfloat16":
@@ -75,165 +78,94 @@ class Format:
         )
         return builder.select(builder.fcmp_unordered("uno", number, number), INT16(0x7FC0), rounded)
 
-    def read(self, address: ir.Value) -> ir.Value:
-        return self.builder.load(global_pointer(self.builder, address, self.raw), align=self.dtype.itemsize)
+    def read(self, address: Word) -> Value:
+        """The number as it is stored."""
+        pointer = global_pointer(address, self.raw)
+        return Value(self.builder, self.builder.load(pointer, align=self.dtype.itemsize))
 
-    def write(self, address: ir.Value, raw: ir.Value) -> None:
-        self.builder.store(raw, global_pointer(self.builder, address, self.raw), align=self.dtype.itemsize)
+    def write(self, address: Word, raw: ir.Value) -> None:
+        self.builder.store(raw, global_pointer(address, self.raw), align=self.dtype.itemsize)
 
+    def load(self, address: Word) -> Vector:
+        return self.decode(self.read(address).llvm)
 
-def either(builder: ir.IRBuilder, condition: ir.Value, *arms: Callable[[], list[ir.Value]]) -> list[ir.Value]:
-    """The values of the first arm if `condition` holds, and of the second if not."""
-    outcomes = []
-    with builder.if_else(condition) as blocks:
-        for block, arm in zip(blocks, arms, strict=True):
-            with block:
-                outcomes.append((arm(), builder.block))
-    merged = [builder.phi(value.type) for value in outcomes[0][0]]
-    for values, block in outcomes:
-        for phi, value in zip(merged, values, strict=True):
-            phi.add_incoming(value, block)
-    return merged
+    def store(self, address: Word, x: Vector) -> None:
+        self.write(address, self.encode(x))
 
 
-class Walk:
-    """A thread's `count` entries along a run."""
+class StoredFragment:
+    """A thread's entries in one array. A pack that is whole, adjacent and aligned moves at once."""
 
-    def __init__(self, code: Unroller, cursor: ir.Value, count: int, pack: int) -> None:
-        self.builder, self.count, self.pack = code.builder, count, pack
-        self.cursor = Cursor(*code.unpack(cursor))
-        self.packs = [range(start, start + pack) for start in range(0, count, pack)]
-        left, *steps = (self.builder.trunc(field, INT32) for field in self.cursor)
-        self._left = self.spread(left, *map(self.builder.neg, steps))
-
-    def spread(self, first: ir.Value, pack_step: ir.Value, entry_step: ir.Value) -> list[ir.Value]:
-        """A quantity at each entry. As products, they would be hoisted and fill the registers."""
-        values = [first]
-        for k in range(1, self.count):
-            before, step = (values[-1], entry_step) if k % self.pack else (values[-self.pack], pack_step)
-            values.append(self.builder.add(before, step))
-        return values
-
-    def has(self, k: int) -> ir.Value:
-        return self.builder.icmp_signed(">", self._left[k], INT32(0))
-
-
-class Run:
-    """A thread's entries of one array. A pack that is whole, adjacent and aligned moves at once."""
-
-    def __init__(
-        self, stored: Format, walk: Walk, address: ir.Value, stride: ir.Value, mirrored: bool
-    ) -> None:
-        self.stored, self.walk = stored, walk
-        self.builder = builder = stored.builder
-        self._first = address
-        self._pack_stride, self._entry_stride = (builder.mul(step, stride) for step in walk.cursor[1:])
-        self.pack_bytes = walk.pack * stored.dtype.itemsize
-        self.alignment = min(self.pack_bytes, PACK_BYTES)
-        adjacent = builder.and_(
-            builder.icmp_signed("==", stride, INT64(stored.dtype.itemsize * (-1 if mirrored else 1))),
-            builder.icmp_signed("==", walk.cursor.entry_step, INT64(1)),
+    def __init__(self, stored: Format, walk: Walk, address: Word, stride: Word, mirrored: bool) -> None:
+        self._stored, self._walk, self._builder, self._first = stored, walk, stored.builder, address
+        self._pack_stride, self._entry_stride = (
+            walk.pack_step * stride,
+            walk.entry_step * stride,
         )
+        size = stored.dtype.itemsize
+        pack_bytes = walk.pack * size
+        self._alignment = min(pack_bytes, PACK_BYTES)
         self._in_memory = slice(None, None, -1 if mirrored else 1)  # a pack's entries, by rising address
-        self._back = INT64(stored.dtype.itemsize - self.pack_bytes if mirrored else 0)
-        lowest = builder.add(address, self._back)
-        aligned = builder.icmp_signed("==", builder.and_(lowest, INT64(self.alignment - 1)), INT64(0))
-        self.packed = builder.and_(adjacent, aligned)
+        self._to_lowest = size - pack_bytes if mirrored else 0
+        adjacent = stride.equals(-size if mirrored else size) & walk.entry_step.equals(1)
+        self._packed = adjacent & ((address + self._to_lowest) & (self._alignment - 1)).equals(0)
         # Packs of small numbers move as 32-bit words, the only width that 128-bit instructions take.
-        word = ir.IntType(8 * min(self.alignment, max(stored.dtype.itemsize, 4)))
-        self.words = ir.VectorType(word, 8 * self.pack_bytes // word.width)
-        self.numbers = ir.VectorType(stored.raw, walk.pack)
+        word = ir.IntType(8 * min(self._alignment, max(size, 4)))
+        self._words = ir.VectorType(word, 8 * pack_bytes // word.width)
+        self._numbers = ir.VectorType(stored.raw, walk.pack)
 
-    def _by_pack(self, at_once: Any, one_by_one: Any) -> list[ir.Value]:
+    def _by_pack(self, at_once: Callable[..., Any], one_by_one: Callable[..., Any]) -> list[Value]:
         """The first is given a pack and its lowest address, and the second a pack and each entry's address.
 
         An address is found only where it is used, since it takes two registers.
         """
-        builder, results, address = self.builder, [], self._first
+        results, address = [], self._first
 
-        def singly(pack: range, first: ir.Value) -> Any:
-            steps = [self._entry_stride] * (len(pack) - 1)
-            return one_by_one(pack, itertools.accumulate(steps, builder.add, initial=first))
+        def singly(pack: range, first: Word) -> Any:
+            return one_by_one(
+                pack, itertools.accumulate([self._entry_stride] * (len(pack) - 1), initial=first)
+            )
 
-        for pack in self.walk.packs:
-            whole = builder.and_(self.packed, self.walk.has(pack[-1]))
-            together = functools.partial(at_once, pack, builder.add(address, self._back))
-            results += either(builder, whole, together, functools.partial(singly, pack, address))
-            address = builder.add(address, self._pack_stride)
+        for pack in self._walk.packs:
+            whole = self._packed & self._walk.has(pack[-1])
+            together = functools.partial(at_once, pack, address + self._to_lowest)
+            results += branch(whole, together, functools.partial(singly, pack, address)) or ()
+            address += self._pack_stride
         return results
 
-    def load(self) -> list[ir.Value]:
+    def load(self) -> list[Vector]:
         """Entries past the end read as -inf."""
-        builder, stored = self.builder, self.stored
+        builder, stored, walk = self._builder, self._stored, self._walk
         floating = stored.dtype.kind not in "biu"
-        missing = stored.raw(
-            np.array(-inf, stored.dtype).view(f"i{stored.dtype.itemsize}").item() if floating else 0
-        )
+        bits = np.array(-inf, stored.dtype).view(f"i{stored.dtype.itemsize}").item() if floating else 0
 
-        def at_once(pack: range, lowest: ir.Value) -> list[ir.Value]:
-            words = builder.load(global_pointer(builder, lowest, self.words), align=self.alignment)
-            numbers = builder.bitcast(words, self.numbers)
-            return [builder.extract_element(numbers, INT32(k)) for k in range(len(pack))][self._in_memory]
+        def at_once(pack: range, lowest: Word) -> tuple[Value, ...]:
+            words = builder.load(global_pointer(lowest, self._words), align=self._alignment)
+            numbers = builder.bitcast(words, self._numbers)
+            raws = [builder.extract_element(numbers, INT32(k)) for k in range(len(pack))]
+            return tuple(Value(builder, raw) for raw in raws[self._in_memory])
 
-        def one(k: int, address: ir.Value) -> ir.Value:
-            return either(builder, self.walk.has(k), lambda: [stored.read(address)], lambda: [missing])[0]
+        def one(k: int, address: Word) -> Any:
+            return branch(walk.has(k), lambda: stored.read(address), lambda: Value(builder, stored.raw(bits)))
 
         # Decoding comes last, so that no load waits for the one before it.
-        numbers = [stored.decode(raw) for raw in self._by_pack(at_once, lambda *each: list(map(one, *each)))]
-        if floating:
-            return numbers
-        return [
-            builder.select(self.walk.has(k), number, stored.real(-inf)) for k, number in enumerate(numbers)
-        ]
+        raws = self._by_pack(at_once, lambda pack, addresses: tuple(map(one, pack, addresses)))
+        numbers = [stored.decode(raw.llvm) for raw in raws]
+        return numbers if floating else [select(walk.has(k), x, -inf) for k, x in enumerate(numbers)]
 
-    def store(self, numbers: list[ir.Value]) -> None:
-        builder, raws = self.builder, [self.stored.encode(number) for number in numbers]
+    def store(self, numbers: Sequence[Vector]) -> None:
+        builder, raws = self._builder, [self._stored.encode(number) for number in numbers]
 
-        def at_once(pack: range, lowest: ir.Value) -> list[ir.Value]:
-            vector = self.numbers(ir.Undefined)
+        def at_once(pack: range, lowest: Word) -> None:
+            vector = self._numbers(ir.Undefined)
             for lane, k in enumerate(pack[self._in_memory]):
                 vector = builder.insert_element(vector, raws[k], INT32(lane))
-            pointer = global_pointer(builder, lowest, self.words)
-            builder.store(builder.bitcast(vector, self.words), pointer, align=self.alignment)
-            return []
+            pointer = global_pointer(lowest, self._words)
+            builder.store(builder.bitcast(vector, self._words), pointer, align=self._alignment)
 
-        def one_by_one(pack: range, addresses: Iterable[ir.Value]) -> list[ir.Value]:
+        def one_by_one(pack: range, addresses: Iterable[Word]) -> None:
             for k, address in zip(pack, addresses, strict=True):
-                with builder.if_then(self.walk.has(k)):
-                    self.stored.write(address, raws[k])
-            return []
+                with when(self._walk.has(k)):
+                    self._stored.write(address, raws[k])
 
         self._by_pack(at_once, one_by_one)
-
-
-def _state_pointers(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Any) -> list[ir.Value]:
-    """`space` is an array, or an address in global memory. A state's fields are `stride` numbers apart."""
-    (space, start, stride, _), state = arguments, signature.args[3]
-    if signature.args[0] == types.int64:
-        first = global_pointer(builder, space, context.get_value_type(state.dtype))
-    else:
-        first = context.make_array(signature.args[0])(context, builder, space).data
-    return [
-        builder.gep(first, [builder.add(start, builder.mul(stride, INT64(k)))]) for k in range(len(state))
-    ]
-
-
-@intrinsic
-def read_state(typing_context: Any, space: Any, start: Any, stride: Any, like: Any) -> Any:
-    def lower(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Any) -> ir.Value:
-        fields = [
-            builder.load(pointer) for pointer in _state_pointers(context, builder, signature, arguments)
-        ]
-        return context.make_tuple(builder, like, fields)
-
-    return like(space, types.int64, types.int64, like), lower
-
-
-@intrinsic
-def write_state(typing_context: Any, space: Any, start: Any, stride: Any, state: Any) -> Any:
-    def lower(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Any) -> ir.Value:
-        for k, pointer in enumerate(_state_pointers(context, builder, signature, arguments)):
-            builder.store(builder.extract_value(arguments[3], k), pointer)
-        return context.get_dummy_value()
-
-    return types.none(space, types.int64, types.int64, state), lower

@@ -45,13 +45,13 @@ class Part:
 
     def _terms(self, formula: Formula, operands: Sequence[Any], identity: float) -> list[list[Vector]]:
         """With `identity` past the slice's end. Operands already read as -inf there."""
-        has = [Mask(self._zero.builder, self._walk.has(k)) for k in range(self._walk.count)]
+        has = [self._walk.has(k) for k in range(self._walk.size)]
         loaded = {id(each[0]) for each in operands if isinstance(each, list)} if identity < 0 else set()
         return [
             terms
             if id(terms[0]) in loaded
             else [select(*pair, identity) for pair in zip(has, terms, strict=True)]
-            for terms in mapped(formula, operands, self._walk.count)
+            for terms in mapped(formula, operands, self._walk.size)
         ]
 
     def max(self, formula: Formula, *operands: Any) -> Any:

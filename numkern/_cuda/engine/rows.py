@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,14 +11,13 @@ from llvmlite import ir
 
 from numkern._ir.rows import Constants, RowWork, item_offset
 from numkern._ir.slices import Launcher, ceil_div
+from numkern._lanes import select
 from numkern._lanes.statements import steps, when
-from numkern._lanes.values import FLOAT_TYPES, INT32, INT64, Mask, Vector, Word, splat
+from numkern._lanes.values import FLOAT_TYPES, INT32, INT64, Mask, Scalar, Vector, Word, splat
 
 from ..runtime import toolkit
-from ..runtime.toolkit import cuda, intrinsic, types
-from .fragments import Unroller
-from .memory import PACK_BYTES, Format, Run, Walk
-from .thread_groups import divide
+from .instructions import block_index, divide, thread_index
+from .memory import PACK_BYTES, Format, StoredFragment, Walk
 
 _THREADS = 128
 _loaded: dict[tuple[Any, ...], Any] = {}
@@ -31,46 +30,42 @@ def _lanes_of(x: Vector | Mask) -> list[ir.Value]:
 class _Array:
     """An operand, as `Numbers` or as `Rows`."""
 
-    def __init__(self, code: Unroller, dtype: np.dtype, view: ir.Value, thread: _Thread) -> None:
-        self._code, self._builder, self._stored = code, code.builder, Format(code, dtype)
-        self._first, *self._fields = (Word(code.builder, field) for field in code.unpack(view))
-        self._thread = thread
+    def __init__(self, dtype: np.dtype, view: Sequence[Word], thread: _Thread) -> None:
+        (self._first, *self._fields), self._thread, self._builder = view, thread, thread.zero.builder
+        self._stored = Format(self._builder, dtype, thread.zero.dtype)
 
     def _address(self, item: Word) -> Word:
         return self._first + item_offset(item, self._fields)
 
-    def _run(self, item: Word, column: Word) -> Run:
+    def _pack(self, item: Word, column: Word) -> tuple[Walk, StoredFragment]:
         stride, pack = self._fields[0], self._thread.zero.lanes
-        cursor = self._code.pack(
-            [(self._thread.row_length - column).minimum(pack).llvm, INT64(pack), INT64(1)]
-        )
+        left = (self._thread.row_length - column).minimum(pack)
+        walk = Walk(pack, pack, left, left.like(pack), left.like(1))
         address = self._address(item) + column * stride
-        return Run(
-            self._stored, Walk(self._code, cursor, pack, pack), address.llvm, stride.llvm, mirrored=False
-        )
+        return walk, StoredFragment(self._stored, walk, address, stride, mirrored=False)
 
     def integer(self, item: Word) -> Word:
         widen = self._builder.sext if self._stored.dtype.kind == "i" else self._builder.zext
-        return Word(self._builder, widen(self._stored.read(self._address(item).llvm), INT64))
+        return Word(self._builder, widen(self._stored.read(self._address(item)).llvm, INT64))
 
     def set_integer(self, item: Word, integer: Word) -> None:
-        self._stored.write(self._address(item).llvm, integer.llvm)
+        self._stored.write(self._address(item), integer.llvm)
 
     def number(self, item: Word) -> Vector:
-        number = self._stored.decode(self._stored.read(self._address(item).llvm))
-        return Vector(self._builder, splat(self._builder, number, self._thread.zero.lanes))
+        number = self._stored.load(self._address(item))
+        return Vector(self._builder, splat(self._builder, number.llvm, self._thread.zero.lanes))
 
     def set_number(self, item: Word, x: Vector) -> None:
-        self._stored.write(self._address(item).llvm, self._stored.encode(_lanes_of(x)[0]))
+        self._stored.store(self._address(item), Scalar(self._builder, _lanes_of(x)[0]))
 
     def load(self, item: Word, column: Word) -> Vector:
-        builder, run, x = self._builder, self._run(item, column), self._thread.zero.llvm
-        for k, number in enumerate(run.load()):
-            x = builder.insert_element(x, builder.select(run.walk.has(k), number, number.type(0)), INT32(k))
-        return Vector(builder, x)
+        (walk, stored), x = self._pack(item, column), self._thread.zero.llvm
+        for k, number in enumerate(stored.load()):
+            x = self._builder.insert_element(x, select(walk.has(k), number, 0).llvm, INT32(k))
+        return Vector(self._builder, x)
 
     def store(self, item: Word, column: Word, x: Vector) -> None:
-        self._run(item, column).store(_lanes_of(x))
+        self._pack(item, column)[1].store([Scalar(self._builder, lane) for lane in _lanes_of(x)])
 
     def prefetch(self, item: Word, column: Word) -> None:
         """A GPU runs other threads while one waits."""
@@ -109,33 +104,19 @@ class _Thread:
         return Mask(condition.builder, functools.reduce(condition.builder.or_, _lanes_of(condition)))
 
 
-def _write_kernel(work: RowWork, pack: int) -> Any:
-    def lower(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Any) -> ir.Value:
-        code = Unroller(context, builder, types.float32 if work.precision == np.float32 else types.float64)
-        n = Constants(*(Word(builder, field) for field in code.unpack(arguments[0])))
-        zero = Vector(builder, ir.VectorType(FLOAT_TYPES[work.precision], pack)(None))
-        thread = _Thread(Word(builder, arguments[2]), Word(builder, arguments[3]), n.columns, zero)
-        operands = {
-            operand.name: _Array(code, operand.dtype, view, thread)
-            for operand, view in zip(work.operands, code.unpack(arguments[1]), strict=True)
-        }
-        work.kernel(thread, n, operands).run()
-        return context.get_dummy_value()
-
-    @intrinsic
-    def body(typing_context: Any, n: Any, views: Any, item: Any, column: Any) -> Any:
-        return types.none(n, views, types.int64, types.int64), lower
-
+def _write_kernel(
+    work: RowWork, pack: int, packs: Word, n: Constants, views: Sequence[Sequence[Word]]
+) -> None:
+    """The last three are the kernel's parameters."""
+    builder = packs.builder
+    number = block_index(builder) * _THREADS + thread_index(builder)
     splits_rows = any(work.kernel.operands().values()) and not work.kernel.whole_rows
-
-    @cuda.jit
-    def kernel(packs: int, n: Constants, views: Any) -> None:
-        thread = types.int64(cuda.blockIdx.x) * _THREADS + cuda.threadIdx.x
-        item, part = divide(thread, packs if splits_rows else 1)
-        if item < n.items:
-            body(n, views, item, part * pack)
-
-    return kernel
+    item, part = divide(number, packs) if splits_rows else (number, number.like(0))
+    with when(item < n.items):
+        zero = Vector(builder, ir.VectorType(FLOAT_TYPES[work.precision], pack)(None))
+        thread = _Thread(item, part * pack, n.columns, zero)
+        pairs = zip(work.operands, views, strict=True)
+        work.kernel(thread, n, {each.name: _Array(each.dtype, view, thread) for each, view in pairs}).run()
 
 
 def _function(work: RowWork, pack: int, gpu: Any) -> Any:

@@ -1,25 +1,22 @@
-"""The `@cuda.jit` kernel that every list of stages becomes: its reductions in turn, then its stores.
-
-A step is a device function
-`(grid, seat, accesses, shared_memory, stack, entries, values) -> entries, values`.
-"""
+"""The kernel that every list of stages becomes: its reductions in turn, then its scan or its stores."""
 
 from __future__ import annotations
 
-import functools
-from typing import Any
+from collections.abc import Sequence
+from contextlib import nullcontext
+from functools import partial
 
 from numkern._ir.slices import Work
-from numkern._ir.stages import Kind, Stage
+from numkern._ir.stages import Kind, Stage, State
+from numkern._lanes.statements import steps, when
+from numkern._lanes.values import Number, Word, branch
 
-from ..runtime.toolkit import cuda, device
-from .geometry import LARGEST_BLOCK, TREE_LEVELS, Geometry, Grid
-from .look_back import block_by_arrival, looking_back
-from .memory import read_state, write_state
-from .thread_groups import Seat, combining, divide, locate, open_window
+from ..kernels.scans import running_of
+from .geometry import LARGEST_BLOCK, TREE_LEVELS, Access, Geometry, Grid
+from .instructions import States, block_index, divide
+from .look_back import block_by_arrival, earlier_parts
+from .thread_groups import Assignment, Group, StateVariable, Window, assign, open_window, push
 from .wiring import Wiring, identity_of
-
-Held = tuple[Any, Any]
 
 
 def reductions(stages: list[Stage]) -> list[Stage]:
@@ -30,147 +27,114 @@ def scan_among(stages: list[Stage]) -> Stage | None:
     return next((stage for stage in stages if stage.kind is Kind.SCAN), None)
 
 
-def _reduction(wiring: Wiring, stage: Stage, number: int, earlier_fields: int) -> Any:
-    load, summarise, identity = wiring.load_entries(), wiring.summarise(stage), wiring.identity(stage)
-    push, across_group, _ = combining(wiring.combine(stage))
-    keep = wiring.keep(stage)
+class _Thread:
+    """Writes what one thread does. No stage's state has more than `fields` numbers."""
 
-    @device
-    def step(
-        grid: Grid, seat: Seat, accesses: Any, shared_memory: Any, stack: Any, entries: Any, values: Any
-    ) -> Held:
+    def __init__(self, shape: Geometry, grid: Grid, own: Assignment, wiring: Wiring, fields: int) -> None:
+        self._shape, self._grid, self._own, self._wiring = shape, grid, own, wiring
+        self._shared_memory = States.shared(wiring.zero, LARGEST_BLOCK * fields)
+        self._stack = States.local(wiring.zero, TREE_LEVELS * fields)
+        self.phase = 0  # how many reductions have been written
+        self._earlier_fields = 0  # in their states
+
+    def reduce(self, stage: Stage) -> None:
+        """A launch for an earlier phase skips it, and never reads the zeros that it then gives."""
+        fields = len(identity_of(stage))
+        skipped = self._grid.phase < self.phase
+        self._wiring.keep(
+            stage, branch(skipped, lambda: (self._wiring.zero,) * fields, lambda: self._reduced(stage))
+        )
+        self.phase += 1
+        self._earlier_fields += fields
+
+    def _reduced(self, stage: Stage) -> State:
         """Reduce this block's chunks or, if an earlier launch has done that for every part, their results."""
-        if grid.phase < number:
-            return entries, values
-        computing = grid.parts == 1 or grid.phase == number
-        items = seat.chunks if computing else divide(grid.parts + grid.group_size - 1, grid.group_size)[0]
+        grid, own, wiring = self._grid, self._own, self._wiring
+        identity, partials = wiring.identity(stage), States.at(grid.partials, wiring.zero)
+        computing = grid.parts.equals(1) | grid.phase.equals(self.phase)
+        items = branch(
+            computing,
+            lambda: own.chunks,
+            lambda: divide(grid.parts + grid.group_size - 1, grid.group_size)[0],
+        )
         field_stride = grid.slices * grid.parts
-        first_partial = earlier_fields * field_stride + seat.slice * grid.parts
-        state, item = identity(), 0
-        while item < items:
-            if computing:
-                window = open_window(grid, seat, item)
-                if number == 0 or grid.chunks > 1:
-                    entries = load(accesses, seat, window)
-                state = summarise(entries, values, window)
-            else:
-                part = seat.member * items + item
-                present = seat.active and part < grid.parts
-                state = (
-                    read_state(grid.partials, first_partial + part, field_stride, state)
-                    if present
-                    else identity()
-                )
-            state = push(stack, state, item, item == items - 1)
-            item += 1
-        state = across_group(grid, shared_memory, state)
-        if computing and grid.parts > 1 and seat.active and seat.member == 0:
-            write_state(grid.partials, first_partial + seat.part, field_stride, state)
-        return entries, keep(values, state)
+        first_partial = self._earlier_fields * field_stride + own.slice * grid.parts
 
-    return step
+        def of_chunk(chunk: Word) -> State:
+            self._load_if_needed(window := open_window(self._shape, grid, own, chunk))
+            return wiring.reduce(stage, window)
 
+        def of_part(item: Word) -> State:
+            part = own.member * items + item
+            state: State = branch(
+                own.active & (part < grid.parts),
+                lambda: partials.read(first_partial + part, field_stride, len(identity)),
+                lambda: identity,
+            )
+            return state
 
-def _then(first: Any, second: Any) -> Any:
-    @device
-    def step(
-        grid: Grid, seat: Seat, accesses: Any, shared_memory: Any, stack: Any, entries: Any, values: Any
-    ) -> Held:
-        entries, values = first(grid, seat, accesses, shared_memory, stack, entries, values)
-        held: Held = second(grid, seat, accesses, shared_memory, stack, entries, values)
-        return held
+        total = StateVariable(identity)
+        for item in steps(0, items):
+            state = branch(computing, partial(of_chunk, item), partial(of_part, item))
+            total.value = push(stage.combine, self._stack, state, item, item.equals(items - 1))
+        state = Group(grid, self._shared_memory, stage.combine).total(total.value)
+        with when(computing & (grid.parts > 1) & own.leads):
+            partials.write(first_partial + own.part, field_stride, state)
+        return state
 
-    return step
+    def _load_if_needed(self, window: Window) -> None:
+        """A slice of one chunk stays in the registers from its first pass on."""
+        with when(self._grid.chunks > 1) if self.phase else nullcontext():
+            self._wiring.load_entries(window)
 
+    def store(self, writes_entries: bool) -> None:
+        grid, own, wiring = self._grid, self._own, self._wiring
+        with when(~(grid.phase < self.phase)):
+            with when(own.leads & own.part.equals(0)):
+                wiring.store_values()
+            for chunk in steps(0, own.chunks) if writes_entries else ():
+                self._load_if_needed(window := open_window(self._shape, grid, own, chunk))
+                wiring.store_entries(window)
+                wiring.forget_entries()  # any next chunk loads its own
 
-def _slicewise(update: Any) -> Any:
-    @device
-    def step(
-        grid: Grid, seat: Seat, accesses: Any, shared_memory: Any, stack: Any, entries: Any, values: Any
-    ) -> Held:
-        return entries, update(values)
-
-    return step
-
-
-def _stores(wiring: Wiring, last_phase: int) -> Any:
-    load, store_entries, store_values = wiring.load_entries(), wiring.store_entries(), wiring.store_values()
-    no_entries = wiring.no_entries()
-    writes_entries = any(operand.written and not operand.per_slice for operand in wiring.work.operands)
-
-    @device
-    def step(
-        grid: Grid, seat: Seat, accesses: Any, shared_memory: Any, stack: Any, entries: Any, values: Any
-    ) -> Held:
-        if grid.phase < last_phase:
-            return entries, values
-        if seat.active and seat.member == 0 and seat.part == 0:
-            store_values(accesses, seat, values)
-        chunk = 0
-        while writes_entries and chunk < seat.chunks:
-            window = open_window(grid, seat, chunk)
-            if last_phase == 0 or grid.chunks > 1:
-                entries = load(accesses, seat, window)
-            store_entries(accesses, seat, window, entries, values)
-            entries = (
-                no_entries()
-            )  # any next chunk loads its own, so their registers are free for the results
-            chunk += 1
-        return entries, values
-
-    return step
-
-
-def _scan(wiring: Wiring, stage: Stage) -> Any:
-    load, summarise, identity = wiring.load_entries(), wiring.summarise(stage), wiring.identity(stage)
-    combine, store = wiring.combine(stage), wiring.store_scan(stage)
-    _, across_group, before_and_total = combining(combine)
-    earlier_parts = looking_back(combine, identity, across_group)
-
-    @device
-    def step(
-        grid: Grid, seat: Seat, accesses: Any, shared_memory: Any, stack: Any, entries: Any, values: Any
-    ) -> Held:
+    def scan(self, stage: Stage) -> None:
         """Each thread goes on from the parts and the members before it."""
-        window = open_window(grid, seat, 0)
-        entries = load(accesses, seat, window)
-        before, total = before_and_total(grid, shared_memory, summarise(entries, values, window), identity())
-        if grid.parts > 1:
-            before = combine(earlier_parts(grid, seat, shared_memory, total), before)
-        store(accesses, seat, window, entries, before)
-        return entries, values
-
-    return step
-
-
-@device
-def _block_by_index(grid: Grid) -> int:
-    block: int = grid.first_block + cuda.blockIdx.x
-    return block
+        grid, own, wiring = self._grid, self._own, self._wiring
+        group, identity = Group(grid, self._shared_memory, running_of(stage).combine), wiring.identity(stage)
+        wiring.load_entries(window := open_window(self._shape, grid, own, 0))
+        members, total = group.before_and_total(wiring.scan(stage, identity)[0], identity)
+        before = branch(
+            grid.parts > 1,
+            lambda: group.combine(earlier_parts(group, own, total, identity), members),
+            lambda: members,
+        )
+        wiring.store_entries(window, {stage: wiring.scan(stage, before)[1]})
 
 
-def write_kernel(work: Work, stages: list[Stage], shape: Geometry) -> Any:
-    wiring, scan = Wiring(work, stages, shape), scan_among(stages)
-    steps = []
-    sizes: list[int] = []  # of each reduction's state
+def write_kernel(
+    work: Work,
+    stages: list[Stage],
+    shape: Geometry,
+    grid: Grid,
+    accesses: Sequence[Access],
+    constants: Sequence[Number],
+) -> None:
+    """The last three are the kernel's parameters."""
+    scan = scan_among(stages)
+    own = assign(
+        grid, block_by_arrival(grid) if scan else grid.first_block + block_index(grid.slices.builder)
+    )
+    wiring = Wiring(work, shape, own, accesses, constants)
+    fields = max((len(identity_of(stage)) for stage in ([scan] if scan else reductions(stages))), default=1)
+    thread = _Thread(shape, grid, own, wiring, fields)
     for stage in stages:
         if stage.kind in (Kind.ELEMENTWISE, Kind.SCAN):
             wiring.define(stage)
         elif stage.kind is Kind.SLICEWISE:
-            steps.append(_slicewise(wiring.slicewise(stage)))
+            wiring.run_slicewise(stage)
         else:
-            steps.append(_reduction(wiring, stage, len(sizes), sum(sizes)))
-            sizes.append(len(identity_of(stage)))
-    run = functools.reduce(_then, [*steps, _scan(wiring, scan) if scan else _stores(wiring, len(sizes))])
-    no_entries, load_values, real = wiring.no_entries(), wiring.load_values(), wiring.real
-    number_block = block_by_arrival if scan else _block_by_index
-    fields = len(identity_of(scan)) if scan else max(sizes, default=1)
-    shared_memory_size, stack_size = LARGEST_BLOCK * fields, TREE_LEVELS * fields
-
-    @cuda.jit
-    def kernel(grid: Grid, accesses: Any, constants: Any) -> None:
-        shared_memory, stack = cuda.shared.array(shared_memory_size, real), cuda.local.array(stack_size, real)
-        seat = locate(grid, number_block(grid))
-        run(grid, seat, accesses, shared_memory, stack, no_entries(), load_values(accesses, seat, constants))
-
-    return kernel
+            thread.reduce(stage)
+    if scan:
+        thread.scan(scan)
+    else:
+        thread.store(writes_entries=any(each.written and not each.per_slice for each in work.operands))

@@ -2,179 +2,159 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
-from llvmlite import ir
+from numkern._ir.stages import State
+from numkern._lanes import Mask, Vector, select
+from numkern._lanes.statements import Variable, repeat_while, when
+from numkern._lanes.values import Word, branch
 
-from ..runtime.toolkit import cuda, device, intrinsic, types
-from .geometry import LARGEST_BLOCK, WARP, Grid
-from .memory import INT64, Cursor, either, read_state, write_state
+from .geometry import LARGEST_BLOCK, WARP, Geometry, Grid
+from .instructions import States, barrier, divide, log2, shuffle_xor, thread_index, threads_per_block
+from .memory import Walk
 
-_ALL_LANES = 0xFFFFFFFF
-_FAR = 2**30  # a cursor counts in 32 bits
+Combine = Callable[[State, State], State]  # takes the earlier entries' state first
+
+_FAR = 2**30  # a `Walk` counts in 32 bits
 
 
-class Seat(NamedTuple):
+class Assignment(NamedTuple):
     """A thread's share of the work. Threads beyond the last slice hold nothing, but keep every barrier."""
 
-    slice: int
-    active: bool
-    member: int
-    part: int
-    chunks: int
-    position: tuple[int, ...]  # of the slice, on the kept axes
+    slice: Word
+    active: Mask
+    member: Word  # its number in the slice's group of threads
+    part: Word
+    chunks: Word
+    position: list[Word]  # of the slice, on the kept axes
+
+    @property
+    def leads(self) -> Mask:
+        """Whether it is the thread that stores what its group has in common."""
+        return self.active & self.member.equals(0)
 
 
 class Window(NamedTuple):
     """A thread's share of a chunk."""
 
-    first: int  # its first entry along the run
-    position: tuple[int, ...]  # on the other reduced axes
-    cursor: Cursor
+    first: Word  # its first entry along the run
+    position: list[Word]  # on the other reduced axes
+    walk: Walk
 
 
-def divide_words(builder: ir.IRBuilder, number: ir.Value, divisor: ir.Value) -> list[ir.Value]:
-    """Quotient and remainder. A GPU divides slowly, so the usual cases go round it."""
+class StateVariable:
+    """A `Variable` for each number of a tuple."""
 
-    def general() -> list[ir.Value]:
-        quotient = builder.udiv(number, divisor)
-        return [quotient, builder.sub(number, builder.mul(quotient, divisor))]
+    def __init__(self, initial: Sequence[Vector]) -> None:
+        self._fields = [Variable(number) for number in initial]
 
-    def not_small() -> list[ir.Value]:
-        return either(
-            builder, builder.icmp_unsigned("==", divisor, INT64(1)), lambda: [number, INT64(0)], general
-        )
+    @property
+    def value(self) -> State:
+        return tuple(field.value for field in self._fields)
 
-    return either(builder, builder.icmp_unsigned("<", number, divisor), lambda: [INT64(0), number], not_small)
-
-
-@intrinsic
-def divide(typing_context: Any, number: Any, divisor: Any) -> Any:
-    def lower(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Any) -> ir.Value:
-        return context.make_tuple(builder, signature.return_type, divide_words(builder, *arguments))
-
-    return types.UniTuple(types.int64, 2)(types.int64, types.int64), lower
+    @value.setter
+    def value(self, new: Sequence[Vector]) -> None:
+        for field, number in zip(self._fields, new, strict=True):
+            field.value = number
 
 
-@intrinsic
-def _unravel(typing_context: Any, index: Any, extents: Any) -> Any:
-    def lower(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Any) -> ir.Value:
-        rest, position = arguments[0], []
-        for k in range(len(extents) - 1):
-            rest, remainder = divide_words(builder, rest, builder.extract_value(arguments[1], k))
-            position.append(remainder)
-        return context.make_tuple(builder, extents, [*position, rest])
-
-    return extents(types.int64, extents), lower
+def _unravel(index: Word, extents: Sequence[Word]) -> list[Word]:
+    position = []
+    for extent in extents[:-1]:
+        index, place = divide(index, extent)
+        position.append(place)
+    return [*position, index]
 
 
-@device
-def log2(power_of_two: int) -> int:
-    shift: int = cuda.popc(types.int32(power_of_two - 1))
-    return shift
-
-
-@device
-def locate(grid: Grid, block: int) -> Seat:
-    thread, group_size_shift, column_shift = cuda.threadIdx.x, log2(grid.group_size), log2(grid.columns)
+def assign(grid: Grid, block: Word) -> Assignment:
+    thread, group_shift, column_shift = thread_index(block.builder), log2(grid.group_size), log2(grid.columns)
     part, slice_block = divide(block, grid.slice_blocks)
-    row = thread >> (column_shift + group_size_shift)
-    index = (
-        slice_block * (cuda.blockDim.x >> group_size_shift)
-        + (row << column_shift)
-        + (thread & (grid.columns - 1))
-    )
+    row = thread >> (column_shift + group_shift)
+    earlier = slice_block * (threads_per_block(block.builder) >> group_shift)
+    index = earlier + (row << column_shift) + (thread & (grid.columns - 1))
     member = (thread >> column_shift) & (grid.group_size - 1)
-    chunks = min(grid.part_chunks, grid.chunks - part * grid.part_chunks)
-    position = _unravel(min(index, grid.slices - 1), grid.kept_extents)
-    return Seat(index, index < grid.slices, member, part, chunks, position)
+    chunks = (grid.chunks - part * grid.part_chunks).minimum(grid.part_chunks)
+    position = _unravel((grid.slices - 1).minimum(index), grid.kept_extents)
+    return Assignment(index, index < grid.slices, member, part, chunks, position)
 
 
-@device
-def open_window(grid: Grid, seat: Seat, chunk: int) -> Window:
+def open_window(shape: Geometry, grid: Grid, own: Assignment, chunk: Word | int) -> Window:
     """`chunk` counts from the start of the thread's part."""
-    outer, along = divide(seat.part * grid.part_chunks + chunk, grid.run_chunks)
-    first = along * grid.chunk_length + seat.member * grid.member_step
-    left = min(grid.length - first, _FAR) if seat.active else 0
-    return Window(first, _unravel(outer, grid.outer_extents), Cursor(left, grid.pack_step, grid.entry_step))
+    outer, along = divide(own.part * grid.part_chunks + chunk, grid.run_chunks)
+    first = along * grid.chunk_length + own.member * grid.member_step
+    left = select(own.active & (first < grid.length), (grid.length - first).minimum(_FAR), 0)
+    # Both steps are powers of two.
+    whole_packs, rest = left >> log2(grid.pack_step), left & (grid.pack_step - 1)
+    in_last_pack = ((rest + grid.entry_step - 1) >> log2(grid.entry_step)).minimum(shape.pack)
+    present = whole_packs * shape.pack + in_last_pack
+    walk = Walk(shape.fragment, shape.pack, present, grid.pack_step, grid.entry_step)
+    return Window(first, _unravel(outer, grid.outer_extents), walk)
 
 
-@device
-def _shuffle(number: float, distance: int) -> float:
-    swapped: float = cuda.shfl_xor_sync(_ALL_LANES, number, types.int32(distance))
-    return swapped
-
-
-@intrinsic
-def _shuffle_state(typing_context: Any, state: Any, distance: Any) -> Any:
-    shuffle = typing_context.resolve_value_type(_shuffle)
-    one = typing_context.resolve_function_type(shuffle, (state.dtype, types.int64), {})
-
-    def lower(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Any) -> ir.Value:
-        fields = [builder.extract_value(arguments[0], k) for k in range(len(state))]
-        call = context.get_function(shuffle, one)
-        return context.make_tuple(builder, state, [call(builder, [field, arguments[1]]) for field in fields])
-
-    return state(state, types.int64), lower
-
-
-@device
-def exchange(shared_memory: Any, state: Any, distance: int) -> Any:
+def exchange(shared_memory: States, state: State, distance: Word) -> State:
     """The state of the thread whose number differs in the bit `distance`. All the block must call it."""
-    if distance < WARP:
-        return _shuffle_state(state, distance)
-    write_state(shared_memory, cuda.threadIdx.x, LARGEST_BLOCK, state)
-    cuda.syncthreads()
-    other = read_state(shared_memory, cuda.threadIdx.x ^ distance, LARGEST_BLOCK, state)
-    cuda.syncthreads()
+    builder = distance.builder
+
+    def between_warps() -> State:
+        thread = thread_index(builder)
+        shared_memory.write(thread, LARGEST_BLOCK, state)
+        barrier(builder)
+        other = shared_memory.read(thread ^ distance, LARGEST_BLOCK, len(state))
+        barrier(builder)
+        return other
+
+    other: State = branch(
+        distance < WARP, lambda: tuple(shuffle_xor(number, distance) for number in state), between_warps
+    )
     return other
 
 
-class Combining(NamedTuple):
-    """Device functions that combine states in one way. Each keeps the order of earlier and later."""
+def push(combine: Combine, stack: States, state: State, earlier: Word, last: Mask) -> State:
+    """Add a state to a balanced tree of `earlier` ones, like the carries of a binary counter."""
+    total, bits, slot = StateVariable(state), Variable(earlier), Variable(earlier.like(0))
+    for _ in repeat_while(last.builder, lambda: ((bits.value & 1) > 0) | (last & (bits.value > 0))):
+        with when((bits.value & 1) > 0):
+            total.value = combine(stack.read(slot.value, 1, len(state)), total.value)
+        bits.value >>= 1
+        slot.value += len(state)
+    with when(~last):
+        stack.write(slot.value, 1, total.value)
+    return total.value
 
-    push: Any
-    across_group: Any
-    before_and_total: Any
 
+class Group(NamedTuple):
+    """The threads of one slice, which combine their states in order. All the block must call its methods."""
 
-def combining(combine: Any) -> Combining:
-    """`combine(earlier, later)` takes and gives tuples."""
+    grid: Grid
+    shared_memory: States
+    combine: Combine
 
-    @device
-    def push(stack: Any, state: Any, earlier: int, last: bool) -> Any:
-        """Add a state to a balanced tree of `earlier` ones, like the carries of a binary counter."""
-        slot = 0
-        while earlier & 1 or (last and earlier):
-            if earlier & 1:
-                state = combine(read_state(stack, slot, 1, state), state)
-            earlier >>= 1
-            slot += len(state)
-        if not last:
-            write_state(stack, slot, 1, state)
-        return state
+    def _rounds(self, state: StateVariable) -> Iterator[tuple[State, Mask]]:
+        """For each round of a butterfly: the partner's state, and whether the partner comes earlier."""
+        distance, builder = Variable(self.grid.columns), self.grid.columns.builder
+        for _ in repeat_while(builder, lambda: distance.value < self.grid.columns * self.grid.group_size):
+            other = exchange(self.shared_memory, state.value, distance.value)
+            yield other, ~(thread_index(builder) & distance.value).equals(0)
+            distance.value *= 2
 
-    @device
-    def across_group(grid: Grid, shared_memory: Any, state: Any) -> Any:
-        distance = grid.columns
-        while distance < grid.columns * grid.group_size:
-            other = exchange(shared_memory, state, distance)
-            earlier, later = (other, state) if cuda.threadIdx.x & distance else (state, other)
-            state = combine(earlier, later)
-            distance *= 2
-        return state
+    def total(self, state: State) -> State:
+        total = StateVariable(state)
+        for other, is_earlier in self._rounds(total):
+            pairs = list(zip(other, total.value, strict=True))
+            earlier = tuple(select(is_earlier, theirs, ours) for theirs, ours in pairs)
+            later = tuple(select(is_earlier, ours, theirs) for theirs, ours in pairs)
+            total.value = self.combine(earlier, later)
+        return total.value
 
-    @device
-    def before_and_total(grid: Grid, shared_memory: Any, state: Any, before: Any) -> tuple[Any, Any]:
-        """The states of the members before this one, added to the identity `before`, and those of all."""
-        distance = grid.columns
-        while distance < grid.columns * grid.group_size:
-            other = exchange(shared_memory, state, distance)
-            if cuda.threadIdx.x & distance:
-                before, state = combine(other, before), combine(other, state)
-            else:
-                state = combine(state, other)
-            distance *= 2
-        return before, state
-
-    return Combining(push, across_group, before_and_total)
+    def before_and_total(self, state: State, identity: State) -> tuple[State, State]:
+        """The state of the members before this one, and that of all."""
+        before, total = StateVariable(identity), StateVariable(state)
+        for other, is_earlier in self._rounds(total):
+            with is_earlier.builder.if_else(is_earlier.llvm) as (if_earlier, if_later):
+                with if_earlier:
+                    before.value = self.combine(other, before.value)
+                    total.value = self.combine(other, total.value)
+                with if_later:
+                    total.value = self.combine(total.value, other)
+        return before.value, total.value

@@ -6,18 +6,15 @@ Every thread runs all the rest of the formula, on the same numbers. So they all 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from typing import Any
-
-from llvmlite import ir
 
 from numkern._formulas.matrices import Variable, View
 from numkern._formulas.matrices.band import Band, Range
 from numkern._lanes import Vector, fma, select
 from numkern._lanes.statements import steps
-from numkern._lanes.values import INT64, Scalar, Word
+from numkern._lanes.values import Word
 
-from ..runtime.toolkit import cuda, device, types
 from .geometry import LARGEST_BLOCK, WARP
+from .instructions import States, barrier, thread_index
 from .thread_groups import exchange
 
 _LOADS = 8  # that a thread waits for together
@@ -27,44 +24,24 @@ def block_size(row_length: int) -> int:
     return WARP if row_length <= 2 * WARP else min(8 * WARP, LARGEST_BLOCK)
 
 
-@device
-def _wait() -> None:
-    cuda.syncthreads()
-
-
-@device
-def _swap(shared_memory: Any, number: float, distance: int) -> float:
-    other: float = exchange(shared_memory, (number,), distance)[0]
-    return other
-
-
 class Block:
-    """The threads of one item. `shared_memory` is a Numba type and a value, with room for `exchange`."""
+    """The threads of one item, which compute on numbers like `zero`."""
 
     neighbours = 1
 
-    def __init__(self, context: Any, size: int, member: Word, shared_memory: tuple[Any, ir.Value]) -> None:
-        self._context, self.size, self._member, self._shared_memory = context, size, member, shared_memory
-
-    def _call(self, function: Any, *arguments: tuple[Any, ir.Value]) -> ir.Value:
-        typing = self._context.typing_context
-        kind = typing.resolve_value_type(function)
-        signature = typing.resolve_function_type(kind, tuple(each[0] for each in arguments), {})
-        return self._context.get_function(kind, signature)(
-            self._member.builder, [each[1] for each in arguments]
-        )
+    def __init__(self, size: int, zero: Vector) -> None:
+        self.size, self._member = size, thread_index(zero.builder)
+        self._shared_memory = States.shared(zero, LARGEST_BLOCK)
 
     def along(self, entries: Range) -> Iterator[Word]:
         """Outside this loop any thread may use any entry, so a barrier stands on either side."""
-        self._call(_wait)
+        barrier(self._member.builder)
         yield from steps(entries.start + self._member, entries.stop, self.size)
-        self._call(_wait)
+        barrier(self._member.builder)
 
     def combined(self, part: Vector, combine: Callable[[Vector, Vector], Vector]) -> Vector:
-        memory = self._shared_memory
         for bit in range(self.size.bit_length() - 1):
-            other = self._call(_swap, memory, (memory[0].dtype, part.llvm), (types.int64, INT64(1 << bit)))
-            part = combine(part, Scalar(part.builder, other))
+            part = combine(part, *exchange(self._shared_memory, (part,), self._member.like(1 << bit)))
         return part
 
     def multiply(self, matrix: View, x: View, y: View, band: Band) -> None:

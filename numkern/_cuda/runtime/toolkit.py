@@ -1,70 +1,41 @@
 """The compiler: the only module that imports numba-cuda. It needs no GPU and never calls the driver.
 
+Kernels are traced, as on the CPU, and their LLVM instructions go straight to NVIDIA's back end, NVVM.
 Every kernel is compiled to one PTX text for all GPUs, and that is assembled for the GPU at hand. So the
 PTX that the tests execute is the PTX that runs.
 """
 
 from __future__ import annotations
 
-import contextlib
-import functools
-import importlib
 import logging
 import os
 import re
 import shutil
 import subprocess
 import tempfile
-import threading
 import time
-import types as python_types
 import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar, cast
+from typing import Any, NamedTuple
 
 import numba_cuda
-import numpy as np
 from cuda.pathfinder import load_nvidia_dynamic_lib
+from llvmlite import ir
 
+from numkern._lanes.values import INT64, Number, Value, Word
 from numkern._runtime.cache import Cache
 from numkern._runtime.first_use import undisturbed
 from numkern._runtime.float_mode import default_mode
 from numkern._runtime.keys import digest
 
-F = TypeVar("F", bound=Callable[..., Any])
 OLDEST_GPU = 7, 5  # the oldest that CUDA 13 compiles for
 
 
-@contextlib.contextmanager
-def _replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
-    absent = object()
-    original = vars(owner).get(name, absent)
-    setattr(owner, name, value)
-    try:
-        yield
-    finally:
-        delattr(owner, name) if original is absent else setattr(owner, name, original)
-
-
-@contextlib.contextmanager
-def _older_numpy() -> Iterator[None]:
-    """numba-cuda 0.30 loads with a function that NumPy 2.5 has dropped, and a unit that it deprecates."""
-    with warnings.catch_warnings(), _replaced(np, "row_stack", getattr(np, "row_stack", lambda rows: rows)):
-        warnings.filterwarnings("ignore", category=DeprecationWarning)
-        yield
-
-
-with _older_numpy():
-    from numba import cuda, typeof, types
-    from numba.cuda import libdevice
-    from numba.cuda.core.compiler_lock import global_compiler_lock
+# numba-cuda 0.30 loads with a unit of time that NumPy 2.5 deprecates.
+with warnings.catch_warnings():
+    warnings.filterwarnings("ignore", category=DeprecationWarning)
     from numba.cuda.cudadrv import nvvm
-    from numba.cuda.extending import intrinsic, models, register_model
-
-    importlib.import_module("numba.cuda.np.arrayobj")
-
-__all__ = ["Binary", "build", "cuda", "device", "intrinsic", "libdevice", "models", "register_model", "types"]
 
 
 def _find_ptxas() -> str:
@@ -82,11 +53,6 @@ _CACHE = Cache("_cuda", (numba_cuda.__version__, nvvm.NVVM().get_version(), _REL
 _log = logging.getLogger("numkern")
 
 
-def device(function: F) -> F:
-    """`@cuda.jit` for a piece of a kernel."""
-    return cast(F, cuda.jit(device=True, forceinline=True, fastmath=False, debug=False, opt=True)(function))
-
-
 class Binary(NamedTuple):
     name: str
     ptx: str
@@ -101,37 +67,37 @@ class Binary(NamedTuple):
         return cubin
 
 
-def _replaced_for_this_thread(owner: Any, name: str, function: Callable[..., Any]) -> Any:
-    original, our_thread = getattr(owner, name), threading.get_ident()
-
-    def choose(*arguments: Any, **options: Any) -> Any:
-        return (function if threading.get_ident() == our_thread else original)(*arguments, **options)
-
-    return _replaced(owner, name, choose)
+def flat(nested: Any) -> Iterator[Any]:
+    """The numbers in nested tuples, in the order of a kernel's parameters."""
+    for item in nested:
+        yield from flat(item) if isinstance(item, tuple) else (item,)
 
 
-def _to_ptx(kernel: Any, arguments: tuple[Any, ...], most_threads: int) -> str:
-    # Device functions ask the driver which GPU they are for, although their code does not depend on it.
-    dispatcher = importlib.import_module("numba.cuda.dispatcher")
-    any_gpu = python_types.SimpleNamespace(compute_capability=OLDEST_GPU)
+def _shaped(like: Any, values: Iterator[Value]) -> Any:
+    """Undoes `flat`."""
+    if not isinstance(like, tuple):
+        return next(values)
+    items = [_shaped(item, values) for item in like]
+    return type(like)(*items) if hasattr(like, "_fields") else tuple(items)
+
+
+def _to_ptx(name: str, write_kernel: Callable[..., None], like: tuple[Any, ...], most_threads: int) -> str:
+    module = ir.Module(name)
+    module.triple, module.data_layout = "nvptx64-nvidia-cuda", nvvm.NVVM().data_layout
+    types = [ir.DoubleType() if isinstance(number, float) else INT64 for number in flat(like)]
+    kernel = ir.Function(module, ir.FunctionType(ir.VoidType(), types), name)
+    builder = ir.IRBuilder(kernel.append_basic_block())
+    write_kernel(
+        *_shaped(like, ((Word if each.type == INT64 else Number)(builder, each) for each in kernel.args))
+    )
+    builder.ret_void()
+    nvvm.add_ir_version(module)
+    nvvm.set_cuda_kernel(kernel)
+    nvvm.set_launch_bounds(kernel, most_threads)
     # A product fused into a sum breaks an error-free transformation, and each toolkit would fuse different
-    # ones. With this option each is rounded as written, and only a call of `fma` fuses.
-    compile_unfused = functools.partial(nvvm.compile_ir, fma=False)
-    with (
-        _replaced_for_this_thread(dispatcher, "get_current_device", lambda: any_gpu),
-        _replaced_for_this_thread(nvvm, "compile_ir", compile_unfused),
-    ):
-        ptx, _ = cuda.compile_ptx(
-            kernel.py_func,
-            tuple(map(typeof, arguments)),
-            cc=OLDEST_GPU,
-            device=False,
-            abi="numba",
-            debug=False,
-            opt=True,
-            launch_bounds=most_threads,
-        )
-    return str(ptx)
+    # ones. Without `fma` each is rounded as written, and only a call of `_lanes.fma` fuses.
+    ptx = nvvm.compile_ir(str(module), arch=f"compute_{OLDEST_GPU[0]}{OLDEST_GPU[1]}", opt=3, fma=False)
+    return str(ptx.decode().rstrip("\0"))
 
 
 def _run_ptxas(ptx: str, capability: tuple[int, int], *tuning: str) -> tuple[bytes, str]:
@@ -165,13 +131,14 @@ def assemble(ptx: str, capability: tuple[int, int]) -> tuple[bytes, str]:
 def build(
     label: str,
     variant: object,
-    write_kernel: Callable[[], Any],
+    write_kernel: Callable[..., None],
     arguments: tuple[Any, ...],
     most_threads: int,
     capability: tuple[int, int],
 ) -> Binary:
-    """Compile `write_kernel()` for arguments like these, or load it from disk.
+    """Trace and compile `write_kernel`, or load the result from disk.
 
+    It is given tuples like `arguments`, with a `Word` for each integer and a `Number` for each float.
     `variant` must hold everything that shapes the code. Profilers show the kernel as `label`.
     """
     if capability < OLDEST_GPU:
@@ -179,12 +146,11 @@ def build(
             f"numkern needs a GPU of compute capability {OLDEST_GPU} or later, not {capability}"
         )
     name = f"{label}_{digest(variant)}"
-    with undisturbed(), global_compiler_lock:
+    with undisturbed():
         if saved := _CACHE.load(name):
             return Binary(name, saved.decode(), capability)
         with default_mode():
-            start, ptx = time.perf_counter(), _to_ptx(write_kernel(), arguments, most_threads)
-        ptx = ptx.replace(re.findall(r"\.entry\s+(\w+)", ptx)[0], name)
+            start, ptx = time.perf_counter(), _to_ptx(name, write_kernel, arguments, most_threads)
         _log.info("compiled %s for the GPU in %.2f s", name, time.perf_counter() - start)
         _CACHE.save(name, ptx.encode())
     return Binary(name, ptx, capability)
