@@ -30,21 +30,18 @@ def test_with_bounds_checks(file):
 
 def test_the_switch_alone_adds_the_checks_and_has_its_own_cache():
     script = """
-        import numba
         from numkern._cpu.runtime import compiler
         from numkern._cpu.runtime import native
         from numkern._cpu.runtime import memory
-        from numkern._cpu.runtime import tracing
         from numkern._lanes import values
+        from tests.kit.machine_code import library_of
 
-        @tracing.traced
         def touch(address, count):
             x = memory.load_first(address, count, values.zeros(address.builder, values.FLOAT32))
             memory.store_first(address, count, x)
             native.copy_bytes(native.allocate(count), address, count)
 
-        compiled = numba.njit("void(int64, int64)")(lambda address, count: touch(address, count))
-        print("numkern_checker" in compiled.inspect_llvm(compiled.signatures[0]))
+        print("numkern_checker" in library_of(touch).get_llvm_str())
         print(compiler.CACHE.folders[0].name)
     """
     off, on = (run_script(script, NUMBA_BOUNDSCHECK=switch).split() for switch in (0, 1))

@@ -18,9 +18,11 @@ from pages import fill, grid, measured_on
 
 from numkern import _lanes as simd
 from numkern._commands.cases import CASES
-from numkern._cpu.runtime import memory
-from numkern._cpu.runtime.tracing import traced
+from numkern._cpu.runtime import memory, parallel
+from numkern._cpu.runtime.compiler import traced_task
+from numkern._cpu.runtime.native import Table, array_data
 from numkern._lanes import values
+from numkern._lanes.statements import Variable, steps
 from numkern._lanes.target import VECTOR_BYTES
 
 SHAPE, ROUNDS = (4096, 4096), 30
@@ -48,24 +50,17 @@ NEEDS = {
 
 def summing(function: Callable[..., Any], x: np.ndarray, span: int) -> Callable[[], object]:
     """Adds up `function` of as many numbers as `x` has, going round and round the first `span` bytes."""
-    dtype = x.dtype
 
-    @traced
-    def load(address: Any) -> simd.Vector:
-        zero = values.zeros(address.builder, dtype)
-        return simd.Vector(address.builder, memory.read(address, zero.llvm.type))
+    def add_up(job: values.Word, arrays: values.Word, start: values.Word, stop: values.Word) -> None:
+        address, total = array_data(arrays, 0), Variable(values.zeros(job.builder, x.dtype))
+        for offset in steps(start * CACHED_BYTES, stop * CACHED_BYTES, VECTOR_BYTES):
+            numbers = memory.read(address + (offset & (span - 1)), total.value.llvm.type)
+            total.value += function(simd.Vector(job.builder, numbers))
+        memory.write(array_data(arrays, 1), total.value.llvm)  # or the compiler would drop the loop
 
-    @numba.njit(parallel=True)
-    def run(address: int, nbytes: int, threads: int) -> int:
-        positive = 0
-        for thread in numba.prange(threads):
-            first, total = numba.int64(thread) * (nbytes // threads), load(address)
-            for offset in range(first, first + nbytes // threads, VECTOR_BYTES):
-                total += function(load(address + (offset & (span - 1))))
-            positive += 1 if simd.any_lane(total > 0) else 0
-        return positive
-
-    return functools.partial(run, x.ctypes.data, x.nbytes, numba.get_num_threads())
+    task = traced_task(add_up, "", function, x.dtype, span)
+    launch = parallel.launcher(task, Table([[0]]), x.nbytes // CACHED_BYTES, x.nbytes)
+    return functools.partial(launch, (x, np.empty(VECTOR_BYTES, np.uint8)))
 
 
 @numba.njit(parallel=True)

@@ -40,7 +40,6 @@ def _required(path: str) -> Any:
 
 
 compiler_lock = _required("numba.core.compiler_lock:global_compiler_lock")
-data_models = _required("numba.core.datamodel:default_manager")
 host_features = _required("numba.core.codegen:get_host_cpu_features")
 borrowed = _required("numba.core.imputils:impl_ret_borrowed")
 lower_constant = _required("numba.core.imputils:lower_constant")
@@ -61,12 +60,6 @@ _codegen = _context.codegen()
 processor = _required("numba.core.codegen:JITCPUCodegen.magic_tuple")(_codegen)
 
 
-def lean_options(**wanted: bool) -> dict[str, bool]:
-    """Those of some undocumented options of `njit` that still exist. They only save compiling time."""
-    known = _find("numba.core.registry:cpu_target.options")
-    return {name: value for name, value in wanted.items() if hasattr(known, name)}
-
-
 def empty_array(context: Any, builder: Any, kind: Any, shape: list[Any]) -> Any:
     """The instructions of `numpy.empty`, and its result."""
     return _empty(context, builder, kind, shape)._getvalue()
@@ -82,14 +75,6 @@ class Code(NamedTuple):
 
 def code_in(library: Any, symbol: str) -> Code:
     return Code(library, symbol, library.get_pointer_to_function(symbol))
-
-
-def library_of(compiled: Any) -> tuple[Any, str]:
-    """Of a function that Numba compiled, with the symbol of its entry point for C."""
-    try:
-        return compiled.library, compiled.fndesc.llvm_cfunc_wrapper_name
-    except AttributeError as error:
-        raise ImportError(_unsupported(f"the attribute {error.name} of compiled functions")) from None
 
 
 _new_library = _required("numba.core.codegen:JITCPUCodegen.create_library")

@@ -7,9 +7,9 @@ import numkern as nk
 from numkern._cpu.engine.tiles import jobs
 from numkern._cpu.runtime import memory, parallel
 from numkern._cpu.runtime.bounds_check import OutOfBoundsError
-from numkern._cpu.runtime.compiler import routine
-from numkern._cpu.runtime.native import Table, allocate, array_data, copy_bytes, release, words
-from numkern._cpu.runtime.tracing import traced
+from numkern._cpu.runtime.compiler import traced_task
+from numkern._cpu.runtime.native import Table, Words, allocate, array_data, copy_bytes, release
+from numkern._lanes.statements import when
 from numkern._lanes.target import lanes
 from numkern._lanes.values import FLOAT64, zeros
 
@@ -17,40 +17,37 @@ LANES = lanes(FLOAT64)
 FORWARD, BACKWARD, BYTES, THROUGH_WORK_SPACE, AFTER_RELEASE, FROM_TABLE, INTO_TABLE = range(7)
 
 
-@traced
 def move_forward(target, source, count):
     memory.store_first(target, count, memory.load_first(source, count, zeros(count.builder, FLOAT64)))
 
 
-@traced
 def move_backward(target, source, count):
     memory.store_last(target, count, memory.load_last(source, count, zeros(count.builder, FLOAT64)))
 
 
 def move(job, arrays, start, stop):
-    way, count, room = words(job)[0], words(job)[1], words(job)[2]
+    way, count, room = (Words(job)[k] for k in range(3))
     source, target = array_data(arrays, 0), array_data(arrays, 1)
-    if way == FORWARD:
+    with when(way.equals(FORWARD)):
         move_forward(target, source, count)
-    elif way == BACKWARD:
+    with when(way.equals(BACKWARD)):
         move_backward(target, source, count)
-    elif way == BYTES:
+    with when(way.equals(BYTES)):
         copy_bytes(target, source, 8 * count)
-    elif way == FROM_TABLE:
+    with when(way.equals(FROM_TABLE)):
         move_forward(target, job, count)
-    elif way == INTO_TABLE:
+    with when(way.equals(INTO_TABLE)):
         move_forward(job, source, count)
-    else:
+    with when(way.equals(THROUGH_WORK_SPACE) | way.equals(AFTER_RELEASE)):
         space = allocate(8 * room)
         move_forward(space, source, count)
         release(space)
-        if way == AFTER_RELEASE:
+        with when(way.equals(AFTER_RELEASE)):
             move_forward(target, space, count)
-    return 0
 
 
 def run(way, count, source, target, room=0):
-    parallel.launcher(routine(move).address, Table([[way, count, room]]), 1, 1)((source, target))
+    parallel.launcher(traced_task(move), Table([[way, count, room]]), 1, 1)((source, target))
 
 
 @pytest.mark.parametrize("way", [FORWARD, BACKWARD, BYTES])

@@ -18,6 +18,7 @@ from numkern._distributions.fitting import moments
 
 from ..kit.accuracy import assert_close
 from ..kit.laziness import nothing_computed
+from ..kit.reference import wide
 
 each_class = pytest.mark.parametrize("name", ["MultivariateNormal", "DiagonalNormal"])
 both_ways = pytest.mark.usefixtures("linear_algebra")
@@ -30,7 +31,7 @@ def fitted(name, *arguments, module=nk, **options):
 
 def exact(name, x, weights, ridge=0):
     """For `x` and `weights` whose middle axes are as many."""
-    x, weights = x.astype(np.longdouble), weights.astype(np.longdouble)
+    x, weights = wide(x), weights.astype(np.longdouble)
     shares, gaps = (weights / weights.sum(0))[..., None], x - x[0]
     offset = (shares * gaps).sum(0)
     gaps, identity = gaps - offset, np.eye(x.shape[-1])

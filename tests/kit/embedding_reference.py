@@ -2,6 +2,8 @@
 
 import numpy as np
 
+from .reference import require_more_digits_than
+
 
 def wide(x):
     return np.asarray(x).astype(np.float64).astype(np.longdouble)
@@ -20,6 +22,7 @@ class Bags:
         padding_idx=None,
         scale_grad_by_freq=False,
     ):
+        require_more_digits_than(weight)
         self.rows, self.weight, self.shape = np.ravel(indices).astype(int), wide(weight), np.shape(indices)
         entries = np.arange(self.rows.size)
         starts = entries[:: self.shape[1]] if offsets is None else np.asarray(offsets)

@@ -17,9 +17,14 @@ def exact(x):
     return np.asarray(np.frompyfunc(mp.mpf, 1, 1)(np.asarray(x, np.float64).astype(object)), object)
 
 
-def wide(x):
+def require_more_digits_than(x):
+    """On Windows and on Apple's processors, a reference in long double cannot judge float64's last bits."""
     if np.finfo(np.longdouble).eps > 1e-18 and np.asarray(x).dtype.itemsize > 4:
         pytest.skip("long double is no wider than float64 here")
+
+
+def wide(x):
+    require_more_digits_than(x)
     return np.asarray(x).astype(np.longdouble)
 
 

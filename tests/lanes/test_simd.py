@@ -16,6 +16,7 @@ from numkern._ir.stages import Kernel, elementwise
 from numkern._lanes.target import HAS_FMA, REGISTER_BYTES
 
 from ..kit import avx512, reference
+from ..kit.machine_code import library_of
 from ..kit.processes import run_script
 
 FUNCTIONS = ["exp", "expm1", "log", "log1p"]
@@ -135,40 +136,32 @@ def test_half_precision_conversions_match_numpy(half, rng):
 
 
 def test_the_code_uses_whole_registers():
-    import numba
-
     from numkern._cpu.runtime.memory import load_first, store_first
-    from numkern._cpu.runtime.tracing import traced
     from numkern._lanes.values import FLOAT32, zeros
 
-    @traced
     def exp_in_place(address, count):
         store_first(address, count, simd.exp(load_first(address, count, zeros(address.builder, FLOAT32))))
 
-    compiled = numba.njit("void(int64, int64)")(lambda address, count: exp_in_place(address, count))
     x86 = platform.machine().lower() in ("x86_64", "amd64")
     register = {64: "zmm", 32: "ymm", 16: "xmm"}[REGISTER_BYTES] if x86 else ".4s"
-    assert register in compiled.inspect_asm(compiled.signatures[0])
+    assert register in library_of(exp_in_place).get_asm_str()
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="LLVM may lack the x86 back end")
 def test_avx512_takes_exp_from_a_table_in_registers():
     """The code is only read, so any x86 processor will do."""
     script = """
-        import numba
         from numkern import _lanes
         from numkern._cpu.runtime.memory import load_first, store_first
-        from numkern._cpu.runtime.tracing import traced
+        from tests.kit.machine_code import library_of
         from numkern._lanes.values import FLOAT32, FLOAT64, zeros
 
-        @traced
         def both(address, count):
             for dtype in FLOAT32, FLOAT64:
                 x = load_first(address, count, zeros(address.builder, dtype))
                 store_first(address, count, _lanes.exp_nonpositive(x))
 
-        compiled = numba.njit("void(int64, int64)")(lambda address, count: both(address, count))
-        print(compiled.inspect_asm(compiled.signatures[0]))
+        print(library_of(both).get_asm_str())
     """
     code = run_script(script, NUMBA_CPU_NAME="skylake-avx512", NUMBA_CPU_FEATURES="+avx512f,+avx512dq,+fma")
     for suffix in "ps", "pd":

@@ -16,6 +16,7 @@ from numkern._op_types.batched.chains import runs, sequences, sweeps
 
 from ..kit.derivatives import check_op
 from ..kit.devices import Cpu
+from ..kit.reference import wide
 from .chain_routes import ROUTES, take_route
 
 NAMES = "emission", "transition", "initial"
@@ -55,7 +56,7 @@ def by_every_path(*arrays):
 
 def in_logs(emission, transition, initial):
     """The textbook sweeps, in extended precision."""
-    emission, transition = emission.astype(np.longdouble), transition.astype(np.longdouble)
+    emission, transition = wide(emission), wide(transition)
     total, alpha, beta = np.logaddexp.reduce, emission.copy(), np.zeros_like(emission)
     alpha[0] += initial
     for t in range(1, len(alpha)):

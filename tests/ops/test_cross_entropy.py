@@ -15,13 +15,14 @@ import numkern as nk
 from ..kit.accuracy import assert_accurate, assert_close
 from ..kit.derivatives import check_op
 from ..kit.devices import Cpu, Gpu
+from ..kit.reference import wide
 
 REDUCTIONS = "none", "sum", "mean"
 
 
 def definition(input, target, axis=-1, weight=None, ignore_index=None, label_smoothing=0.0, reduction="mean"):
     """The value and the gradient of its sum, for finite logits."""
-    x = np.moveaxis(input, axis, -1).astype(np.longdouble)
+    x = wide(np.moveaxis(input, axis, -1))
     classes = x.shape[-1]
     weight = np.ones(classes) if weight is None else weight.astype(np.longdouble)
     if target.dtype.kind == "f":

@@ -20,6 +20,7 @@ from numkern._op_types.batched.matmul import product as matmul
 from ..kit.derivatives import check_op
 from ..kit.devices import Cpu
 from ..kit.memory import kept_and_peak_bytes
+from ..kit.reference import wide
 
 
 @pytest.fixture(params=["lanes", "tiles", "library"])
@@ -30,7 +31,7 @@ def route(request, monkeypatch):
 
 
 def terms_of(a, b):
-    a, b = a.astype(np.longdouble)[..., None], b.astype(np.longdouble)[..., None, :, :]
+    a, b = wide(a)[..., None], wide(b)[..., None, :, :]
     with np.errstate(invalid="ignore"):
         return np.where((a == -inf) | (b == -inf), -inf, a + b), np.maximum(abs(a), abs(b))
 

@@ -5,83 +5,154 @@ These are plain scalar loops in double precision, over a copy with one slice to 
 
 from __future__ import annotations
 
-import cmath
-import math
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator
+from math import inf, pi
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
 from numkern._ir.slices import Launcher, Work
 from numkern._ir.stages import Kernel, Stage
+from numkern._lanes import Mask, Vector, maximum, select
+from numkern._lanes.statements import Variable, steps, when
+from numkern._lanes.values import FLOAT64, FLOAT_TYPES, Scalar, Word, branch, call_llvm
 from numkern._runtime.numpy_warnings import NoWarnings
 
 from ..runtime import parallel
-from ..runtime.compiler import inline, routine
-from ..runtime.native import Table, array_data, pointer_reader, words
+from ..runtime.compiler import traced_task
+from ..runtime.memory import read, write
+from ..runtime.native import Table, Words, array_data
 
-_numbers = pointer_reader(np.dtype(np.complex128))
-
-
-@inline
-def _is_dropped(x: complex, b: complex) -> bool:
-    return b == 0 or x.real == -math.inf
+_DOUBLE, _COMPLEX_BYTES = FLOAT_TYPES[FLOAT64], 16
 
 
-@inline
-def _exp(z: complex) -> complex:
-    return cmath.rect(math.exp(z.real), z.imag)
+def _libm(name: str, *arguments: Vector) -> Vector:
+    """A function of the C library."""
+    builder = arguments[0].builder
+    return Scalar(builder, call_llvm(builder, name, _DOUBLE, *(each.llvm for each in arguments)))
 
 
-@inline
-def _log1p(z: complex) -> complex:
-    if abs(z) > 0.5:
-        return complex(math.log(abs(1 + z)), cmath.phase(1 + z))
-    return complex(math.log1p(z.real * (2 + z.real) + z.imag**2) / 2, cmath.phase(1 + z))
+class _Complex(NamedTuple):
+    real: Vector
+    imag: Vector
+
+    def plus(self, other: _Complex) -> _Complex:
+        return _Complex(self.real + other.real, self.imag + other.imag)
+
+    def minus(self, other: _Complex) -> _Complex:
+        return _Complex(self.real - other.real, self.imag - other.imag)
+
+    def times(self, other: _Complex) -> _Complex:
+        (a, b), (c, d) = self, other
+        return _Complex(a * c - b * d, a * d + b * c)
+
+    def over(self, other: _Complex) -> _Complex:
+        """Both are scaled first, so that no square overflows."""
+        scale = maximum(_libm("fabs", other.real), _libm("fabs", other.imag))
+        c, d = other.real / scale, other.imag / scale
+        norm = c * c + d * d
+        return _Complex(self.real / scale, self.imag / scale).times(_Complex(c / norm, -d / norm))
+
+    def phase(self) -> Vector:
+        return _libm("atan2", self.imag, self.real)
+
+    def exp(self) -> _Complex:
+        size = _libm("exp", self.real)
+        return _Complex(*(select(size == 0, 0, size * _libm(name, self.imag)) for name in ("cos", "sin")))
+
+    def log(self) -> _Complex:
+        return _Complex(_libm("log", _libm("hypot", *self)), self.phase())
+
+    def log1p(self) -> _Complex:
+        far = _Complex(self.real + 1, self.imag).log()
+        near = _libm("log1p", self.real * (2 + self.real) + self.imag * self.imag) / 2
+        return _Complex(select(_libm("hypot", *self) > 0.5, far.real, near), far.imag)
+
+    def gap_from(self, other: _Complex) -> _Complex:
+        """The difference, which is 0 between equal infinities too."""
+        equal = (self.real == other.real) & (self.imag == other.imag)
+        return _Complex(*(select(equal, 0, part) for part in self.minus(other)))
 
 
-@inline
-def _normalise(x: Any, b: Any, start: int, stop: int) -> tuple[complex, complex]:
-    """The entry with the largest real part, and `log(sum(b * exp(x - that)))`."""
-    x_max, weight, lead = complex(-math.inf), 0j, -1
-    for k in range(start, stop):
-        if not _is_dropped(x[k], b[k]) and not x[k].real <= x_max.real:
-            x_max, weight, lead = x[k], b[k], k
-    if lead < 0:
-        return x_max, 0j
-    rest = compensation = 0j
-    for k in range(start, stop):
-        if k != lead and not _is_dropped(x[k], b[k]):
-            term = b[k] / weight * (1 if x[k] == x_max else _exp(x[k] - x_max)) - compensation
-            compensation, rest = ((rest + term) - rest) - term, rest + term
-    return x_max, complex(math.log(abs(weight)), cmath.phase(weight)) + _log1p(rest)
+class _ComplexVariable:
+    def __init__(self, initial: _Complex) -> None:
+        self._real, self._imag = map(Variable, initial)
+
+    @property
+    def value(self) -> _Complex:
+        return _Complex(self._real.value, self._imag.value)
+
+    @value.setter
+    def value(self, new: _Complex) -> None:
+        self._real.value, self._imag.value = new
 
 
-@inline
-def _wrapped(angle: float) -> float:
-    return angle if abs(angle) <= math.pi else math.atan2(math.sin(angle), math.cos(angle))
+class _Rows:
+    """A launch's three arrays: the entries `x`, their factors `b`, and the result."""
+
+    def __init__(self, job: Word, arrays: Word) -> None:
+        self.length, self._starts = Words(job)[0], [array_data(arrays, k) for k in range(3)]
+        self._zero = Scalar(job.builder, _DOUBLE(0))
+
+    def _parts(self, array: int, k: Word) -> tuple[Word, Word]:
+        address = self._starts[array] + k * _COMPLEX_BYTES
+        return address, address + _COMPLEX_BYTES // 2
+
+    def number(self, real: float) -> _Complex:
+        return _Complex(self._zero.like(real), self._zero)
+
+    def entry(self, k: Word) -> tuple[_Complex, _Complex, Mask]:
+        """`x`, `b`, and whether the entry counts."""
+        x, b = (_Complex(*(Scalar(k.builder, read(at, _DOUBLE)) for at in self._parts(n, k))) for n in (0, 1))
+        return x, b, ((b.real != 0) | (b.imag != 0)) & (x.real != -inf)
+
+    def store(self, k: Word, z: _Complex) -> None:
+        for address, part in zip(self._parts(2, k), z, strict=True):
+            write(address, part.llvm)
+
+    def entries(self, row: Word) -> Iterator[Word]:
+        return steps(row * self.length, (row + 1) * self.length)
+
+    def normalise(self, row: Word) -> tuple[_Complex, _Complex]:
+        """The entry with the largest real part, and `log(sum(b * exp(x - that)))`."""
+        x_max, weight, rest, compensation = (_ComplexVariable(self.number(real)) for real in (-inf, 1, 0, 0))
+        lead = Variable(row.like(-1))
+        for k in self.entries(row):
+            x, b, counts = self.entry(k)
+            with when(counts & ~(x.real <= x_max.value.real)):
+                x_max.value, weight.value, lead.value = x, b, k
+        for k in self.entries(row):
+            x, b, counts = self.entry(k)
+            with when(counts & ~k.equals(lead.value)):
+                term = b.over(weight.value).times(x.gap_from(x_max.value).exp()).minus(compensation.value)
+                total = rest.value.plus(term)
+                compensation.value, rest.value = total.minus(rest.value).minus(term), total
+        return x_max.value, weight.value.log().plus(rest.value.log1p())
 
 
-def _logsumexp(job: int, arrays: int, start: int, stop: int) -> int:
-    length, x, b = words(job)[0], _numbers(array_data(arrays, 0)), _numbers(array_data(arrays, 1))
-    out = _numbers(array_data(arrays, 2))
-    for row in range(start, stop):
-        x_max, log_total = _normalise(x, b, row * length, (row + 1) * length)
-        value = x_max + log_total
-        out[row] = complex(value.real, _wrapped(value.imag))
-    return 0
+def _wrapped(angle: Vector) -> Vector:
+    wrapped: Vector = branch(
+        _libm("fabs", angle) <= pi, lambda: angle, lambda: _Complex(angle.like(0), angle).exp().phase()
+    )
+    return wrapped
 
 
-def _log_softmax(job: int, arrays: int, start: int, stop: int) -> int:
-    length, x, b = words(job)[0], _numbers(array_data(arrays, 0)), _numbers(array_data(arrays, 1))
-    out = _numbers(array_data(arrays, 2))
-    for row in range(start, stop):
-        x_max, log_total = _normalise(x, b, row * length, (row + 1) * length)
-        for k in range(row * length, (row + 1) * length):
-            gap = 0j if x[k] == x_max else x[k] - x_max
-            out[k] = complex(-math.inf) if _is_dropped(x[k], b[k]) else gap - log_total
-    return 0
+def _logsumexp(job: Word, arrays: Word, start: Word, stop: Word) -> None:
+    rows = _Rows(job, arrays)
+    for row in steps(start, stop):
+        value = _Complex.plus(*rows.normalise(row))
+        rows.store(row, _Complex(value.real, _wrapped(value.imag)))
+
+
+def _log_softmax(job: Word, arrays: Word, start: Word, stop: Word) -> None:
+    rows = _Rows(job, arrays)
+    for row in steps(start, stop):
+        x_max, log_total = rows.normalise(row)
+        for k in rows.entries(row):
+            x, _, counts = rows.entry(k)
+            real, imag = x.gap_from(x_max).minus(log_total)
+            rows.store(k, _Complex(select(counts, real, -inf), select(counts, imag, 0)))
 
 
 def _redo_infinite(x: np.ndarray, b: np.ndarray, values: np.ndarray) -> None:
@@ -101,7 +172,7 @@ class ComplexKernel(Kernel):
     """It has no stages, and plans itself. `finish` names the results, given what `rows` made."""
 
     def __init__(
-        self, rows: Callable[..., int], finish: Callable[[np.ndarray], dict[str, np.ndarray]]
+        self, rows: Callable[..., None], finish: Callable[[np.ndarray], dict[str, np.ndarray]]
     ) -> None:
         super().__init__("complex", inputs=("x", "b", "where"))
         self._rows, self._finish, self.has_slices = rows, finish, True
@@ -115,7 +186,7 @@ class ComplexKernel(Kernel):
         per_slice = any(operand.per_slice for operand in work.operands)
         result_shape = tuple(1 if axis.reduced and per_slice else axis.extent for axis in axes)
         nbytes = work.size * work.precision.itemsize
-        run = parallel.launcher(routine(self._rows).address, Table([[length]]), work.slices, nbytes)
+        run = parallel.launcher(traced_task(self._rows), Table([[length]]), work.slices, nbytes)
 
         def launch(arrays: tuple[np.ndarray, ...]) -> None:
             views = {

@@ -6,68 +6,88 @@ An array counts from its lowest byte to its highest, and is written only if its 
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from numkern._ir.blanks import OpenLauncher
+from numkern._lanes import Mask
+from numkern._lanes.statements import rolled, when
 from numkern._lanes.values import INT64, Word
-from numkern._runtime.numba_internals import alloca_once, compiler_lock
+from numkern._runtime.numba_internals import compiler_lock
 
-from .checked_access import ALLOCATE, READ, RELEASE, current_checker
-from .compiler import routine, traced_routine
+from .checked_access import ALLOCATE, READ, RELEASE, WRITE, current_checker
+from .compiler import traced_routine
 from .entry import Launch, entry, run
-from .native import Table, Words, read_fields, reader, record
-from .tracing import traced
+from .memory import on_stack
+from .native import WORD, Table, read_fields, write_fields
 
-_CHECKER = record("answer", "regions", "region_count", "stack_top", "action", "address", "size")
-_REGION = record("low", "high", "writable")
-_checker_at, _region_at = reader(_CHECKER), reader(_REGION)
-_STACK_TOP = 3  # its place among the checker's fields
 _WORK_SPACES = 16  # that a call may hold at once
 _STACK_BYTES = 256 * 1024  # more than a call uses, and less than a thread has
+
+
+class _Checker(NamedTuple):
+    answer: Any  # the routine
+    regions: Any
+    region_count: Any
+    stack_top: Any = 0
+    # The first access that was refused.
+    action: Any = 0
+    address: Any = 0
+    size: Any = 0
+
+
+class _Region(NamedTuple):
+    """Memory that the call may touch. One that starts at 0 is free for a work space."""
+
+    low: Any = 0
+    high: Any = 0
+    writable: Any = 0
 
 
 class OutOfBoundsError(RuntimeError):
     """A fault in numkern, and never in its arguments."""
 
 
-@traced
-def _stack_address(anchor: Any) -> Any:
-    return Word(anchor.builder, anchor.builder.ptrtoint(alloca_once(anchor.builder, INT64), INT64))
-
-
 def _set_checker(address: Word) -> None:
     address.builder.store(address.llvm, current_checker(address.builder.module))
 
 
-def _answer(checker_address: int, action: int, address: int, size: int) -> int:
-    """Whether an access may go ahead. The first that may not is noted."""
-    checker, stack = _checker_at(checker_address, 0), _stack_address(address)
-    if not 0 < checker.stack_top - stack < _STACK_BYTES:  # another thread, in a user's own @njit code
-        return 1
-    for k in range(checker.region_count):
-        region = _region_at(checker.regions, k)
-        if action == ALLOCATE:
-            if not region.low:
-                region.low, region.high, region.writable = address, address + size, 1
-                return 1
-        elif action == RELEASE:
-            if region.low == address:
-                region.low = region.high = 0
-                return 1
-        elif region.low <= address <= region.high - size and (action == READ or region.writable):
-            return 1
-    if size <= 0 or stack <= address <= checker.stack_top - size:
-        return 1
-    if not checker.size:
-        checker.action, checker.address, checker.size = action, address, size
-    return 0
+def _answer(checker_address: Word, action: Word, address: Word, size: Word) -> Word:
+    """1 if an access may go ahead. The first that may not is noted."""
+    checker, stack = read_fields(_Checker, checker_address), on_stack(address.builder, INT64)
+
+    def allow_if(condition: Mask, change: Callable[[], None] = lambda: None) -> None:
+        with when(condition):
+            change()
+            address.builder.ret(INT64(1))
+
+    def lies_between(low: Word, high: Word) -> Mask:
+        inside: Mask = ~(address < low) & ~(address + size > high)
+        return inside
+
+    depth = checker.stack_top - stack
+    allow_if(~((depth > 0) & (depth < _STACK_BYTES)))  # another thread, in a user's own @njit code
+    for k in rolled(checker.region_count):
+        region = read_fields(_Region, checker.regions, k)
+        replace = partial(write_fields, checker.regions + k * len(region) * WORD)
+        allow_if(
+            action.equals(ALLOCATE) & region.low.equals(0), partial(replace, (address, address + size, 1))
+        )
+        allow_if(action.equals(RELEASE) & region.low.equals(address), partial(replace, _Region()))
+        permitted = action.equals(READ) | (action.equals(WRITE) & (region.writable > 0))
+        allow_if(permitted & lies_between(region.low, region.high))
+    allow_if((size < 1) | lies_between(stack, checker.stack_top))
+    with when(checker.size.equals(0)):
+        write_fields(checker_address, checker._replace(action=action, address=address, size=size))
+    return address.like(0)
 
 
 def _run(checker: Word, threads: Word, task: Word, launch: Word, arrays: Word, pieces: Word) -> Word:
     """The routine of a `Launch` whose crew is the checker, and whose job is the launch to check."""
-    Words(checker)[_STACK_TOP] = _stack_address(checker)
+    write_fields(checker, read_fields(_Checker, checker)._replace(stack_top=on_stack(checker.builder, INT64)))
     _set_checker(checker)
     status = run(read_fields(Launch, launch), arrays)
     _set_checker(checker.like(0))
@@ -85,19 +105,18 @@ def _describe(action: int, address: int, size: int, spans: list[tuple[int, int, 
 
 def with_bounds_checks(launch: Launch) -> OpenLauncher:
     """Stands in for `entry`, with a launch that starts no thread."""
-    checking, answer, tables = traced_routine(_run).address, routine(_answer).address, Table([launch])
-    others = [(*span, False) for span in tables.spans()] + [(0, 0, False)] * _WORK_SPACES
+    checking, answer, tables = traced_routine(_run).address, traced_routine(_answer).address, Table([launch])
+    others = [(*span, False) for span in tables.spans()] + [_Region()] * _WORK_SPACES
 
     def call(*arguments: Any) -> None:
         arrays = arguments[-1]
         spans = [(*np.lib.array_utils.byte_bounds(array), array.flags.writeable) for array in arrays]
         regions = np.array(spans + others, np.int64)
-        checker = np.array([(answer, regions.ctypes.data, len(regions), 0, 0, 0, 0)], _CHECKER)
+        checker = np.array(_Checker(answer, regions.ctypes.data, len(regions)), np.int64)
         checked = entry(Launch(checking, checker.ctypes.data, 1, 0, tables, 0))
         with compiler_lock:  # there is one checker at a time, and this lock is safe across a fork
             checked(*arguments)
-        action, address, size = checker[["action", "address", "size"]].item()
-        if size:
-            raise OutOfBoundsError(_describe(action, address, size, spans))
+        if (noted := _Checker(*checker.tolist())).size:
+            raise OutOfBoundsError(_describe(noted.action, noted.address, noted.size, spans))
 
     return call

@@ -1,20 +1,17 @@
 """Compilation on first use. A *routine* is machine code that takes and returns 64-bit integers.
 
-Nearly all routines are traced: their Python runs once and leaves LLVM instructions behind, which go straight
-to Numba's back end. Its front end takes a second to start and as long again to type a driver, so it is kept
-for the few routines that are much clearer as ordinary Python.
+Routines are traced: their Python runs once and leaves LLVM instructions behind, which go straight to Numba's
+back end. Its front end would take a second to start, and as long again to infer a driver's types.
 """
 
 from __future__ import annotations
 
-import contextlib
-import functools
 import inspect
 import logging
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from types import SimpleNamespace
-from typing import Any, TypeVar, cast
+from typing import Any
 
 import numba
 from llvmlite import ir
@@ -26,43 +23,20 @@ from numkern._runtime.cache import Cache
 from numkern._runtime.first_use import undisturbed
 from numkern._runtime.float_mode import default_mode
 from numkern._runtime.keys import digest
-from numkern._runtime.numba_internals import Code, code_in, lean_options
+from numkern._runtime.numba_internals import Code, code_in
 
 from .checked_access import CHECKED
 from .interrupts import TaskBuilder
 
-F = TypeVar("F", bound=Callable[..., Any])
-
-# fastmath is spelt out because a caller's would otherwise leak in and delete the tests for inf and NaN.
-_OPTIONS = {"fastmath": False, "error_model": "numpy", "boundscheck": False, "nogil": True}
-_BARE = lean_options(no_cpython_wrapper=True, no_cfunc_wrapper=True, _nrt=False)
-
 CACHE = Cache("_cpu", (numba_internals.processor, CHECKED))
 _log = logging.getLogger("numkern")
-
-
-@contextlib.contextmanager
-def _jit_enabled() -> Iterator[None]:
-    """NUMBA_DISABLE_JIT is for debugging one's own functions; vector code has no interpreted form."""
-    with undisturbed():
-        disabled, numba.config.DISABLE_JIT = numba.config.DISABLE_JIT, 0
-        try:
-            yield
-        finally:
-            numba.config.DISABLE_JIT = disabled
-
-
-def inline(function: F) -> F:
-    """`@njit` for a piece of a kernel, which ends up inside its caller."""
-    with _jit_enabled():
-        return cast(F, numba.njit(forceinline=True, **_BARE, **_OPTIONS)(function))
 
 
 _loaded: dict[str, Code] = {}
 
 
 def _load_or_compile(name: str, compile_: Callable[[], Code]) -> Code:
-    with _jit_enabled():
+    with undisturbed():
         if name in _loaded:
             return _loaded[name]
         cached = numba_internals.can_save_code()
@@ -80,24 +54,6 @@ def _load_or_compile(name: str, compile_: Callable[[], Code]) -> Code:
 
 def _signature(function: Callable[..., Any]) -> Any:
     return numba.int64(*[numba.int64] * len(inspect.signature(function).parameters))
-
-
-@functools.cache
-def routine(function: Callable[..., int], *variant: object) -> Code:
-    """A routine in ordinary Python, for Numba to type. `variant` must name all that it closes over."""
-    name = f"{function.__name__.strip('_')}_{digest(function.__module__, function.__qualname__, variant)}"
-
-    def compile_() -> Code:
-        signature, options = _signature(function), lean_options(no_cpython_wrapper=True, _nrt=False)
-        # Symbols come from this name, and code from different processes must never share one.
-        qualified, function.__qualname__ = function.__qualname__, name
-        try:
-            compiled = numba.njit(signature, **options, **_OPTIONS)(function).overloads[signature.args]
-        finally:
-            function.__qualname__ = qualified
-        return code_in(*numba_internals.library_of(compiled))
-
-    return _load_or_compile(name, compile_)
 
 
 def _trace(emit: Callable[..., Word | None], name: str, builder_type: type[ir.IRBuilder]) -> Code:

@@ -6,11 +6,7 @@ import array
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
-import numba
-import numpy as np
 from llvmlite import ir
-from numba import types
-from numba.extending import intrinsic
 
 from numkern._ir.blanks import Blank
 from numkern._lanes.statements import when
@@ -18,7 +14,6 @@ from numkern._lanes.values import INT64, LoopWatcher, Word, call_llvm
 
 from .checked_access import ALLOCATE, RELEASE, announce, checked_size
 from .memory import read_word
-from .tracing import traced
 
 T = TypeVar("T")
 WORD = 8
@@ -50,40 +45,8 @@ class Table:
             yield from table.spans()
 
 
-def record(*fields: str) -> np.dtype:
-    """A structure of 64-bit integers that Python fills and routines read."""
-    return np.dtype([(field, np.int64) for field in fields], align=True)
-
-
-def reader(layout: np.dtype) -> Callable[[int, int], Any]:
-    """A function for routines: record number `index` of the table at `address`, by reference."""
-
-    def typed(context: Any, address: Any, index: Any) -> Any:
-        def lower(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Any) -> ir.Value:
-            start = builder.add(arguments[0], builder.mul(arguments[1], INT64(layout.itemsize)))
-            return builder.inttoptr(start, context.get_value_type(signature.return_type))
-
-        return numba.from_dtype(layout)(types.int64, types.int64), lower
-
-    read: Callable[[int, int], Any] = intrinsic(typed)
-    return read
-
-
-def pointer_reader(dtype: np.dtype) -> Callable[[int], Any]:
-    """A function for routines: the numbers from `address` on, to index."""
-
-    def typed(context: Any, address: Any) -> Any:
-        def lower(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Any) -> ir.Value:
-            return builder.inttoptr(arguments[0], context.get_value_type(signature.return_type))
-
-        return types.CPointer(numba.from_dtype(dtype))(types.int64), lower
-
-    read: Callable[[int], Any] = intrinsic(typed)
-    return read
-
-
 class Words:
-    """For traced code: the integers from `address` on, to index. The bounds checks leave them alone."""
+    """The integers from `address` on, to index. The bounds checks leave them alone."""
 
     def __init__(self, address: Word) -> None:
         self.address = address
@@ -97,7 +60,7 @@ class Words:
 
 
 def read_fields(fields: Callable[..., T], address: Word, row: Word | int = 0) -> T:
-    """For traced code: a row of the table of named tuples at `address`."""
+    """A row of the table of named tuples at `address`."""
     count = len(fields._fields)  # type: ignore[attr-defined]
     cells = Words(address + row * (count * WORD))
     return fields(*(cells[k] for k in range(count)))
@@ -106,9 +69,6 @@ def read_fields(fields: Callable[..., T], address: Word, row: Word | int = 0) ->
 def write_fields(address: Word, fields: Iterable[Word | int]) -> None:
     for k, field in enumerate(fields):
         Words(address)[k] = field
-
-
-words = pointer_reader(np.dtype(np.int64))
 
 
 class Watcher(LoopWatcher):
@@ -124,8 +84,7 @@ class Watcher(LoopWatcher):
         raise NotImplementedError
 
 
-@traced
-def invoke(address: Any, arguments: tuple[Any, ...]) -> Any:
+def invoke(address: Word, arguments: tuple[Word | int, ...]) -> Word:
     """Call the routine at `address`."""
     builder = address.builder
     if isinstance(builder, Watcher):
@@ -134,8 +93,7 @@ def invoke(address: Any, arguments: tuple[Any, ...]) -> Any:
     return Word(builder, builder.call(function, [address.like(argument).llvm for argument in arguments]))
 
 
-@traced
-def allocate(size: Any) -> Any:
+def allocate(size: Word) -> Word:
     """`malloc`: the address of `size` bytes, or 0."""
     builder = size.builder
     address = Word(builder, builder.ptrtoint(call_llvm(builder, "malloc", _POINTER, size.llvm), INT64))
@@ -143,8 +101,7 @@ def allocate(size: Any) -> Any:
     return address
 
 
-@traced
-def release(address: Any) -> None:
+def release(address: Word) -> None:
     if isinstance(address.builder, Watcher):
         address.builder.watch_release(address)
     announce(RELEASE, address)
@@ -152,8 +109,8 @@ def release(address: Any) -> None:
 
 
 def work_space(size: Word) -> Word:
-    """For traced code: `allocate`, and return 1 from the routine if there is no memory."""
-    address: Word = allocate(size)
+    """`allocate`, and return 1 from the routine if there is no memory."""
+    address = allocate(size)
     with when(address.equals(0), likely=False):
         size.builder.ret(INT64(1))
     if isinstance(size.builder, Watcher):
@@ -161,14 +118,12 @@ def work_space(size: Word) -> Word:
     return address
 
 
-@traced
-def copy_bytes(target: Any, source: Any, size: Any) -> None:
+def copy_bytes(target: Word, source: Word, size: Word) -> None:
     pointers = [size.builder.inttoptr(address.llvm, _POINTER) for address in (target, source)]
     count = checked_size(target, source, size)
     call_llvm(size.builder, "llvm.memcpy.p0.p0.i64", ir.VoidType(), *pointers, count, ir.IntType(1)(0))
 
 
-@traced
-def array_data(arrays: Any, index: Any) -> Any:
+def array_data(arrays: Word, index: Word | int) -> Word:
     """Where the numbers of a launch's array number `index` start."""
     return read_word(arrays + index * WORD)

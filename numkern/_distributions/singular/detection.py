@@ -27,6 +27,19 @@ def least_eigenvalue(stored: np.dtype, precision: np.dtype) -> float:
     return max(_LOST_EPS * max(epsilon(precision_for(stored)), epsilon(precision)), epsilon(stored))
 
 
+def _precise_product(matrices: np.ndarray, vectors: np.ndarray) -> np.ndarray:
+    """In about 18 bits more than float64 has, for entries of at most 2. Many machines have no long double.
+
+    The leading parts are multiples of one power of two, so their products and sums are exact.
+    """
+    grid, vectors = 2.0**18, vectors[..., None, :]
+    leading_matrices, leading_vectors = (np.rint(each * grid) / grid for each in (matrices, vectors))
+    rest = row_sums(matrices - leading_matrices, leading_vectors) + row_sums(
+        matrices, vectors - leading_vectors
+    )
+    return np.asarray(row_sums(leading_matrices, leading_vectors) + rest)
+
+
 def _smallest_eigenvalues(matrices: np.ndarray, tril: np.ndarray) -> np.ndarray:
     """Of the correlation matrices, by inverse iteration. No estimate is too low."""
     scales = np.sqrt(diagonal(matrices))
@@ -36,10 +49,9 @@ def _smallest_eigenvalues(matrices: np.ndarray, tril: np.ndarray) -> np.ndarray:
         vectors = cholesky.solve(CPU, unit, vectors, origin)
         vectors /= abs(vectors).max(-1, keepdims=True)
     # The Rayleigh quotient is of the matrix itself, in more digits, so the factor's rounding does not count.
-    weights = vectors.astype(np.float64 if vectors.dtype == np.float32 else np.longdouble) / scales
-    return np.asarray(
-        row_sums(weights, row_sums(matrices, weights[..., None, :])) / row_sums(vectors, vectors)
-    )
+    powers = np.ldexp(1.0, np.frexp(scales)[1])  # dividing by them is exact, and leaves no entry above 1
+    scaled, weights = matrices / powers[..., None] / powers[..., None, :], vectors * (powers / scales)
+    return np.asarray(row_sums(weights, _precise_product(scaled, weights)) / row_sums(vectors, vectors))
 
 
 def are_singular(device: Device, matrices: Array, tril: Array, doubtful: Array, least: float) -> Array:
