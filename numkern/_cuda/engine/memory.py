@@ -36,8 +36,7 @@ class Walk(NamedTuple):
 
     def has(self, k: int) -> Mask:
         builder = self.present.builder
-        from_here = builder.sub(builder.trunc(self.present.llvm, INT32), INT32(k))
-        return Mask(builder, builder.icmp_signed(">", from_here, INT32(0)))
+        return Mask(builder, builder.icmp_signed(">", builder.trunc(self.present.llvm, INT32), INT32(k)))
 
 
 def _ptx(builder: ir.IRBuilder, text: str, constraints: str, result: ir.Type, value: ir.Value) -> ir.Value:
