@@ -10,10 +10,10 @@ import numpy as np
 
 from .._dispatch import Slicing
 from .._dispatch.arrays.dtypes import FLOAT64
+from .._dispatch.devices import filled
 from .._op_types.slices.loss import (
     LossOptions,
     along_classes,
-    kept_labels,
     label_weights,
     over_total,
     positions,
@@ -57,8 +57,8 @@ def _weigh_labels(classes: int, ignore_index: int | None, target: Any, weight: A
         device.upload(np.asarray(x)) if isinstance(x, np.ndarray | np.generic) else x
         for x in (target, weight)
     )
-    kept = kept_labels(device, target, classes, ignore_index, place=False)
-    return np.broadcast_to(label_weights(device, target, weight, kept), target.shape)
+    weights = label_weights(device, target, weight, classes, ignore_index, place=False)
+    return filled(device, 1, target.shape, FLOAT64) if weights is None else weights
 
 
 def _label_shares(labels: Any, weight: Any, slicing: Slicing, options: LossOptions) -> Any:

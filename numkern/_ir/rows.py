@@ -35,6 +35,7 @@ class Constants(NamedTuple):
     padding: Any = PADDING
     mean: Any = 0  # 1 to divide by the count of entries, in a kernel that counts them itself
     derivative: Any = 0  # 1 where zero times infinity is zero
+    ignores: Any = 0  # 1 if a label that equals `padding` is ignored
 
 
 class Numbers(Protocol):

@@ -27,6 +27,7 @@ from .._cpu.engine.linked import (
     run_matrices,
     unravelled,
 )
+from .._cpu.engine.matrices.storage import ENTRY_BYTES
 from .._dispatch import Layout, Layouts
 from .._dispatch.arrays.dtypes import FLOAT64
 from .._ir.matrices import MatrixKernel
@@ -40,8 +41,12 @@ from .call import Arrays, Call, Point, Result
 from .groups import as_grouping, check_groups
 
 # A large item is cut along its separable axes, so that its tiles fill the lanes and stay in the cache.
-_LEAST_TILED, _TILES_AT_ONCE, _MOST_IN_TILE, _MOST_IN_STRIP = 16, 16, 16, 128
+_LEAST_TILED, _MOST_IN_TILE, _MOST_IN_STRIP = 24, 16, 128
 _RUN = "run number"  # the name of the axis along which a result has an entry for each run
+
+
+def _ceil_div(numerator: Word, denominator: Word | int) -> Word:
+    return divmod(numerator + denominator - 1, denominator)[0]
 
 
 def _fitted(name: str, layout: Layout, core: Core) -> Layout:
@@ -127,6 +132,7 @@ class _BatchedPoint(Point):
         super().__init__(call, frame, values)
         self._call, self._op, self._batching = call, call.op, call.batching
         self._cores, self._sizes = self._batching.signature.inputs, dict[str, Word]()
+        self._lanes = ENTRY_BYTES // self._batching.precision.itemsize
         self._sources: dict[str, str] = {}  # the array that gave each size
         self._left_out: dict[str, list[Mask]] = {}
         batches = {
@@ -230,7 +236,7 @@ class _BatchedPoint(Point):
         if not self._separable:
             return self.frame.zero > 0
         items = functools.reduce(larger, self._batch, self.frame.zero)
-        least = select(items < _TILES_AT_ONCE // 2, _LEAST_TILED, items.like(_TILES_AT_ONCE * _MOST_IN_TILE))
+        least = select(items < self._lanes // 2, _LEAST_TILED, items.like(self._lanes * _MOST_IN_TILE))
         return ~(self._sizes[self._separable[-1]] < least)
 
     def _in_runs(self, work: _Work) -> Iterator[_Work]:
@@ -246,7 +252,7 @@ class _BatchedPoint(Point):
             return
         size = self._sizes[names[0]]
         most = select(self._is_tiled(), _MOST_IN_STRIP, larger(size, 1))
-        for k in rolled(larger(divmod(size + most - 1, most)[0], 1)):
+        for k in rolled(larger(_ceil_div(size, most), 1)):
             yield from self._in_strips(
                 work.each(_Whole.cut, names[0], k * most, (size - k * most).minimum(most)), names[1:]
             )
@@ -258,7 +264,8 @@ class _BatchedPoint(Point):
             return
         *others, name = self._separable
         size, is_tiled = self._sizes[name], self._is_tiled()
-        width = select(is_tiled, divmod(size, _TILES_AT_ONCE)[0].minimum(_MOST_IN_TILE), size)
+        vectors = larger(_ceil_div(size, self._lanes * _MOST_IN_TILE), 1)
+        width = select(is_tiled, _ceil_div(size, vectors * self._lanes), size)
         count = select(is_tiled, divmod(size, larger(width, 1))[0], 1)
         rest = size - count * width
         for strip in self._in_strips(work, others):

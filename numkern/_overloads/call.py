@@ -16,6 +16,7 @@ from .._cpu.engine.linked import Extents, Frame, NdArray
 from .._dispatch import Layout, Layouts
 from .._dispatch.arrays.dtypes import floating
 from .._lanes import Mask
+from .._lanes.values import Word
 from .._op_types.op import Op
 from .._op_types.options import Number, as_axes, as_flag, as_integer, as_integer_or_none
 from .._runtime.numba_internals import as_dtype
@@ -141,7 +142,14 @@ class Point(abc.ABC):
         self.arrays = {name: frame.array(call.kinds[name], values[name]) for name in given}
         self.in_place = self.value_in_place = frame.zero > 0
 
-    def integers(self, option: str) -> list[Any] | None:
+    def state_bytes(self) -> Word:
+        """Of the room in which a linearization lets the value leave its work for the derivatives."""
+        return self.frame.zero
+
+    def use_state(self, address: Word, is_there: Mask) -> None:  # noqa: B027 (most kinds keep none)
+        """Have `value` fill that room, and let a derivative read it if it `is_there` already."""
+
+    def integers(self, option: str) -> list[Word] | None:
         """The words of an option that is an integer, a flag or a tuple."""
         kind = self._kinds[option]
         if isinstance(kind, types.Omitted | types.NoneType):

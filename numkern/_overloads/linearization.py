@@ -1,7 +1,7 @@
 """`linearize` in `@njit` code, and the value and methods of what it returns.
 
 A linearization holds the op's arguments, and room for the value, which is computed when it is first read.
-Each derivative starts again from the arguments.
+A derivative starts again from the arguments, unless the value has left it some state.
 """
 
 from __future__ import annotations
@@ -10,7 +10,6 @@ import functools
 import inspect
 from typing import Any
 
-import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.extending import (
@@ -23,8 +22,8 @@ from numba.extending import (
     register_model,
 )
 
-from .._cpu.engine.linked import Frame, NdArray, call_in_frame
-from .._cpu.runtime.native import Words
+from .._cpu.engine.linked import INDEX, Frame, NdArray, call_in_frame
+from .._cpu.runtime.native import WORD, Words
 from .._lanes.statements import when
 from .._op_types.linearize import Linearization, checked_wrt, linearize
 from .._runtime.numba_internals import AttributeTemplate, Signature, borrowed, unpack_tuple
@@ -33,8 +32,7 @@ from .callables import Callee, Function, bound, lowering
 from .ops import OpType, declare
 from .results import new_results, stored_results
 
-_INT64 = np.dtype(np.int64)
-_FLAG = types.Array(types.int64, 0, "C")
+_STATE = types.Array(types.int64, 1, "C")  # whether the value has been computed, and then what it has left
 _METHODS = {name: inspect.signature(getattr(Linearization, name)) for name in ("vjp", "jvp", "hvp")}
 
 
@@ -55,9 +53,9 @@ class LinearizationType(types.Type):
 
     @property
     def parts(self) -> Any:
-        """Of the tuple that holds it: the arguments, the value, and whether that has been computed."""
+        """Of the tuple that holds it: the arguments, the value and the state."""
         held = (types.none if isinstance(kind, types.Omitted) else kind for kind in self.kinds)
-        return types.Tuple([*held, self.call.results[0].array_type, _FLAG])
+        return types.Tuple([*held, self.call.results[0].array_type, _STATE])
 
     def unify(self, context: Any, other: Any) -> LinearizationType | None:
         """In a loop Numba first guesses an argument's type, and then widens it."""
@@ -68,13 +66,15 @@ class LinearizationType(types.Type):
             return None
         return LinearizationType(self.callee, kinds, self.wrt)
 
-    def unpacked(self, frame: Frame, value: ir.Value) -> tuple[Point, ir.Value, ir.Value]:
-        """The op at its arguments, the room for the value, and the flag."""
-        *values, kept, flag = unpack_tuple(frame.builder, frame.builder.extract_value(value, 0))
+    def unpacked(self, frame: Frame, value: ir.Value) -> tuple[Point, ir.Value, Words]:
+        """The op at its arguments, the room for the value, and the state."""
+        *values, kept, state = unpack_tuple(frame.builder, frame.builder.extract_value(value, 0))
         frame.checks_shapes = False  # `linearize` has, and in compiled code no array changes its shape
         point = self.call.at(frame, dict(zip(self.call.kinds, values, strict=True)))
         frame.checks_shapes = True
-        return point, kept, flag
+        words = Words(frame.array(_STATE, state).address)
+        point.use_state(words.address + WORD, words[0] > 0)
+        return point, kept, words
 
 
 def _holding(context: Any, builder: ir.IRBuilder, kind: Any, parts: ir.Value) -> ir.Value:
@@ -109,15 +109,15 @@ class _Linearize(Function):
         call, arguments = kind.call, values[1:-1]
         point = call.at(frame, dict(zip(call.kinds, arguments, strict=True)))
         kept, _ = frame.new_array(point.shapes[0], call.results[0].dtype)
-        flag, computed = frame.new_array((), _INT64)
-        Words(computed.address)[0] = 0
+        state, words = frame.new_array((divmod(point.state_bytes() + (2 * WORD - 1), WORD)[0],), INDEX)
+        Words(words.address)[0] = 0
         held = [borrowed(context, builder, *pair) for pair in zip(kind.parts, arguments, strict=False)]
-        return _holding(context, builder, kind, context.make_tuple(builder, kind.parts, [*held, kept, flag]))
+        return _holding(context, builder, kind, context.make_tuple(builder, kind.parts, [*held, kept, state]))
 
 
 def _value(kind: LinearizationType, frame: Frame, value: ir.Value) -> ir.Value:
-    (point, kept, flag), result = kind.unpacked(frame, value), kind.call.results[0]
-    array, computed = frame.array(result.array_type, kept), Words(frame.array(_FLAG, flag).address)
+    (point, kept, computed), result = kind.unpacked(frame, value), kind.call.results[0]
+    array = frame.array(result.array_type, kept)
     with when(computed[0].equals(0)), frame.scope():
         if kind.call.has("groups"):  # whose labels settle the shape, and may have changed
             frame.check_shape("value", array.shape, "groups now needs", point.shapes[0])

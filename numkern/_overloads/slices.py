@@ -19,7 +19,7 @@ from .._dispatch.arrays.dtypes import FLOAT64
 from .._formulas.slices.inputs import COPY
 from .._lanes import Mask, select
 from .._lanes.statements import when
-from .._lanes.values import INT64, Word
+from .._lanes.values import INT64, Word, branch
 from .._op_types.options import Number
 from .._op_types.slices.op import SliceOp
 from .call import Arrays, Call, Point, Result, known
@@ -78,6 +78,8 @@ class SlicePoint(Point):
         self.shapes = [self.reduced_shape() if self.slicing.reduces else self.shape] * len(call.results)
         self.in_place = frame.zero.equals(0)
         self.value_in_place = self.in_place.like(not self.slicing.reduces)
+        self._state: Arrays = {}
+        self._has_state = ~self.in_place
 
     def broadcast_shape(self) -> Extents:
         shapes = {name: array.shape for name, array in self.arrays.items()}
@@ -182,7 +184,15 @@ class SlicePoint(Point):
             per_slice, along = [], None
         numbers = {name: frame.number(precision, x).broadcast_to(shape) for name, x in constants.items()}
         run_sweep(
-            frame, self.kernel, precision, inputs | numbers, results, [*per_slice, *numbers], shape, along
+            frame,
+            self.kernel,
+            precision,
+            inputs | numbers,
+            results,
+            [*per_slice, *numbers],
+            shape,
+            along,
+            along is None or len(self.slicing.axes) == len(shape),
         )
 
     def fill(self, inputs: Arrays, results: Arrays, precision: np.dtype, shape: Extents) -> None:
@@ -196,20 +206,45 @@ class SlicePoint(Point):
         inputs, results = (
             {name: self._aligned(name, x) for name, x in each.items()} for each in (inputs, results)
         )
-        if self._grouping is None:
-            self.fill(inputs, results, precision, self.shape)
-        else:
+
+        def fill(state: Arrays) -> None:
+            self.fill(
+                inputs | {name: self.for_each_slice(x) for name, x in state.items()},
+                results,
+                precision,
+                self.shape,
+            )
+
+        if self._grouping is not None:
             groups = self.frame, self._grouping, self.along, self.is_per_slice
             fill_by_group(*groups, self.fill, inputs, results, precision, self.shape)
+        elif self._state and directions.keys() == {"g"} and precision == self.slicing.precision:
+            branch(self._has_state, lambda: fill(self._state), lambda: fill({}))
+        else:
+            fill({})
 
     def like_the_value(self, directions: Arrays, results: Arrays) -> None:
         self.compute(directions, results, self.slicing.precision)
+
+    def _state_names(self) -> tuple[str, ...]:
+        """A reduction's state is a few numbers for each slice, and saves `vjp` half its exps."""
+        return self.kernel.state if self.slicing.reduces and self._grouping is None else ()
+
+    def state_bytes(self) -> Word:
+        slices = self.count([~chosen for chosen in self.along], self.shape)
+        return slices * (len(self._state_names()) * self.slicing.precision.itemsize)
+
+    def use_state(self, address: Word, is_there: Mask) -> None:
+        self._has_state = is_there
+        for name in self._state_names():
+            self._state[name] = array = NdArray.packed(address, self.reduced_shape(), self.slicing.precision)
+            address += array.size * array.dtype.itemsize
 
     def _tangents(self, v: Arrays) -> Arrays:
         return {f"v_{self.names[name]}": tangent for name, tangent in v.items()}
 
     def value(self, results: list[NdArray]) -> None:
-        self.like_the_value({}, dict(zip(self.slicing.results, results, strict=True)))
+        self.like_the_value({}, dict(zip(self.slicing.results, results, strict=True)) | self._state)
 
     def jvp(self, v: Arrays, result: NdArray) -> None:
         self.like_the_value(self._tangents(v), {"jvp": result})

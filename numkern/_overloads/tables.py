@@ -26,7 +26,7 @@ from .._formulas.tables.embedding import Clear, Dots, Gather, Max, Pool
 from .._formulas.tables.indices import Check, CheckOffsets, Count, Own, Share
 from .._ir.rows import PADDING, Constants, RowKernel
 from .._lanes import select
-from .._lanes.statements import rolled, when
+from .._lanes.statements import when
 from .._lanes.values import Word
 from .._op_types.tables.lookups import SAMPLE, TableOptions
 from .._op_types.tables.op import TableOp
@@ -108,11 +108,7 @@ class _TablePoint(Point):
         indices = packed(frame, self._indices, self._indices.dtype)
         ids = _integers(frame, Check, n, n.entries, indices=indices, fault=fault)
         with when(Words(fault.address)[0] > 0, likely=False):
-            for entry in rolled(n.entries):
-                row = indices.integer(entry)
-                with when((row < 0) | ~(row < n.rows)):
-                    refuse_index(frame, "indices", indices, entry, "a table of {} rows", n.rows)
-            frame.refuse(n.entries > 0, BadIndex, "indices changed while they were being read")
+            refuse_index(frame, "indices", indices, n.rows, "a table of {} rows")
         return ids
 
     def _runs(self, ids: NdArray) -> _Segments:

@@ -143,6 +143,13 @@ def _gathered(describe: Describe, options: tuple[Hashable, ...], arguments: Argu
     return (answer, *map(arguments.give, others)) if others else answer
 
 
+def run_on(
+    device: Device, describe: Describe, options: tuple[Hashable, ...], arrays: dict[str, Any]
+) -> Arrays:
+    """`Operands.run` for a device's own arrays. No recording sees it."""
+    return _plan(device, describe, options, (), layouts_key(arrays)).run(arrays)
+
+
 def exact_plan(
     describe: Describe, options: tuple[Hashable, ...], arrays: dict[str, Any]
 ) -> tuple[Launcher, list[Callable[[], Any]]]:

@@ -34,6 +34,9 @@ class RowResult(NamedTuple):
     zeroed: bool = False  # the kernel writes only part of it
 
 
+_NO_RESULT = RowResult("", (), _FAULT.dtype)  # stands for the first of a task that only checks
+
+
 class RowTask(NamedTuple):
     """Every array that the task is run on is an operand of the kernel, by default under its own name."""
 
@@ -97,7 +100,7 @@ def plan_rows(
     inputs = tuple(name for name in layouts if name != "out")
     named = {dict(task.renamed).get(name, name): layouts[name] for name in inputs}
     named |= {result.name: _packed(result) for result in task.results}
-    first, has_out = task.results[0], "out" in layouts
+    first, has_out = task.results[0] if task.results else _NO_RESULT, "out" in layouts
     if has_out:
         check_out(layouts["out"], first.shape, first.dtype)
         named[first.name] = layouts["out"]

@@ -3,20 +3,24 @@
 from __future__ import annotations
 
 import math
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
-from ..._dispatch import Arguments, Layout, Out, Slicing
+from ..._dispatch import Arguments, Layout, Layouts, Out, Slicing
 from ..._dispatch.arrays.dtypes import FLOAT64
 from ..._dispatch.devices import Device
+from ..._dispatch.plans.launch import run_on
 from ..._dispatch.plans.recording import constant, step
+from ..._dispatch.plans.rows import FaultError, RowResult, RowTask
+from ..._formulas.slices.labels import WeighLabels
+from ..._ir.rows import Constants
 from ..._ir.typing import Array
 from ..op import Call
 from .op import SliceOp
 from .rule import SliceRule, describe_gradient, describe_results, summed_to
 
-_INT64, _UINT64 = np.dtype(np.int64), np.dtype(np.uint64)
+_INT64 = np.dtype(np.int64)
 
 
 class LossOptions(NamedTuple):
@@ -46,30 +50,37 @@ def _can_hold(dtype: np.dtype, label: int) -> bool:
     return limits.min <= label <= limits.max
 
 
-def kept_labels(device: Device, target: Any, classes: int, ignore_index: int | None, place: bool) -> Any:
-    """Check the labels, and give a mask of those not ignored, or None for all. Errors may give a `place`."""
-    labels, kept = device.convert(target, _INT64), None
-    bad = labels.astype(_UINT64) >= classes  # a negative label wraps round
-    if ignore_index is not None and _can_hold(target.dtype, ignore_index):
-        kept = device.convert(target, target.dtype) != ignore_index
-        bad = bad & kept
-    if device.download(bad.any()):
-        first = np.unravel_index(device.download(bad).argmax(), target.shape)
-        found = int(device.download(device.snapshot(target))[first])
-        label = f"target[{', '.join(map(str, first)) or '()'}]" if place else "a label in target"
-        hint = "; pass ignore_index=-100 to ignore it" if found == -100 else ""
-        raise IndexError(f"{label} is {found}, which is outside the {classes} classes{hint}")
-    return kept
+def _describe_labels(layouts: Layouts, classes: int, ignore_index: int | None) -> RowTask:
+    shape, _, dtype, _ = layouts["labels"]
+    n = Constants(math.prod(shape), rows=classes)
+    if ignore_index is not None and _can_hold(dtype, ignore_index):
+        n = n._replace(padding=(ignore_index + 2**63) % 2**64 - 2**63, ignores=1)  # as kernels read a uint64
+    results = (RowResult("out", shape, FLOAT64),) if n.ignores or "weights" in layouts else ()
+    return RowTask(WeighLabels, FLOAT64, n, results, checks=True)
 
 
-def label_weights(device: Device, target: Any, weight: Any, kept: Any) -> Any:
-    """What each checked label counts for in a mean. It is 0 for one that is ignored."""
-    if weight is None or 0 in weight.shape:
-        return device.upload(np.ones(())) if kept is None else kept.astype(FLOAT64)
-    # Clipping serves the ignored labels, and any that another thread has changed since the check.
-    labels = np.minimum(np.maximum(device.convert(target, _INT64), 0), weight.shape[0] - 1)
-    picked = device.convert(weight, FLOAT64)[labels]
-    return picked if kept is None else np.where(kept, picked, 0.0)
+def _refuse_label(
+    device: Device, target: Array, classes: int, ignore_index: int | None, place: bool
+) -> NoReturn:
+    labels = device.download(device.snapshot(target))
+    first = np.unravel_index(
+        np.argmax(((labels < 0) | (labels >= classes)) & (labels != ignore_index)), labels.shape
+    )
+    label = f"target[{', '.join(map(str, first)) or '()'}]" if place else "a label in target"
+    hint = "; pass ignore_index=-100 to ignore it" if labels[first] == -100 else ""
+    raise IndexError(f"{label} is {labels[first]}, which is outside the {classes} classes{hint}") from None
+
+
+def label_weights(
+    device: Device, target: Array, weight: Array | None, classes: int, ignore_index: int | None, place: bool
+) -> Array | None:
+    """Check the labels, and give what each counts for, or None if all count 1. Errors may give a `place`."""
+    arrays = {"labels": target} if weight is None else {"labels": target, "weights": weight}
+    try:
+        found = run_on(device, _describe_labels, (classes, ignore_index), arrays)
+    except FaultError:
+        _refuse_label(device, target, classes, ignore_index, place)
+    return found[0] if found else None
 
 
 def over_total(shares: Any, total: Any) -> Any:
@@ -86,16 +97,15 @@ class _Shares:
         count = math.prod(slicing.reduced_shape)
         self._equal = np.array(1 / count if self._is_mean and count else 1.0)
 
+    def _weigh(self, labels: Array, weight: Array | None) -> Array | None:
+        return label_weights(self._device, labels, weight, self._classes, self._ignore_index, True)
+
     def __call__(self, labels: Array | None = None, weight: Array | None = None) -> Array:
-        device = self._device
-        kept = (
-            None if labels is None else kept_labels(device, labels, self._classes, self._ignore_index, True)
-        )
-        if kept is None and weight is None:
-            return device.upload(self._equal)
-        shares = weights = label_weights(device, labels, weight, kept)
-        if self._kernel_weighs:
-            shares = label_weights(device, labels, None, kept)
+        shares = weights = None if labels is None else self._weigh(labels, weight)
+        if labels is None or weights is None:
+            return self._device.upload(self._equal)
+        if self._kernel_weighs and (shares := self._weigh(labels, None)) is None:
+            shares = self._device.upload(np.ones(()))
         shares = over_total(shares, weights.sum()) if self._is_mean else shares
         # Arithmetic on a single label gives a NumPy scalar, and kernels take only arrays.
         return np.array(shares) if isinstance(shares, np.generic) else shares

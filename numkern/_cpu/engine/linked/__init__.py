@@ -9,10 +9,10 @@ from .arrays import INDEX, Extents, NdArray, bits_of, differ, either, larger, un
 from .frames import BadIndex, BadValue, Frame, blanks, call_in_frame, refuse_index
 from .groups import Grouping, grouping_of, reorder
 from .items import Role
-from .labels import weigh_labels
 from .matrices import Target, on_items, result_cores, run_matrices
 from .rows import run_rows, sorted_runs
 from .slices import converted, copy, packed, run_sweep
+from .sweeps import most_positions
 
 __all__ = [
     "INDEX",
@@ -33,6 +33,7 @@ __all__ = [
     "either",
     "grouping_of",
     "larger",
+    "most_positions",
     "on_items",
     "packed",
     "refuse_index",
@@ -43,5 +44,4 @@ __all__ = [
     "run_sweep",
     "sorted_runs",
     "unravelled",
-    "weigh_labels",
 ]

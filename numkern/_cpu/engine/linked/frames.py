@@ -13,7 +13,7 @@ from numba import from_dtype, typeof, types
 from numkern._cpu.runtime.memory import on_stack, read, write
 from numkern._cpu.runtime.native import allocate, invoke, release, write_fields
 from numkern._lanes import Mask, select
-from numkern._lanes.statements import when
+from numkern._lanes.statements import rolled, when
 from numkern._lanes.values import FLOAT_TYPES, INT64, Word, branch
 from numkern._runtime.numba_internals import Code, as_dtype, empty_array, unpack_tuple
 
@@ -207,11 +207,19 @@ class Frame:
         return tuple(common)
 
 
-def refuse_index(frame: Frame, name: str, indices: NdArray, place: Word, whole: str, bound: Word) -> None:
-    """Raise for the entry at this place of a packed array. `whole` has a blank for the `bound`."""
-    index = ", ".join(["{}"] * indices.ndim) or "()"
-    numbers = *unravelled(place, indices.shape), indices.integer(place), bound
-    frame.refuse(place > -1, BadIndex, f"{name}[{index}] is {{}}, which is outside {whole}", *numbers)
+def refuse_index(
+    frame: Frame, name: str, indices: NdArray, bound: Word, whole: str, exempt: Word | int = 0
+) -> None:
+    """Raise for the first entry of a packed array that a kernel has found to be outside `[0, bound)`.
+
+    `whole` has a blank for the bound. An entry that equals `exempt` is not the one.
+    """
+    template = f"{name}[{', '.join(['{}'] * indices.ndim) or '()'}] is {{}}, which is outside {whole}"
+    for place in rolled(indices.size):
+        index = indices.integer(place)
+        with when(((index < 0) | ~(index < bound)) & ~(index.equals(exempt) & (bound > 0))):
+            frame.refuse(place > -1, BadIndex, template, *unravelled(place, indices.shape), index, bound)
+    frame.refuse(bound > -1, BadIndex, f"{name} changed while it was being read")
 
 
 def call_in_frame(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection, Sequence
 
 import numpy as np
@@ -9,13 +10,17 @@ from llvmlite import ir
 
 from numkern._cpu.runtime.memory import on_stack
 from numkern._ir.stages import Kernel
+from numkern._lanes import Mask, select
+from numkern._lanes.statements import rolled, when
 from numkern._lanes.values import FLOAT64, INT64, Word, branch
 
-from .arrays import Extents, NdArray, either
+from .arrays import Extents, NdArray, differ
 from .driver import EVERY_AXIS, Job, Operand, Place, driver
 from .frames import Frame
 from .strided import convert, mover
 from .sweeps import Sweep, row_routine, sweep_routine
+
+_FEW = 64  # entries
 
 
 def drive(
@@ -58,6 +63,25 @@ def packed(frame: Frame, array: NdArray, dtype: np.dtype) -> NdArray:
     return spare
 
 
+def _as_one_slice(array: NdArray, precision: np.dtype) -> tuple[Place, Mask]:
+    """With whether it is one: its entries are side by side in C order, or are all one number."""
+    zero, shape = array.address.like(0), array.shape
+    is_number = ~differ(array.strides, [zero] * array.ndim, zero)
+    adjacent = NdArray.packed(zero, shape, precision).broadcast_to(shape).strides
+    is_flat = is_number | ~differ(array.broadcast_to(shape).strides, adjacent, zero)
+    place = Place(array.address, zero, select(is_number, zero, precision.itemsize))
+    return place, is_flat & is_flat.like(array.dtype == precision)
+
+
+def _gathered(frame: Frame, row: NdArray, place: Place, is_flat: Mask, precision: np.dtype) -> Place:
+    """The place of a short input, which is copied to the stack unless it is flat."""
+    room = on_stack(frame.builder, ir.ArrayType(INT64, _FEW))
+    with when(~is_flat):
+        for k in rolled(row.shape[0]):
+            convert(row.address + k * row.strides[0], row.dtype, room + k * precision.itemsize, precision)
+    return Place(select(is_flat, place.address, room), 0, place.entry_stride)
+
+
 def run_sweep(
     frame: Frame,
     kernel: Kernel,
@@ -67,15 +91,17 @@ def run_sweep(
     per_slice: Collection[str],
     shape: Extents,
     along: Word | None,
+    is_one_slice: bool = False,
 ) -> None:
     """Fill the `results`. Every array has a stride for each axis of `shape`: 0 where it is broadcast.
 
     `along` has a bit for each axis of the slices, or is None if any entries may form a slice.
+    `is_one_slice` says that it is worth looking whether that makes a single one.
     """
     arrays = inputs | results
     own = tuple(name for name in arrays if name in per_slice)
     sweep = Sweep(kernel, precision, tuple(inputs), tuple(results), own)
-    is_row = len(shape) == len(inputs) == 1 and not sweep.mirrors
+    is_row = (not shape or len(shape) == len(inputs) == 1) and not sweep.mirrors
     horizontal = row_routine(sweep) if is_row else sweep_routine(sweep, True)
 
     def driven() -> None:
@@ -88,13 +114,25 @@ def run_sweep(
         sweeps = frame.address_of(horizontal), frame.address_of(vertical), int(sweep.mirrors)
         drive(frame, precision, sweeps, operands, shape, along)
 
-    def direct() -> None:
-        places = [cell for array in arrays.values() for cell in (array.address, 0, *array.strides)]
-        frame.call(horizontal, frame.table(places), 1, *shape)
-
-    if len(shape) == 1 and all(array.dtype == precision for array in arrays.values()):
-        strides = [array.strides[0] for array in arrays.values()]
-        awkward = either((~(x.equals(0) | x.equals(precision.itemsize)) for x in strides), frame.zero)
-        branch(awkward if along is None else awkward | along.equals(0), driven, direct)
-    else:
+    if any(array.dtype != precision for array in results.values()) or not (is_one_slice or len(shape) < 2):
         driven()
+        return
+    # One slice needs no driver if its entries are side by side, or are few enough to be gathered here.
+    length, awkward = math.prod(shape, start=frame.zero + 1), frame.zero > 0
+    layouts = {name: _as_one_slice(array, precision) for name, array in arrays.items()}
+    for name, (_, is_flat) in layouts.items():
+        awkward |= ~is_flat & (length > _FEW) if len(shape) == 1 and name in inputs else ~is_flat
+    if along is not None:
+        awkward |= ~along.equals(2 ** len(shape) - 1)
+
+    def direct() -> None:
+        cells: list[Word | int] = []
+        for name, (place, is_flat) in layouts.items():
+            cells += (
+                _gathered(frame, inputs[name], place, is_flat, precision)
+                if len(shape) == 1 and name in inputs
+                else place
+            )
+        frame.call(horizontal, frame.table(cells), 1, length)
+
+    branch(awkward, driven, direct)

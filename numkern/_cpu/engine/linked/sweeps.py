@@ -23,26 +23,33 @@ from .strided import Strided
 from .whole import run_stages
 
 _SHORT_REGISTERS = 3  # up to this length, whole vectors spend more on their empty lanes than they save
-POSITION = "position"
+_POSITION, _LABEL = "position", "label"
 
 
-def first_mark(precision: np.dtype) -> int:
-    """The bits of the smallest normal number.
-
-    Kernels only ask whether a position equals a label. So the *mark* of position `k` is the number whose bits
-    are `k` more than these, which tells apart far more positions than `k` as a float32 would.
-    """
+def _first_mark(precision: np.dtype) -> int:
     return 1 << int(np.finfo(precision).nmant)
+
+
+def _mark(position: Bits) -> Vector:
+    """The number whose bits are `position` more than those of the smallest normal number.
+
+    Kernels only ask whether a position equals a label, and marks tell apart far more of them than float32
+    would. So a sweep takes the labels as integers, in an array that has its precision as dtype.
+    """
+    return (position + _first_mark(position.as_floats().dtype)).as_floats()
+
+
+def most_positions(precision: np.dtype) -> int:
+    return int(np.finfo(precision).max.view(f"i{precision.itemsize}")) - _first_mark(precision)
 
 
 @dataclass
 class _Positions(Entries):
     def read(self, part: Part, step: Word) -> Vector:
-        zero = part.zero
-        integers, first = zero.bits().llvm.type, step * (zero.lanes if part.horizontal else 1)
-        own = [first_mark(zero.dtype) + lane * part.horizontal for lane in range(zero.lanes)]
-        bits = splat(zero.builder, zero.builder.trunc(first.llvm, integers.element), zero.lanes)
-        return Bits(zero.builder, zero.builder.add(bits, integers(own))).as_floats()
+        builder, lanes, integers = step.builder, part.zero.lanes, part.zero.bits().llvm.type
+        first = builder.trunc((step * (lanes if part.horizontal else 1)).llvm, integers.element)
+        own = Bits(builder, integers([lane * part.horizontal for lane in range(lanes)]))
+        return _mark(Bits(builder, splat(builder, first, lanes)) + own)
 
 
 class Sweep(NamedTuple):
@@ -55,7 +62,7 @@ class Sweep(NamedTuple):
     per_slice: tuple[str, ...]  # those of both that have one number for each slice, as a constant does
 
     def stages(self) -> list[Stage]:
-        given = self.inputs + (POSITION,) * (POSITION in self.kernel.names)
+        given = self.inputs + (_POSITION,) * (_POSITION in self.kernel.names)
         entries = [name for name in given + self.results if name not in self.per_slice]
         return self.kernel.resolve(given, self.results, entries, whole=True)
 
@@ -79,9 +86,10 @@ def _run_part(sweep: Sweep, part: Part, places: Word, index: Word) -> None:
         own = found[name]
         if name not in sweep.per_slice:
             return own
-        return load_splat(own.address, part.zero) if part.horizontal else own.read(part, index.like(0))
+        x = load_splat(own.address, part.zero) if part.horizontal else own.read(part, index.like(0))
+        return _mark(x.bits()) if name == _LABEL else x
 
-    given: dict[str, Any] = {POSITION: _Positions()} | {name: operand(name) for name in sweep.inputs}
+    given: dict[str, Any] = {_POSITION: _Positions()} | {name: operand(name) for name in sweep.inputs}
     run_stages(part, sweep.stages(), given, {name: found[name] for name in sweep.results})
 
 
