@@ -75,7 +75,7 @@ test-cuda-extra:
 	rm -rf .venv-$(EXTRA)
 
 # Every op and derivative, exp and log, the threads and the cache, on another kind of machine.
-ELSEWHERE = -m pytest -q -p no:cacheprovider tests/other_machines tests/lanes tests/cpu tests/runtime
+ELSEWHERE = -m pytest -q -p no:cacheprovider tests/cpu tests/lanes tests/runtime tests/other_machines
 export NUMKERN_ANSWERS = output/answers.pickle
 
 answers: $(VENV)/test.installed

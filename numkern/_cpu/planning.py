@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from .._formulas.tables.indices import Sort
-from .._ir.blanks import AnySize
 from .._ir.matrices import MatrixWork
+from .._ir.placeholders import AnySize
 from .._ir.rows import RowWork
 from .._ir.runs import RunWork
 from .._ir.slices import Launcher, Work

@@ -23,7 +23,7 @@ PADDING = -1  # what a checked index holds in place of `padding_idx`
 class Constants(NamedTuple):
     """What a launch passes beside arrays. Each is an `int` here, and a `Word` inside a kernel.
 
-    For a small call on the CPU all but `columns` may be blanks, so the plan must not depend on their values.
+    In a small CPU call all but `columns` may be placeholders, so the plan must not depend on their values.
     """
 
     items: Any  # that the kernel runs over

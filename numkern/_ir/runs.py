@@ -8,11 +8,11 @@ import numpy as np
 
 from .stages import Kernel
 
-SHORT_RUN = 64  # entries. Runs up to this length are taken many at a time.
+SHORT_RUN = 64  # entries. RunTables up to this length are taken many at a time.
 
 
-class Runs(NamedTuple):
-    """They are cut into *pieces* of about equal work, which stay in the cache."""
+class RunTables(NamedTuple):
+    """Where the runs lie, and how they are cut into *pieces* of about equal work that stay in the cache."""
 
     bounds: np.ndarray  # where each run starts, and where the last ends
     order: np.ndarray  # the runs' numbers, with each piece's short ones first and sorted by length
@@ -35,7 +35,7 @@ class Pass(NamedTuple):
 
 
 class RunWork(NamedTuple):
-    """Its arrays are those of `Runs`, and then the operands. At -inf, the first operand drops an entry."""
+    """Its arrays are the `RunTables`, then the operands. At -inf, the first operand drops an entry."""
 
     kernel: Kernel
     precision: np.dtype

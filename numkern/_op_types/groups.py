@@ -11,7 +11,7 @@ import numpy as np
 from .._dispatch import Arguments
 from .._dispatch.plans.runs import runs_of
 from .._dispatch.plans.shortcuts import Immutable
-from .._ir.runs import Runs
+from .._ir.runs import RunTables
 from .slices.groups.buckets import Buckets
 
 _SMALL = 2**11  # entries and groups, up to which a call is mostly Python
@@ -143,7 +143,7 @@ class Groups(Immutable):
         return Buckets(self._lengths, self._order)
 
     @functools.cached_property
-    def _runs(self) -> Runs | None:
+    def _runs(self) -> RunTables | None:
         return runs_of(self._lengths) if self._order is None else None
 
     def _labels(self) -> np.ndarray:

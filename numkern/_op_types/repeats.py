@@ -11,7 +11,7 @@ from .._dispatch.plans.recording import Recording, Script, Slots
 from .._dispatch.plans.rows import FaultError
 from .._dispatch.plans.shortcuts import Family, Shortcut, Shortcuts, Values
 from .._dispatch.plans.task import Shape
-from .._ir.blanks import picker
+from .._ir.placeholders import picker
 from .._ir.typing import Array
 from .plain_rule import PlainRule
 from .rule import Gradients, Rule

@@ -1,1 +1,1 @@
-"""Runs formulas and kernels over arrays of any layout."""
+"""Runs formulas on the CPU over arrays of any layout: on slices, on runs, on rows and on matrices."""

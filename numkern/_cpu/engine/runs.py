@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from llvmlite import ir
 
-from numkern._ir.runs import SHORT_RUN, Pass, RunOperand, Runs, RunWork
+from numkern._ir.runs import SHORT_RUN, Pass, RunOperand, RunTables, RunWork
 from numkern._ir.slices import Launcher
 from numkern._ir.stages import Kernel
 from numkern._lanes import Vector
@@ -32,7 +32,7 @@ from .parts import Adjacent, Entries, Mirrored, Part
 _LANES, _SIDE = 16, 8  # short runs at a time, and entries of each that are transposed at a time
 
 
-class _Job(NamedTuple):
+class _RunJob(NamedTuple):
     entries: Any
     runs: Any
     pieces: Any
@@ -135,7 +135,7 @@ def _task(variant: _Variant) -> int:
     stages, precision, operands = _Stages(variant), variant.precision, variant.operands
 
     def runs(address: Word, arrays: Word, start: Word, stop: Word) -> None:
-        job, tables = read_fields(_Job, address), len(Runs._fields) - 1
+        job, tables = read_fields(_RunJob, address), len(RunTables._fields) - 1
         bounds, order, firsts = (Words(array_data(arrays, k)) for k in range(tables))
         origins = [array_data(arrays, tables + k) for k in range(len(operands))]
         room = (job.longest + _LANES * SHORT_RUN) * precision.itemsize
@@ -190,7 +190,7 @@ def _task(variant: _Variant) -> int:
 def plan_runs(work: RunWork) -> Launcher:
     task, job = (
         _task(_Variant(work.kernel, work.precision, work.operands, work.passes)),
-        _Job(work.entries, work.runs, work.pieces, work.longest),
+        _RunJob(work.entries, work.runs, work.pieces, work.longest),
     )
     nbytes = work.rows * (work.entries + work.runs) * work.precision.itemsize
     return parallel.launcher(task, Table([job]), work.rows * work.pieces, nbytes)

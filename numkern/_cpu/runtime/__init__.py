@@ -1,1 +1,1 @@
-"""The compiler, threads, raw memory and bounds checks."""
+"""The compiler, the way in from Python, threads, Ctrl-C, raw memory and bounds checks."""

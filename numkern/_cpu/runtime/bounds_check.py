@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from numkern._ir.blanks import OpenLauncher
+from numkern._ir.placeholders import OpenLauncher
 from numkern._lanes import Mask
 from numkern._lanes.statements import rolled, when
 from numkern._lanes.values import INT64, Word
@@ -86,7 +86,7 @@ def _answer(checker_address: Word, action: Word, address: Word, size: Word) -> W
 
 
 def _run(checker: Word, threads: Word, task: Word, launch: Word, arrays: Word, pieces: Word) -> Word:
-    """The routine of a `Launch` whose crew is the checker, and whose job is the launch to check."""
+    """The routine of a `Launch` whose team is the checker, and whose job is the launch to check."""
     write_fields(checker, read_fields(_Checker, checker)._replace(stack_top=on_stack(checker.builder, INT64)))
     _set_checker(checker)
     status = run(read_fields(Launch, launch), arrays)

@@ -1,7 +1,7 @@
 """The one way from Python into a kernel: a built-in function.
 
-It takes a *form*, which is a launch's tables with their blanks left open, and the numbers to fill in. It
-fills in a copy on its own stack, so any number of threads may use one form at once.
+It takes a *template*, which is a launch's tables with their placeholders, and the numbers to put in their
+place. It fills in a copy on its own stack, so any number of threads may use one template at once.
 """
 
 from __future__ import annotations
@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 from typing import Any, NamedTuple
 
-from numkern._ir.blanks import Blank, OpenLauncher, Rule
+from numkern._ir.placeholders import OpenLauncher, Placeholder, Substitution
 from numkern._lanes.statements import rolled, when
 from numkern._lanes.values import Word, branch
 from numkern._runtime.float_mode import enter_default_mode, restore_mode
@@ -20,60 +20,65 @@ from .native import WORD, Table, Words, invoke, read_fields
 
 
 class Launch(NamedTuple):
-    """Asks for `routine(crew, threads, task, job, arrays, pieces)`, which gives 0 if it finished."""
+    """Asks for `routine(team, threads, task, job, arrays, pieces)`, which gives 0 if it finished."""
 
     routine: Any  # 0 to run the task directly, so that a small call compiles nothing more
-    crew: Any
+    team: Any
     threads: Any
     task: Any
     job: Any
     pieces: Any
 
 
-class _Form(NamedTuple):
-    words: Any  # a `Launch`, and after it each table that has blanks
+# The index, among a launch's numbers, of the address of the template's copy. A table that has placeholders is
+# copied too, so the pointer to it is itself a placeholder: this address plus the table's offset.
+_COPY_ADDRESS = -1
+
+
+class _Template(NamedTuple):
+    words: Any  # a `Launch`, and after it each table that has placeholders
     word_count: Any
-    places: Any  # of the blanks among the words
-    rules: Any  # where the number -1 is the copy's own address
-    blank_count: Any
+    places: Any  # of the placeholders among the words
+    substitutions: Any  # one for each placeholder
+    placeholder_count: Any
     main_thread: Any  # the address of its identity
 
 
-def _form(launch: Table) -> Table:
-    words, rules = list(launch.cells), {}
-    for place, cell in enumerate(words):  # which grow meanwhile
-        if isinstance(cell, Blank):
-            rules[place] = cell.rule
-        elif isinstance(cell, Table) and cell.has_blanks:
-            rules[place] = Rule(-1, shift=len(words) * WORD)
+def _template(launch: Table) -> Table:
+    words, substitutions = list(launch.cells), {}
+    for place, cell in enumerate(words):  # the loop also visits the words that it appends
+        if isinstance(cell, Placeholder):
+            substitutions[place] = cell.substitution
+        elif isinstance(cell, Table) and cell.has_placeholders:
+            substitutions[place] = Substitution(_COPY_ADDRESS, shift=len(words) * WORD)
             words += cell.cells
-    blanks = Table([rules]), Table(rules.values()), len(rules)
-    return Table([_Form(Table([words]), len(words), *blanks, MAIN_THREAD_ADDRESS)])
+    placeholders = Table([substitutions]), Table(substitutions.values()), len(substitutions)
+    return Table([_Template(Table([words]), len(words), *placeholders, MAIN_THREAD_ADDRESS)])
 
 
 def _quotient(number: Word, divisor: Word) -> Word:
-    """Most blanks need no division, which is slow."""
+    """Most placeholders need no division, which is slow."""
     quotient: Word = branch(divisor > 1, lambda: divmod(number, divisor)[0], lambda: number)
     return quotient
 
 
-def _filled(form: _Form, numbers: Words) -> Launch:
-    copy = words_on_stack(form.word_count)
-    numbers[-1] = copy.address
-    for k in rolled(form.word_count):
-        copy[k] = Words(form.words)[k]
-    for k in rolled(form.blank_count):
-        number, scale, shift, divisor, factor = read_fields(Rule, form.rules, k)
-        copy[Words(form.places)[k]] = _quotient(numbers[number] * scale + shift, divisor) * factor
+def _filled(template: _Template, numbers: Words) -> Launch:
+    copy = words_on_stack(template.word_count)
+    numbers[_COPY_ADDRESS] = copy.address
+    for k in rolled(template.word_count):
+        copy[k] = Words(template.words)[k]
+    for k in rolled(template.placeholder_count):
+        number, scale, shift, divisor, factor = read_fields(Substitution, template.substitutions, k)
+        copy[Words(template.places)[k]] = _quotient(numbers[number] * scale + shift, divisor) * factor
     return read_fields(Launch, copy.address)
 
 
 def run(launch: Launch, arrays: Word) -> Word:
-    routine, crew, threads, task, job, pieces = launch
+    routine, team, threads, task, job, pieces = launch
     status: Word = branch(
         routine.equals(0),
         lambda: invoke(task, (job, arrays, 0, pieces)),
-        lambda: invoke(routine, (crew, threads, task, job, arrays, pieces)),
+        lambda: invoke(routine, (team, threads, task, job, arrays, pieces)),
     )
     return status
 
@@ -92,13 +97,13 @@ def _addresses(arrays: Word) -> Word:
 
 
 def _enter(none: Word, arguments: Word, count: Word) -> Word:
-    """The function `(form's address, *numbers, arrays)`."""
+    """The function `(template's address, *numbers, arrays)`."""
     builder, objects, integers = none.builder, Words(arguments), words_on_stack(count)
     for k in rolled(count - 1):
         integers[k] = call_python(builder, "PyLong_AsSsize_t", objects[k])
-    form, arrays = read_fields(_Form, integers[0]), _addresses(objects[count - 1])
-    launch, callers_mode = _filled(form, Words(integers.address + WORD)), enter_default_mode(builder)
-    release_gil(arrays, Words(form.main_thread)[0])
+    template, arrays = read_fields(_Template, integers[0]), _addresses(objects[count - 1])
+    launch, callers_mode = _filled(template, Words(integers.address + WORD)), enter_default_mode(builder)
+    release_gil(arrays, Words(template.main_thread)[0])
     status = run(launch, arrays)
     take_gil(arrays)
     restore_mode(builder, callers_mode)
@@ -118,7 +123,7 @@ class _Address(int):
 
 def entry(launch: Launch) -> OpenLauncher:
     """A function `(*numbers, arrays)` that releases the GIL and checks nothing. Ctrl-C stops it."""
-    form = _form(Table([launch]))
-    address = _Address(form.address)
-    address.table = form
+    template = _template(Table([launch]))
+    address = _Address(template.address)
+    address.table = template
     return functools.partial(built_in(_enter), address)

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from llvmlite import ir
 
-from numkern._ir.blanks import Blank
+from numkern._ir.placeholders import Placeholder
 from numkern._lanes.statements import when
 from numkern._lanes.values import INT64, LoopWatcher, Word, call_llvm
 
@@ -26,15 +26,15 @@ class Table:
     def __init__(self, rows: Iterable[Iterable[int | Table]]) -> None:
         self.cells = [cell for row in rows for cell in row]
         self._inner: list[Table] = []
-        self.has_blanks = False
+        self.has_placeholders = False
         words: list[Any] = self.cells.copy()
         for place, cell in enumerate(words):
             if type(cell) is Table:
                 self._inner.append(cell)
                 words[place] = cell.address
-                self.has_blanks |= cell.has_blanks
-            elif type(cell) is Blank:
-                self.has_blanks = True
+                self.has_placeholders |= cell.has_placeholders
+            elif type(cell) is Placeholder:
+                self.has_placeholders = True
         self._array = array.array("q", words)
         self.address: int = self._array.buffer_info()[0]
 

@@ -10,7 +10,7 @@ from __future__ import annotations
 import os
 from collections.abc import Callable
 
-from numkern._ir.blanks import Blank, OpenLauncher
+from numkern._ir.placeholders import OpenLauncher, Placeholder
 from numkern._ir.slices import Launcher
 from numkern._lanes.values import Word
 
@@ -30,7 +30,7 @@ _CLAIM_BYTES, _MOST_CLAIMS = 64 * 1024, 32
 CORES = os.cpu_count() or 1
 
 
-def _alone(crew: Word, threads: Word, task: Word, job: Word, arrays: Word, pieces: Word) -> Word:
+def _alone(team: Word, threads: Word, task: Word, job: Word, arrays: Word, pieces: Word) -> Word:
     """Stands in for `pool.spread`, which a call on one thread need not compile."""
     status: Word = invoke(task, (job, arrays, 0, pieces))
     return status
@@ -38,39 +38,39 @@ def _alone(crew: Word, threads: Word, task: Word, job: Word, arrays: Word, piece
 
 def most_threads(nbytes: int) -> int:
     """How many threads a job may get. `allowed_threads` can lower this at any call."""
-    return 1 if CHECKED else max(1, min(pool.SEATS, 2 * nbytes // SERIAL_BYTES))
+    return 1 if CHECKED else max(1, min(pool.MOST_THREADS, 2 * nbytes // SERIAL_BYTES))
 
 
-def _crew(nbytes: int, threads: int) -> Table:
+def _team(nbytes: int, threads: int) -> Table:
     claims = max(1, min(nbytes // (threads * _CLAIM_BYTES), _MOST_CLAIMS))
-    return Table([pool.Crew(pool.POOL, traced_routine(pool.serve).address, claims)])
+    return Table([pool.Team(pool.POOL, traced_routine(pool.serve).address, claims)])
 
 
 def _launcher(launch: Launch) -> OpenLauncher:
     most = launch.threads
     if most == 1:
         return with_bounds_checks(launch) if CHECKED else entry(launch)
-    enter = entry(launch._replace(threads=Blank(most, 0)))
+    enter = entry(launch._replace(threads=Placeholder(most, 0)))
     return lambda arrays: enter(min(most, allowed_threads()), arrays)
 
 
 def launcher(task: int, job: Table, pieces: int, nbytes: int) -> OpenLauncher:
     """A function that runs the routine at `task` on a tuple of arrays. `nbytes` measures the work.
 
-    A job with blanks stays on one thread.
+    A job with placeholders stays on one thread.
     """
-    threads = most_threads(nbytes) if pieces > 1 and not job.has_blanks else 1
-    spread, crew = (traced_routine(pool.spread).address, _crew(nbytes, threads)) if threads > 1 else (0, 0)
-    return _launcher(Launch(spread, crew, threads, task, job, pieces))
+    threads = most_threads(nbytes) if pieces > 1 and not job.has_placeholders else 1
+    spread, team = (traced_routine(pool.spread).address, _team(nbytes, threads)) if threads > 1 else (0, 0)
+    return _launcher(Launch(spread, team, threads, task, job, pieces))
 
 
 def multi_phase(phases: Callable[..., Word], job: Table, pieces: int, nbytes: int) -> Launcher:
     """Like `launcher`, for a job of several parallel phases.
 
-    The traced `phases(crew, threads, spread, job, arrays, pieces)` runs on the calling thread, and starts
-    each phase by invoking `spread` with `(crew, threads, task, job, arrays, pieces)`.
+    The traced `phases(team, threads, spread, job, arrays, pieces)` runs on the calling thread, and starts
+    each phase by invoking `spread` with `(team, threads, task, job, arrays, pieces)`.
     """
     threads = most_threads(nbytes)
-    spread, crew = (pool.spread, _crew(nbytes, threads)) if threads > 1 else (_alone, 0)
+    spread, team = (pool.spread, _team(nbytes, threads)) if threads > 1 else (_alone, 0)
     routine, task = traced_routine(phases).address, traced_routine(spread).address
-    return _launcher(Launch(routine, crew, threads, task, job, pieces))
+    return _launcher(Launch(routine, team, threads, task, job, pieces))

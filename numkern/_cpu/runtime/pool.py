@@ -24,7 +24,7 @@ from .memory import CACHE_LINE
 from .native import WORD, Words, invoke, read_fields, write_fields
 
 
-class Crew(NamedTuple):
+class Team(NamedTuple):
     """How one launch may use the pool."""
 
     pool: Any
@@ -33,7 +33,7 @@ class Crew(NamedTuple):
 
 
 class _Order(NamedTuple):
-    """The job in hand."""
+    """The job that the pool is working on."""
 
     task: Any
     job: Any
@@ -45,22 +45,22 @@ class _Order(NamedTuple):
 
 # Offsets in the pool. One caller at a time has taken it, and any other runs its job alone.
 _TAKEN, _FAILURES, _ORDER = range(0, 3 * WORD, WORD)
-# And in a seat, which starts with its state. Seat 0 is the caller's. The cursor is the first piece of the
-# seat's share that nobody has claimed.
+# Each thread has a mailbox, which starts with its state and goes on with these. Number 0 is the caller's. The
+# cursor is the first piece of the thread's share that nobody has claimed. The alarm is the lock it sleeps on.
 _CURSOR, _ALARM, _NUMBER = range(WORD, 4 * WORD, WORD)
-_SEAT_BYTES = 2 * CACHE_LINE
+_MAILBOX_BYTES = 2 * CACHE_LINE
 
 _ABSENT, _ASLEEP, _IDLE, _INVITED, _WORKING = range(5)
-# An idle worker offers its core this many times before it sleeps. That bridges the Python between calls.
-_PATIENCE = 1000
+# An idle worker stays awake for this long, so that it is ready again after the Python between two calls.
+_YIELDS_BEFORE_SLEEP = 1000
 _YIELD = "SwitchToThread" if os.name == "nt" else "sched_yield"
 
-SEATS = int(numba.config.NUMBA_NUM_THREADS)
-_BYTES = (1 + SEATS) * _SEAT_BYTES
+MOST_THREADS = int(numba.config.NUMBA_NUM_THREADS)
+_BYTES = (1 + MOST_THREADS) * _MAILBOX_BYTES
 _calloc = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_size_t, ctypes.c_size_t)
-# Never freed, because a worker may still look at its seat while the interpreter exits.
-_memory = _calloc(("PyMem_RawCalloc", ctypes.pythonapi))(1, _BYTES + _SEAT_BYTES)
-POOL: int = _memory + -_memory % _SEAT_BYTES
+# Never freed, because a worker may still look at its mailbox while the interpreter exits.
+_memory = _calloc(("PyMem_RawCalloc", ctypes.pythonapi))(1, _BYTES + _MAILBOX_BYTES)
+POOL: int = _memory + -_memory % _MAILBOX_BYTES
 
 if hasattr(os, "register_at_fork"):  # the child has none of the workers, and starts its own
     os.register_at_fork(after_in_child=lambda: ctypes.memset(POOL, 0, _BYTES))
@@ -117,8 +117,8 @@ def _start_thread(function: Word, argument: Word) -> None:
     call_llvm(function.builder, "PyThread_start_new_thread", THREAD_IDENTITY, function.llvm, argument.llvm)
 
 
-def _seat(pool: Word, number: Word) -> Word:
-    return pool + (1 + number) * _SEAT_BYTES
+def _mailbox(pool: Word, number: Word) -> Word:
+    return pool + (1 + number) * _MAILBOX_BYTES
 
 
 def _share_start(order: _Order, share: Word) -> Word:
@@ -130,7 +130,7 @@ def _take_pieces(pool: Word, own: Word) -> None:
     order = read_fields(_Order, pool + _ORDER)
 
     def take_from(share: Word) -> None:
-        cursor, end = _seat(pool, share) + _CURSOR, _share_start(order, share + 1)
+        cursor, end = _mailbox(pool, share) + _CURSOR, _share_start(order, share + 1)
         start = Variable(_add(cursor, order.grain))
         for _ in repeat_while(pool.builder, lambda: start.value < end):
             stop = (start.value + order.grain).minimum(end)
@@ -142,64 +142,68 @@ def _take_pieces(pool: Word, own: Word) -> None:
         take_from(divmod(own + k, order.threads)[1])
 
 
-def serve(seat: Word) -> None:
+def serve(mailbox: Word) -> None:
     """A worker's whole life."""
-    enter_default_mode(seat.builder)
-    number, idle = _read(seat + _NUMBER), Variable(seat.like(0))
+    enter_default_mode(mailbox.builder)
+    number, idle = _read(mailbox + _NUMBER), Variable(mailbox.like(0))
 
     def work() -> None:
-        with when(_swap_if(seat, _INVITED, _WORKING).equals(_INVITED)):
-            _take_pieces(seat - _seat(seat.like(0), number), number)
-            _swap(seat, _IDLE)
-            idle.value = seat.like(0)
+        with when(_swap_if(mailbox, _INVITED, _WORKING).equals(_INVITED)):
+            _take_pieces(mailbox - _mailbox(mailbox.like(0), number), number)
+            _swap(mailbox, _IDLE)
+            idle.value = mailbox.like(0)
 
     def wait() -> None:
-        _offer_core(seat.builder)
+        _offer_core(mailbox.builder)
         idle.value += 1
 
     def sleep() -> None:
-        with when(_swap_if(seat, _IDLE, _ASLEEP).equals(_IDLE)):
-            _wait_for(_read(seat + _ALARM))
-            idle.value = seat.like(0)
+        with when(_swap_if(mailbox, _IDLE, _ASLEEP).equals(_IDLE)):
+            _wait_for(_read(mailbox + _ALARM))
+            idle.value = mailbox.like(0)
 
-    for _ in repeat_while(seat.builder, lambda: number > 0):
-        branch(_read(seat).equals(_INVITED), work, lambda: branch(idle.value < _PATIENCE, wait, sleep))
+    for _ in repeat_while(mailbox.builder, lambda: number > 0):
+        branch(
+            _read(mailbox).equals(_INVITED),
+            work,
+            lambda: branch(idle.value < _YIELDS_BEFORE_SLEEP, wait, sleep),
+        )
 
 
-def _invite(seat: Word, number: Word, worker: Word) -> None:
-    before = _swap(seat, _INVITED)
+def _invite(mailbox: Word, number: Word, worker: Word) -> None:
+    before = _swap(mailbox, _INVITED)
     with when(before.equals(_ASLEEP)):
-        _ring(_read(seat + _ALARM))
-    with when(before.equals(_ABSENT)):  # if this fails the seat stays empty, and the others take its share
-        _write(seat + _NUMBER, number)
-        _write(seat + _ALARM, alarm := _new_alarm(seat.builder))
+        _ring(_read(mailbox + _ALARM))
+    with when(before.equals(_ABSENT)):  # if no thread can be started, the others take its share
+        _write(mailbox + _NUMBER, number)
+        _write(mailbox + _ALARM, alarm := _new_alarm(mailbox.builder))
         with when(~alarm.equals(0)):
             _wait_for(alarm)
-            _start_thread(worker, seat)
+            _start_thread(worker, mailbox)
 
 
-def _withdraw(seat: Word, arrays: Word) -> None:
+def _withdraw(mailbox: Word, arrays: Word) -> None:
     """Take an invitation back, or wait for the worker that took it up."""
-    for _ in repeat_while(seat.builder, lambda: _swap_if(seat, _INVITED, _IDLE).equals(_WORKING)):
-        _offer_core(seat.builder)
+    for _ in repeat_while(mailbox.builder, lambda: _swap_if(mailbox, _INVITED, _IDLE).equals(_WORKING)):
+        _offer_core(mailbox.builder)
         should_stop(arrays)  # only the caller can notice Ctrl-C for the worker
 
 
-def spread(crew_address: Word, threads: Word, task: Word, job: Word, arrays: Word, pieces: Word) -> Word:
+def spread(team_address: Word, threads: Word, task: Word, job: Word, arrays: Word, pieces: Word) -> Word:
     """Run the task on up to `threads` threads. Returns how many of its calls failed."""
-    threads, (pool, worker, claims) = threads.minimum(pieces), read_fields(Crew, crew_address)
+    threads, (pool, worker, claims) = threads.minimum(pieces), read_fields(Team, team_address)
 
     def together() -> Word:
         order = _Order(task, job, arrays, pieces, divmod(pieces - 1, threads * claims)[0] + 1, threads)
         write_fields(pool + _ORDER, order)
         _write(pool + _FAILURES, 0)
         for number in rolled(threads):
-            _write(_seat(pool, number) + _CURSOR, _share_start(order, number))
+            _write(_mailbox(pool, number) + _CURSOR, _share_start(order, number))
         for k in rolled(threads - 1):
-            _invite(_seat(pool, k + 1), k + 1, worker)
+            _invite(_mailbox(pool, k + 1), k + 1, worker)
         _take_pieces(pool, pool.like(0))
         for k in rolled(threads - 1):
-            _withdraw(_seat(pool, k + 1), arrays)
+            _withdraw(_mailbox(pool, k + 1), arrays)
         failures = _read(pool + _FAILURES)
         _swap(pool + _TAKEN, 0)
         return failures

@@ -7,20 +7,24 @@ import os
 
 from numkern._runtime.numba_internals import thread_setting
 
-from .pool import SEATS
+from .pool import MOST_THREADS
 
 
 def _from_environment() -> int:
     """As with OpenBLAS, the library's own variable outranks OpenMP's, which may be a list."""
     first = os.environ.get("OMP_NUM_THREADS", "").split(",")[0].strip()
-    return SEATS if "NUMBA_NUM_THREADS" in os.environ or not first.isdecimal() else int(first) or SEATS
+    return (
+        MOST_THREADS
+        if "NUMBA_NUM_THREADS" in os.environ or not first.isdecimal()
+        else int(first) or MOST_THREADS
+    )
 
 
 _limit = _from_environment()
 
 
 def allowed_threads() -> int:
-    return min(_limit, thread_setting(), SEATS)
+    return min(_limit, thread_setting(), MOST_THREADS)
 
 
 with contextlib.suppress(ImportError):  # without threadpoolctl, nobody can ask through it

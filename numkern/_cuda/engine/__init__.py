@@ -1,1 +1,1 @@
-"""Runs formulas and kernels over arrays of any layout."""
+"""Runs formulas on a GPU over arrays of any layout: on slices, on rows and on matrices."""

@@ -77,7 +77,8 @@ def _padded(axes: list[Axis], rank: int, operands: int) -> list[Axis]:
 def _fragment_size(work: Work, length: int, columns: int, passes: int, values: int) -> tuple[int, int]:
     """The entries that a thread holds of each operand, and how many of them move at once."""
     entries = [operand for operand in work.operands if not operand.per_slice]
-    narrowest = min(max(operand.dtype.itemsize, 2) for operand in entries if operand.name != "where")
+    sizes = [max(operand.dtype.itemsize, 2) for operand in entries if operand.dtype != bool]  # not of a mask
+    narrowest = min(sizes, default=work.precision.itemsize)
     pack, inputs = _PACK_BYTES // narrowest, sum(not operand.written for operand in entries)
     usual = max(pack, FRAGMENT_BYTES // work.precision.itemsize // (2 if inputs > 2 else 1))
     if length <= pack:

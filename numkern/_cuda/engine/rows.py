@@ -136,8 +136,10 @@ def _function(work: RowWork, pack: int, gpu: Any) -> Any:
 
 
 def plan_rows(work: RowWork, gpu: Any) -> Launcher:
-    tables = [each.dtype.itemsize for each in work.operands if each.name == "table"]
-    pack = PACK_BYTES // max(min([work.precision.itemsize, *tables]), 2)
+    # One load brings a pack of the first operand that has rows, which is the table where there is one.
+    first = next((name for name, has_columns in work.kernel.operands().items() if has_columns), None)
+    sizes = [each.dtype.itemsize for each in work.operands if each.name == first]
+    pack = PACK_BYTES // max(min([work.precision.itemsize, *sizes]), 2)
     packs = 1 if work.kernel.whole_rows else ceil_div(work.n.columns, pack)
     function, blocks = _function(work, pack, gpu), ceil_div(work.n.items * packs, _THREADS)
 

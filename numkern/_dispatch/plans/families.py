@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from ..._cpu.planning import plan_any_size
-from ..._ir.blanks import picker
+from ..._ir.placeholders import picker
 from ..._ir.slices import Launcher, Work
 from ..arrays.arguments import layouts_from, layouts_key
 from ..devices import CPU

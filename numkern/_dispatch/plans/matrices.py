@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from ..._cpu.planning import SERIAL_BYTES
-from ..._ir.blanks import Blank, OpenLauncher, power_of_two_from
 from ..._ir.matrices import MatrixKernel, MatrixOperand, MatrixWork, packed_strides
+from ..._ir.placeholders import OpenLauncher, Placeholder, power_of_two_from
 from ..._ir.slices import Axis, Launcher
 from ..arrays.arguments import PLANS_KEPT
 from ..arrays.axes import broadcast_strides, common_shape, merged
@@ -68,7 +68,7 @@ def _open_plan(
     work, results = _work(kernel, constants, _layouts(described))
     if not work.items or work.cost > SERIAL_BYTES:
         return None
-    first = Blank(stand_in, 0, work.extents[0] // stand_in)  # it may have been merged with the next
+    first = Placeholder(stand_in, 0, work.extents[0] // stand_in)  # it may have been merged with the next
     launch = CPU.plan(work._replace(extents=(first, *work.extents[1:])))
     return launch, [(each.shape[1:], each.dtype) for each in results]
 

@@ -17,7 +17,7 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy import ndarray
 
-from ..._ir.blanks import picker
+from ..._ir.placeholders import picker
 from ..._ir.slices import Launcher
 from ..._ir.typing import Array
 from ..._runtime.numpy_warnings import without_warnings

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..._formulas.tables.embedding import Clear
-from ..._ir.blanks import Blank, OpenLauncher
 from ..._ir.matrices import packed_strides
+from ..._ir.placeholders import OpenLauncher, Placeholder
 from ..._ir.rows import Constants, RowKernel, RowOperand, RowWork
 from ..._ir.slices import Axis, Launcher
 from ..arrays.axes import broadcast_strides, merged
@@ -82,7 +82,7 @@ def _after_clearing(device: Device, work: RowWork, shape: Shape, place: int) -> 
 
 
 def _raising_faults(device: Device, launch: OpenLauncher) -> Callable[..., None]:
-    """Numbers for the plan's blanks come after the arrays."""
+    """Numbers for the plan's placeholders come after the arrays."""
     new_flag = device.zeros(_FAULT)
 
     def checked(arrays: tuple[Any, ...], *numbers: int) -> None:
@@ -126,5 +126,5 @@ def plan_any_count(task: RowTask, layouts: Layouts) -> Callable[..., None]:
 
     The arrays must be laid out as these are, apart from their number of items.
     """
-    blanks = Constants(*(Blank(number, k) for k, number in enumerate(task.n)))
-    return plan_rows(CPU, task._replace(n=blanks._replace(columns=task.n.columns)), layouts)[0]
+    placeholders = Constants(*(Placeholder(number, k) for k, number in enumerate(task.n)))
+    return plan_rows(CPU, task._replace(n=placeholders._replace(columns=task.n.columns)), layouts)[0]

@@ -8,7 +8,7 @@ import math
 import numpy as np
 
 from ..._cpu import planning
-from ..._ir.runs import SHORT_RUN, Pass, RunOperand, Runs, RunWork
+from ..._ir.runs import SHORT_RUN, Pass, RunOperand, RunTables, RunWork
 from ..._ir.stages import Kernel
 from ..arrays.arguments import PLANS_KEPT
 from .recording import constant, launched
@@ -19,7 +19,7 @@ _LONGEST = 2**16  # a run stays on one thread, so a longer one would keep the ot
 _plan = functools.lru_cache(PLANS_KEPT)(planning.plan_runs)
 
 
-def runs_of(lengths: np.ndarray) -> Runs | None:
+def runs_of(lengths: np.ndarray) -> RunTables | None:
     """None if they cannot be shared out evenly."""
     if not 0 < (longest := int(lengths.max(initial=0))) <= _LONGEST:
         return None
@@ -27,11 +27,11 @@ def runs_of(lengths: np.ndarray) -> Runs | None:
     pieces = (bounds[:-1] + numbers) // _PIECE_ENTRIES  # an empty run is work too
     classes = pieces * (SHORT_RUN + 2) + np.minimum(lengths, SHORT_RUN + 1)
     order = np.sort(classes * len(lengths) + numbers) % len(lengths)
-    return Runs(bounds, order, np.searchsorted(pieces, np.arange(pieces[-1] + 2)), longest)
+    return RunTables(bounds, order, np.searchsorted(pieces, np.arange(pieces[-1] + 2)), longest)
 
 
 def fill(
-    kernel: Kernel, passes: tuple[Pass, ...], runs: Runs, operands: dict[RunOperand, np.ndarray]
+    kernel: Kernel, passes: tuple[Pass, ...], runs: RunTables, operands: dict[RunOperand, np.ndarray]
 ) -> None:
     """The last operand, from the others. All are in C order and of one dtype, and their shapes must fit."""
     *_, result = arrays = tuple(operands.values())

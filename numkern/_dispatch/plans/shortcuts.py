@@ -15,7 +15,7 @@ from typing import Any
 from numpy import ndarray
 
 from ..._cpu.planning import fingerprinter
-from ..._ir.blanks import picker
+from ..._ir.placeholders import picker
 from ..arrays.arguments import PLANS_KEPT
 from .task import Shape
 

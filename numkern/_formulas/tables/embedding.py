@@ -236,8 +236,8 @@ class Dots(OverEntries):
     """`g[bag] . table[row] / counts[bag]` for each entry."""
 
     whole_rows = True
-    g: Rows
     table: Rows
+    g: Rows
     ids: Numbers
     owners: Numbers
     counts: Numbers | None = None

@@ -17,7 +17,7 @@ from ..._dispatch.plans.rows import FaultError, RowTask, plan_any_count
 from ..._dispatch.plans.shortcuts import Shortcut, Values, remember
 from ..._dispatch.plans.task import Shape
 from ..._formulas.tables.embedding import Gather, Max, Pool
-from ..._ir.blanks import picker
+from ..._ir.placeholders import picker
 from .lookups import Lookups, TableOptions, examine
 from .pooling import needs_chunks
 

@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from numkern._cpu.runtime.native import Table
-from numkern._ir.blanks import count_pieces
 from numkern._ir.matrices import PADDED_BYTES, MatrixOperand, MatrixWork, Shape, packed_strides
+from numkern._ir.placeholders import count_pieces
 from numkern._ir.slices import ceil_div
 from numkern._lanes.target import REGISTER_BYTES
 

@@ -1,7 +1,7 @@
 """Plans for small work, which leave its extents, strides, offsets and constants open.
 
-Such a plan is made once for each *kind* of work and each rough size. All the work that can have one does, so
-its bits do not depend on how a call came by its plan.
+Such a plan is made once for each *kind* of work and each rough size. Work that qualifies always gets one,
+even on its first call, so that a result's bits do not depend on which calls came before.
 """
 
 from __future__ import annotations
@@ -15,7 +15,7 @@ from collections.abc import Iterable, Sequence
 
 from numkern._cpu.runtime import parallel
 from numkern._cpu.runtime.compiler import traced_task
-from numkern._ir.blanks import AnySize, Blank, picker
+from numkern._ir.placeholders import AnySize, Placeholder, picker
 from numkern._ir.slices import Axis, Launcher, Work
 from numkern._ir.stages import Kind
 
@@ -25,7 +25,7 @@ from .tiling import SHORT_SLICE_BYTES, WHOLE_SLICE_BYTES, Tiling, choose
 from .writing import written_out
 
 _KINDS_KEPT = 1024
-_FAR = 2  # in a kind, stands for any stride of more or less than one entry
+_FAR = 2  # in a kind, stands for any stride but 0 and one entry
 
 
 def _stride_kind(stride: int, itemsize: int) -> int:
@@ -40,8 +40,8 @@ def _kind_of(work: Work) -> Work:
     return Work(work.kernel, work.precision, work.operands, (*axes,), (*map(bool, work.offsets),), constants)
 
 
-class _Opening:
-    """Work of one kind with blanks for its sizes, planned as if it had the extents `stand_ins`.
+class _OpenWork:
+    """Work of one kind with placeholders for its sizes, planned as if it had the extents `stand_ins`.
 
     A launch's numbers are its row tiles, its column tiles, and then its sizes at `places`.
     """
@@ -63,10 +63,10 @@ class _Opening:
         if not varies:
             return stand_in
         self.places.append(place)
-        return Blank(stand_in, 1 + len(self.places))
+        return Placeholder(stand_in, 1 + len(self.places))
 
     def _strides(self, kind: Work, axis: Axis, closer: int) -> tuple[int, ...]:
-        """A far stride's stand-in tells only how far to prefetch: a little past the `closer` entries."""
+        """The planner uses an open stride only to prefetch, so it sees one just past the `closer` entries."""
         return tuple(
             self._size(stride // _FAR * (closer + 1) * operand.dtype.itemsize, True)
             if abs(stride) == _FAR
@@ -75,13 +75,13 @@ class _Opening:
         )
 
 
-class _Plan:
-    def __init__(self, opening: _Opening, tiling: Tiling) -> None:
+class _OpenPlan:
+    def __init__(self, open_work: _OpenWork, tiling: Tiling) -> None:
         row_tiles, column_tiles = tiling.count(reduced=False), tiling.count(reduced=True)
         schedule = Schedule(tiling, tiling.work.stages(whole=column_tiles == 1), shared=False)
-        job = written_out(tiling, schedule, column_tiles=Blank(column_tiles, 1))
-        self._launch = parallel.launcher(traced_task(driver.run_row_tiles), job, Blank(row_tiles, 0), 0)
-        self._pick = picker(opening.places)
+        job = written_out(tiling, schedule, column_tiles=Placeholder(column_tiles, 1))
+        self._launch = parallel.launcher(traced_task(driver.run_row_tiles), job, Placeholder(row_tiles, 0), 0)
+        self._pick = picker(open_work.places)
         self._cut = [
             (k, axis.reduced, chunk)
             for k, axis in enumerate(tiling.work.axes)
@@ -95,19 +95,24 @@ class _Plan:
         return functools.partial(self._launch, *tiles, *self._pick(sizes))
 
 
-def _plan(kind: Work, stand_ins: list[int], small: bool) -> _Plan | None:
-    opening = _Opening(kind, stand_ins)
-    tiling = choose(opening.work, any(stage.kind is Kind.SCAN for stage in opening.work.stages()))
-    return _Plan(opening, tiling) if small or tiling.count(reduced=True) == 1 else None
+def _plan(kind: Work, stand_ins: list[int], small: bool) -> _OpenPlan | None:
+    open_work = _OpenWork(kind, stand_ins)
+    tiling = choose(open_work.work, any(stage.kind is Kind.SCAN for stage in open_work.work.stages()))
+    return _OpenPlan(open_work, tiling) if small or tiling.count(reduced=True) == 1 else None
 
 
 @functools.lru_cache(_KINDS_KEPT)
 def _launchers(kind: Work) -> AnySize:
-    itemsize, count, plans = kind.precision.itemsize, len(kind.constants), dict[Sequence[int], _Plan | None]()
+    itemsize, count, plans = (
+        kind.precision.itemsize,
+        len(kind.constants),
+        dict[Sequence[int], _OpenPlan | None](),
+    )
     serial = parallel.SERIAL_BYTES // itemsize
     # One slice has no use for threads while it is one tile.
     longest = WHOLE_SLICE_BYTES // itemsize if kind.axes[0].reduced else 0
-    # An extent's stand-in is the next of these. It is never on the other side of where vectors turn.
+    # An extent is planned as the next larger of these. One of them is the longest slice that counts as short,
+    # so that rounding up never changes whether vectors run along the slices or across them.
     powers = (2**k for k in range(max(serial, longest).bit_length()))
     ladder = sorted([*powers, SHORT_SLICE_BYTES // itemsize - 1])
     rung = functools.partial(bisect.bisect_left, ladder)

@@ -33,13 +33,13 @@ from .records import (
     SCRATCH,
     SLICES,
     AxisRecord,
-    Job,
     PhaseRecord,
     StepRecord,
+    TileJob,
 )
 
 
-class _Share(NamedTuple):
+class _SharedPhase(NamedTuple):
     """One phase of one row tile, for threads to share."""
 
     job: Any
@@ -59,17 +59,17 @@ class Frame(NamedTuple):
     stack: Word  # results waiting to be combined
 
 
-def _frame_bytes(job: Job) -> Word:
+def _frame_bytes(job: TileJob) -> Word:
     size: Word = 2 * job.origins * WORD + CACHE_LINE + job.scratch_bytes + job.stack_bytes
     return size
 
 
-def _frame_in(job: Job, memory: Word) -> Frame:
+def _frame_in(job: TileJob, memory: Word) -> Frame:
     scratch = (memory + 2 * job.origins * WORD + CACHE_LINE) & -CACHE_LINE
     return Frame(memory, memory + job.origins * WORD, scratch, scratch + job.scratch_bytes)
 
 
-def _move(job: Job, origins: Word, axes: Word, rank: Word, index: Word) -> Word:
+def _move(job: TileJob, origins: Word, axes: Word, rank: Word, index: Word) -> Word:
     """Move `origins` to tile number `index` of a grid, and return that tile's size."""
     size, rest = Variable(index.like(1)), Variable(index)
     for k in rolled(rank):
@@ -81,7 +81,7 @@ def _move(job: Job, origins: Word, axes: Word, rank: Word, index: Word) -> Word:
     return size.value
 
 
-def _enter_row_tile(job: Job, frame: Frame, arrays: Word, row_tile: Word) -> Word:
+def _enter_row_tile(job: TileJob, frame: Frame, arrays: Word, row_tile: Word) -> Word:
     """Returns how many slices the row tile has."""
     Words(frame.row_tile)[SCRATCH] = frame.scratch
     for array in rolled(job.origins - FIRST_ARRAY):
@@ -112,7 +112,7 @@ def _push(phase: PhaseRecord, frame: Frame, slices: Word, earlier: Word, last: M
 
 
 def _run_column_tiles(
-    job: Job, phase: PhaseRecord, frame: Frame, slices: Word, start: Word, stop: Word
+    job: TileJob, phase: PhaseRecord, frame: Frame, slices: Word, start: Word, stop: Word
 ) -> None:
     for column_tile in steps(start, stop):
         copy_bytes(frame.column_tile, frame.row_tile, job.origins * WORD)
@@ -132,7 +132,7 @@ def _put(phase: PhaseRecord, frame: Frame, table: Word, piece: Word | int) -> No
 
 def run_row_tiles(job_address: Word, arrays: Word, start: Word, stop: Word) -> None:
     """The task of a thread that has row tiles to itself."""
-    job = read_fields(Job, job_address)
+    job = read_fields(TileJob, job_address)
     memory = work_space(_frame_bytes(job))
     frame = _frame_in(job, memory)
 
@@ -152,8 +152,8 @@ def run_row_tiles(job_address: Word, arrays: Word, start: Word, stop: Word) -> N
 
 def run_pieces(share_address: Word, arrays: Word, start: Word, stop: Word) -> None:
     """The task of a thread that shares a row tile."""
-    share = read_fields(_Share, share_address)
-    job = read_fields(Job, share.job)
+    share = read_fields(_SharedPhase, share_address)
+    job = read_fields(TileJob, share.job)
     phase = read_fields(PhaseRecord, job.phases, share.phase)
     memory = work_space(_frame_bytes(job))
     frame = _frame_in(job, memory)
@@ -171,19 +171,19 @@ def run_pieces(share_address: Word, arrays: Word, start: Word, stop: Word) -> No
 
 
 def share_row_tiles(
-    crew: Word, threads: Word, spread: Word, job_address: Word, arrays: Word, row_tiles: Word
+    team: Word, threads: Word, spread: Word, job_address: Word, arrays: Word, row_tiles: Word
 ) -> Word:
     """Take the row tiles in turn, and spread each one's column tiles over the threads."""
-    job = read_fields(Job, job_address)
-    share_bytes, table_bytes = len(_Share._fields) * WORD, (job.pieces + 1) * job.state_bytes
+    job = read_fields(TileJob, job_address)
+    share_bytes, table_bytes = len(_SharedPhase._fields) * WORD, (job.pieces + 1) * job.state_bytes
     memory = work_space(share_bytes + 2 * table_bytes + _frame_bytes(job))
     results, prefixes = memory + share_bytes, memory + share_bytes + table_bytes
     frame, failures = _frame_in(job, prefixes + table_bytes), Variable(memory.like(0))
 
     def share_phase(row_tile: Word, slices: Word, number: Word, phase: PhaseRecord) -> None:
-        write_fields(memory, _Share(job_address, row_tile, number, frame.scratch, results, prefixes))
+        write_fields(memory, _SharedPhase(job_address, row_tile, number, frame.scratch, results, prefixes))
         tasks = select(phase.kind.equals(RESUMED), divmod(job.pieces, job.stretch_pieces)[0] + 1, job.pieces)
-        failures.value += invoke(spread, (crew, threads, job.piece_task, memory, arrays, tasks))
+        failures.value += invoke(spread, (team, threads, job.piece_task, memory, arrays, tasks))
         _put(phase, frame, prefixes, 0)
         for piece in rolled(select(phase.combine.equals(0), 0, job.pieces)):
             for last in rolled(piece.like(2)):  # into the tree, and then the total so far

@@ -18,7 +18,7 @@ ONE, SLICES, LENGTH = range(3)
 ONCE, EACH_COLUMN_TILE, COMBINED, RESUMED = range(4)
 
 
-class Job(NamedTuple):
+class TileJob(NamedTuple):
     """Like the other records, it holds integers and tables in the planner, and words in a routine."""
 
     origins: Any
@@ -62,7 +62,7 @@ class StepRecord(NamedTuple):
     width: Any
 
 
-class View(NamedTuple):
+class OperandRecord(NamedTuple):
     """Where a step finds an operand."""
 
     origin: Any
@@ -72,8 +72,8 @@ class View(NamedTuple):
     ahead: Any = 0  # how far ahead to prefetch
 
 
-def read_view(origins: Any, views: Any, index: int) -> tuple[Any, View]:
+def read_view(origins: Any, views: Any, index: int) -> tuple[Any, OperandRecord]:
     """A step's operand number `index` and its address in this tile, in traced code."""
-    fields = len(View._fields)
-    view = View(*(read_word(views + (index * fields + field) * WORD) for field in range(fields)))
+    fields = len(OperandRecord._fields)
+    view = OperandRecord(*(read_word(views + (index * fields + field) * WORD) for field in range(fields)))
     return read_word(origins + view.origin * WORD) + view.offset, view

@@ -10,7 +10,7 @@ import numpy as np
 
 from numkern._cpu.kernels.scans import running_of
 from numkern._cpu.runtime.memory import CACHE_LINE
-from numkern._ir.blanks import Blank
+from numkern._ir.placeholders import Placeholder
 from numkern._ir.slices import ceil_div
 from numkern._ir.stages import Kind, Stage, Summary, combining
 from numkern._lanes.target import VECTOR_BYTES, lanes
@@ -28,7 +28,7 @@ from .records import (
     RESUMED,
     SCRATCH,
     SLICES,
-    View,
+    OperandRecord,
 )
 from .tiling import KIB, Tiling
 
@@ -38,7 +38,7 @@ _SKEW_BYTES = 256  # takes what is prefetched out of the cache sets that crowded
 
 class Step(NamedTuple):
     routine: int
-    views: tuple[View, ...]
+    views: tuple[OperandRecord, ...]
     lines: int
     width: int
 
@@ -54,13 +54,13 @@ class Phase:
 
 @dataclass(eq=False)
 class _Value:
-    view: View
+    view: OperandRecord
     role: Role
     # Entries in a buffer last for one tile, so each phase that reads them repeats these first.
     recipe: tuple[Step, ...] = ()
 
 
-_ABSENT = _Value(View(SCRATCH, 0, 0, 0), Role.ABSENT)
+_ABSENT = _Value(OperandRecord(SCRATCH, 0, 0, 0), Role.ABSENT)
 
 
 @functools.cache
@@ -77,12 +77,12 @@ def _carry_size(stage: Stage) -> int:
 
 
 def _constant(number: float) -> _Value:
-    """A blank is filled with the bits themselves."""
-    bits = number if isinstance(number, Blank) else int(np.float64(number).view(np.int64))
-    return _Value(View(SCRATCH, bits, 0, 0), Role.CONSTANT)
+    """It travels as the bits of a float64, which a launch supplies for a placeholder."""
+    bits = number if isinstance(number, Placeholder) else int(np.float64(number).view(np.int64))
+    return _Value(OperandRecord(SCRATCH, bits, 0, 0), Role.CONSTANT)
 
 
-def _entries(view: View) -> _Value:
+def _entries(view: OperandRecord) -> _Value:
     return _Value(view, Role.MIRRORED if view.lane_stride < 0 else Role.ENTRIES)
 
 
@@ -124,21 +124,23 @@ class Schedule:
         phase.steps += [step for step in dict.fromkeys(steps) if step not in phase.steps]
         return phase
 
-    def _slot(self) -> View:
+    def _slot(self) -> OperandRecord:
         self._used_state += self._slot_bytes
-        return View(SCRATCH, self._used_state - self._slot_bytes, 0, self._size)
+        return OperandRecord(SCRATCH, self._used_state - self._slot_bytes, 0, self._size)
 
-    def _buffer(self, lines: int, width: int) -> View:
+    def _buffer(self, lines: int, width: int) -> OperandRecord:
         pitch = _padded(width * self._size)
         pitch += CACHE_LINE if pitch % KIB == 0 else 0  # keeps a column out of a single cache set
-        view = View(SCRATCH, self.scratch_bytes, pitch if lines > 1 else 0, self._size)
+        view = OperandRecord(SCRATCH, self.scratch_bytes, pitch if lines > 1 else 0, self._size)
         self.scratch_bytes += pitch * lines
         return view
 
-    def _slice_array(self, operand: int) -> View:
-        return View(FIRST_ARRAY + operand, 0, 0, self._work.axes[self._tiling.slice_axis].strides[operand])
+    def _slice_array(self, operand: int) -> OperandRecord:
+        return OperandRecord(
+            FIRST_ARRAY + operand, 0, 0, self._work.axes[self._tiling.slice_axis].strides[operand]
+        )
 
-    def _entry_array(self, operand: int) -> View:
+    def _entry_array(self, operand: int) -> OperandRecord:
         tiling = self._tiling
         line_stride, lane_stride = tiling.strides(operand)
         if not tiling.horizontal:
@@ -147,9 +149,13 @@ class Schedule:
             ahead = tiling.length * lane_stride
         else:
             ahead = line_stride * ceil_div(_LEAD_BYTES, max(tiling.length, 1) * self._size)
-        return View(FIRST_ARRAY + operand, self._work.offsets[operand], line_stride, lane_stride, ahead)
+        return OperandRecord(
+            FIRST_ARRAY + operand, self._work.offsets[operand], line_stride, lane_stride, ahead
+        )
 
-    def _copy(self, operand: int, array: View, buffer: View, shape: tuple[int, int]) -> Step:
+    def _copy(
+        self, operand: int, array: OperandRecord, buffer: OperandRecord, shape: tuple[int, int]
+    ) -> Step:
         _, dtype, _, written = self._work.operands[operand]
         if buffer.lane_stride == 0:
             pattern, step = Pattern.SPREAD, 0
@@ -188,14 +194,14 @@ class Schedule:
             lines = ONE
         return _Value(buffer, Role.ENTRIES, (self._copy(operand, array, buffer, (lines, width)),))
 
-    def _entry_target(self, name: str) -> View:
+    def _entry_target(self, name: str) -> OperandRecord:
         if name in self._outputs and name in self._values:  # a later stage finishes it in place
             return self._values[name].view
         if name in self._outputs and self._tiling.is_direct(self._outputs[name]):
             return self._entry_array(self._outputs[name])
         return self._buffer(self._tiling.lines, self._tiling.width)
 
-    def _slice_target(self, name: str, stage: Stage) -> View:
+    def _slice_target(self, name: str, stage: Stage) -> OperandRecord:
         final = self._whole or stage.kind is Kind.SLICEWISE  # partial results must stay in scratch
         if final and name in self._outputs and self._is_direct_per_slice(self._outputs[name]):
             return self._slice_array(self._outputs[name])

@@ -6,7 +6,7 @@ import math
 from dataclasses import dataclass
 
 from numkern._cpu.runtime.parallel import CORES, SERIAL_BYTES
-from numkern._ir.blanks import Blank, count_pieces
+from numkern._ir.placeholders import Placeholder, count_pieces
 from numkern._ir.slices import Axis, Work, ceil_div
 from numkern._lanes.target import VECTOR_BYTES, lanes
 
@@ -24,8 +24,10 @@ STRIDED_LINE_BYTES, SHORTEST_LINE_BYTES = 2 * KIB, KIB // 2
 
 def _is_small(work: Work) -> bool:
     """Whether it fits the second-level cache, and is not worth compiling code of its own for."""
-    has_blanks = any(isinstance(axis.extent, Blank) for axis in work.axes)  # their stand-ins overstate it
-    return has_blanks or work.size * work.precision.itemsize < SERIAL_BYTES
+    has_placeholders = any(
+        isinstance(axis.extent, Placeholder) for axis in work.axes
+    )  # their stand-ins overstate it
+    return has_placeholders or work.size * work.precision.itemsize < SERIAL_BYTES
 
 
 @dataclass(frozen=True)

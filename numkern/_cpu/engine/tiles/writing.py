@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from numkern._cpu.runtime.native import Table
-from numkern._ir.blanks import times
+from numkern._ir.placeholders import times
 from numkern._ir.slices import Axis
 
-from .records import FIRST_ARRAY, AxisRecord, Job, PhaseRecord, StepRecord
+from .records import FIRST_ARRAY, AxisRecord, PhaseRecord, StepRecord, TileJob
 from .schedule import Phase, Schedule, Step
 from .tiling import Tiling, tiles
 
@@ -45,4 +45,4 @@ def written_out(tiling: Tiling, schedule: Schedule, **settled: int | Table) -> T
     for name, reduced in (("row_tile", False), ("column_tile", True)):
         grid = tiling.grid(reduced)
         fields[f"{name}_rank"], fields[f"{name}_axes"] = len(grid), Table(_axis(*each) for each in grid)
-    return Table([Job(**fields | settled)])
+    return Table([TileJob(**fields | settled)])

@@ -9,15 +9,15 @@ from typing import Any, NamedTuple
 
 from .slices import Launcher, ceil_div
 
-# A plan with blanks takes the numbers that fill them, and then the tuple of arrays.
+# A plan with placeholders takes the numbers that fill them, and then the tuple of arrays.
 OpenLauncher = Callable[..., None]
 # From a `Work`'s extents, its strides axis by axis followed by its offsets, and its constants, to its
 # launcher. There is none for work that deserves a plan of its own.
 AnySize = Callable[[Sequence[int], Sequence[int], Iterable[float]], Launcher | None]
 
 
-class Rule(NamedTuple):
-    """How a launch finds a blank: `(numbers[number] * scale + shift) // divisor * factor`."""
+class Substitution(NamedTuple):
+    """How a launch finds a placeholder: `(numbers[number] * scale + shift) // divisor * factor`."""
 
     number: Any
     scale: Any = 1
@@ -26,38 +26,45 @@ class Rule(NamedTuple):
     factor: Any = 1
 
 
-class Blank(int):
-    """An integer that each launch fills in, by the `Rule` of these arguments.
+class Placeholder(int):
+    """An integer that each launch fills in, by the `Substitution` made of `arguments`.
 
-    While planning, `stand_in` counts as the launch's number. A blank stays open only where it is handed on as
-    it is. Arithmetic gives a plain integer, which can size a buffer if no number exceeds its stand-in.
+    While planning, it has the value that it would get if the launch's number were `stand_in`. Arithmetic on
+    it gives a plain integer, which is right for sizing a buffer, since no launch's number exceeds `stand_in`.
     """
 
     stand_in: int
-    rule: Rule
+    substitution: Substitution
 
-    def __new__(cls, stand_in: int, *arguments: int) -> Blank:
-        rule = Rule(*arguments)
-        blank = super().__new__(cls, (stand_in * rule.scale + rule.shift) // rule.divisor * rule.factor)
-        blank.stand_in, blank.rule = stand_in, rule
-        return blank
+    def __new__(cls, stand_in: int, *arguments: int) -> Placeholder:
+        substitution = Substitution(*arguments)
+        placeholder = super().__new__(
+            cls,
+            (stand_in * substitution.scale + substitution.shift)
+            // substitution.divisor
+            * substitution.factor,
+        )
+        placeholder.stand_in, placeholder.substitution = stand_in, substitution
+        return placeholder
 
 
 def times(size: int, factor: int) -> int:
-    """A product that is a blank if `size` is."""
-    if isinstance(size, Blank):
-        return Blank(size.stand_in, *size.rule[:-1], size.rule.factor * factor)
+    """A product that is a placeholder if `size` is."""
+    if isinstance(size, Placeholder):
+        return Placeholder(size.stand_in, *size.substitution[:-1], size.substitution.factor * factor)
     return size * factor
 
 
 def count_pieces(extent: int, chunk: int, others: Iterable[int] = ()) -> int:
     """The chunks of one axis times the extents of the others. One extent may be a multiple of a number."""
     chunks, extents = ceil_div(extent, chunk), list(others)
-    if isinstance(extent, Blank):
-        return Blank(extent.stand_in, *extent.rule[:2], chunk - 1, chunk, math.prod(extents))
+    if isinstance(extent, Placeholder):
+        return Placeholder(extent.stand_in, *extent.substitution[:2], chunk - 1, chunk, math.prod(extents))
     count = chunks * math.prod(extents)
-    for blank in (each for each in extents if isinstance(each, Blank)):
-        return Blank(blank.stand_in, blank.rule.number, count // blank.stand_in)
+    for placeholder in (each for each in extents if isinstance(each, Placeholder)):
+        return Placeholder(
+            placeholder.stand_in, placeholder.substitution.number, count // placeholder.stand_in
+        )
     return count
 
 
