@@ -12,10 +12,10 @@ import numpy as np
 from .common import covariances
 from .skipping import skips_what_is_missing
 
-STEPS, STATES, MEASUREMENTS = 2000, 4, 2
+STEPS, STATES = 2000, 4
 _RNG = np.random.default_rng(0)
-_Y, _SEEN = _RNG.standard_normal((STEPS, MEASUREMENTS)), _RNG.standard_normal((MEASUREMENTS, STATES))
-_NOISE, _START = covariances(_RNG, 1, MEASUREMENTS)[0], (np.zeros(STATES), np.eye(STATES))
+_Y, _SEEN, _NOISE = _RNG.standard_normal(STEPS), _RNG.standard_normal(STATES), 1.5
+_START = np.zeros(STATES), np.eye(STATES)
 POINTS = {
     "logcumsumexp": [_RNG.standard_normal(20_000)],
     "small softmax": [_RNG.standard_normal(10)],
@@ -39,11 +39,14 @@ def _with_numkern(ops: Any) -> Losses:
 
 def _kalman_step(xp: Any, y: Any, mean: Any, cov: Any, moves: Any, drift: Any) -> tuple[Any, Any, Any]:
     """On covariances, which is the quickest form and not the accurate one."""
-    residual, spread = y - xp.dot(_SEEN, mean), xp.dot(xp.dot(_SEEN, cov), _SEEN.T) + _NOISE
-    inverse, crossed = xp.linalg.inv(spread), xp.dot(cov, _SEEN.T)
-    gain = crossed @ inverse
-    term = residual @ inverse @ residual + xp.log(xp.linalg.det(spread)) + MEASUREMENTS * np.log(2 * np.pi)
-    return moves @ (mean + gain @ residual), moves @ (cov - gain @ crossed.T) @ moves.T + drift, -term / 2
+    residual, crossed = y - xp.dot(_SEEN, mean), xp.dot(cov, _SEEN)
+    variance = xp.dot(_SEEN, crossed) + _NOISE
+    gain, term = crossed / variance, residual**2 / variance + xp.log(2 * np.pi * variance)
+    return (
+        moves @ (mean + gain * residual),
+        moves @ (cov - xp.outer(gain, crossed)) @ moves.T + drift,
+        -term / 2,
+    )
 
 
 def _with_jax(jax: Any) -> Losses:

@@ -5,8 +5,9 @@ from __future__ import annotations
 import math
 import numbers
 import operator
-from collections.abc import Callable, Hashable
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -15,7 +16,7 @@ from .._dispatch.plans.task import Shape
 
 __all__ = ["Check", "Choice", "Number", "as_axes", "as_flag", "as_integer", "as_integer_or_none"]
 
-Check = Callable[[str, Any], Hashable]
+Check = Callable[[str, Any], Any]
 
 
 def as_axes(name: str, given: Any) -> AxisLike:
@@ -54,14 +55,16 @@ def as_generator(rng: Any) -> np.random.Generator:
         raise type(error)(f"rng must be what numpy.random.default_rng takes: {error}") from None
 
 
-class Choice(NamedTuple):
+@dataclass(frozen=True)
+class Choice:
     allowed: tuple[str, ...]
 
     def __call__(self, name: str, given: Any) -> str:
         return as_choice(name, given, self.allowed)
 
 
-class Number(NamedTuple):
+@dataclass(frozen=True)
+class Number:
     """A numeric option that a kernel takes as a constant. Inside `@njit` it may vary at run time."""
 
     option: str

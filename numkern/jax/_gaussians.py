@@ -113,7 +113,7 @@ class DiagonalNormal(_Gaussian):
 
 def kl_divergence(p: Any, q: Any) -> Any:
     """`numkern.kl_divergence`, between two Gaussians of `numkern.jax`."""
-    families, arrays = [], {}
+    families, arrays = [], dict[str, Any]()
     for side, gaussian in {"p": p, "q": q}.items():
         if not isinstance(gaussian, _Gaussian):
             raise TypeError(f"{side} must be one of numkern.jax's Gaussians, not {type(gaussian).__name__}")

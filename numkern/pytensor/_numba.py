@@ -19,7 +19,7 @@ import numkern as nk
 from .._hosts.forms import Form
 from .._hosts.functions import OpFunction
 from .._overloads.ops import lenient
-from .._runtime.cache import digest
+from .._runtime.keys import digest
 from ._op import FormOp
 
 

@@ -106,7 +106,7 @@ class FormOp(Op):
         }
         if not form.order:
             form.require_another_order()
-        filled, found = slots | {form.open: given}, {}
+        filled, found = slots | {form.open: given}, dict[str, Any]()
         # Constants get a node of their own, which is dropped unless their gradients are really asked for.
         for are_constant in False, True:
             names = tuple(
@@ -138,7 +138,7 @@ class FormOp(Op):
         terms = [self._apply(arrays, slots | {k: slot}) for k, slot in moved.items() if slot]
         return [
             functools.reduce(pt.add, each)
-            for each in zip(*terms or [map(pt.zeros_like, outputs)], strict=True)
+            for each in zip(*terms or [[*map(pt.zeros_like, outputs)]], strict=True)
         ]
 
 

@@ -36,13 +36,13 @@ def _address(array: ndarray) -> int:
     return int(array.__array_interface__["data"][0])
 
 
-def _launching(launch: Launcher, pick: Callable[[Slots], Any], makers: Sequence[Maker], slots: Slots) -> None:
+def _launching(launch: Launcher, pick: Callable[..., Any], makers: Sequence[Maker], slots: Slots) -> None:
     for make in makers:
         slots.append(make())
     launch(tuple(pick(slots)))
 
 
-def _calling(function: Callable[..., Any], pick: Callable[[Slots], Any], slots: Slots) -> None:
+def _calling(function: Callable[..., Any], pick: Callable[..., Any], slots: Slots) -> None:
     slots.append(function(*pick(slots)))
 
 

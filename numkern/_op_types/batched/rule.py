@@ -34,7 +34,7 @@ class BatchedRule(Rule):
         if call.groups is not None and op.runs:
             run_starts("groups", call.groups, self.batching.sizes[op.runs])
             runs = op.runs, call.groups.count
-        self._layouts = self.batching.results(runs)
+        self._layouts: list[Layout] = self.batching.results(runs)
         self.value_shape = self.layouts[0].shape
         self._points: dict[np.dtype, Point] = {}
 

@@ -121,7 +121,8 @@ def _mismatch(name: str, shape: Shape, core: Core, axis: CoreAxis, sizes: dict[s
 def batching_of(signature: Signature, layouts: Layouts, hints: dict[str, str]) -> Batching:
     """Check a call's arrays. `hints` has advice for some of them, should their shapes not fit."""
     sizes: dict[str, int] = {}
-    sources, kept, batches = {}, {}, {}
+    sources: dict[str, str] = {}  # the first array to have each axis
+    kept, batches = {}, {}
     for name, core in signature.inputs.items():
         if name not in layouts:
             continue
