@@ -115,6 +115,20 @@ def test_entries_are_accurate_in_tight_clusters_far_apart(device, lazy, d, rng):
     assert np.all(np.abs(error) <= (16 + 2 * d**0.5) * eps(x.dtype) * np.maximum(size, 1))
 
 
+def test_a_cloud_far_from_the_origin_is_accurate_on_a_gpu(rng):
+    """There it is safe to expand the square about the cloud's centre."""
+    gpu, (x, y) = Gpu(), np.float32(1e5 + rng.standard_normal((2, 5, 64)))
+    matrix = Matrix(nk.SquaredDistances, {"x": x, "y": y, "scale": -0.5})
+    assert_allclose(gpu.get(matrix.lazy(gpu.put).toarray()), matrix.dense(), rtol=32 * eps(x.dtype))
+
+
+@pytest.mark.parametrize("rows", [1, 3])
+@each_kind
+def test_a_batch_that_shares_y(lazy, rows, rng):
+    matrix = random_matrix(rng, lazy, rows, 40, 9, ((2, 5), ()), per_column=False)
+    assert_like_reference(Cpu(), nk.logsumexp, {"a": matrix, "axis": -1}, ("a.x", "a.y"), stack=2)
+
+
 def test_gradients_are_accurate_in_tight_clusters_far_apart(rng):
     x, y = (
         np.float32(np.resize([[3e4], [-3e4]], (n, 1)) + rng.standard_normal((n, 40)) / 4) for n in (9, 30)

@@ -5,7 +5,7 @@ A *contraction* is a matrix product whose terms may be more than plain products:
     out[i, j] = sum(a * b over k) * scale[i, j] + bias[i, j] + earlier[i, j]
 
 where `a` and `b` are made from `left[i, k]`, `right[j, k]`, their tangents and `own[i, j]`. Distances and
-their gradients subtract first and multiply after. The usual expansion of the square would cancel to nothing
+their gradients subtract first and multiply after. The usual expansion of the square cancels to nothing
 for points that are close together and far from the origin.
 """
 

@@ -6,8 +6,8 @@ Inside a pass every array has the same number of axes, and the first runs over a
 from __future__ import annotations
 
 import enum
+import functools
 import itertools
-import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -15,13 +15,15 @@ import numpy as np
 
 from ..._cpu.runtime.memory import CACHE_LINE
 from ..._cpu.runtime.parallel import CORES
+from ..._dispatch.arrays.arguments import PLANS_KEPT
 from ..._dispatch.arrays.axes import padded
 from ..._dispatch.arrays.dtypes import FLOAT64
 from ..._dispatch.devices import CPU, Device, empty, filled
 from ..._dispatch.plans.task import Shape
 from ..._ir.slices import ceil_div
 from ..._ir.typing import Array
-from .contracting import adjacent_along, sum_into, transposed
+from .contracting import adjacent_along, sum_into
+from .work_space import WorkSpace
 
 # A tile stays in the CPU's last cache, and is enough work to hide the Python around it. A GPU needs more.
 CPU_TILE_BYTES, GPU_TILE_BYTES = min(CORES, 16) * 2**21, 2**27
@@ -42,6 +44,8 @@ class Side(enum.Enum):
     ROWS = -2, None
     COLUMNS = -1, None
 
+    __hash__ = object.__hash__  # an enum's own is in Python, and every block looks up its parts by this
+
 
 class Placing(NamedTuple):
     """How an array of the user's lines up with the matrix."""
@@ -50,6 +54,7 @@ class Placing(NamedTuple):
     lacks: int | None = None  # one of the last two axes, counted from the end
     stacked: bool = False
 
+    @functools.lru_cache(PLANS_KEPT)  # noqa: B019 (a placing is a small value)
     def lifted(self, shape: Shape, ndim: int) -> Shape:
         """The array's shape inside a pass of `ndim` axes."""
         stack, own = (shape[:1], shape[1:]) if self.stacked else ((1,), shape)
@@ -59,10 +64,13 @@ class Placing(NamedTuple):
         return stack + padded(own, ndim - 1)
 
 
-def _index(bounds: Bounds, shape: Shape, side: Side) -> tuple[slice, ...]:
+@functools.lru_cache(PLANS_KEPT)
+def _part(bounds: Bounds, shape: Shape, side: Side) -> tuple[tuple[slice, ...], Shape]:
+    """The index of a block's part of an array, and where that starts."""
     last = [None if axis is None else bounds[axis] for axis in side.value]
     pairs = zip((*bounds[:-2], *last), shape, strict=True)
-    return tuple([slice(None) if own is None or extent == 1 else slice(*own) for own, extent in pairs])
+    spans = [(0, extent) if own is None or extent == 1 else own for own, extent in pairs]
+    return tuple(itertools.starmap(slice, spans)), tuple(start for start, _ in spans)
 
 
 class _Total:
@@ -71,11 +79,11 @@ class _Total:
     def __init__(self, device: Device, shape: Shape, dtype: np.dtype, side: Side) -> None:
         self.device, self.side, self._recent = device, side, empty(device, shape, dtype)
         self._settled: Array | None = None
-        self._additions: dict[tuple[int | None, ...], int] = {}  # for each part
+        self._additions: dict[Shape, int] = {}  # for each part
 
     def open(self, bounds: Bounds) -> tuple[Array, Array | None]:
-        index = _index(bounds, self._recent.shape, self.side)
-        part, key = self._recent[index], tuple([each.start for each in index])
+        index, key = _part(bounds, self._recent.shape, self.side)
+        part = self._recent[index]
         count = self._additions.get(key, 0)
         if count == _ADDITIONS:
             if self._settled is None:
@@ -108,7 +116,7 @@ class Pass:
         fitting = (CPU_TILE_BYTES if device is CPU else GPU_TILE_BYTES) // max(slice_bytes, CACHE_LINE)
         self._slices = max(fitting, min(width, _ENOUGH_SLICES), _FEWEST_SLICES) // max(shape[0], 1)
         self._across = slice_bytes < _SHORT_SLICE_BYTES and shape[-3 - axis] > shape[axis]
-        self._by_columns = device is CPU and self._across == (axis == -1)
+        self.space = WorkSpace(device, by_columns=self._across == (axis == -1))
 
     def read(self, name: str, array: Array, placing: Placing, dtype: np.dtype | None = None) -> None:
         array = self.device.convert(array, array.dtype if dtype is None else dtype)
@@ -141,33 +149,23 @@ class Pass:
             size = ceil_div(extent, ceil_div(extent, max(room, 1)))
             cuts.append([(start, min(start + size, extent)) for start in range(0, extent, size)])
             room //= extent
-        return (Block(self, bounds) for bounds in itertools.product(*cuts[::-1]))
-
-    def new_tile(self, shape: Shape, dtype: np.dtype) -> Array:
-        """On the CPU its lines start cache lines, an odd number apart so that a column uses all the cache."""
-        if self.device is not CPU:
-            return empty(self.device, shape, dtype)
-        *batch, lines, width = (*shape[:-2], shape[-1], shape[-2]) if self._by_columns else shape
-        per_line = CACHE_LINE // dtype.itemsize
-        pitch = (ceil_div(width, per_line) | 1) * per_line if width >= 4 * per_line else width
-        size = math.prod(batch) * lines * pitch
-        memory = np.empty(size + per_line, dtype)
-        start = -CPU.address(memory) % CACHE_LINE // dtype.itemsize
-        tile = memory[start : start + size].reshape(*batch, lines, pitch)[..., :width]
-        return transposed(tile) if self._by_columns else tile
+        for bounds in itertools.product(*cuts[::-1]):
+            yield Block(self, bounds)
+        self.space.release()
 
 
 class Block:
     def __init__(self, whole: Pass, bounds: Bounds) -> None:
         self.whole, self.device, self.bounds = whole, whole.device, bounds
         self.shape = tuple([stop - start for start, stop in bounds])
+        self._tile_numbers = itertools.count()
 
     def get(self, name: str) -> Array | None:
         """This block's part of an array, if the pass reads one of that name."""
         if name not in self.whole.arrays:
             return None
         array, side = self.whole.arrays[name]
-        return array if self.shape == self.whole.shape else array[_index(self.bounds, array.shape, side)]
+        return array if self.shape == self.whole.shape else array[_part(self.bounds, array.shape, side)[0]]
 
     def __getitem__(self, name: str) -> Array:
         array = self.get(name)
@@ -187,4 +185,5 @@ class Block:
         sum_into(self.device, target, weights, b=factors, earlier=earlier)
 
     def new_tile(self, shape: Shape, dtype: np.dtype | None = None) -> Array:
-        return self.whole.new_tile(shape, self.whole.precision if dtype is None else dtype)
+        dtype = self.whole.precision if dtype is None else dtype
+        return self.whole.space.tile(next(self._tile_numbers), shape, dtype)

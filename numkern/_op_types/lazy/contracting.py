@@ -15,11 +15,25 @@ from ..._dispatch import Arguments, Input, Layouts, Operands, Result, Task
 from ..._dispatch.arrays.arguments import PLANS_KEPT, layouts_from, layouts_key
 from ..._dispatch.arrays.axes import broadcast_strides, common_shape
 from ..._dispatch.devices import CPU, Device
-from ..._formulas.lazy.contractions import LEFT, LIKE_OUT, RIGHT, Contraction, finish, kernel_of
+from ..._dispatch.plans.task import Shape
+from ..._formulas.lazy.contractions import (
+    LEFT,
+    LIKE_OUT,
+    RIGHT,
+    SQUARED_DIFFERENCES,
+    Contraction,
+    finish,
+    kernel_of,
+)
 from ..._ir.slices import ceil_div
 from ..._ir.typing import Array
 
 Arrays = dict[str, Array]
+
+_FEWEST_EXPANDED = (
+    32  # coordinates. With fewer, the passes around a GPU's product cost more than differences.
+)
+_MOST_CANCELLING = 3  # this many times a product's rounding is within an entry's allowance
 
 
 def transposed(x: Array) -> Array:
@@ -53,12 +67,30 @@ def sum_into(device: Device, out: Array, a: Array, **others: Array | None) -> No
     on_device(device, {"a": a} | _given(others)).fill(_describe_sum, (None,), out)
 
 
+def _expanded_distances(device: Device, x: Array, y: Array, scale: Array | None) -> Array | None:
+    """By a library's product, unless the expansion of the square cancels too much in some entry."""
+    centre = y.sum(-2, keepdims=True) / y.shape[-2]
+    x, y = x - centre, y - centre
+    norms = (x * x).sum(-1, keepdims=True) + transposed((y * y).sum(-1, keepdims=True))
+    distances = norms - 2 * (x @ transposed(y))
+    size = distances if scale is None else np.maximum(distances, 1 / abs(scale))
+    return np.maximum(distances, 0) if device.download((norms < _MOST_CANCELLING * size).all()) else None
+
+
+def _by_library(device: Device, contraction: Contraction, arrays: Arrays) -> Array | None:
+    """The sums, if a matrix product can be trusted with them."""
+    if contraction is SQUARED_DIFFERENCES and arrays["left"].shape[-1] >= _FEWEST_EXPANDED:
+        return _expanded_distances(device, arrays["left"], arrays["right"], arrays.get("scale"))
+    if not contraction.is_product:
+        return None
+    product = arrays["left"] @ transposed(arrays["right"])
+    # Only NaN shows that a weight of 0 had something to drop.
+    return None if contraction.weighted and device.download(np.isnan(product).any()) else product
+
+
 def _on_gpu(device: Device, contraction: Contraction, out: Array, arrays: Arrays) -> None:
-    if contraction.is_product:
-        product = arrays["left"] @ transposed(arrays["right"])
-        # Only NaN shows that a weight of 0 had something to drop.
-        if not (contraction.weighted and device.download(np.isnan(product).any())):
-            return sum_into(device, out, product, **{name: arrays.get(name) for name in LIKE_OUT})
+    if (sums := _by_library(device, contraction, arrays)) is not None:
+        return sum_into(device, out, sums, **{name: arrays.get(name) for name in LIKE_OUT})
     spread = {
         name: x[..., None, :] if name in LEFT else x[..., None, :, :] if name in RIGHT else x[..., None]
         for name, x in arrays.items()
@@ -100,9 +132,30 @@ def adjacent_along(x: Array, axis: int) -> Array:
     return np.ascontiguousarray(x) if axis == -1 else transposed(np.ascontiguousarray(transposed(x)))
 
 
+def _with_rows_joined(layouts: Layouts) -> dict[str, Shape] | None:
+    """Shapes for views in which a batch that shares `right` is one tall matrix, if there are such views."""
+    *batch, rows, _ = layouts["out"].shape
+    if (axis := max((k for k, extent in enumerate(batch) if extent > 1), default=None)) is None:
+        return None
+    shapes = {}
+    for name, (shape, strides, _, _) in layouts.items():
+        is_shared = shape[axis] == 1 and (name in RIGHT or shape[-2] == 1)
+        is_even = (shape[axis], shape[-2]) == (batch[axis], rows) and (
+            rows == 1 or strides[axis] == rows * strides[-2]
+        )
+        if not is_shared and (name in RIGHT or not is_even):
+            return None
+        shapes[name] = (*shape[:axis], 1, *shape[axis + 1 : -2], shape[axis] * shape[-2], shape[-1])
+    return shapes
+
+
 @functools.lru_cache(PLANS_KEPT)
 def _cpu_plan(contraction: Contraction, described: tuple[Any, ...]) -> Callable[[Arrays], None]:
     layouts = layouts_from((), described)
+    if shapes := _with_rows_joined(layouts):
+        return lambda arrays: _on_cpu(
+            contraction, {name: x.reshape(shapes[name]) for name, x in arrays.items()}
+        )
     (*batch, n, m), precision = layouts["out"].shape, layouts["out"].dtype
     terms = layouts["left"].shape[-1]
     ways = {-1: Extents(n, m, terms), -2: Extents(m, n, terms)}

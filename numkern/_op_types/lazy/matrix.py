@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import copy
+import functools
 import sys
 from typing import Any, ClassVar, NoReturn, TypeVar
 
 import numpy as np
 
 from ..._dispatch import Arguments, Layout, Layouts, as_flag
+from ..._dispatch.arrays.arguments import PLANS_KEPT
 from ..._dispatch.arrays.axes import broadcasts_to, common_shape, padded
 from ..._dispatch.arrays.dtypes import check_real, precision_for, promote
 from ..._dispatch.arrays.kinds import identify
@@ -30,6 +32,8 @@ def _unboxed(part: Any) -> Any:
 
 def _layout_of_part(name: str, part: Any) -> Layout:
     """A part may be an array without values yet, for one of the integrations."""
+    if type(part) is np.ndarray and not part.dtype.hasobject:
+        return Layout(part.shape, (), part.dtype)
     part = _unboxed(part)
     if is_a(part, "dask.array", "Array") and np.isnan(part.shape).any():
         raise ValueError(f"{name} has chunks of unknown size; call its compute_chunk_sizes first")
@@ -68,6 +72,11 @@ def matrix_layout(layouts: Layouts, prefix: str = "") -> Layout:
     return Layout(shape, padded((), len(shape)), promote(list(parts.values())))
 
 
+@functools.lru_cache(PLANS_KEPT)
+def _checked(*parts: tuple[str, Layout]) -> Layout:
+    return matrix_layout(dict(parts))
+
+
 class LazyMatrix:
     """An integration finds the arrays with `_parts`, and puts others in their place with `_with_parts`."""
 
@@ -92,7 +101,7 @@ class LazyMatrix:
         return twin
 
     def _layout(self) -> Layout:
-        return matrix_layout({name: _layout_of_part(name, part) for name, part in self._parts().items()})
+        return _checked(*[(name, _layout_of_part(name, part)) for name, part in self._parts().items()])
 
     def _tiles(self, prefix: str) -> LazyTiles:
         return LazyTiles(prefix, self._pairing, self._diagonal if self.skip_diagonal else None)

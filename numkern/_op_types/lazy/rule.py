@@ -11,7 +11,7 @@ import numpy as np
 from ..._dispatch import Arguments, Slicing
 from ..._dispatch.arrays.dtypes import FLOAT64, check_real, floating, precision_for
 from ..._dispatch.arrays.out import deliver
-from ..._dispatch.devices import CPU
+from ..._dispatch.devices import CPU, filled
 from ..._dispatch.plans.task import Shape
 from ..._ir.typing import Array
 from ..rule import Gradients, Outs, Rule
@@ -70,13 +70,8 @@ class LazyRule(Rule):
         differentiable: tuple[str, ...],
         derived: Callable[[], Arrays] = dict,
     ) -> None:
-        self.arguments, self.slicing, self._derived, self._axis = (
-            arguments,
-            slicing,
-            derived,
-            slice_axis(slicing),
-        )
-        self.value_shape = slicing.value_shape
+        self.arguments, self.slicing, self._derived = arguments, slicing, derived
+        self.value_shape, self._axis = slicing.value_shape, slice_axis(slicing)
         for name, _ in slicing.operands:
             if name in arguments.arrays:
                 check_real(name, arguments.arrays[name].dtype)
@@ -110,13 +105,16 @@ class LazyRule(Rule):
     def _read_cotangent(self, whole: Pass, g: Array, stacked: bool) -> None:
         whole.read("g", g, self._value_placing._replace(stacked=stacked))
 
+    def _precision(self, results: Results) -> np.dtype:
+        """A gradient has its own dtype's accuracy, which for integers may be more than the value's."""
+        return FLOAT64 if any(dtype == FLOAT64 for _, dtype in results.values()) else self.slicing.precision
+
     def _sweep(
-        self, arguments: Arguments, results: Results, step: Step, stacked_g: bool = False
+        self, arguments: Arguments, results: Results, step: Step, stacked_g: bool = False, keep: bool = True
     ) -> list[Array]:
-        """One pass, which makes gradients or results that are like the value."""
+        """One pass, which makes gradients or results like the value, and may `keep` the slices' state."""
         slicing, device, stacked = self.slicing, arguments.device, bool(self._stack)
-        # A gradient has its own dtype's accuracy, which for integers may be more than the value's.
-        precision = FLOAT64 if any(dtype == FLOAT64 for _, dtype in results.values()) else slicing.precision
+        precision = self._precision(results)
         whole = Pass(device, precision, (*(self._stack or (1,)), *slicing.shape), self._axis, self._width)
         with device.computing():
             self._read(whole, arguments.replaced(self._derived()))
@@ -127,7 +125,7 @@ class LazyRule(Rule):
                 is_total = slicing.total is not None and name not in self._placings
                 whole.make(name, self._stack + shape, placing, FLOAT64 if is_total else precision)
             for block in whole:
-                state = self._states.setdefault((precision, block.bounds[1:]), {})
+                state = self._states.setdefault((precision, block.bounds[1:]), {}) if keep else {}
                 step(BlockStages(block, slicing, self._operands, state))
             return [
                 whole.result(name, self._stack + shape, dtype) for name, (shape, dtype) in results.items()
@@ -140,9 +138,16 @@ class LazyRule(Rule):
         for name in self.slicing.results:
             stages.block.add(name, stages.summary()[name])
 
+    def _plain_step(self, stages: BlockStages) -> None:
+        """With no state to make, a reduction too can go straight to its place."""
+        if self.slicing.reduces and self.slicing.total is None and len(self.slicing.results) == 1:
+            stages.fill("value", stages.block.open("value")[0])
+        else:
+            self._value_step(stages)
+
     def _jvp_step(self, stages: BlockStages) -> None:
         known = stages.state | stages.tangents
-        if self.slicing.reduces:
+        if self.slicing.total is not None:
             stages.block.add("jvp", stages.run(("jvp",), **known)["jvp"])
         else:
             stages.fill("jvp", stages.block.open("jvp")[0], **known)
@@ -161,14 +166,15 @@ class LazyRule(Rule):
         return {name: (arrays[name].shape, floating(arrays[name].dtype)) for name in names}
 
     def results(self, out: Any = None) -> Any:
-        """What the op returns."""
-        arguments = self.arguments
-        first, *others = self._sweep(arguments, self._like_the_value(*self.slicing.results), self._value_step)
+        """What the op returns. This keeps nothing for the derivatives."""
+        arguments, wanted = self.arguments, self._like_the_value(*self.slicing.results)
+        first, *others = self._sweep(arguments, wanted, self._plain_step, keep=False)
         answer = deliver(arguments, first, out)
         return (answer, *map(arguments.give, others)) if others else answer
 
     def value(self) -> Any:
-        return self.results()
+        (value,) = self._sweep(self.arguments, self._like_the_value("value"), self._value_step)
+        return self.arguments.give(value)
 
     def jvp(self, arguments: Arguments, out: Any) -> Any:
         return deliver(arguments, self._sweep(arguments, self._like_the_value("jvp"), self._jvp_step)[0], out)
@@ -178,9 +184,8 @@ class LazyRule(Rule):
         return _delivered(arguments, gradients, outs)
 
     def hvp(self, arguments: Arguments, outs: Outs) -> Gradients:
-        return _delivered(
-            arguments, self._sweep(arguments, self._like_the_arguments(outs), self._hvp_step), outs
-        )
+        changes = self._sweep(arguments, self._like_the_arguments(outs), self._hvp_step)
+        return _delivered(arguments, changes, outs)
 
 
 class LazyTotalRule(LazyRule):
@@ -190,18 +195,32 @@ class LazyTotalRule(LazyRule):
     """
 
     _ahead: list[Array] | None = None
+    _total: Array | None = None
+
+    def _shares_a_pass(self, names: Iterable[str]) -> bool:
+        return self._precision(self._like_the_arguments(names)) == self.slicing.precision
 
     def _unit_gradients(self, names: Iterable[str]) -> list[Array]:
-        wanted = {
-            k: (shape, precision_for(dtype)) for k, (shape, dtype) in self._like_the_arguments(names).items()
-        }
-        one = self.arguments.device.upload(np.ones((), self.slicing.precision))
-        return self._sweep(self.arguments.replaced({"g": one}), wanted, self._vjp_step)
+        """In full precision. The value is found along the way, and no other state is kept."""
+        like, device = self._like_the_arguments(names), self.arguments.device
+        wanted = {name: (shape, precision_for(dtype)) for name, (shape, dtype) in like.items()}
+        arguments = self.arguments.replaced({"g": filled(device, 1, (), self.slicing.precision)})
+        if not self._shares_a_pass(names):
+            return self._sweep(arguments, wanted, self._vjp_step)
+
+        def step(stages: BlockStages) -> None:
+            self._vjp_step(stages)
+            self._value_step(stages)
+
+        *gradients, self._total = self._sweep(
+            arguments, wanted | self._like_the_value("value"), step, keep=False
+        )
+        return gradients
 
     def value_before(self, names: tuple[str, ...]) -> Any:
-        if not self._states:
+        if self._total is None and not self._states and self._shares_a_pass(names):
             self._ahead = self._unit_gradients(names)
-        return self.value()
+        return self.value() if self._total is None else self.arguments.give(self._total)
 
     def vjp(self, arguments: Arguments, outs: Outs) -> Gradients:
         if self._stack:

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from functools import cached_property
+from typing import Any
 
-from ..._dispatch import Slicing
+import numpy as np
+
+from ..._dispatch import Layouts, Slicing, Task
 from ..._dispatch.plans.task import Shape
 from ..._ir.stages import Kernel, Kind
 from ..._ir.typing import Array
-from ..slices.rule import describe_results
 from .blocks import Block
 from .contracting import Arrays, on_device
 from .tiles import LazyTiles, Tiles
@@ -21,6 +23,30 @@ def counts_entries(slicing: Slicing) -> bool:
     given = [*(name for _, name in slicing.operands), *dict(slicing.constants), "where"]
     stages = slicing.kernel.resolve(given, slicing.results)
     return any(stage.kind is Kind.REDUCTION and "where" in stage.takes for stage in stages)
+
+
+def _describe(
+    layouts: Layouts,
+    whole: Slicing,
+    kernel: Kernel | None,
+    tiles: tuple[str, ...],
+    shape: Shape,
+    axis: int,
+    precision: np.dtype,
+    wanted: tuple[str, ...],
+) -> Task:
+    """The task on one block, whose arrays have the kernel's own names and keep all their axes."""
+    slicing = whole._replace(
+        kernel=kernel or whole.kernel,
+        operands=tuple((name, name) for name in tiles),
+        shape=shape,
+        axes=(len(shape) + axis,),
+        dtype=precision,
+        precision=precision,
+        keepdims=True,
+        total=None,
+    )
+    return slicing.task(layouts, wanted)
 
 
 class BlockStages:
@@ -49,32 +75,26 @@ class BlockStages:
         changes = ((name, each.tangent(self.block)) for name, each in self._operands.items())
         return {f"v_{name}": change for name, change in changes if change is not None}
 
-    def _slicing(self, shape: Shape, kernel: Kernel | None = None) -> Slicing:
+    def _options(
+        self, shape: Shape, wanted: tuple[str, ...], kernel: Kernel | None = None
+    ) -> tuple[Any, ...]:
         whole = self.block.whole
-        return self._whole._replace(
-            kernel=kernel or self._whole.kernel,
-            operands=tuple([(name, name) for name in self._tiles]),
-            shape=shape,
-            axes=(len(shape) + whole.axis,),
-            dtype=whole.precision,
-            precision=whole.precision,
-            keepdims=True,
-            total=None,
-        )
+        return self._whole, kernel, tuple(self._tiles), shape, whole.axis, whole.precision, wanted
 
     def run(self, wanted: tuple[str, ...], **others: Array) -> Arrays:
         """These results, as new arrays. `others` are directions, or what is known of the slices."""
-        options = self._slicing(self.block.shape if others else self.shape), wanted
-        made = on_device(self.block.device, self._tiles | others).run(describe_results, options)
+        options = self._options(self.block.shape if others else self.shape, wanted)
+        made = on_device(self.block.device, self._tiles | others).run(_describe, options)
         return dict(zip(wanted, made, strict=True))
 
     def fill(self, wanted: str, target: Array, kernel: Kernel | None = None, **others: Array) -> Array:
-        """The same, for a result with an entry for each of the block's. `target` may be an operand.
+        """The same, for one result. Its `target` may be an operand.
 
         Another `kernel` may stand in for the op's.
         """
+        shape = (target.shape[0], *self.shape[1:])
         operands = on_device(self.block.device, self._tiles | others)
-        operands.fill(describe_results, (self._slicing(target.shape, kernel), (wanted,)), target)
+        operands.fill(_describe, self._options(shape, (wanted,), kernel), target)
         return target
 
     def spare_tile(self, shape: Shape) -> Array:
@@ -93,7 +113,8 @@ class BlockStages:
 
     @property
     def state(self) -> Arrays:
-        return {name: self.summary()[name] for name in self._whole.kernel.state}
+        summary = self.summary()
+        return {name: summary[name] for name in self._whole.kernel.state}
 
     def wanted(self) -> dict[str, Tiles]:
         """The operands that the pass makes a gradient for."""

@@ -77,10 +77,12 @@ class Tiles(abc.ABC):
         return any(map(block.makes, self.placings))
 
     def _read(self, whole: Pass, arguments: Arguments, stacked: bool, dtype: np.dtype | None) -> None:
+        arrays = arguments.arrays
         for name, placing in self.placings.items():
-            for key, own in ((name, placing), (tangent(name), placing._replace(stacked=stacked))):
-                if key in arguments.arrays:
-                    whole.read(key, arguments.arrays[key], own, dtype)
+            if name in arrays:
+                whole.read(name, arrays[name], placing, dtype)
+            if (key := tangent(name)) in arrays:
+                whole.read(key, arrays[key], placing._replace(stacked=stacked), dtype)
 
 
 class StoredTiles(Tiles):
