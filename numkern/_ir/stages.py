@@ -199,7 +199,7 @@ class Kernel:
     may read the cotangent `g` and each tangent `v_<input>`. `per_slice` are inputs such as labels.
 
     `state` is what the derivatives keep of the value's work. `whole` are stages for slices that fit the
-    CPU's cache, which replace the others' way to the value. With a `summary`, chunks need only one pass.
+    CPU's cache, which are a quicker way to what they write. With a `summary`, chunks need only one pass.
     """
 
     def __init__(
@@ -247,7 +247,8 @@ class Kernel:
     ) -> list[Stage]:
         if unknown := {*given, *wanted} - self.names:
             raise NameError(f"{self.name} has no operand {', '.join(unknown)}")
-        quicker = whole and self._whole and "value" in wanted and not set(self.state).intersection(given)
+        written = {name for stage in self._whole for name in stage.writes}
+        quicker = whole and written and written.issubset(wanted) and set(self.state).isdisjoint(given)
         known, possible = set(given), []
         for stage in self._whole if quicker else self._stages:
             if all(name in known or name in stage.optional for name in stage.takes):

@@ -12,7 +12,7 @@ import enum
 import functools
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -35,7 +35,7 @@ _SUMS = {16: 3, 32: 6, 64: 12}[REGISTER_BYTES]  # vectors of sums that leave reg
 _MOST_RUNS = 32  # whose sums are added in order
 _SHORTEST_SPAN = _DEEPEST = 512
 _PACKED_BYTES = 128 * 1024  # a piece's panels stay in the second-level cache
-_MOST_ROWS, _FEWEST_ROWS = 264, 48  # of a piece, which share the cost of filling its panels
+_MOST_ROWS, _FEWEST_ROWS = 264, 32  # of a piece, which share the cost of filling its panels
 _PIECES = 4 * parallel.CORES  # enough that an odd one out costs little
 
 Add = Callable[[Vector, Vector, Vector], Vector]  # `a * b + total`
@@ -72,6 +72,9 @@ class Extents(NamedTuple):
 class _Job(NamedTuple):
     whole: Any  # `Extents`
     piece: Any  # `Extents`
+    counts: Any  # `Extents`: how many pieces there are along each
+    jumps: Any  # `Extents`: what the next piece along each adds to a piece's number
+    item_pieces: Any
     run: Any
     depth: Any  # how many terms the panels hold at a time
     panel_bytes: Any  # of all of one operand's panels
@@ -101,11 +104,6 @@ class _Run(NamedTuple):
     place: Word  # of the first, in the panels
 
 
-def _count(extent: Word, size: Word) -> Word:
-    """Of pieces. A sum of no terms still has one, which gives its result."""
-    return select(extent > 0, divmod(extent + size - 1, size)[0], 1)
-
-
 class _Piece:
     """The traced code for one piece."""
 
@@ -113,17 +111,16 @@ class _Piece:
         self.code, self.job, self.roles, self.size = code, job, dict(code.roles), code.precision.itemsize
         self.zero = zeros(number.builder, code.precision, PANEL_BYTES // self.size)
         self.strides = {name: read_fields(Strides, job.strides, k) for k, name in enumerate(self.roles)}
-        whole, piece = read_fields(Extents, job.whole), read_fields(Extents, job.piece)
-        places = []
-        for extent, size in zip(whole, piece, strict=True):
-            number, place = divmod(number, _count(extent, size))
-            places.append(place)
+        whole, piece, counts, jumps = (read_fields(Extents, table) for table in job[:4])
+        places = [
+            divmod(divmod(number, jump)[0], count)[1] for jump, count in zip(jumps, counts, strict=True)
+        ]
         row, column, term = map(operator.mul, places, piece)
         self.rows, self.columns, self.terms = (
             (extent - first).minimum(size)
             for extent, first, size in zip(whole, (row, column, term), piece, strict=True)
         )
-        self.origins = self._item(arrays, number)
+        self.origins = self._item(arrays, divmod(number, job.item_pieces)[0])
         for name, strides in self.strides.items():
             along_terms = places[2] if name == "out" else term
             self.origins[name] += row * strides.row + column * strides.column + along_terms * strides.term
@@ -273,24 +270,32 @@ def height_for(contraction: Contraction, rows: int) -> int:
     return low if _rounded_up(rows, low) * 1.1 < _rounded_up(rows, _SUMS) else _SUMS
 
 
-def piece_for(contraction: Contraction, precision: np.dtype, items: int, whole: Extents) -> Extents:
-    """Only its span bears on the result's bits."""
-    lanes, height = PANEL_BYTES // precision.itemsize, height_for(contraction, whole.rows)
-    run = contraction.run
+def _counts(whole: Extents, piece: Sequence[int]) -> list[int]:
+    """A sum of no terms still has one piece, which gives its result."""
+    return [ceil_div(max(extent, 1), most) for extent, most in zip(whole, piece, strict=True)]
+
+
+def piece_for(
+    contraction: Contraction, precision: np.dtype, items: int, whole: Extents, shared: int
+) -> Extents:
+    """Only its span bears on the result's bits. `shared` is as in `plan`."""
+    lanes, run = PANEL_BYTES // precision.itemsize, contraction.run
     widest = _PACKED_BYTES // precision.itemsize // min(max(whole.terms, 16), _DEEPEST // 2)
-    columns, span = _even(whole.columns, widest, lanes), _even(whole.terms, _MOST_RUNS * run, run)
-    rows = _even(whole.rows, _MOST_ROWS, height)
+    multiples = height_for(contraction, whole.rows), lanes, run
+    piece = list(map(_even, whole, (_MOST_ROWS, widest, _MOST_RUNS * run), multiples))
+    # A sum in several spans takes another pass, which short ones would not pay for.
+    least = _FEWEST_ROWS, 8 * lanes, _SHORTEST_SPAN if whole.terms >= 2 * _SHORTEST_SPAN else piece[2]
 
-    def shortfall() -> int:
-        counts = (ceil_div(max(n, 1), most) for n, most in zip(whole, (rows, columns, span), strict=True))
-        return ceil_div(_PIECES, items * math.prod(counts))
+    def cut(axis: int, count: int) -> None:
+        most = max(ceil_div(whole[axis], count), min(piece[axis], least[axis]))
+        piece[axis] = _even(whole[axis], most, multiples[axis])
 
-    # For more pieces, cut first what costs least: fewer rows would fill the same panels again.
-    columns = _even(whole.columns, max(ceil_div(columns, shortfall()), min(columns, 8 * lanes)), lanes)
-    if whole.terms >= 2 * _SHORTEST_SPAN:
-        span = _even(whole.terms, max(span // shortfall(), min(span, _SHORTEST_SPAN)), run)
-    rows = _even(whole.rows, max(ceil_div(rows, shortfall()), _FEWEST_ROWS), height)
-    return Extents(rows, columns, span)
+    if items < parallel.CORES:
+        cut(shared, _rounded_up(_counts(whole, piece)[shared], parallel.CORES))
+    for axis in (1, 2, 0):  # rows last, because each cut of those fills the same panels again
+        counts = _counts(whole, piece)
+        cut(axis, counts[axis] * ceil_div(_PIECES, items * math.prod(counts)))
+    return Extents(*piece)
 
 
 def plan(
@@ -298,11 +303,19 @@ def plan(
     precision: np.dtype,
     batch: tuple[int, ...],
     whole: Extents,
+    shared: int,
     operands: list[Operand],
 ) -> Launcher:
-    """The last operand is the result, `out`, which is not empty."""
+    """The last operand is the result, `out`, which is not empty.
+
+    Threads share out the one of the extents that is numbered `shared`. If other kernels on the same arrays do
+    so too, each thread goes on with what is in its own cache.
+    """
     items, size = math.prod(batch), precision.itemsize
-    piece, height = piece_for(contraction, precision, items, whole), height_for(contraction, whole.rows)
+    piece, height = (
+        piece_for(contraction, precision, items, whole, shared),
+        height_for(contraction, whole.rows),
+    )
     line_bytes, run = piece.columns * size, contraction.run
     depth = min(max(_PACKED_BYTES // line_bytes // run, 1) * run, _DEEPEST, piece.terms, max(whole.terms, 1))
     panel_bytes = depth * line_bytes + PANEL_BYTES  # with room behind for the mover's orders
@@ -310,9 +323,15 @@ def plan(
     packed = sum(operand.role is Role.COLUMNS for operand in operands)
     space_bytes = packed * panel_bytes + max(piece.rows * sums_stride, height * line_bytes)
     axes = [(n, *(each.batch_strides[k] for each in operands)) for k, n in enumerate(batch) if n > 1]
+    counts, jumps, item_pieces = _counts(whole, piece), [0, 0, 0], 1
+    for axis in sorted(range(3), key=lambda axis: axis == shared):
+        jumps[axis], item_pieces = item_pieces, item_pieces * counts[axis]
     job = _Job(
         Table([whole]),
         Table([piece]),
+        Table([counts]),
+        Table([jumps]),
+        item_pieces,
         run,
         depth,
         panel_bytes,
@@ -325,7 +344,6 @@ def plan(
     )
     roles = tuple((each.name, each.role) for each in operands)
     code = _Code(contraction.factors, contraction.weighted, precision, roles, height)
-    pieces = items * math.prod(ceil_div(max(n, 1), most) for n, most in zip(whole, piece, strict=True))
     # An exp, which the launcher counts in, takes about as long as 16 multiply-adds.
     work = items * whole.rows * whole.columns * (whole.terms + 8) // 16 * size
-    return parallel.launcher(_task(code), Table([job]), pieces, work)
+    return parallel.launcher(_task(code), Table([job]), items * item_pieces, work)

@@ -6,8 +6,8 @@ a mean's denominator, or 0 if it is ignored. That goes into each term, so that n
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from math import inf
+from dataclasses import dataclass, replace
+from math import inf, nan
 
 from ..._ir.stages import LOWEST, Entries, Kernel, Part, State, elementwise, reduction, slicewise, summed
 from ..._lanes import Mask, Vector, exp_nonpositive, fma, if_any, log1p_moderate, maximum, product, select
@@ -42,13 +42,15 @@ def _combine(earlier: State, later: State) -> State:
 
 
 @reduction("x_max", "rest", "picked", combine=_combine, identity=(LOWEST, -1, -inf))
-def _normalise_and_pick(part: Part, x: Entries, position: Entries, label: Vector) -> State:
+def _normalise_and_pick(
+    part: Part, x: Entries, position: Entries, label: Vector, kept: Entries | None = None
+) -> State:
     """The pass for the maximum also picks the labelled logit.
 
     A maximum is never below the lowest finite number. So it picks half: that number doubles to -inf.
     """
     x_max, half = part.max(lambda x, position: (x, select(position == label, 0.5 * x, -inf)), x, position)
-    return x_max, Terms(part, x).rest(x_max), 2 * half
+    return x_max, Terms(part, x, kept=kept).rest(x_max), 2 * half
 
 
 @slicewise("loss")
@@ -83,6 +85,32 @@ def _label_vjp(at: _Labelled, g: Vector) -> Vector:
     )
 
 
+@dataclass
+class _Kept(_Labelled):
+    """Where `x` holds what `Terms` kept of each entry, so that no exp is taken twice."""
+
+    @property
+    def dropped(self) -> Mask:
+        return (self.x < 0) | ((self.x == 0) & (self.x_max == inf) & (self.rest == self.rest))
+
+    @property
+    def dominates(self) -> Mask:
+        return self.x == select(self.rest < 1, self.rest.like(1), nan)
+
+    def unmasked(self, term: Vector | float = 1) -> Vector:
+        return maximum(self.x, 0) * (self.scale * term)
+
+
+@elementwise("vjp_x")
+def _kept_label_vjp(at: _Kept, g: Vector) -> Vector:
+    factor = at.share * g
+    return if_any(
+        ~(abs(factor * at.scale * at.x_max) < inf),
+        lambda: at.slope_times(g),
+        lambda: at.slope(at.unmasked()) * factor,
+    )
+
+
 @summed("jvp")
 def _label_jvp(at: _Labelled, v_x: Vector) -> Vector:
     return at.slope_times(v_x)
@@ -97,9 +125,13 @@ LABEL_CROSS_ENTROPY = Kernel(
     "label_cross_entropy",
     *(_normalise_and_pick, _log_of_total, _label_loss, _value),
     *(reciprocal_total, _label_vjp, _label_jvp, anchor, offset, _label_hvp),
-    inputs=("x", "position", *_PER_SLICE),
+    inputs=("x", "position", "kept", *_PER_SLICE),
     per_slice=_PER_SLICE,
     state=_STATE,
+    whole=(
+        replace(_normalise_and_pick.renamed(kept="vjp_x"), writes=("vjp_x",)),
+        *(_log_of_total, _label_loss, _value, reciprocal_total, _kept_label_vjp.renamed(x="vjp_x")),
+    ),
 )
 
 

@@ -20,13 +20,14 @@ from ..._dispatch.arrays.axes import padded
 from ..._dispatch.arrays.dtypes import FLOAT64
 from ..._dispatch.devices import CPU, Device, empty, filled
 from ..._dispatch.plans.task import Shape
+from ..._formulas.lazy.contractions import Contraction
 from ..._ir.slices import ceil_div
 from ..._ir.typing import Array
-from .contracting import adjacent_along, sum_into
+from .contracting import Along, adjacent_along, contract, sum_into
 from .work_space import WorkSpace
 
 # A tile stays in the CPU's last cache, and is enough work to hide the Python around it. A GPU needs more.
-CPU_TILE_BYTES, GPU_TILE_BYTES = min(CORES, 16) * 2**21, 2**27
+CPU_TILE_BYTES, GPU_TILE_BYTES = min(CORES, 8) * 2**22, 2**27
 # Each block reads all of the other side's rows. With as many slices as those have entries, within these
 # limits, that costs little and the tile is still no larger than they are.
 _FEWEST_SLICES, _ENOUGH_SLICES = 4, 256
@@ -183,6 +184,16 @@ class Block:
         """Add to a result, summing over the axes that it is broadcast along."""
         target, earlier = self.open(name)
         sum_into(self.device, target, weights, b=factors, earlier=earlier)
+
+    def contract(self, contraction: Contraction, tile: Array, **operands: Array | None) -> None:
+        """Into a tile."""
+        contract(
+            self.device, contraction, Along.LEFT if self.whole.axis == -1 else Along.RIGHT, tile, **operands
+        )
+
+    def slices_in(self, name: str) -> Along:
+        """In the contraction that takes a tile to a result like one of the tables."""
+        return Along.TERMS if self.whole.totals[name].side.value[0] == self.whole.axis else Along.LEFT
 
     def new_tile(self, shape: Shape, dtype: np.dtype | None = None) -> Array:
         dtype = self.whole.precision if dtype is None else dtype

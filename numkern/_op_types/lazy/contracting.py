@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 import functools
 import math
 from collections.abc import Callable
@@ -34,6 +35,12 @@ _FEWEST_EXPANDED = (
     32  # coordinates. With fewer, the passes around a GPU's product cost more than differences.
 )
 _MOST_CANCELLING = 3  # this many times a product's rounding is within an entry's allowance
+
+
+class Along(enum.IntEnum):
+    """An axis of a contraction."""
+
+    LEFT, RIGHT, TERMS = range(3)
 
 
 def transposed(x: Array) -> Array:
@@ -105,7 +112,7 @@ def _cost(contraction: Contraction, layouts: Layouts, whole: Extents, axis: int)
     filling = (
         2 if layouts.get("left" if axis == -2 else "right", out).strides[-2] == out.dtype.itemsize else 6
     )
-    copying = 0 if _is_adjacent(layouts, "out", axis) else whole.rows * whole.columns
+    copying = 0 if _is_adjacent(layouts, "out", axis) else 3 * whole.rows * whole.columns
     return panels * whole.terms * (ceil_div(whole.rows, height) * height + filling) + copying
 
 
@@ -150,37 +157,42 @@ def _with_rows_joined(layouts: Layouts) -> dict[str, Shape] | None:
 
 
 @functools.lru_cache(PLANS_KEPT)
-def _cpu_plan(contraction: Contraction, described: tuple[Any, ...]) -> Callable[[Arrays], None]:
+def _cpu_plan(
+    contraction: Contraction, slices: Along, described: tuple[Any, ...]
+) -> Callable[[Arrays], None]:
     layouts = layouts_from((), described)
     if shapes := _with_rows_joined(layouts):
         return lambda arrays: _on_cpu(
-            contraction, {name: x.reshape(shapes[name]) for name, x in arrays.items()}
+            contraction, slices, {name: x.reshape(shapes[name]) for name, x in arrays.items()}
         )
     (*batch, n, m), precision = layouts["out"].shape, layouts["out"].dtype
     terms = layouts["left"].shape[-1]
     ways = {-1: Extents(n, m, terms), -2: Extents(m, n, terms)}
     axis = min(ways, key=lambda axis: _cost(contraction, layouts, ways[axis], axis))
     whole = ways[axis]
-    spans = ceil_div(max(terms, 1), tiled.piece_for(contraction, precision, math.prod(batch), whole).terms)
+    shared = slices.value if axis == -1 or slices is Along.TERMS else 1 - slices.value
+    spans = ceil_div(
+        max(terms, 1), tiled.piece_for(contraction, precision, math.prod(batch), whole, shared).terms
+    )
     direct = spans == 1 and _is_adjacent(layouts, "out", axis)
     last = () if direct else tuple(name for name in layouts if name in finish.takes)
     names = [name for name in layouts if name not in (*last, "out")]
 
     if awkward := [name for name in names if name in LIKE_OUT and not _is_adjacent(layouts, name, axis)]:
         return lambda arrays: _on_cpu(
-            contraction, arrays | {k: adjacent_along(arrays[k], axis) for k in awkward}
+            contraction, slices, arrays | {k: adjacent_along(arrays[k], axis) for k in awkward}
         )
     operands = [_operand(layouts, name, axis) for name in names]
     if direct:
         launch = tiled.plan(
-            contraction, precision, tuple(batch), whole, [*operands, _operand(layouts, "out", axis)]
+            contraction, precision, tuple(batch), whole, shared, [*operands, _operand(layouts, "out", axis)]
         )
         return lambda arrays: launch(tuple(arrays.values()))
 
     shape = (spans, *batch, whole.rows, whole.columns)
     strides = [math.prod(shape[k + 1 :]) * precision.itemsize for k in range(len(shape))]
     result = Operand("out", Role.ENTRIES, Strides(*strides[-2:], strides[0]), tuple(strides[1:-2]))
-    launch = tiled.plan(contraction, precision, tuple(batch), whole, [*operands, result])
+    launch = tiled.plan(contraction, precision, tuple(batch), whole, shared, [*operands, result])
 
     def through_sums(arrays: Arrays) -> None:
         sums = np.empty(shape, precision)
@@ -191,18 +203,20 @@ def _cpu_plan(contraction: Contraction, described: tuple[Any, ...]) -> Callable[
     return through_sums
 
 
-def _on_cpu(contraction: Contraction, arrays: Arrays) -> None:
-    _cpu_plan(contraction, layouts_key(arrays))(arrays)
+def _on_cpu(contraction: Contraction, slices: Along, arrays: Arrays) -> None:
+    _cpu_plan(contraction, slices, layouts_key(arrays))(arrays)
 
 
-def contract(device: Device, contraction: Contraction, out: Array, **operands: Array | None) -> None:
+def contract(
+    device: Device, contraction: Contraction, slices: Along, out: Array, **operands: Array | None
+) -> None:
     """All are in one precision and broadcast against `out`, but `left` has all the terms.
 
-    `earlier` may be `out` itself.
+    `earlier` may be `out` itself. `slices` says which way a block's slices follow each other.
     """
     if 0 in out.shape:
         return
     if device is CPU:
-        _on_cpu(contraction, _given(operands) | {"out": out})
+        _on_cpu(contraction, slices, _given(operands) | {"out": out})
     else:
         _on_gpu(device, contraction, out, _given(operands))

@@ -19,7 +19,7 @@ from ..batched.op import BatchedOp
 from ..batched.rule import BatchedRule
 from ..op import Call
 from .blocks import Block, Pass, Placing, Side
-from .contracting import contract, transposed
+from .contracting import transposed
 from .matrix import LazyMatrix
 from .rule import LazyRule, gather
 from .stages import BlockStages
@@ -58,7 +58,7 @@ def examine(layouts: Layouts) -> Weighting:
 def _products(block: Block, g: Array, values: Array) -> Array:
     """The cotangent of the weights."""
     tile = block.new_tile((*common_shape(g.shape[:1], values.shape[:1]), *block.shape[1:]))
-    contract(block.device, PRODUCTS, tile, left=g, right=values)
+    block.contract(PRODUCTS, tile, left=g, right=values)
     return tile
 
 

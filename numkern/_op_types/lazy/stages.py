@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ..._dispatch import Layouts, Slicing, Task
+from ..._dispatch import Layouts, Out, Slicing, Task
 from ..._dispatch.plans.task import Shape
 from ..._ir.stages import Kernel, Kind
 from ..._ir.typing import Array
@@ -97,19 +97,31 @@ class BlockStages:
         operands.fill(_describe, self._options(shape, (wanted,), kernel), target)
         return target
 
+    def _spare(self, shape: Shape) -> Array | None:
+        made = (self._tiles[name] for name, each in self._operands.items() if isinstance(each, LazyTiles))
+        return next((tile for tile in made if tile.shape == shape), None)
+
     def spare_tile(self, shape: Shape) -> Array:
         """For the last result that needs the tiles. It takes the place of one, which is in the cache."""
-        for name, each in self._operands.items():
-            if isinstance(each, LazyTiles) and self._tiles[name].shape == shape:
-                return self._tiles[name]
-        return self.block.new_tile(shape)
+        spare = self._spare(shape)
+        return self.block.new_tile(shape) if spare is None else spare
+
+    @property
+    def _summary_names(self) -> tuple[str, ...]:
+        return self._whole.results * self._whole.reduces + self._whole.kernel.state
 
     def summary(self) -> Arrays:
         """What the derivatives need to know of each slice, with a reduction's results."""
         if not self._state:
-            slicing = self._whole
-            self._state |= self.run(slicing.results * slicing.reduces + slicing.kernel.state)
+            self._state |= self.run(self._summary_names)
         return self._state
+
+    def _summarise_into(self, wanted: str, target: Array, **others: Array) -> None:
+        """`fill`, in a launch that makes the summary too, while each slice is in the cache."""
+        operands, names = on_device(self.block.device, self._tiles | others), self._summary_names
+        options = self._options(self.shape, (wanted, *names))
+        _, *made = operands.run_into(_describe, options, Out(operands.arguments, target))
+        self._state |= zip(names, made, strict=True)
 
     @property
     def state(self) -> Arrays:
@@ -122,11 +134,15 @@ class BlockStages:
 
     def backward(self, g: Array) -> None:
         """Add the gradients for this cotangent of the op's value. This uses up the tiles."""
-        wanted, shape = self.wanted(), self.block.shape
+        wanted, block = self.wanted(), self.block
         for number, (name, operand) in enumerate(wanted.items(), 1):
-            state = self.state
-            target = self.spare_tile(shape) if number == len(wanted) else self.block.new_tile(shape)
-            operand.take(self.block, self.fill(f"vjp_{name}", target, g=g, **state))
+            spare = self._spare(block.shape) if number == len(wanted) else None
+            if spare is not None and not self._state and self._whole.reduces:
+                self._summarise_into(f"vjp_{name}", spare, g=g)
+                operand.take(block, spare)
+            else:
+                state, target = self.state, block.new_tile(block.shape) if spare is None else spare
+                operand.take(block, self.fill(f"vjp_{name}", target, g=g, **state))
 
     def second(self, g: Array) -> None:
         """Add the change in those gradients along the tangents."""

@@ -134,7 +134,15 @@ def add_weighted(
     if summed:
         weights, right = (None if x is None else _folded(x, summed, batch) for x in (weights, right))
     contract(
-        block.device, contraction, target, left=weights, right=right, own=own, scale=scale, earlier=earlier
+        block.device,
+        contraction,
+        block.slices_in(name),
+        target,
+        left=weights,
+        right=right,
+        own=own,
+        scale=scale,
+        earlier=earlier,
     )
 
 
@@ -188,7 +196,7 @@ class LazyTiles(Tiles):
     def tile(self, block: Block, target: Array | None = None) -> Array:
         x, y, scale, bias = self._parts(block)
         tile = block.new_tile(self._shape(block)) if target is None else target
-        contract(block.device, self._pairing.entries, tile, left=x, right=y, scale=scale, bias=bias)
+        block.contract(self._pairing.entries, tile, left=x, right=y, scale=scale, bias=bias)
         self._set_diagonal(block, tile, -inf)
         return tile
 
@@ -217,7 +225,7 @@ class LazyTiles(Tiles):
         if not terms:
             sum_into(block.device, tile, so_far)
         for contraction, operands in terms:
-            contract(block.device, contraction, tile, **operands, earlier=so_far)
+            block.contract(contraction, tile, **operands, earlier=so_far)
             so_far = tile
         self._set_diagonal(block, tile, 0)
         return tile
@@ -246,7 +254,7 @@ class LazyTiles(Tiles):
         self._to_rows(block, cotangent, x, y, scale)
         if block.makes(name := self._prefix + "scale"):
             pairs = block.new_tile(self._shape(block))
-            contract(block.device, self._pairing.entries, pairs, left=x, right=y)
+            block.contract(self._pairing.entries, pairs, left=x, right=y)
             block.add(name, cotangent, pairs)
         if block.makes(name := self._prefix + "bias"):
             block.add(name, cotangent)
@@ -263,5 +271,5 @@ class LazyTiles(Tiles):
             self._to_rows(block, cotangent, x, y, v_scale)
             for contraction, rows in self._changes(block):
                 change = block.new_tile(self._shape(block, v_x, v_y))
-                contract(block.device, contraction, change, **rows)
+                block.contract(contraction, change, **rows)
                 block.add(self._prefix + "scale", cotangent, self._sloped(change))

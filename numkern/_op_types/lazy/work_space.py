@@ -18,7 +18,7 @@ from .contracting import transposed
 # The system hands out fresh memory a page at a time, which takes as long as a small call's own work. So the
 # last few blocks of a moderate size are kept for the next call.
 _SPARE: collections.deque[np.ndarray] = collections.deque(maxlen=3)
-_KEPT_BYTES = range(2**17, 2**23)
+_KEPT_BYTES = range(2**17, 2**24)
 
 
 def _memory(nbytes: int) -> np.ndarray:

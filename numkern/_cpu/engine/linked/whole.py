@@ -82,8 +82,9 @@ def run_stages(part: Part, stages: list[Stage], given: dict[Any, Any], targets: 
         elif stage.kind is Kind.SLICEWISE:
             results = several(stage.formula(*operands))
         elif stage.writes:
-            values["value"] = targets["value"]
-            results = several(stage.formula(part, *operands[:-1], targets["value"]))
+            (written,) = stage.writes
+            values[written] = targets[written]
+            results = several(stage.formula(part, *operands[:-1], targets[written]))
         else:
             results = several(stage.formula(part, *operands))
         values.update(zip(stage.makes, results, strict=True))
