@@ -26,7 +26,7 @@ _SHAPES = {
 def _tables(n: int, m: int, d: int, dtype: str) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """With a label for each row of the first."""
     rng = np.random.default_rng(0)
-    x, y = (rng.standard_normal((rows, d), dtype) * d**-0.25 for rows in (n, m))
+    x, y = (rng.standard_normal((rows, d), np.float32).astype(dtype, copy=False) / d**0.25 for rows in (n, m))
     return x, y, rng.integers(m, size=n)
 
 

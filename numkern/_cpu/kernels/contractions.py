@@ -28,7 +28,17 @@ from numkern._lanes.values import Word, branch, zeros
 from ..engine.matrices.buffers import Runs, mover
 from ..runtime import memory, parallel
 from ..runtime.compiler import traced_task
-from ..runtime.native import WORD, Table, Words, array_data, invoke, read_fields, release, work_space
+from ..runtime.native import (
+    WORD,
+    Table,
+    Words,
+    array_data,
+    invoke,
+    read_fields,
+    release,
+    work_space,
+    write_fields,
+)
 
 PANEL_BYTES = max(2 * REGISTER_BYTES, 64)  # of one term of a panel
 _SUMS = {16: 3, 32: 6, 64: 12}[REGISTER_BYTES]  # vectors of sums that leave registers for a term's operands
@@ -153,12 +163,11 @@ class _Piece:
                     entry = memory.load_first(address, self.columns - column, self.zero)
                     memory.write(self._panel(name, column) + k * PANEL_BYTES, entry.llvm)
         with when(~adjacent):
-            runs = Words(self.sums - len(Runs._fields) * WORD)
-            for k, field in enumerate(Runs(strides.column, 1, 0, count, strides.term)):
-                runs[k] = field
+            runs = self.sums - len(Runs._fields) * WORD
+            write_fields(runs, Runs(strides.column, 1, 0, count, strides.term))
             for column in steps(0, self.columns, lanes):
                 source, width = start + column * strides.column, (self.columns - column).minimum(lanes)
-                invoke(self.job.mover, (source, self._panel(name, column), width, runs.address))
+                invoke(self.job.mover, (source, self._panel(name, column), width, runs))
 
     def _load(self, address: Word) -> Vector:
         return Vector(address.builder, memory.read(address, self.zero.llvm.type))
@@ -188,7 +197,8 @@ class _Piece:
                 for name in (name for name in names if self.roles.get(name) is Role.ROWS):
                     line = self._address(name, row, 0) + run.start * self.strides[name].term
                     known[name] = memory.load_splat(line + k * self.strides[name].term, self.zero)
-                total.value = add(*factors.formula(*map(known.get, names)), total.value)
+                a, b = factors.formula(*map(known.get, names))
+                total.value = add(a, b, total.value)
         return tuple(total.value for total in totals)
 
     def _finish(self, total: Vector, row: Word, column: Word, width: Word) -> None:

@@ -105,7 +105,7 @@ def _on_gpu(device: Device, contraction: Contraction, out: Array, arrays: Arrays
     on_device(device, spread).fill(_describe_sum, (contraction,), out[..., None])
 
 
-def _cost(contraction: Contraction, layouts: Layouts, whole: Extents, axis: int) -> float:
+def _cost(contraction: Contraction, layouts: Layouts, whole: Extents, axis: int) -> int:
     """In vectors' multiply-adds, if the lanes run along this one of the result's last two axes."""
     out, height = layouts["out"], tiled.height_for(contraction, whole.rows)
     panels = ceil_div(whole.columns * out.dtype.itemsize, tiled.PANEL_BYTES)
@@ -113,7 +113,8 @@ def _cost(contraction: Contraction, layouts: Layouts, whole: Extents, axis: int)
         2 if layouts.get("left" if axis == -2 else "right", out).strides[-2] == out.dtype.itemsize else 6
     )
     copying = 0 if _is_adjacent(layouts, "out", axis) else 3 * whole.rows * whole.columns
-    return panels * whole.terms * (ceil_div(whole.rows, height) * height + filling) + copying
+    cost: int = panels * whole.terms * (ceil_div(whole.rows, height) * height + filling) + copying
+    return cost
 
 
 def _is_adjacent(layouts: Layouts, name: str, axis: int) -> bool:
@@ -191,7 +192,7 @@ def _cpu_plan(
 
     shape = (spans, *batch, whole.rows, whole.columns)
     strides = [math.prod(shape[k + 1 :]) * precision.itemsize for k in range(len(shape))]
-    result = Operand("out", Role.ENTRIES, Strides(*strides[-2:], strides[0]), tuple(strides[1:-2]))
+    result = Operand("out", Role.ENTRIES, Strides(strides[-2], strides[-1], strides[0]), tuple(strides[1:-2]))
     launch = tiled.plan(contraction, precision, tuple(batch), whole, shared, [*operands, result])
 
     def through_sums(arrays: Arrays) -> None:

@@ -149,7 +149,7 @@ def parts_of(arrays: dict[str, Any], lazy: tuple[str, ...]) -> dict[str, Any]:
 
     One that is not among the op's `lazy` arguments stays, to be refused as an array.
     """
-    flat = {}
+    flat: dict[str, Any] = {}
     for name, array in arrays.items():
         is_lazy = name in lazy and isinstance(array, LazyMatrix)
         flat |= array._parts(f"{name}.") if is_lazy else {name: array}

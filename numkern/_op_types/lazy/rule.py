@@ -11,7 +11,7 @@ import numpy as np
 from ..._dispatch import Arguments, Slicing
 from ..._dispatch.arrays.dtypes import FLOAT64, check_real, floating, precision_for
 from ..._dispatch.arrays.out import deliver
-from ..._dispatch.devices import CPU, filled
+from ..._dispatch.devices import CPU
 from ..._dispatch.plans.task import Shape
 from ..._ir.typing import Array
 from ..rule import Gradients, Outs, Rule
@@ -204,7 +204,7 @@ class LazyTotalRule(LazyRule):
         """In full precision. The value is found along the way, and no other state is kept."""
         like, device = self._like_the_arguments(names), self.arguments.device
         wanted = {name: (shape, precision_for(dtype)) for name, (shape, dtype) in like.items()}
-        arguments = self.arguments.replaced({"g": filled(device, 1, (), self.slicing.precision)})
+        arguments = self.arguments.replaced({"g": device.upload(np.ones((), self.slicing.precision))})
         if not self._shares_a_pass(names):
             return self._sweep(arguments, wanted, self._vjp_step)
 

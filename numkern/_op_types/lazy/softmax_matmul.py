@@ -80,7 +80,7 @@ class SoftmaxMatmulRule(LazyRule):
         shape = arguments.arrays["values"].shape
         self.value_shape, self._value_placing = (
             weighting.value_shape,
-            Placing(Side.ROWS, *weighting.lacks[:1]),
+            Placing(Side.ROWS, min(weighting.lacks, default=None)),
         )
         self._placings["values"] = Placing(Side.COLUMNS, -1 if len(shape) == 1 else None)
         self._width = max(self._width, *shape[1:][-1:], 0)
