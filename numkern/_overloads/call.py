@@ -70,7 +70,9 @@ class Call(abc.ABC):
         given = [name for name in op.arrays if name in op.required or self.has(name)]
         self.layouts = {name: self.layout(name, kinds[name]) for name in given}
         try:
-            self.options = {name: check(name, self._stand_in(name)) for name, check in op.options.items()}
+            self.options: dict[str, Any] = {
+                name: check(name, self._stand_in(name)) for name, check in op.options.items()
+            }
             self.examine(self.layouts)
         except (TypeError, ValueError) as error:
             raise self.error(str(error)) from None
@@ -109,6 +111,7 @@ class Call(abc.ABC):
         kind, check = self.kinds[name], self.op.options[name]
         if isinstance(kind, types.Omitted | types.NoneType):
             return known(kind)
+        stand_in: object
         if check is as_axes and isinstance(kind, types.BaseTuple):
             fits = all(isinstance(each, types.Integer) for each in kind)
             wanted, stand_in = "None, an integer or a tuple of integers", tuple(range(len(kind)))

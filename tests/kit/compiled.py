@@ -56,16 +56,19 @@ class CompiledLinearization:
 
 
 def assert_derivatives_like_python(op, varying, wrt, multiple=64, second=True, **constants):
-    """The value and the derivatives for the tuple `wrt`, with their dtypes."""
-    rng = np.random.default_rng(0)
-    ours = CompiledLinearization(op, varying, wrt=wrt, **constants)
-    theirs = nk.linearize(op, **varying, wrt=wrt, **constants)
+    """The value and the derivatives for the tuple `wrt`, with `vjp` both before and after the value."""
+    rng, theirs = np.random.default_rng(0), nk.linearize(op, **varying, wrt=wrt, **constants)
     g = rng.standard_normal(np.shape(theirs.value))
     v = tuple(rng.standard_normal(np.shape(varying[name])) for name in wrt)
-
-    def results(linear):
-        return linear.value, *linear.vjp(g), linear.jvp(v), *(linear.hvp(g, v) if second else ())
-
-    for got, want in zip(results(ours), results(theirs), strict=True):
+    rest = ".vjp(g) + (at.value, at.jvp(v)) + at.vjp(g)" + " + at.hvp(g, v)" * second
+    ours = _run("(at := nk.linearize(op, {}))" + rest, op, varying, constants | {"wrt": wrt}, g=g, v=v)
+    wanted = (
+        *theirs.vjp(g),
+        theirs.value,
+        theirs.jvp(v),
+        *theirs.vjp(g),
+        *(theirs.hvp(g, v) if second else ()),
+    )
+    for got, want in zip(ours, wanted, strict=True):
         assert getattr(got, "dtype", want.dtype) == want.dtype
         assert_close(np.asarray(got, want.dtype), want, multiple)

@@ -24,12 +24,13 @@ def test_labels_and_groups_in_any_order(rng):
     assert_close(numba.njit(lambda x: nk.logsumexp(x, -1, groups=FIXED))(x), nk.logsumexp(x, 1, groups=FIXED))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("op", "name", "options"),
     [
         (nk.logcumsumexp, "x", {"reverse": True, "exclusive": True}),
-        pytest.param(nk.softmax, "x", {}, marks=pytest.mark.slow),
-        pytest.param(nk.logmeanexp, "a", {}, marks=pytest.mark.slow),
+        (nk.softmax, "x", {}),
+        (nk.logmeanexp, "a", {}),
     ],
 )
 def test_derivatives(op, name, options, rng):

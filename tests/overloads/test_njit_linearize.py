@@ -40,6 +40,7 @@ def test_every_example(op, example, dtype, rng):
             assert_derivatives_like_python(op.function, varying, tuple(arrays), **example.options)
 
 
+@pytest.mark.slow
 def test_broadcast_arguments_against_differences(rng):
     for shapes, axis in itertools.product([((20, 3), (1, 3)), ((4, 1), (4, 40)), ((5, 6), (5, 6))], (0, 1)):
         point = dict(zip(("a", "bias"), map(rng.standard_normal, shapes), strict=True))

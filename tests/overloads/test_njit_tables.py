@@ -13,8 +13,6 @@ import numkern as nk
 from ..kit.accuracy import assert_close
 from ..kit.compiled import CompiledLinearization, assert_derivatives_like_python, compiled_value
 
-slow = pytest.mark.slow
-
 
 def test_lookup_and_its_gradient(rng):
     for shape, rows, columns in (
@@ -35,7 +33,7 @@ def test_lookup_and_its_gradient(rng):
             assert_close(linear.vjp(g), want)
 
 
-@slow
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{"zero_padding": False}, {"scale_grad_by_freq": True}])
 def test_options_of_a_lookup(options, rng):
     for indices in rng.integers(6, size=(9, 4)).T, 3:
@@ -43,13 +41,14 @@ def test_options_of_a_lookup(options, rng):
         assert_derivatives_like_python(nk.embedding, varying, ("weight",), **options)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("mode", "wrt", "scaled"),
     [
-        pytest.param("mean", ("weight", "per_sample_weights"), True, marks=slow),
-        pytest.param("sum", ("per_sample_weights",), False, marks=slow),
-        pytest.param("sum", ("weight",), False, marks=slow),
-        pytest.param("max", ("weight",), False, marks=slow),
+        ("mean", ("weight", "per_sample_weights"), True),
+        ("sum", ("per_sample_weights",), False),
+        ("sum", ("weight",), False),
+        ("max", ("weight",), False),
     ],
 )
 def test_derivatives_of_bags(mode, wrt, scaled, rng):

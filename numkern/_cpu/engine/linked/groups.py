@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterator
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -22,7 +22,8 @@ from .slices import copy, drive
 from .strided import convert
 
 
-class Grouping(NamedTuple):
+@dataclass
+class Grouping:
     count: Word
     size: Word  # of the axis
     lengths: Words

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import functools
-
 import numpy as np
 from llvmlite import ir
 
@@ -21,7 +19,6 @@ from .linking import linked_routine
 from .slices import packed
 
 
-@functools.cache
 def _routine(kernel: type[RowKernel], precision: np.dtype, storages: tuple[Storage, ...]) -> Code:
     variant = kernel, precision, lanes(precision), storages
     return linked_routine(row_task(*variant), kernel.label(), *variant)
