@@ -68,10 +68,12 @@ def _ctc(logits: np.ndarray, labels: np.ndarray) -> tuple[Any, np.ndarray]:
     transition[:, states, states] = transition[:, states[:-1], states[1:]] = 0
     transition[:, states[:-2], states[2:]] = np.where(skips[:, 2:], 0, -np.inf)
     initial = np.where(states < 2, 0, -np.inf).astype(logits.dtype)
-    picks = np.eye(logits.shape[-1], dtype=logits.dtype)[classes]
-    emission = np.stack([np.take(rows, own, 1) for rows, own in zip(log_probs.value, classes, strict=True)])
-    total = nk.linearize(nk.chain_logsumexp, emission, transition, initial, final=initial[::-1])
-    return -total.value.sum(), log_probs.vjp(total.vjp(-1.0) @ picks)
+    # Each state looks up its class's row of frames.
+    table, firsts = log_probs.value.mT.reshape(-1, _FRAMES), _CLASSES * np.arange(len(labels))[:, None]
+    emission = nk.linearize(nk.embedding, firsts + classes, table)
+    total = nk.linearize(nk.chain_logsumexp, emission.value.mT, transition, initial, final=initial[::-1])
+    by_class = emission.vjp(total.vjp(-1.0).mT).reshape(len(labels), _CLASSES, _FRAMES)
+    return -total.value.sum(), log_probs.vjp(by_class.mT)
 
 
 def _ctc_in_torch(torch: Any, logits: Any, labels: Any) -> tuple[Any, Any]:

@@ -7,7 +7,7 @@ from typing import Any
 from .._formulas.chains import whole
 from .._ir.typing import Array
 from .._op_types.batched.chains.op import ChainOp, examples
-from .._op_types.batched.chains.points import Summed
+from .._op_types.batched.chains.points import summed
 
 
 def chain_logsumexp(
@@ -67,6 +67,6 @@ _CHAIN_LOGSUMEXP = ChainOp(
     arrays=("emission", "transition", "initial", "final", "lengths"),
     results="()",
     kernels=(whole.value, whole.vjp, whole.jvp, whole.hvp),
-    point=Summed,
+    point=summed,
     examples=examples(),
 )

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import array
+import mmap
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
@@ -10,13 +12,14 @@ from llvmlite import ir
 
 from numkern._ir.placeholders import Placeholder
 from numkern._lanes.statements import when
-from numkern._lanes.values import INT64, LoopWatcher, Word, call_llvm
+from numkern._lanes.values import INT32, INT64, LoopWatcher, Word, call_llvm
 
 from .checked_access import ALLOCATE, RELEASE, announce, checked_size
 from .memory import read_word
 
 T = TypeVar("T")
 WORD = 8
+_LEAST_FOR_HUGE_PAGES, _MADV_HUGEPAGE = 2**22, 14
 _POINTER = ir.IntType(8).as_pointer()
 
 
@@ -113,6 +116,11 @@ def work_space(size: Word) -> Word:
     address = allocate(size)
     with when(address.equals(0), likely=False):
         size.builder.ret(INT64(1))
+    if sys.platform == "linux":  # as NumPy does: a fault for each small page can take longer than the work
+        with when(size > _LEAST_FOR_HUGE_PAGES, likely=False):
+            first = (address + (mmap.PAGESIZE - 1)) & -mmap.PAGESIZE
+            pages = first.llvm, (size - (first - address)).llvm
+            call_llvm(size.builder, "madvise", INT32, *pages, INT32(_MADV_HUGEPAGE))
     if isinstance(size.builder, Watcher):
         size.builder.watch_allocation(address)
     return address

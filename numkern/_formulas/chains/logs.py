@@ -78,9 +78,11 @@ def weigh(scores: View, moves: Moves | None, weights: View) -> Vector:
     return log_of_weights(top, total)
 
 
-def advance(scores: View, arriving: View, band: Band, prior: View, weights: View) -> None:
+def advance(scores: View, arriving: View, band: Band, prior: View, weights: View, totals: View) -> None:
     for j in rolled(prior.length):
-        prior[j] = log_of_weights(*exponentiate(scores, Moves(arriving, band, j), weights))
+        prior[j], totals[j] = exponentiate(scores, Moves(arriving, band, j), weights)
+    for j in along(prior):  # in a loop of their own, the logs do not wait for the exps
+        prior[j] = log_of_weights(prior[j], totals[j])
 
 
 def retreat(
@@ -96,9 +98,10 @@ def retreat(
     fill(earlier, 0)
     for j in rolled(later.length):
         with when(any_lane(later[j] != 0)):  # in a chain that needs logs, most states weigh nothing
-            weigh(scores, moves := Moves(arriving, band, j), weights)
+            total = exponentiate(scores, moves := Moves(arriving, band, j), weights)[1]
+            share = carried(later[j], 1 / total)
             for i in along(later, within=moves.sources):
-                earlier[i] += (pair := carried(weights[i], later[j]))
+                earlier[i] += (pair := carried(weights[i], share))
                 if count:
                     count(i, j, pair)
     scale = 1 / total_of(earlier)  # or rounding would add up along the chain
@@ -123,7 +126,7 @@ def forward(chain: Chain, prior: View, kept: View | None, work: View) -> Compens
         with when(chain.any_ends_at(t)):
             evidence.add(select(chain.ends_at(t), weigh(scores, None, weights), 0))
         with when(chain.any_has(t + 1)):
-            advance(scores, at_step(chain.arriving, t), chain.band, prior, weights)
+            advance(scores, at_step(chain.arriving, t), chain.band, prior, weights, work[3])
     return evidence
 
 

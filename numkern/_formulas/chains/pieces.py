@@ -40,7 +40,7 @@ def join(
         assign(priors[piece], prior)
         for lead in _score(piece, priors, high, low, scores):
             evidence.add(lead)
-        advance(scores, *_arriving(piece, onward), prior, weights)
+        advance(scores, *_arriving(piece, onward), prior, weights, later)
     evidence.add(weigh(prior, None, later))
     for piece in backwards(high.length):
         assign(following[piece], later)

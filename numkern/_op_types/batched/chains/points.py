@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import numpy as np
 
-from numkern._dispatch.devices import sum_to
+from numkern._dispatch.devices import CPU, sum_to
 from numkern._dispatch.plans.matrices import run
 from numkern._formulas.chains.sweeps import normalised
 from numkern._ir.typing import Array
 
 from ..point import Arrays, Point, Site
 from .runs import launches_of
-from .sweeps import Moves
+from .sequences import piece_steps
+from .sweeps import MANY_STATES, Moves, band_of, is_wide
 
 
 class Summed(Point):
@@ -52,6 +53,23 @@ class Summed(Point):
         if "transition" in names:  # the counts lie transposed
             gradients["transition"] = sum_to(gradients["transition"], arrays["transition"].shape).copy()
         return gradients
+
+
+def summed(site: Site) -> Point:
+    """If each of the CPU's lanes has moves of its own, preparing them beforehand only costs memory."""
+    device, batching, transition = site.device, site.batching, site.arrays["transition"]
+    items, steps, states = batching.items, batching.sizes["steps"], batching.sizes["states"]
+    core = batching.signature.inputs["transition"].shape(batching.sizes)
+    is_plain = (
+        device is CPU
+        and site.groups is None
+        and transition.shape == batching.batch + core
+        and not is_wide(device, items, states, states)
+        and items > 1
+        and piece_steps(device, items, steps, states) == steps
+        and (states < MANY_STATES or sum(band_of(device, transition)) < MANY_STATES)
+    )
+    return Point(site) if is_plain else Summed(site)
 
 
 class Decoded(Point):

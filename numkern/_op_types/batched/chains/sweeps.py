@@ -61,7 +61,7 @@ def _by_rows(device: Device, matrices: Array) -> Array:
     return padded_matrices(matrices) if device is CPU else matrices.copy()
 
 
-def _band_of(device: Device, transition: Array) -> tuple[int, int]:
+def band_of(device: Device, transition: Array) -> tuple[int, int]:
     states = transition.shape[-1]
     if states <= BANDLESS_STATES or not transition.size:
         return states, states
@@ -81,7 +81,7 @@ class Moves(NamedTuple):
 
     @classmethod
     def plain(cls, device: Device, transition: Array, varying: bool) -> Moves:
-        return cls(varying, _band_of(device, transition), transposed(transition))
+        return cls(varying, band_of(device, transition), transposed(transition))
 
     @classmethod
     def with_exps(cls, device: Device, transition: Array, varying: bool) -> Moves:
