@@ -12,7 +12,8 @@ import numpy as np
 
 from .._dispatch import Layout
 from .._dispatch.arrays.axes import padded
-from .._dispatch.arrays.kinds import Portable
+from .._dispatch.arrays.dtypes import check_numeric
+from .._dispatch.arrays.kinds import Portable, identify
 from .._dispatch.plans.task import Shape
 from .._ir.typing import Array
 from .._op_types.batched.op import BatchedOp
@@ -52,6 +53,13 @@ class Folding(NamedTuple):
 def stand_in(shape: Shape, dtype: Any) -> np.ndarray:
     """An array that takes no memory, for the checks on shapes and dtypes."""
     return np.broadcast_to(np.zeros((), dtype), shape)
+
+
+def numbers_in(name: str, given: Any) -> np.ndarray:
+    """An argument that the host is not tracing, read and refused as the plain ops would."""
+    array = identify(name, given).array
+    check_numeric(name, array.dtype)
+    return np.asarray(array)
 
 
 def whole_shapes(batching: Batching) -> dict[str, Shape]:
@@ -137,6 +145,14 @@ class OpFunction(Function):
     def with_settings(self, **changed: Any) -> OpFunction:
         return replace(self, settings=tuple((dict(self.settings) | changed).items()))
 
+    def is_real(self, name: str) -> bool:
+        """Whether an integer given for this array is just a number, and not a label, an index or a length."""
+        if isinstance(op := self.op, BatchedOp) and name in op.arrays:
+            return not op.cores(*dict(self.settings).values()).inputs[name].integers
+        return "." in name or (
+            name in op.differentiable and not (isinstance(op, LossOp) and name == "target")
+        )
+
     def _keywords(self, arrays: Arrays) -> dict[str, Any]:
         keywords = arrays | dict(self.settings)
         keywords |= {each.argument: each.made_from(keywords) for each in self.lazy}
@@ -167,7 +183,11 @@ class OpFunction(Function):
 
     def lacks(self, order: int, is_forward: bool, wrt: Names) -> str | None:
         if order > self.op.order:
-            return ("derivatives", "second derivatives", "derivatives beyond the second order")[self.op.order]
+            return (
+                "derivatives, so keep its arguments out of the differentiation",
+                "second derivatives",
+                "derivatives beyond the second order",
+            )[self.op.order]
         # Scaling only the table's gradient makes the mixed terms asymmetric, so `hvp` is not self-adjoint.
         if order == 2 and len(wrt) > 1 and dict(self.settings).get("scale_grad_by_freq"):
             return "mixed second derivatives with scale_grad_by_freq"

@@ -17,7 +17,7 @@ def _traced(op: Op, arguments: dict[str, Any]) -> Any:
     if isinstance(arguments.get("groups"), jax.core.Tracer):
         raise TypeError("groups must be static: make a Groups outside the traced function")
     function, given = OpFunction.of(op, arguments)
-    arrays = as_arrays(given)
+    arrays = as_arrays(given, function.is_real)
     if not arguments.get("return_sign") or any(map(jnp.iscomplexobj, arrays.values())):
         return call(function, arrays)
     sign = call(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 import jax
@@ -14,7 +14,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from .._hosts.forms import Form, Slots
-from .._hosts.functions import Arrays, Function
+from .._hosts.functions import Arrays, Function, numbers_in
 from ._callback import Launch, callback_for, items_of
 
 _FORM = Primitive("numkern")
@@ -22,21 +22,20 @@ _FORM.multiple_results = True
 
 
 def _as_array(name: str, given: Any) -> Any:
-    try:
-        return jnp.asarray(np.asarray(given) if hasattr(given, "to_numpy") else given)
-    except (TypeError, ValueError) as error:
-        raise TypeError(f"{name} must be an array of numbers: {error}") from None
+    if type(given) in (float, int, bool) or isinstance(given, jax.Array):
+        return jnp.asarray(given)
+    if any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(given)):
+        return jnp.stack([_as_array(name, item) for item in given])
+    return jnp.asarray(numbers_in(name, given))
 
 
-def as_arrays(given: Arrays) -> Arrays:
+def as_arrays(given: Arrays, is_real: Callable[[str], bool] = lambda name: True) -> Arrays:
     """JAX's arrays. As in numkern itself, a Python number leaves the precision to the others."""
     arrays = {name: _as_array(name, x) for name, x in given.items()}
     strong = [x for x in arrays.values() if jnp.issubdtype(x.dtype, jnp.floating) and not x.weak_type]
     dtype = jnp.result_type(*strong or [float])
-    return {
-        name: x.astype(dtype) if x.weak_type and jnp.issubdtype(x.dtype, jnp.floating) else x
-        for name, x in arrays.items()
-    }
+    weak = {name for name, x in arrays.items() if x.weak_type and is_real(name) and not jnp.iscomplexobj(x)}
+    return {name: x.astype(dtype) if name in weak else x for name, x in arrays.items()}
 
 
 def call(function: Function, arrays: Arrays) -> Any:

@@ -13,7 +13,7 @@ from pytensor.gradient import DisconnectedType, disconnected_type, grad_not_impl
 from pytensor.graph import Apply, Constant, Op, Variable
 
 from .._hosts.forms import Form, Slots
-from .._hosts.functions import Arrays, Names, OpFunction, hosted_ops, with_sign, without_out
+from .._hosts.functions import Arrays, Names, OpFunction, hosted_ops, numbers_in, with_sign, without_out
 from .._op_types.op import Op as Declaration
 from ._shapes import Outline, outline_of
 
@@ -58,7 +58,11 @@ class FormOp(Op):
         (outline, stand_ins), arrays = self._examined(tensors), form.split(tensors)[0]
         shapes = {name: x.type.shape for name, x in arrays.items()}
         own = [shapes[name] for name in form.slots[form.open]] if form.open else outline.static_shapes(shapes)
-        pairs = zip(form.layouts(stand_ins), own, strict=True)
+        pairs = list(zip(form.layouts(stand_ins), own, strict=True))
+        for (found, *_), shape in pairs:
+            if len(found) != len(shape) or any(n not in (None, m) for n, m in zip(shape, found, strict=True)):
+                first, *others = arrays
+                raise ValueError(f"broadcast {first} against {' and '.join(others)} first: they widen it")
         return Apply(self, tensors, [pt.tensor(dtype=x.dtype.name, shape=shape) for x, shape in pairs])
 
     def infer_shape(self, *arguments: Any) -> list[Any]:
@@ -142,13 +146,12 @@ class FormOp(Op):
         ]
 
 
-def _as_tensor(name: str, given: Any, dtype: Any) -> Any:
-    try:
-        if type(given) is float:
-            return pt.constant(np.asarray(given, dtype))
-        return pt.as_tensor_variable(given if _is_symbolic(given) else np.asarray(given))
-    except (TypeError, ValueError, NotImplementedError) as error:
-        raise TypeError(f"{name} must be a tensor or an array of numbers: {error}") from None
+def _as_tensor(name: str, given: Any) -> Any:
+    if isinstance(given, Variable):
+        return pt.as_tensor_variable(given)
+    if _is_symbolic(given):
+        return pt.stack([_as_tensor(name, item) for item in given])
+    return pt.as_tensor_variable(numbers_in(name, given))
 
 
 def _is_symbolic(given: Any) -> bool:
@@ -164,13 +167,11 @@ def _symbolic(op: Declaration, arguments: dict[str, Any]) -> Any:
             "numkern.pytensor takes no lazy matrices: write the product or distances with tensors"
         )
     # As in numkern itself, a Python number leaves the precision to the others.
-    tensors = {name: _as_tensor(name, x, None) for name, x in given.items() if type(x) is not float}
-    dtype = np.result_type(
-        *[x.dtype for x in tensors.values() if "float" in x.dtype] or [pytensor.config.floatX]
-    )
-    tensors = {
-        name: tensors[name] if name in tensors else _as_tensor(name, x, dtype) for name, x in given.items()
-    }
+    weak = [name for name, x in given.items() if type(x) in (float, int) and function.is_real(name)]
+    strong = {name: _as_tensor(name, x) for name, x in given.items() if name not in weak}
+    floats = [x.dtype for x in strong.values() if "float" in x.dtype]
+    dtype = np.result_type(*floats or [pytensor.config.floatX])
+    tensors = {k: pt.constant(np.asarray(x, dtype)) if k in weak else strong[k] for k, x in given.items()}
     if not arguments.get("return_sign") or any("complex" in x.dtype for x in tensors.values()):
         results = FormOp(Form(function))(*tensors.values())
         return tuple(results) if isinstance(results, list) else results

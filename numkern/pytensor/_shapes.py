@@ -82,25 +82,25 @@ def _of_slices(op: SliceOp, function: OpFunction, layouts: dict[str, Layout]) ->
     )
 
 
-def _of_batches(op: BatchedOp, function: OpFunction, layouts: dict[str, Layout]) -> Outline:
+def _of_batches(op: BatchedOp, function: OpFunction, shapes: Shapes) -> Outline:
     signature, groups = op.cores(*dict(function.settings).values()), function.groups
-    kept = {name: signature.inputs[name].kept(len(x.shape), {}) for name, x in layouts.items()}
-    for name, axes in kept.items():
-        if len(axes) > len(layouts[name].shape):
-            raise ValueError(
-                f"{name} must have at least {len(axes)} axes, but has {len(layouts[name].shape)}"
-            )
-    batches = {name: _last(len(x.shape) - len(kept[name])) for name, x in layouts.items()}
-    present = {axis.name for axes in kept.values() for axis in axes}
-    results, fixed = (
-        [],
-        {axis.name: 1 for core in signature.results for axis in core.axes if axis.name not in present},
-    )
+    kept, sizes, fixed = {}, dict[str, int](), dict[str, int]()
+    for name, shape in shapes.items():
+        # Which axes an array has left out depends on the lengths that are known by then.
+        kept[name] = axes = signature.inputs[name].kept(len(shape), sizes)
+        if len(axes) > len(shape):
+            raise ValueError(f"{name} must have at least {len(axes)} axes, but has {len(shape)}")
+        fixed |= {axis.name: 1 for axis in signature.inputs[name].axes if axis not in axes}
+        sizes |= fixed | {
+            axis.name: n for axis, n in zip(axes[::-1], shape[::-1], strict=False) if n is not None
+        }
+    batches = {name: _last(len(shape) - len(kept[name])) for name, shape in shapes.items()}
+    present, results = {axis.name for axes in kept.values() for axis in axes}, []
     for core in signature.results:
         by_run = groups is not None and all(axis.name != op.runs for axis in core.axes)
         own = (axis for axis in core.axes if axis.name in present or not axis.optional)
         results.append((*max(batches.values(), key=len), *_named("count") * by_run, *own))
-    inputs = {name: batches[name] + kept[name] for name in layouts}
+    inputs = {name: batches[name] + kept[name] for name in shapes}
     if groups is None:
         return Outline(inputs, results, fixed, {})
     return Outline(inputs, results, fixed | {"count": groups.count}, {str(op.runs): groups.size})
@@ -125,5 +125,5 @@ def outline_of(function: OpFunction, tensors: dict[str, Any]) -> Outline:
     if isinstance(op, SliceOp):
         return _of_slices(op, function, layouts)
     if isinstance(op, BatchedOp):
-        return _of_batches(op, function, layouts)
+        return _of_batches(op, function, {name: x.type.shape for name, x in tensors.items()})
     return _of_table(TableOptions(**dict(function.settings)), layouts)

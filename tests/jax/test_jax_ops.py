@@ -139,7 +139,8 @@ def test_the_extremes_stay_right():
     x = np.float32([-inf, -1e9, -1e9])
     assert_allclose(jax.grad(lambda x: nkj.logcumsumexp(x)[1:].sum())(x), [0, 1.5, 0.5], 1e-6)
     assert_allclose(jax.jit(nkj.log1mexp)(np.float32([-1e-40])), np.log(1e-40), 1e-6)
-    assert nkj.logsumexp(x, b=2.0).dtype == np.float32
+    assert nkj.logsumexp(x, b=2.0).dtype == nkj.logsumexp(x, b=2).dtype == np.float32
+    assert_allclose(jax.grad(lambda z: nkj.cross_entropy([0.0, z], 1))(0.0), -0.5)
 
 
 def test_a_sign_is_a_constant():

@@ -94,3 +94,15 @@ def test_a_refused_covariance_gives_nan():
     both = compiled([q], [total, pytensor.grad(total, q)])
     wanted = nk.kalman_log_prob([0.0, 3.0], 1.0, 0.0, 1.0, 1.0, 0.0, 1.0).sum()
     assert_allclose([both(0.0), both(-1.0)], [[wanted, (9 / 1.5 - 1) / 3], [nan, nan]], 1e-14)
+
+
+def test_arguments_are_read_as_the_plain_ops_read_them():
+    with pytest.raises(TypeError, match="y is a masked array"):
+        nkp.kalman_log_prob(np.ma.array([0.0, 999], mask=[0, 1]), 1.0, 1.0, 1.0, 1.0, 0.0, 1.0)
+    with pytest.raises(ValueError, match="broadcast x against"):
+        nkp.softmax_matmul(np.ones((1, 4)), np.ones((4, 2)), bias=np.ones((5, 4)))
+    assert nkp.logsumexp(pt.fvector(), b=2).dtype == "float32"
+    assert nkp.softmax([0.0, pt.dscalar()]).type.shape == (2,)
+    for y, loadings in (np.ones((4, 3)), np.ones(3)), (pt.tensor(shape=(4, None)), pt.dvector()):
+        mean, cov = nkp.kalman_filter(y, 0.9, 1.0, loadings, np.eye(3), 0.0, 1.0)
+        assert (mean.type.shape, cov.type.shape) == ((4, 1), (4, 1, 1))

@@ -47,7 +47,7 @@ class Core(NamedTuple):
     def kept(self, ndim: int, sizes: dict[str, int]) -> tuple[CoreAxis, ...]:
         """The axes that an array of `ndim` dimensions has. It leaves out the first that can have length 1."""
         optional = [k for k, axis in enumerate(self.axes) if axis.optional]
-        optional.sort(key=lambda k: sizes.get(self.axes[k].name, 1) != 1)
+        optional.sort(key=lambda k: (sizes.get(self.axes[k].name, 1) != 1, self.axes[k].name not in sizes))
         omitted = optional[: max(len(self.axes) - ndim, 0)]
         return tuple(axis for k, axis in enumerate(self.axes) if k not in omitted)
 
