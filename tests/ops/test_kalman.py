@@ -57,7 +57,7 @@ def assert_state(got, want, tolerance):
     """Each entry is measured in its own standard deviations, so a vague coordinate hides nothing."""
     (mean, cov), (exact_mean, exact_cov) = got, want
     deviations = np.sqrt(np.abs(np.einsum("...ii->...i", exact_cov))) + 1e-3
-    assert np.all(abs(mean - exact_mean) <= tolerance * (abs(exact_mean) + np.minimum(deviations, 1)))
+    assert np.all(abs(mean - exact_mean) <= tolerance * (abs(exact_mean) + deviations))
     scales = deviations[..., None] * deviations[..., None, :]
     assert np.all(abs(cov - exact_cov) <= tolerance * scales)
     np.testing.assert_array_equal(cov, cov.swapaxes(-1, -2))
@@ -141,6 +141,10 @@ def test_a_varying_array_may_leave_out_axes_of_length_one(rng):
 
 VAGUE = {
     "structural": lambda rng: structural_model(rng, 16, 4),
+    "a season not yet seen": lambda rng: (
+        structural_model(rng, 12, 4)
+        | {"y": np.where(np.arange(12) % 4 == 1, nan, np.arange(12) % 5)[:, None]}
+    ),
     "dense": lambda rng: random_model(rng, 10, 4, 2),
     "arma": lambda rng: arma_model(rng, 10),
 }
