@@ -78,7 +78,7 @@ def with_statsmodels(model: Model, series: np.ndarray) -> Any:
     """It takes its gradient by differences, and is spared the standard errors."""
     from statsmodels.tsa.statespace.mlemodel import MLEModel
 
-    class Variances(MLEModel):  # type: ignore[misc]
+    class Variances(MLEModel):
         def update(self, deviations: np.ndarray, **options: Any) -> None:
             self["obs_cov"], self["state_cov"] = map(np.diag, model.split(deviations**2))
 

@@ -175,10 +175,7 @@ def kalman_smooth(
 
 _STATES = "(steps,states),(steps,states,states)"
 _LOG_PROB = KalmanOp(
-    kalman_log_prob,
-    "(steps)",
-    [kernels.log_prob, kernels.vjp, kernels.jvp],
-    [examples.FIXED, examples.VARYING],
+    kalman_log_prob, "(steps)", [examples.FIXED, examples.VARYING], kernels.log_prob, kernels.vjp, kernels.jvp
 )
-_FILTER = KalmanOp(kalman_filter, _STATES, [kernels.filtered], [examples.FIXED])
-_SMOOTH = KalmanOp(kalman_smooth, _STATES, [kernels.smoothed], [examples.FIXED])
+_FILTER = KalmanOp(kalman_filter, _STATES, [examples.FIXED], kernels.filtered)
+_SMOOTH = KalmanOp(kalman_smooth, _STATES, [examples.FIXED], kernels.smoothed)

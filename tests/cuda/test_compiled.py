@@ -14,6 +14,7 @@ from numkern._commands.cases import CASES
 from numkern._ir.matrices import MatrixKernel
 from numkern._ir.rows import RowKernel
 from numkern._ir.stages import Kernel
+from numkern._op_types.op import OPS
 
 from ..kit.devices import cuda_adapter
 
@@ -56,6 +57,8 @@ def everything_in_the_formulas():
         each.name for top in packages for each in pkgutil.walk_packages(top.__path__, f"{top.__name__}.")
     ]
     members = [value for name in modules for value in vars(importlib.import_module(name)).values()]
+    for name in ("kalman_log_prob", "kalman_filter", "kalman_smooth"):  # theirs are made when they are needed
+        members += OPS[name].kernels(())
     # A chain's kernels come in pairs, for constant moves and for ones that vary.
     return members + [
         each for pair in members if isinstance(pair, dict) and True in pair for each in pair.values()
@@ -109,7 +112,8 @@ def test_kernels_assemble_within_their_budget(binaries, capability):
         cubin, report = assemble(binary.ptx, capability)
         stack, spilled, registers = map(int, re.search(REPORT, report, re.DOTALL).groups())
         assert cubin.startswith(b"\x7fELF")
-        assert registers <= MOST_REGISTERS, binary.name
+        # A Kalman kernel has blocks of half the usual size.
+        assert registers <= MOST_REGISTERS * (2 if "kalman" in binary.name else 1), binary.name
         assert not spilled, binary.name
         assert stack <= MOST_STACK_BYTES, binary.name
 

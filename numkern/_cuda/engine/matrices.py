@@ -25,6 +25,7 @@ from .wide import Block, block_size
 
 _THREADS = 128
 _MOST_BLOCKS = 1024  # they fill any GPU, and bound the scratch memory
+_MOST_SCRATCH_BYTES = 2**32  # unless one block needs more
 _LEAST_RANK = 3  # batches are padded to this many axes, so that nearly all share their code
 _SHORT_LOOP = 20  # instructions, as in a dot product. Such a loop is unrolled once, and others not at all.
 
@@ -134,8 +135,11 @@ def plan(work: MatrixWork, gpu: Any) -> Launcher:
     wide, precision = work.kernel.is_wide, work.precision
     block_threads = block_size(work.operands[0].core[-1]) if wide else _THREADS
     block_slots = 1 if wide else block_threads
-    blocks = min(ceil_div(work.items, block_slots), _MOST_BLOCKS)
     padding, scratch = max(_LEAST_RANK - len(work.extents), 0), work.scratch_shapes(_Core.block)
+    block_bytes = block_slots * sum(map(math.prod, scratch)) * precision.itemsize
+    blocks = min(
+        ceil_div(work.items, block_slots), _MOST_BLOCKS, ceil_div(_MOST_SCRATCH_BYTES, block_bytes or 1)
+    )
     extents = (1,) * padding + work.extents
     cores = tuple(
         _Core(precision, each.dtype, each.dtype != precision, len(each.core), each.written)

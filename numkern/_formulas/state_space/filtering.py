@@ -40,7 +40,7 @@ from .rows import (
 class Update(NamedTuple):
     """What one measurement did. In a lane where it is missing, the numbers and the filter's `gain` are 0."""
 
-    index: Word
+    number: Word
     seen: Mask
     surprise: Vector  # its distance from the prediction, in deviations
     inverse: Vector  # of the predicted deviation

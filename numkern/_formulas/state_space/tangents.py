@@ -76,7 +76,7 @@ class _Tangents:
 
     def update(self, t: Word, update: Update) -> Vector:
         """Gives the tangent of the measurement's log-density."""
-        kalman, k, pull = self._kalman, update.index, update.surprise * update.inverse
+        kalman, k, pull = self._kalman, update.number, update.surprise * update.inverse
         row, d_row = self._measurements.rows[k], self._d_rows[k]
         d_by_row = inner(d_row, kalman.mean) - update.surprise * inner(d_row, kalman.gain)
         d_prediction = inner(row, self._d_mean) + d_by_row + self._d_errors[k]
@@ -86,11 +86,11 @@ class _Tangents:
         return select(update.seen, total, 0)
 
     def _update_cov(self, update: Update, pull: Vector) -> Vector:
-        k, seen, inverse = update.index, update.seen, update.inverse
+        k, seen, inverse = update.number, update.seen, update.inverse
         row, gain, d_cross = self._measurements.rows[k], self._kalman.gain, self._vector
         copy(self._d_cross[k], d_cross)
         add_combination(d_cross, row, self._d_cov)
-        d_variance = inner(row, d_cross) + inner(row, self._d_cross[k]) + self._d_noise[k, k]
+        d_variance: Vector = inner(row, d_cross) + inner(row, self._d_cross[k]) + self._d_noise[k, k]
         shrinking = -d_variance * inverse
         for j in along(row):
             self._d_mean[j] += select(seen, pull * fma(shrinking, gain[j], d_cross[j]), 0)
@@ -102,7 +102,7 @@ class _Tangents:
                 d_joint: Vector = select(seen, self._d_noise[later, k] + inner(row, self._d_cross[later]), 0)
                 self._d_errors[later] += pull * d_joint
                 add_multiple(self._d_cross[later], -d_joint * inverse, gain)
-        return 0.5 * fma(pull, pull, -inverse * inverse) * d_variance
+        return fma(pull, pull, -inverse * inverse) * d_variance * 0.5
 
     def _update_root(self, t: Word, update: Update, pull: Vector) -> Vector:
         k, seen, surprise, inverse = update

@@ -45,11 +45,11 @@ class Tape(NamedTuple):
         kalman = Filter(model, space, self.record)
         for t in kalman.steps():
             for update in kalman.updates(t):
-                self.surprises[t, update.index], self.inverses[t, update.index] = (
+                self.surprises[t, update.number], self.inverses[t, update.number] = (
                     update.surprise,
                     update.inverse,
                 )
-                copy(kalman.gain, self.gains[t, update.index])
+                copy(kalman.gain, self.gains[t, update.number])
             copy(kalman.mean, self.means[t])
             copy(kalman.root, self.roots[t])
         return kalman

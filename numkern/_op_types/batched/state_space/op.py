@@ -19,6 +19,8 @@ _WORDS = {"t": "steps", "u": "steps-1", "d": "states?", "m": "measurements?"}
 _MAY_VARY = tuple(name for name, axes in AXES.items() if axes.time)
 _HINTS = dict.fromkeys(COVARIANCES, "for a multiple of the identity, use np.eye")
 
+Maker = Callable[[Names], MatrixKernel]  # takes the names that vary with time
+
 
 def _as_varying(option: str, given: Any) -> Names:
     names = (given,) if isinstance(given, str) else given
@@ -36,14 +38,16 @@ def _fault(name: str, problem: Problem, varying: Names) -> Fault:
 
 
 class KalmanOp(BatchedOp):
-    """`makers` give the kernels of the value and of any derivatives, from the names that vary with time."""
+    """`results` is the second half of its signature."""
 
     def __init__(
         self,
         function: Callable[..., Any],
         results: str,
-        makers: list[Callable[[Names], MatrixKernel]],
         examples: Iterable[Example],
+        value: Maker,
+        vjp: Maker | None = None,
+        jvp: Maker | None = None,
     ) -> None:
         @functools.cache
         def cores(varying: Names) -> str:
@@ -55,7 +59,8 @@ class KalmanOp(BatchedOp):
         @functools.cache
         def kernels(varying: Names) -> Kernels:
             faults = tuple(_fault(name, problem, varying) for name, problem in FAULTS)
-            return Kernels(*(make(varying) for make in makers))._replace(faults=faults, optional=COSTLY)
+            slopes = vjp and vjp(varying), jvp and jvp(varying)
+            return Kernels(value(varying), *slopes, faults=faults, optional=COSTLY)
 
         super().__init__(
             function,
@@ -64,7 +69,7 @@ class KalmanOp(BatchedOp):
             kernels,
             examples,
             options={"time_varying": _as_varying},
-            order=int(len(makers) > 1),
+            order=1 if vjp else 0,
             is_small=lambda batching: True,  # there is no other way for large calls
             hints=_HINTS,
             judged=COVARIANCES,
