@@ -20,19 +20,20 @@ def _any_layout(x):
 
 @functools.cache
 def _compiled(source, op, kinds):
-    return numba.njit(kinds, fastmath=True)(eval(source, {"nk": nk, "op": op}))
+    exec(source, scope := {"nk": nk, "op": op})
+    return numba.njit(kinds, fastmath=True)(scope["use"])
 
 
 def _run(body, op, varying, constants, **extra):
-    """`body` is an expression with `{}` for the op's arguments."""
+    """`body` is a line with `{}` for the op's arguments."""
     words = [f"{name}={name}" for name in varying] + [f"{name}={x!r}" for name, x in constants.items()]
     given = varying | extra
-    source = f"lambda {', '.join(given)}: {body.format(', '.join(words))}"
+    source = f"def use({', '.join(given)}): {body.format(', '.join(words))}"
     return _compiled(source, op, _any_layout(tuple(given.values())).types)(*given.values())
 
 
 def compiled_value(op, varying, **constants):
-    return _run("op({})", op, varying, constants)
+    return _run("return op({})", op, varying, constants)
 
 
 class CompiledLinearization:
@@ -43,16 +44,16 @@ class CompiledLinearization:
 
     @property
     def value(self):
-        return _run("nk.linearize(op, {}).value", *self._call)
+        return _run("return nk.linearize(op, {}).value", *self._call)
 
     def vjp(self, g):
-        return _run("nk.linearize(op, {}).vjp(g)", *self._call, g=g)
+        return _run("return nk.linearize(op, {}).vjp(g)", *self._call, g=g)
 
     def jvp(self, v):
-        return _run("nk.linearize(op, {}).jvp(v)", *self._call, v=v)
+        return _run("return nk.linearize(op, {}).jvp(v)", *self._call, v=v)
 
     def hvp(self, g, v):
-        return _run("nk.linearize(op, {}).hvp(g, v)", *self._call, g=g, v=v)
+        return _run("return nk.linearize(op, {}).hvp(g, v)", *self._call, g=g, v=v)
 
 
 def assert_derivatives_like_python(op, varying, wrt, multiple=64, second=True, **constants):
@@ -60,8 +61,8 @@ def assert_derivatives_like_python(op, varying, wrt, multiple=64, second=True, *
     rng, theirs = np.random.default_rng(0), nk.linearize(op, **varying, wrt=wrt, **constants)
     g = rng.standard_normal(np.shape(theirs.value))
     v = tuple(rng.standard_normal(np.shape(varying[name])) for name in wrt)
-    rest = ".vjp(g) + (at.value, at.jvp(v)) + at.vjp(g)" + " + at.hvp(g, v)" * second
-    ours = _run("(at := nk.linearize(op, {}))" + rest, op, varying, constants | {"wrt": wrt}, g=g, v=v)
+    rest = "at.vjp(g) + (at.value, at.jvp(v)) + at.vjp(g)" + " + at.hvp(g, v)" * second
+    ours = _run("at = nk.linearize(op, {}); return " + rest, op, varying, constants | {"wrt": wrt}, g=g, v=v)
     wanted = (
         *theirs.vjp(g),
         theirs.value,
