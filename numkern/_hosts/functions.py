@@ -154,14 +154,15 @@ class OpFunction(Function):
         )
 
     def _keywords(self, arrays: Arrays) -> dict[str, Any]:
-        keywords = arrays | dict(self.settings)
-        keywords |= {each.argument: each.made_from(keywords) for each in self.lazy}
+        keywords = dict(self.settings, **arrays)
+        for each in self.lazy:
+            keywords[each.argument] = each.made_from(keywords)
         return keywords if self.groups is None else keywords | {"groups": self.groups}
 
     def call(self, arrays: Arrays) -> Call:
         return self.op.bind(**self._keywords(arrays))._replace(tolerant=True)
 
-    @property
+    @functools.cached_property
     def _can_fail(self) -> bool:
         """Otherwise the public function serves, with its shortcuts."""
         options = (value for _, value in self.settings)

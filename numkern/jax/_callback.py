@@ -68,7 +68,7 @@ def _fill(launch: Launch, arrays: Arrays, slots: Slots, targets: Sequence[np.nda
         results = [function.results(arrays, outs and outs[0])]
     for k, (target, result) in enumerate(zip(targets, results, strict=True)):
         if not (outs and result is outs[k]):
-            target[...] = np.reshape(result, target.shape)
+            target[...] = result if result.shape == target.shape else result.reshape(target.shape)
 
 
 def _in_one_call(
