@@ -72,12 +72,13 @@ def _jvp(at: _Slopes, v_x: Vector) -> Vector:
 
 @summed("change")
 def _change(at: _Slopes, v: Tangent) -> Vector:
-    return at.times(at.surprise * v.centred)
+    return select(at.dropped, 0, at.unmasked(at.surprise) * v.centred)
 
 
 @elementwise("hvp_x")
 def _hvp(at: _Slopes, g: Vector, v: Tangent, change: Vector) -> Vector:
-    return at.times(g * (v.centred * (at.surprise - 1) - change))
+    """The weight comes first, since a huge direction times the surprise alone may overflow."""
+    return select(at.dropped, 0, (at.unmasked(at.surprise - 1) * v.centred - at.unmasked(change)) * g)
 
 
 ENTROPY_LOGITS = Kernel(

@@ -89,12 +89,10 @@ def _times_p(target: Vector, input: Vector | None, *terms: tuple[Vector | None, 
     def in_full_range() -> Vector:
         return select(target == -inf, 0, reduce(add, (exp_times(target, *each) for each in products)))
 
-    def ordinary() -> Vector:
-        result: Vector = exp_nonpositive(target) * reduce(add, (reduce(mul, each) for each in products))
-        return result
-
+    ordinary: Vector = exp_nonpositive(target) * reduce(add, (reduce(mul, each) for each in products))
     size = abs(target) if input is None else fma(abs(input), _ORDINARY / _HUGE, abs(target))
-    return if_any(~(size < _ORDINARY), in_full_range, ordinary)
+    # `0 * ordinary` is NaN where a huge tangent or cotangent overflowed before `p` could bring it down.
+    return if_any(~(fma(ordinary, 0, size) < _ORDINARY), in_full_range, lambda: ordinary)
 
 
 def _log_ratio(input: Vector, target: Vector, plus: float, share: Vector) -> State:

@@ -1,0 +1,84 @@
+"""Every derivative of every declared example is linear in its tangent or cotangent, at any scale."""
+
+import functools
+
+import numpy as np
+import pytest
+from hypothesis import given, note
+from hypothesis import strategies as st
+
+from numkern import SparseRows
+from numkern._commands.cases import WARMED
+from numkern._op_types.op import OPS
+from numkern._op_types.slices.scan import ScanOp
+
+from .drawing import examples
+
+CASES = {case.name: case for case in WARMED if case.has_derivatives and case.order}
+LAYOUTS = [((9, 40), 1), ((70, 5), 1), ((12, 40), 0), ((2, 3000), 1)]
+
+# How far a kernel's sums may exceed the result and the sum of the direction. A scan's terms are relative to a
+# level that lags behind the running maximum.
+HEADROOM, SCAN_HEADROOM = 2.0**8, 2.0**20
+
+
+def draw_point(data, case, dtype):
+    """The example's arrays, perhaps spread so far that most weights are tiny, and a cotangent."""
+    shape, axis = data.draw(st.sampled_from([(shape, 1) for shape in case.shapes] or LAYOUTS))
+    (arrays, g), settings = case.inputs(shape, axis, dtype), case.settings(shape, axis, np.asarray)
+    # A state-space model with its transition scaled up would explode.
+    spread = 1 if "transition_cov" in arrays else data.draw(st.sampled_from([1, 8, 32]))
+    return {name: spread * x for name, x in arrays.items()}, settings, g
+
+
+def draw_directions(data, rng, like):
+    """With one entry that is not 0, a result is not hidden behind the larger ones of other entries."""
+    directions = [rng.uniform(0.5, 1, x.shape) * rng.choice([-1, 1], x.shape) for x in like]
+    if data.draw(st.booleans()):
+        chosen = rng.integers(len(like))
+        for k, x in enumerate(directions):
+            directions[k] = x * (k == chosen) * (np.arange(x.size) == rng.integers(x.size)).reshape(x.shape)
+    return tuple(np.asarray(x, each.dtype) for x, each in zip(directions, like, strict=True))
+
+
+def as_floats(results):
+    results = results if isinstance(results, tuple) else (results,)
+    return [np.asarray(x.toarray() if isinstance(x, SparseRows) else x, np.float64) for x in results]
+
+
+def assert_linear(data, derive, direction, headroom):
+    """At both ends of the range and somewhere between. Scaling by a power of two is exact."""
+    info, plain = np.finfo(direction[0].dtype), as_floats(derive(direction))
+    sizes = [np.abs(x[np.isfinite(x)]).max(initial=0) for x in plain]
+    total = max(1, *sizes) * sum(np.abs(x).sum(dtype=float) for x in direction)
+    lowest, highest = info.minexp + 1, info.maxexp - int(np.ceil(np.log2(total * headroom)))
+    for power in lowest, data.draw(st.integers(lowest, max(lowest, highest))), max(lowest, highest):
+        scaled = as_floats(derive(tuple(np.ldexp(x, power) for x in direction)))
+        for got, want, size in zip(scaled, plain, sizes, strict=True):
+            # Either call may lose what falls under the smallest normal number.
+            allowed = np.ldexp(64 * float(info.eps) * size + 4 * float(info.tiny), power) + 4 * float(
+                info.tiny
+            )
+            wrong = np.isfinite(want) & ~(np.abs(got - np.ldexp(want, power)) <= allowed)
+            assert not wrong.any(), f"at 2**{power}: {got[wrong][0]}, not {np.ldexp(want[wrong][0], power)}"
+
+
+@pytest.mark.parametrize("name", CASES)
+@examples
+@given(data=st.data())
+def test_derivatives_scale_with_their_direction(name, data):
+    case, rng = CASES[name], np.random.default_rng(data.draw(st.integers(0, 2**32)))
+    arrays, settings, g = draw_point(data, case, np.dtype(data.draw(st.sampled_from(["f4", "f8"]))))
+    linear, (g,) = case.linearize(arrays, settings), draw_directions(data, rng, [g])
+    is_scan = isinstance(OPS.get(name.split()[0]), ScanOp)
+    check = functools.partial(assert_linear, data, headroom=SCAN_HEADROOM if is_scan else HEADROOM)
+    note("vjp")
+    check(lambda own: linear.vjp(*own), (g,))
+    v, offered = draw_directions(data, rng, list(arrays.values())), case.calls(arrays, g, settings)
+    if "jvp" in offered:
+        note("jvp")
+        check(linear.jvp, v)
+    if "hvp" in offered:
+        note("hvp")
+        check(lambda own: linear.hvp(g, own), v)
+        check(lambda own: linear.hvp(*own, v), (g,))
