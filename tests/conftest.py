@@ -8,6 +8,7 @@ from numkern._distributions.factors import crossovers
 
 from .kit.devices import Cpu, Gpu, usable_gpus, where_gpu_tests_run
 from .kit.kinds import KINDS
+from .kit.plans import forget_plans
 
 # Compiling makes many objects, and looking for cycles among them so often would take a tenth of the run.
 gc.set_threshold(200_000)
@@ -47,6 +48,14 @@ def pytest_collection_modifyitems(items):
 
 def pytest_terminal_summary(terminalreporter):
     terminalreporter.write_line(WHERE_GPU_TESTS_RUN, yellow=True)
+
+
+@pytest.fixture
+def monkeypatch(monkeypatch):
+    """pytest's own, but no plan outlives a patch or predates it, so the tests' order does not matter."""
+    forget_plans()
+    yield monkeypatch
+    forget_plans()
 
 
 @pytest.fixture(params=[Cpu, Gpu], ids=["cpu", "gpu"])

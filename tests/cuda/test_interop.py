@@ -215,7 +215,7 @@ def test_a_long_scan_takes_each_part_once(gpu, monkeypatch, rng, shape, largest_
     from numkern._cuda.engine import geometry
 
     monkeypatch.setattr(geometry, "LARGEST_GRID", largest_grid)
-    x = rng.standard_normal((shape[0] - (largest_grid == 7), *shape[1:]))  # a plan of its own for each limit
+    x = rng.standard_normal(shape)
     on_gpu = gpu.Array(x.copy())
     nk.logcumsumexp(on_gpu, 0, out=on_gpu)
     assert_close(on_gpu.host, np.log(np.cumsum(np.exp(x.astype(np.longdouble)), 0)).astype(float))
