@@ -56,8 +56,8 @@ def _forms(library: str) -> dict[str, Callable[..., object]]:
     }
 
 
-def _call(case: str, table: str, library: str) -> Callable[[], object]:
-    form, arrays = _forms(library)[case], _arrays(*_TABLES[table])
+def _call(case: str, table: tuple[int, int], lookups: tuple[int, int], library: str) -> Callable[[], object]:
+    form, arrays = _forms(library)[case], _arrays(table, lookups)
     if library in FRAMEWORKS:
         return ready(library, framework_call(library, form, *arrays))
     return ready(library, functools.partial(form, *map(_place(library).put, arrays)))
@@ -69,9 +69,25 @@ class Time(_Benchmark):
 
     @skips_what_is_missing
     def setup(self, case: str, table: str, library: str) -> None:
-        self.call = _call(case, table, library)
+        self.call = _call(case, *_TABLES[table], library)
 
     def time_call(self, *parameters: str) -> None:
+        self.call()
+
+
+class BagsByShape:
+    """Short and long bags, in tables whose rows are no multiple of a vector."""
+
+    param_names = ("columns", "length", "library")
+    params = [8, 21, 48, 300], [2, 30, 150], ["numkern", *(name for name in FRAMEWORKS if name == "torch")]
+
+    @skips_what_is_missing
+    def setup(self, columns: int, length: int, library: str) -> None:
+        self.call = _call(
+            "bag", (5_000_000 // columns, columns), (2_000_000 // (columns * length), length), library
+        )
+
+    def time_call(self, *parameters: object) -> None:
         self.call()
 
 
@@ -83,7 +99,7 @@ class Memory(_Benchmark):
 
     @skips_what_is_missing
     def setup(self, case: str, library: str) -> None:
-        self.call = _call(case, "wide", library)
+        self.call = _call(case, *_TABLES["wide"], library)
 
     def peakmem_call(self, *parameters: str) -> None:
         self.call()

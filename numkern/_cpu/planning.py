@@ -14,9 +14,9 @@ from .engine.tiles import any_size, jobs
 from .kernels.complex_logsumexp import ComplexKernel
 from .kernels.indices import plan_sort
 from .runtime.fingerprint import fingerprinter
-from .runtime.parallel import SERIAL_BYTES
+from .runtime.parallel import CORES, SERIAL_BYTES
 
-__all__ = ["SERIAL_BYTES", "fingerprinter", "plan", "plan_any_size"]
+__all__ = ["CORES", "SERIAL_BYTES", "fingerprinter", "plan", "plan_any_size"]
 
 
 def plan(work: Work | RowWork | MatrixWork) -> Launcher:

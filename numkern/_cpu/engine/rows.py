@@ -5,16 +5,17 @@ from __future__ import annotations
 import functools
 import itertools
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from llvmlite import ir
 
+from numkern._ir.matrices import Shape
 from numkern._ir.rows import Constants, RowKernel, RowWork, item_offset
 from numkern._ir.slices import Launcher, ceil_div
 from numkern._lanes import Vector, any_lane, select
 from numkern._lanes.statements import steps
-from numkern._lanes.target import VECTOR_BYTES
+from numkern._lanes.target import REGISTER_BYTES, VECTOR_BYTES
 from numkern._lanes.values import INT64, Word, branch, call_llvm, zeros
 
 from ..runtime import memory, parallel
@@ -22,8 +23,15 @@ from ..runtime.compiler import traced_task
 from ..runtime.memory import read, write
 from ..runtime.native import WORD, Table, array_data
 from .formats import read_as, write_as
+from .matrices.buffers import joined
 
 _STEP_BYTES = 96  # finding a row costs as much as reading this much of it
+# The bytes of the two parts of a tiled kernel's vector. Up to eight registers of sums stay in registers.
+_SPLITS = [
+    split
+    for split in [(16, 16), (32, 32), (64, 32), (64, 64), (128, 64), (128, 128)]
+    if sum(split) <= 8 * REGISTER_BYTES
+]
 _STRIPES = 16  # items that are dealt out in turn reach up to this many threads
 
 
@@ -44,12 +52,20 @@ def _storages(work: RowWork) -> Iterator[Storage]:
         yield Storage(name, dtype, len(strides), stride == dtype.itemsize, stride == 0, packed)
 
 
+class _Part(NamedTuple):
+    """Lanes of a vector that lie side by side in a row."""
+
+    lanes: range
+    column: Word  # of the first
+    left: Word  # how many of them the row fills, or more
+
+
 class _Array:
     """An operand, as `Numbers` or as `Rows`."""
 
     def __init__(self, storage: Storage, first: Word, fields: list[Word], thread: _Thread) -> None:
         self._storage, self._dtype, self._first, self._fields = storage, storage.dtype, first, fields
-        self._left, self._zero, self._builder = thread.left, thread.zero, first.builder
+        self._parts, self._zero, self._builder = thread.parts, thread.zero, first.builder
         self._raw = ir.IntType(8 * storage.dtype.itemsize)
         self._stride = storage.dtype.itemsize if storage.adjacent else fields[0]
 
@@ -64,15 +80,15 @@ class _Array:
     def _in_every_lane(self, address: Word) -> Vector:
         return read_as(address, 1, self._dtype, self._zero.dtype).pick([0] * self._zero.lanes)
 
-    def _stage(self) -> Word:
+    def _stage(self, lanes: int) -> Word:
         """Zeroed room on the stack, for numbers that cannot move as one vector."""
-        room = ir.VectorType(self._raw, self._zero.lanes)
+        room = ir.VectorType(self._raw, lanes)
         write(address := memory.on_stack(self._builder, room), room(None))
         return address
 
-    def _places(self, address: Word, stage: Word, left: Word) -> Iterator[tuple[Word, Word]]:
-        """Where each of a vector's numbers is in the array, and on the stage."""
-        for lane in steps(0, left.minimum(self._zero.lanes)):
+    def _places(self, address: Word, stage: Word, part: _Part) -> Iterator[tuple[Word, Word]]:
+        """Where each of a part's numbers is in the array, and on the stage."""
+        for lane in steps(0, part.left.minimum(len(part.lanes))):
             yield address + lane * self._stride, stage + lane * self._dtype.itemsize
 
     def integer(self, item: Word) -> Word:
@@ -90,10 +106,15 @@ class _Array:
     def set_number(self, item: Word, x: Vector) -> None:
         write_as(self._address(item), x.pick([0]), self._dtype)
 
-    def load(self, item: Word, column: Word) -> Vector:
-        address, left, zero = self._address(item) + column * self._stride, self._left(column), self._zero
+    def _start_of(self, item: Word, part: _Part) -> Word:
+        """The column's offset comes first, so that a loop over items adds it once."""
+        return (self._first + part.column * self._stride) + item_offset(item, self._fields)
+
+    def _load_part(self, item: Word, part: _Part) -> Vector:
+        address, left, zero = self._start_of(item, part), part.left, self._zero.pick(part.lanes)
         if self._storage.constant:
-            return select(memory.first_lanes(left.minimum(zero.lanes), zero), self._in_every_lane(address), 0)
+            x = self._in_every_lane(address).pick(part.lanes)
+            return select(memory.first_lanes(left.minimum(zero.lanes), zero), x, 0)
         if self._storage.adjacent and self._dtype == zero.dtype:
             return memory.load_first(address, left, zero)
 
@@ -101,7 +122,7 @@ class _Array:
             return read_as(source, zero.lanes, self._dtype, zero.dtype)
 
         def staged() -> Vector:
-            for stored, spare in self._places(address, stage := self._stage(), left):
+            for stored, spare in self._places(address, stage := self._stage(zero.lanes), part):
                 write(spare, read(stored, self._raw))
             return decode(stage)
 
@@ -109,29 +130,38 @@ class _Array:
             branch(left < zero.lanes, staged, lambda: decode(address)) if self._storage.adjacent else staged()
         )
 
-    def store(self, item: Word, column: Word, x: Vector) -> None:
-        address, left = self._address(item) + column * self._stride, self._left(column)
+    def load(self, item: Word, column: Word) -> Vector:
+        parts = [self._load_part(item, part) for part in self._parts(column)]
+        # Lanes that no part has are -0, which the compiler need not add.
+        return joined([x.pick([min(lane, x.lanes) for lane in range(parts[0].lanes)], -0.0) for x in parts])
+
+    def _store_part(self, item: Word, part: _Part, x: Vector) -> None:
+        address = self._start_of(item, part)
 
         def staged() -> None:
-            write_as(stage := self._stage(), x, self._dtype)
-            for stored, spare in self._places(address, stage, left):
+            write_as(stage := self._stage(x.lanes), x, self._dtype)
+            for stored, spare in self._places(address, stage, part):
                 write(stored, read(spare, self._raw))
 
         if not self._storage.adjacent:
             staged()
         elif self._dtype == x.dtype:
-            memory.store_first(address, left, x)
+            memory.store_first(address, part.left, x)
         else:
-            branch(left < x.lanes, staged, lambda: write_as(address, x, self._dtype))
+            branch(part.left < x.lanes, staged, lambda: write_as(address, x, self._dtype))
+
+    def store(self, item: Word, column: Word, x: Vector) -> None:
+        for part in self._parts(column):
+            self._store_part(item, part, x.pick(part.lanes))
 
     def prefetch(self, item: Word, column: Word) -> None:
         if self._storage.adjacent and self._storage.rank == 1:
-            address, nbytes = (
-                self._address(item) + column * self._stride,
-                self._zero.lanes * self._dtype.itemsize,
-            )
-            for offset in (*range(0, nbytes, memory.CACHE_LINE), nbytes - 1):  # rows seldom start on a line
-                memory.prefetch_line(address + offset, level=1)
+            size, parts = self._dtype.itemsize, self._parts(column)
+            for offset in range(0, parts[-1].lanes.stop * size, memory.CACHE_LINE):
+                part = parts[offset >= len(parts[0].lanes) * size]
+                memory.prefetch_line(self._start_of(item, part) + (offset - part.lanes.start * size), level=1)
+            if len(parts) == 1:  # rows seldom start on a line, but sums have no load to spare for the last
+                memory.prefetch_line(self._start_of(item, part) + (len(part.lanes) * size - 1), level=1)
 
 
 class _Thread:
@@ -139,13 +169,23 @@ class _Thread:
     plain_terms = 16  # which keeps them within a few eps
     any_lane = staticmethod(any_lane)
 
-    def __init__(self, n: Constants, start: Word, stop: Word, zero: Vector, overlaps: bool) -> None:
-        self._n, self._range, self.zero, self._overlaps = n, (start, stop), zero, overlaps
+    def __init__(
+        self, n: Constants, start: Word, stop: Word, zero: Vector, overlaps: bool, split: Shape
+    ) -> None:
+        self._n, self._range, self.zero, self._overlaps, self._split = n, (start, stop), zero, overlaps, split
+        self._span = sum(split) or zero.lanes  # the columns of a vector
 
-    def left(self, column: Word) -> Word:
-        """How many lanes a vector at `column` fills, or more. If vectors overlap, no loop changes it."""
-        count: Word = self._n.columns if self._overlaps else self._n.columns - column
-        return count
+    def parts(self, column: Word) -> list[_Part]:
+        """Of the vector at `column`. In a row that is too short, two parts overlap and so need no mask."""
+        columns = self._n.columns
+        if not self._split:
+            return [_Part(range(self._span), column, columns if self._overlaps else columns - column)]
+        first, second = self._split
+        later = column + (columns - second).minimum(first)
+        return [
+            _Part(range(first), column, column.like(first)),
+            _Part(range(first, self._span), later, column.like(second)),
+        ]
 
     def items(self, count: Word | None = None) -> Iterator[Word]:
         start, stop = self._range
@@ -159,33 +199,35 @@ class _Thread:
 
     def _overlapping(self, column: Word) -> Word:
         """A row's last vector overlaps the one before, and so needs no mask."""
-        last = self._n.columns - self.zero.lanes
+        last = self._n.columns - self._span
         return column.minimum(select(last > 0, last, 0))
 
     def columns(self) -> Iterator[Word]:
-        return map(self._overlapping, steps(0, self._n.columns, self.zero.lanes))
+        return map(self._overlapping, steps(0, self._n.columns, self._span))
 
     def tiles(self) -> Iterator[Word]:
-        return steps(0, self._n.columns, self.tile_vectors * self.zero.lanes)
+        return steps(0, self._n.columns, self.tile_vectors * self._span)
 
     def vectors(self, tile: Word) -> Iterator[tuple[Word, Word]]:
-        lanes = self.zero.lanes
-        for k in steps(0, divmod(self._n.columns - tile + (lanes - 1), lanes)[0].minimum(self.tile_vectors)):
-            yield k, self._overlapping(tile + k * lanes)
+        span = self._span
+        for k in steps(0, divmod(self._n.columns - tile + (span - 1), span)[0].minimum(self.tile_vectors)):
+            yield k, self._overlapping(tile + k * span)
 
     def sparingly(self, column: Word) -> Iterator[Word]:
         yield column
 
 
 def row_task(
-    kernel: type[RowKernel], precision: np.dtype, lanes: int, storages: tuple[Storage, ...]
+    kernel: type[RowKernel], precision: np.dtype, lanes: int, storages: tuple[Storage, ...], split: Shape = ()
 ) -> Callable[[Word, Word, Word, Word], None]:
+    """With a `split`, a vector has two parts of these many lanes, and a row must be as long as the first."""
+
     def body(job: Word, arrays: Word, start: Word, stop: Word) -> None:
         # The job is read once, so that loops keep it in registers.
         cells = (memory.read_word(job + WORD * k) for k in itertools.count())
         n = Constants(*itertools.islice(cells, len(Constants._fields)))
         zero, operands = zeros(job.builder, precision, lanes), {}
-        thread = _Thread(n, start, stop, zero, overlaps=not kernel.whole_rows)
+        thread = _Thread(n, start, stop, zero, not kernel.whole_rows, split)
         for k, storage in enumerate(storages):
             fields = list(itertools.islice(cells, 2 * storage.rank))
             operands[storage.name] = _Array(storage, array_data(arrays, k), fields, thread)
@@ -195,16 +237,26 @@ def row_task(
 
 
 @functools.cache
-def _compiled(kernel: type[RowKernel], precision: np.dtype, lanes: int, storages: tuple[Storage, ...]) -> int:
-    variant = kernel, precision, lanes, storages
-    return traced_task(row_task(*variant), kernel.label(), *variant)
+def _compiled(kernel: type[RowKernel], *variant: Any) -> int:
+    return traced_task(row_task(kernel, *variant), kernel.label(), kernel, *variant)
+
+
+def _vector_for(work: RowWork) -> tuple[int, Shape]:
+    """Its lanes, and those of its two parts if it is split."""
+    size = work.precision.itemsize
+    if not work.kernel.tiled:
+        return VECTOR_BYTES // size, ()
+    row_bytes = work.n.columns * size
+    if not (fitting := [split for split in _SPLITS if split[0] <= row_bytes]):
+        return _SPLITS[0][0] // size, ()
+    first, second = min(
+        fitting, key=lambda split: ceil_div(row_bytes, sum(split)) * (sum(split) + _STEP_BYTES)
+    )
+    return 2 * first // size, (first // size, second // size)
 
 
 def plan_rows(work: RowWork) -> Launcher:
-    n, row_bytes = work.n, work.n.columns * work.precision.itemsize
-    widths = (VECTOR_BYTES // 2, VECTOR_BYTES, 2 * VECTOR_BYTES) if work.kernel.tiled else (VECTOR_BYTES,)
-    width = min(widths, key=lambda each: ceil_div(row_bytes, each) * (each + _STEP_BYTES))  # the least work
-    lanes = width // work.precision.itemsize
-    task = _compiled(work.kernel, work.precision, lanes, tuple(_storages(work)))  # type: ignore[arg-type]
+    n, row_bytes, (lanes, split) = work.n, work.n.columns * work.precision.itemsize, _vector_for(work)
+    task = _compiled(work.kernel, work.precision, lanes, tuple(_storages(work)), split)  # type: ignore[arg-type]
     job = Table([[*n, *(field for operand in work.operands for field in operand.fields)]])
     return parallel.launcher(task, job, n.items, max(n.items, n.entries) * row_bytes)

@@ -10,15 +10,24 @@ from math import inf
 from ..._ir.rows import CHUNK, Numbers, RowKernel, Rows
 from ..._lanes import Mask, Vector, fma, select, two_sum
 from ..._lanes.arithmetic import reduce_lanes
-from ..._lanes.statements import Variable, Variables, repeat_while, steps, when
+from ..._lanes.statements import Variable, Variables, repeat_while, rolled, steps, when
 from ..._lanes.values import Bits, Word, branch, splat
 from ..slices.sums import Product, empty_sum, is_finite, repaired
 from .segments import OverEntries, OverSegments
 
+_AHEAD = 16  # entries
+
 
 def _coming(entry: Word, entries: Word) -> Word:
     """The entry whose row to ask for now, since no processor can guess it."""
-    return (entry + 16).minimum(entries - 1)
+    return (entry + _AHEAD).minimum(entries - 1)
+
+
+def _folded(x: Vector) -> Vector:
+    """The sum of a wide vector's registers."""
+    while x.lanes > 8:
+        x = x.pick(range(x.lanes // 2)) + x.pick(range(x.lanes // 2, x.lanes))
+    return x
 
 
 def _mark(position: Word, like: Vector) -> Bits:
@@ -77,11 +86,12 @@ class _Pooling(OverSegments):
         self, segment: Word, first: Word, end: Word, column: Word
     ) -> Iterator[tuple[Vector, Vector | None]]:
         """The row and the factor of each term of these entries. A column that an entry lost has zero."""
-        for entry in steps(first, end):
-            self.table.prefetch(self._row(self.position(_coming(entry, self.n.entries))), column)
-            position = self.position(entry)
+        ahead = (self.n.entries - end).minimum(_AHEAD)
+        for turn in rolled(end - first):  # unrolled, it would have too few registers for its addresses
+            self.table.prefetch(self._row(self.position(first + ahead + turn)), column)
+            position = self.position(first + turn)
             row = self._row(position)
-            with when(self.picks(row)):
+            with when(self.picks(row), likely=True):
                 x = self.table.load(row, column)
                 if self.winners:
                     winners = self.winners.load(row if self.order else segment, column)
@@ -96,11 +106,16 @@ class _Pooling(OverSegments):
             total.value = total.value + x if factor is None else fma(x, factor, total.value)
         return total.value
 
+    def plain_sums(self, segment: Word, first: Word, end: Word) -> Iterator[tuple[Word, Vector]]:
+        """As `sums`, for a segment that is too short to need compensation."""
+        for column in self.thread.columns():
+            yield column, self._plain_sum(segment, first, end, column)
+
     def sums(self, segment: Word, first: Word, end: Word) -> Iterator[tuple[Word, Vector]]:
         """The first column and the sum of each vector. A sum that is not finite may be wrong.
 
         A few entries at a time go through a whole tile, so that each row is read in order. Only the sums of
-        those blocks are added with compensation, and a segment of one block pays nothing for it.
+        those blocks are added with compensation.
         """
         thread, chunks, block = self.thread, self.chunks, max(self.thread.plain_terms, 1)
         totals, compensations = (Variables(thread.zero, thread.tile_vectors) for _ in range(2))
@@ -108,8 +123,13 @@ class _Pooling(OverSegments):
 
         def add(k: Word, term: Vector) -> None:
             def later() -> tuple[Vector, Vector]:
-                total, error = two_sum(totals[k], term)
-                return total, compensations[k] + error
+                if block == 1:
+                    total, error = two_sum(totals[k], term)
+                    return total, compensations[k] + error
+                # Kahan's sum is cheaper, and what it misses is no more than a block's own rounding.
+                recent = term + compensations[k]
+                total = totals[k] + recent
+                return total, (totals[k] - total) + recent
 
             totals[k], compensations[k] = branch(entry.value > first, later, lambda: (term, thread.zero))
 
@@ -161,8 +181,10 @@ class Pool(_Pooling):
     targets: Numbers | None = None  # each segment's row of `out`
     out: Rows
 
-    def _counted(self, first: Word, end: Word) -> Word:
+    def _counted(self, first: Word, end: Word) -> Word | None:
         """What to divide by, in a launch that has none before it to give `counts`."""
+        if not self.fault:
+            return None
         count: Word = branch(self.n.mean > 0, lambda: self.count(self.ids, first, end), lambda: first.like(1))
         return count
 
@@ -172,24 +194,40 @@ class Pool(_Pooling):
             return x / select(count > 0, count, 1)
         return x if counted is None else branch(counted > 1, lambda: x / counted, lambda: x)
 
-    def _recompute(self, segment: Word, counted: Word | None, column: Word, product: Product) -> Vector:
-        total = empty_sum(self.thread.zero)
-        for x, factor in self.terms(segment, *self.span(segment), column):
+    def _row_of(self, segment: Word) -> Word:
+        return self.targets.integer(segment) if self.targets else segment
+
+    def _recompute(self, segment: Word, column: Word, product: Product) -> Vector:
+        total, (first, end) = empty_sum(self.thread.zero), self.span(segment)
+        for x, factor in self.terms(segment, first, end, column):
             total.add(product(x, x.like(1) if factor is None else factor))
-        return self._averaged(total.rounded(), segment, counted)
+        return self._averaged(total.rounded(), segment, self._counted(first, end))
+
+    def _repair(self, segment: Word) -> None:
+        row = self._row_of(segment)
+        for column in self.thread.columns():
+            for part in self.thread.sparingly(column):
+                stored, again = self.out.load(row, part), partial(self._recompute, segment, part)
+                self.out.store(row, part, repaired(self.thread, stored, self.n.derivative, again))
 
     def run(self) -> None:
-        for segment in self.thread.items(self.segment_count()):
+        thread = self.thread
+        check = Variable(_folded(thread.zero))  # 0, or NaN once a sum is not finite
+
+        def store(segment: Word, counted: Word | None, sums: Iterator[tuple[Word, Vector]]) -> None:
+            for column, total in sums:
+                self.out.store(self._row_of(segment), column, self._averaged(total, segment, counted))
+                check.value = fma(_folded(total), 0, check.value)
+
+        for segment in thread.items(self.segment_count()):
             first, end = self.span(segment)
-            counted = self._counted(first, end) if self.fault else None
-            for column, total in self.sums(segment, first, end):
-                row = self.targets.integer(segment) if self.targets else segment
-                self.out.store(row, column, self._averaged(total, segment, counted))
-                with when(self.thread.any_lane(~is_finite(total)), likely=False):
-                    for part in self.thread.sparingly(column):
-                        again = partial(self._recompute, segment, counted, part)
-                        x = repaired(self.thread, self.out.load(row, part), self.n.derivative, again)
-                        self.out.store(row, part, x)
+            counted = self._counted(first, end)
+            long = partial(store, segment, counted, self.sums(segment, first, end))
+            short = partial(store, segment, counted, self.plain_sums(segment, first, end))
+            branch(end - first > thread.plain_terms, long, short) if thread.plain_terms else long()
+        with when(thread.any_lane(~is_finite(check.value)), likely=False):
+            for segment in thread.items(self.segment_count()):
+                self._repair(segment)
 
 
 class Max(OverSegments):
