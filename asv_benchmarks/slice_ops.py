@@ -154,6 +154,43 @@ class Derivative(_Benchmark):
         self.call()
 
 
+class StridedSoftmax(_Benchmark):
+    """Along a long first axis, and along a short one in the middle as in choice models."""
+
+    layouts: ClassVar = {"long": ((3001, 331), 0), "short": ((300, 8, 4, 100), 2), "flat": ((480, 2000), 1)}
+    cases: ClassVar = list(layouts)
+    others: ClassVar = {"dtype": ["float32", "float64"], "library": OURS + PEERS}
+
+    @skips_what_is_missing
+    def setup(self, layout: str, dtype: str, library: str) -> None:
+        shape, axis = self.layouts[layout]
+        self.call = ready(library, _value_call("softmax", shape, axis, dtype, library))
+
+    def time_call(self, *parameters: str) -> None:
+        self.call()
+
+
+class ValueAndGradient(_Benchmark):
+    """As a training step has them: the value first."""
+
+    cases: ClassVar = ["logsumexp", "softmax", "log_softmax"]
+    others: ClassVar = {
+        "layout": ["long rows", "short rows", "strided axis"],
+        "dtype": ["float32", "float64"],
+    }
+
+    @skips_what_is_missing
+    def setup(self, name: str, layout: str, dtype: str) -> None:
+        (shape, self.axis), self.op = LAYOUTS[layout], getattr(nk, name)
+        (self.x,) = CASES[name].build(shape, dtype).values()
+        self.g = np.ones_like(self.op(self.x, self.axis))
+        self.time_call()
+
+    def time_call(self, *parameters: str) -> None:
+        linear = nk.linearize(self.op, self.x, self.axis)
+        _ = linear.value, linear.vjp(self.g)
+
+
 class Memory(_Benchmark):
     """The whole process's peak, of which each full input is 64 MiB."""
 

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .stages import Kernel, Stage
+from .stages import Kernel, Stage, Way
 
 Launcher = Callable[[tuple[Any, ...]], None]  # takes one array for each operand
 
@@ -52,12 +52,11 @@ class Work(NamedTuple):
     def slices(self) -> int:
         return math.prod(axis.extent for axis in self.axes if not axis.reduced)
 
-    def stages(self, whole: bool = False) -> list[Stage]:
-        """`whole` says that each slice fits a cache."""
+    def stages(self, way: Way = Way.GENERAL) -> list[Stage]:
         given = [each.name for each in self.operands if not each.written] + [
             name for name, _ in self.constants
         ]
         wanted = [each.name for each in self.operands if each.written]
         return self.kernel.resolve(
-            given, wanted, [each.name for each in self.operands if not each.per_slice], whole
+            given, wanted, [each.name for each in self.operands if not each.per_slice], way
         )

@@ -192,14 +192,25 @@ def combining(summary: Summary) -> Stage:
     return Stage(Kind.SLICEWISE, label_of(combine), formula, takes, frozenset(), names)
 
 
+class Way(enum.Enum):
+    """Which of a kernel's lists of stages a launch may use."""
+
+    GENERAL = enum.auto()
+    WHOLE = enum.auto()  # each slice is one part, which the cache holds
+    IN_PASSES = enum.auto()  # slices have many parts, but a pass may store entries in the result for the next
+
+
 class Kernel:
     """All the stages of an op. A launch runs those that its results need and its operands allow.
 
     An op's results are named `value`, `jvp`, `vjp_<input>` and `hvp_<input>`. Beside the `inputs`, stages
     may read the cotangent `g` and each tangent `v_<input>`. `per_slice` are inputs such as labels.
 
-    `state` is what the derivatives keep of the value's work. `whole` are stages for slices that fit the
-    CPU's cache, which are a quicker way to what they write. With a `summary`, chunks need only one pass.
+    `state` is what the derivatives keep of the value's work. With a `summary`, chunks need only one pass.
+
+    The CPU has quicker stages for some results, which store what the others compute twice. `whole` and
+    `in_passes` are for those `Way`s, and lead from the arguments to what they write. `whole_from_state` lead
+    from the state to what they make.
     """
 
     def __init__(
@@ -210,9 +221,12 @@ class Kernel:
         per_slice: tuple[str, ...] = (),
         state: tuple[str, ...] = (),
         whole: tuple[Stage, ...] = (),
+        whole_from_state: tuple[Stage, ...] = (),
+        in_passes: tuple[Stage, ...] = (),
         summary: Summary | None = None,
     ) -> None:
-        self.name, self.state, self.summary, self._stages, self._whole = name, state, summary, stages, whole
+        self.name, self.state, self.summary, self._stages = name, state, summary, stages
+        self._whole, self._whole_from_state, self._in_passes = whole, whole_from_state, in_passes
         self.names = {"g", *inputs, *(f"v_{each}" for each in inputs)}
         for stage in stages:
             if unknown := {name for name in stage.takes if name} - self.names:
@@ -235,22 +249,30 @@ class Kernel:
         given: Collection[str],
         wanted: Collection[str],
         entries: Collection[str] = (),
-        whole: bool = False,
+        way: Way = Way.GENERAL,
     ) -> list[Stage]:
         """The stages that make `wanted` from `given`. `entries` are those of both that are not per slice."""
-        if (key := (tuple(given), tuple(wanted), tuple(entries), whole)) not in self._resolved:
+        if (key := (tuple(given), tuple(wanted), tuple(entries), way)) not in self._resolved:
             self._resolved[key] = self._resolve(*key)
         return self._resolved[key].copy()
 
+    def _quickest(self, given: Collection[str], wanted: Collection[str], way: Way) -> tuple[Stage, ...]:
+        if way is Way.GENERAL:
+            return self._stages
+        if set(self.state).isdisjoint(given):
+            stages = self._whole if way is Way.WHOLE else self._in_passes
+            written = {name for stage in stages for name in stage.writes}
+            return stages if written and written.issubset(wanted) else self._stages
+        made = {name for stage in self._whole_from_state for name in stage.makes}
+        return self._whole_from_state if way is Way.WHOLE and made.issuperset(wanted) else self._stages
+
     def _resolve(
-        self, given: Collection[str], wanted: Collection[str], entries: Collection[str], whole: bool
+        self, given: Collection[str], wanted: Collection[str], entries: Collection[str], way: Way
     ) -> list[Stage]:
         if unknown := {*given, *wanted} - self.names:
             raise NameError(f"{self.name} has no operand {', '.join(unknown)}")
-        written = {name for stage in self._whole for name in stage.writes}
-        quicker = whole and written and written.issubset(wanted) and set(self.state).isdisjoint(given)
         known, possible = set(given), []
-        for stage in self._whole if quicker else self._stages:
+        for stage in self._quickest(given, wanted, way):
             if all(name in known or name in stage.optional for name in stage.takes):
                 takes = tuple(name if name in known else None for name in stage.takes)
                 possible.append(replace(stage, takes=takes))

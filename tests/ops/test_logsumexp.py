@@ -266,3 +266,21 @@ def test_a_nan_weight_is_not_lost_beside_infinity(device, order, rows):
     a, b = np.zeros((rows, 40), order=order), np.ones((rows, 40), order=order)
     a[0], a[-1, 1], b[-1, :2] = np.inf, -np.inf, np.nan
     np.testing.assert_array_equal(device.call(nk.logsumexp, a, 0, b), [np.nan] + [np.inf] * 39)
+
+
+@pytest.mark.parametrize(("shape", "axis"), [((2500, 24), 0), ((6, 40_000), 1)], ids=str)
+def test_a_long_softmax_that_keeps_its_exps_in_the_result(shape, axis, rng):
+    x = rng.normal(0, 3, shape)
+    slices = np.moveaxis(x, axis, -1)
+    slices[0], slices[1, ::2], slices[2, [3, -3]], slices[3, -1], slices[4, -7] = -inf, -inf, inf, nan, 60
+    got = nk.softmax(x, axis)
+    found, want = np.moveaxis(got, axis, -1), reference.softmax(wide(slices[[1, 4, 5]]), 1)
+    assert_close(found[[1, 4, 5]], want, 64)
+    assert_array_equal(found[[0, 2]], [0 * found[1], (slices[2] == inf) / 2])
+    assert np.isnan(found[3]).all()
+    linear, g = nk.linearize(nk.softmax, x, axis), (x == 60).astype(float)
+    assert_array_equal(linear.value, got)
+    assert_close(linear.vjp(g)[x == 60], [np.delete(want[1], -7).sum()], 64)
+    assert_allclose(nk.softmax(x, axis, bias=0.0, where=x != 1e9), got, 1e-14)
+    assert_allclose(nk.softmax(x, axis, out=np.empty(shape, order="F")), got, 1e-14)
+    assert_array_equal(nk.softmax(x, axis, out=x), got)

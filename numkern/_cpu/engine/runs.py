@@ -16,7 +16,7 @@ from llvmlite import ir
 
 from numkern._ir.runs import SHORT_RUN, Pass, RunOperand, RunTables, RunWork
 from numkern._ir.slices import Launcher
-from numkern._ir.stages import Kernel
+from numkern._ir.stages import Kernel, Way
 from numkern._lanes import Vector
 from numkern._lanes.statements import Variable, repeat_while, steps, when
 from numkern._lanes.values import Word, branch, zeros
@@ -61,7 +61,7 @@ class _Stages:
         entries = [each.name for each in work.operands if not each.per_run] + self.kept
         given = [each.name for each in self._inputs]
         for each in work.passes:
-            self._passes.append((each, work.kernel.resolve(given, each.makes, entries, whole=True)))
+            self._passes.append((each, work.kernel.resolve(given, each.makes, entries, Way.WHOLE)))
             given += each.makes
 
     def _run(

@@ -6,6 +6,7 @@ a mean's denominator, or 0 if it is ignored. That goes into each term, so that n
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from math import inf, nan
 
@@ -73,16 +74,21 @@ class _Labelled(Weights):
         left_out = (self.share == 0) | (self.dropped & (self.position != self.label))
         return select(left_out, 0, self.slope(self.times(self.x.like(1))) * (self.share * factor))
 
+    def gradient(self, g: Vector, term: Callable[[], Vector]) -> Vector:
+        """`term()` is `exp(x - x_max)` where all is finite."""
+        factor = self.share * g * self.scale
+
+        def finite() -> Vector:
+            """At the label the total `1 + rest` comes off in two steps, so that nothing cancels."""
+            own = term()
+            return select(self.position == self.label, (own - 1) - self.rest, own) * factor
+
+        return if_any(~(abs(factor * self.x_max) < inf), lambda: self.slope_times(g), finite)
+
 
 @elementwise("vjp_x")
 def _label_vjp(at: _Labelled, g: Vector) -> Vector:
-    factor = at.share * g
-    return if_any(
-        ~(abs(factor * at.scale * at.x_max) < inf),
-        lambda: at.slope_times(g),
-        # With all of it finite, -inf gives 0.
-        lambda: at.slope(exp_nonpositive(at.x - at.x_max) * at.scale) * factor,
-    )
+    return at.gradient(g, lambda: exp_nonpositive(at.x - at.x_max))
 
 
 @dataclass
@@ -97,18 +103,14 @@ class _Kept(_Labelled):
     def dominates(self) -> Mask:
         return self.x == select(self.rest < 1, self.rest.like(1), nan)
 
-    def unmasked(self, term: Vector | float = 1) -> Vector:
-        return maximum(self.x, 0) * (self.scale * term)
+    @property
+    def term(self) -> Vector:
+        return maximum(self.x, 0)
 
 
 @elementwise("vjp_x")
 def _kept_label_vjp(at: _Kept, g: Vector) -> Vector:
-    factor = at.share * g
-    return if_any(
-        ~(abs(factor * at.scale * at.x_max) < inf),
-        lambda: at.slope_times(g),
-        lambda: at.slope(at.unmasked()) * factor,
-    )
+    return at.gradient(g, lambda: at.term)
 
 
 @summed("jvp")

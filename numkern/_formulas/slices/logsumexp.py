@@ -6,7 +6,18 @@ from dataclasses import replace
 from math import inf
 
 from ..._ir.stages import LOWEST, Entries, Kernel, Part, State, elementwise, reduction, slicewise, summed
-from ..._lanes import Vector, exp_nonpositive, expm1, if_any, log, log1p, log1p_moderate, select
+from ..._lanes import (
+    Vector,
+    exp_nonpositive,
+    expm1,
+    if_any,
+    log,
+    log1p,
+    log1p_moderate,
+    maximum,
+    minimum,
+    select,
+)
 from .inputs import BY_BIAS, INPUTS, add_bias, biased, joint_tangent, masked
 from .normaliser import (
     Tangent,
@@ -113,6 +124,29 @@ def _rescale(value: Vector, scale: Vector) -> Vector:
     return select(value < 0, 0, value * scale)
 
 
+# A long slice can store its exps too, if a pass of its own first finds the maximum.
+
+
+@reduction("x_max", combine=lambda earlier, later: (maximum(*earlier, *later),), identity=(LOWEST,))
+def _largest(part: Part, x: Entries) -> State:
+    return (part.max(lambda x: x, x),)
+
+
+def _join_terms(earlier: State, later: State) -> State:
+    (top, others), (later_top, later_others) = earlier, later
+    return maximum(top, later_top), others + later_others + minimum(top, later_top)
+
+
+@reduction("top", "others", combine=_join_terms, identity=(0, 0))
+def _keep_terms(part: Part, x: Entries, x_max: Vector, value: Entries | None = None) -> State:
+    return Terms(part, x, kept=value).largest_and_others(x_max)
+
+
+@slicewise("rest")
+def _rest(top: Vector, others: Vector) -> Vector:
+    return others + (top - 1)
+
+
 @elementwise("jvp")
 def _softmax_jvp(v: Tangent, weights: Weights) -> Vector:
     return weights.times(v.centred)
@@ -142,6 +176,27 @@ def _softmax_hvp(
 # softmax's Jacobian is symmetric, so its vjp is its jvp along `g`.
 _ALONG_G = {"v_x": "g", "v_anchor": "g_anchor", "v_offset": "g_offset", "jvp": "vjp_x"}
 
+
+# The same from stored exps, which are -1 for a dropped entry.
+
+
+@elementwise("term")
+def _term(weights: Weights) -> Vector:
+    return select(weights.dropped, -1, weights.term)
+
+
+@summed("v_offset")
+def _offset_of_terms(v_x: Vector, v_anchor: Vector, term: Vector, scale: Vector) -> Vector:
+    return select(term < 0, 0, term * (scale * (v_x - v_anchor)))
+
+
+@elementwise("jvp")
+def _jvp_of_terms(v: Tangent, term: Vector, scale: Vector) -> Vector:
+    return select(term < 0, 0, term * (scale * v.centred))
+
+
+_OF_TERMS = anchor, _offset_of_terms, _jvp_of_terms
+
 SOFTMAX = Kernel(
     "softmax",
     *(*_WEIGHTS, _softmax, anchor, offset, _softmax_jvp),
@@ -151,6 +206,19 @@ SOFTMAX = Kernel(
     inputs=INPUTS,
     state=_STATE,
     whole=(masked, replace(_normalise_keeping_terms, writes=("value",)), reciprocal_total, _rescale),
+    whole_from_state=(
+        masked,
+        biased,
+        joint_tangent,
+        reciprocal_total,
+        _term,
+        *_OF_TERMS,
+        *(each.renamed(**_ALONG_G) for each in _OF_TERMS),
+    ),
+    in_passes=(
+        *(masked, biased, _largest, replace(_keep_terms, writes=("value",))),
+        *(_rest, reciprocal_total, _rescale),
+    ),
 )
 
 

@@ -8,6 +8,7 @@ nothing in it has the lowest finite number as its maximum, and a rest of -1.
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import partial
 from math import inf, nan
 from operator import add, sub
 
@@ -47,13 +48,16 @@ class Terms:
     bias: Entries | None = None
     kept: Entries | None = None
 
-    def rest(self, x_max: Vector) -> Vector:
-        rest: Vector = self.part.if_any(
-            x_max == inf, lambda: self._rest(x_max, add_bias, gap), lambda: self._rest(x_max, add_bias, sub)
-        )
-        return rest
+    def largest_and_others(self, x_max: Vector, largest: Vector | None = None) -> State:
+        """The largest term, which is 1 if the part holds `x_max`, and the sum of the others."""
+        sums = partial(self._sums, x_max, largest, add_bias)
+        found: State = self.part.if_any(x_max == inf, partial(sums, gap), partial(sums, sub))
+        return found
 
-    def _rest(self, x_max: Vector, plus: Formula, minus: Formula) -> Vector:
+    def rest(self, x_max: Vector) -> Vector:
+        return self.largest_and_others(x_max, x_max.like(1))[1]
+
+    def _sums(self, x_max: Vector, largest: Vector | None, plus: Formula, minus: Formula) -> State:
         def term(x: Vector, bias: Vector | None = None) -> Vector:
             x = x if bias is None else plus(x, bias)
             result = exp_nonpositive(minus(x, x_max))
@@ -62,7 +66,7 @@ class Terms:
             return result
 
         operands = (self.x,) if self.bias is None else (self.x, self.bias)
-        return self.part.sum_but_largest(term, *operands, largest=x_max.like(1))[1]
+        return self.part.sum_but_largest(term, *operands, largest=largest)
 
     def state(self) -> State:
         part, x, bias = self.part, self.x, self.bias
@@ -75,7 +79,7 @@ class Terms:
         x_max = part.if_any(~usual, lambda: part.max(add_bias, x, bias), lambda: plain_max)
         if self.kept is not None:  # it may replace `x`, so there is no second try
             return x_max, self.rest(x_max)
-        plain = self._rest(x_max, add, sub)
+        plain = self._sums(x_max, x_max.like(1), add, sub)[1]
         return x_max, part.if_any(~(usual & (plain == plain)), lambda: self.rest(x_max), lambda: plain)
 
 
@@ -119,10 +123,15 @@ class Weights:
         """Whether the entry has over half the weight."""
         return self.x == select(self.rest < 1, self.x_max, nan)
 
-    def unmasked(self, term: Vector | float = 1) -> Vector:
-        """`term` times the weight of an entry that is not dropped."""
+    @property
+    def term(self) -> Vector:
+        """`exp(x - x_max)` of an entry that is not dropped."""
         # As `nonpositive_gap`, but LLVM spends two instructions on a minimum with 0, and one on this.
-        return exp_nonpositive(minimum(self.x.like(-1e-30), self.x - self.x_max)) * (self.scale * term)
+        return exp_nonpositive(minimum(self.x.like(-1e-30), self.x - self.x_max))
+
+    def unmasked(self, factor: Vector | float = 1) -> Vector:
+        """`factor` times the weight of an entry that is not dropped."""
+        return self.term * (self.scale * factor)
 
     def times(self, term: Vector) -> Vector:
         """A dropped entry gives 0 whatever the term is."""

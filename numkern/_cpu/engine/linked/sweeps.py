@@ -10,7 +10,7 @@ import numpy as np
 
 from numkern._cpu.runtime.memory import load_splat
 from numkern._cpu.runtime.native import read_fields
-from numkern._ir.stages import Kernel, Kind, Stage
+from numkern._ir.stages import Kernel, Kind, Stage, Way
 from numkern._lanes import Vector
 from numkern._lanes.target import REGISTER_BYTES
 from numkern._lanes.values import Bits, Word, branch, each, splat, zeros
@@ -64,7 +64,7 @@ class Sweep(NamedTuple):
     def stages(self) -> list[Stage]:
         given = self.inputs + (_POSITION,) * (_POSITION in self.kernel.names)
         entries = [name for name in given + self.results if name not in self.per_slice]
-        return self.kernel.resolve(given, self.results, entries, whole=True)
+        return self.kernel.resolve(given, self.results, entries, Way.WHOLE)
 
     @property
     def mirrors(self) -> bool:

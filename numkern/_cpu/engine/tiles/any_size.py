@@ -17,7 +17,7 @@ from numkern._cpu.runtime import parallel
 from numkern._cpu.runtime.compiler import traced_task
 from numkern._ir.placeholders import AnySize, Placeholder, picker
 from numkern._ir.slices import Axis, Launcher, Work
-from numkern._ir.stages import Kind
+from numkern._ir.stages import Kind, Way
 
 from . import driver
 from .schedule import Schedule
@@ -78,7 +78,8 @@ class _OpenWork:
 class _OpenPlan:
     def __init__(self, open_work: _OpenWork, tiling: Tiling) -> None:
         row_tiles, column_tiles = tiling.count(reduced=False), tiling.count(reduced=True)
-        schedule = Schedule(tiling, tiling.work.stages(whole=column_tiles == 1), shared=False)
+        way = Way.WHOLE if column_tiles == 1 else Way.GENERAL
+        schedule = Schedule(tiling, tiling.work.stages(way), shared=False)
         job = written_out(tiling, schedule, column_tiles=Placeholder(column_tiles, 1))
         self._launch = parallel.launcher(traced_task(driver.run_row_tiles), job, Placeholder(row_tiles, 0), 0)
         self._pick = picker(open_work.places)

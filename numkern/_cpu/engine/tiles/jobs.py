@@ -32,7 +32,7 @@ def plan(work: Work) -> Launcher:
         shared = (
             column_tiles > row_tiles and row_tiles < workers * _PIECES_PER_THREAD and row_tiles % workers != 0
         )
-    schedule = Schedule(tiling, work.stages(whole=column_tiles == 1), shared)
+    schedule = Schedule(tiling, work.stages(tiling.way), shared)
     if not shared:
         return parallel.launcher(
             traced_task(driver.run_row_tiles), written_out(tiling, schedule), row_tiles, nbytes

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from numkern._cpu.runtime.parallel import CORES, SERIAL_BYTES
 from numkern._ir.placeholders import Placeholder, count_pieces
 from numkern._ir.slices import Axis, Work, ceil_div
+from numkern._ir.stages import Way
 from numkern._lanes.target import VECTOR_BYTES, lanes
 
 KIB = 1024
@@ -16,6 +17,7 @@ BUFFERED_TILE_BYTES = 8 * KIB  # a few buffers fit the first-level cache togethe
 TILE_BYTES = 16 * KIB
 WHOLE_SLICE_BYTES = 256 * KIB  # a slice that the second-level cache holds between two passes
 WHOLE_STRIDED_BYTES = 128 * KIB  # and as much of strided slices, side by side
+ROW_TILE_BYTES = 8 * KIB * KIB  # that the last-level cache holds between two passes, beside the result
 STRIDED_LINES = 32  # enough to pay for combining
 CROWDED_STRIDE, CROWDED_LINES = 2 * KIB, 16  # lines this far apart compete for the same few cache sets
 SCANNED_LINES = 8
@@ -59,9 +61,20 @@ class Tiling:
         It leaves fewer lanes idle, and a load that reaches over a line just stored would have to wait for it.
         """
         whole = lanes(self.work.precision)
-        few = self.slices < whole or (self.slices < 3 * whole and -self.slices % whole >= whole // 2)
+        few = self.slices < whole or (self.slices < 5 * whole and -self.slices % whole >= whole // 2)
         interleaved = not self.horizontal and self.slice_axis < self.run_axis
         return whole // 2 if few and interleaved and not _is_small(self.work) else whole
+
+    @property
+    def way(self) -> Way:
+        work = self.work
+        if self.count(reduced=True) == 1:
+            return Way.WHOLE
+        stored = [k for k, operand in enumerate(work.operands) if operand.written and not operand.per_slice]
+        row_tile_bytes = self.slices * (work.size // max(work.slices, 1)) * work.precision.itemsize
+        is_cached = row_tile_bytes <= ROW_TILE_BYTES and all(map(self.is_direct, stored))
+        # In float32 an exp costs no more than the pass that saves it.
+        return Way.IN_PASSES if is_cached and work.precision.itemsize == 8 else Way.GENERAL
 
     def is_crowded(self, operand: int) -> bool:
         stride = self.strides(operand)[0]
@@ -142,10 +155,13 @@ def choose(work: Work, scanning: bool) -> Tiling:
         length = _even(length, max(SCANNED_LINES, BUFFERED_TILE_BYTES // size // slices), 1)
     elif interleaved:
         line = _even(slices, (STRIDED_LINE_BYTES if direct else SHORTEST_LINE_BYTES) // size, per_vector)
+        room, narrowest = WHOLE_STRIDED_BYTES, SHORTEST_LINE_BYTES
+        if any(stage.writes for stage in work.stages(Way.WHOLE)):  # a whole slice then saves every other exp
+            room, narrowest = WHOLE_SLICE_BYTES, VECTOR_BYTES
         if direct and length > STRIDED_LINES and any(map(uncut.is_crowded, varying)):
             length = _even(length, CROWDED_LINES, 1)
-        elif direct and (length * min(line * size, SHORTEST_LINE_BYTES) <= WHOLE_STRIDED_BYTES or small):
-            line = min(line, WHOLE_STRIDED_BYTES // size // max(length, 1))
+        elif direct and (length * min(line * size, narrowest) <= room or small):
+            line = min(line, room // size // max(length, 1))
         else:
             length = _even(length, max(STRIDED_LINES, entries // line), 1)
         slices = _even(slices, max(line, entries // max(length, 1)), per_vector)
