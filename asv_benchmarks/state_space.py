@@ -7,6 +7,7 @@ import numpy as np
 import numkern as nk
 
 from .common import OURS, _place, ready
+from .skipping import skips_what_is_missing
 
 # The numbers of series, steps, states and measurements.
 _SIZES = {
@@ -36,6 +37,7 @@ class Kalman:
     param_names = ("case", "result", "library")
     params = list(_SIZES), ["value", "vjp for the noise", "vjp for all", "jvp", "filter", "smooth"], OURS
 
+    @skips_what_is_missing
     def setup(self, case: str, result: str, library: str) -> None:
         if not hasattr(nk, "kalman_log_prob"):
             raise NotImplementedError  # asv's way to skip
