@@ -32,8 +32,16 @@ def small_blocks(monkeypatch):
         monkeypatch.setattr(blocks, name, 1)
 
 
-@pytest.mark.parametrize("name", CALLS)
-@pytest.mark.parametrize(("lazy", "axis"), list(zip(KINDS, (-1, -2), strict=True)))
+@pytest.mark.parametrize(
+    ("name", "lazy", "axis"),
+    [
+        # Every op runs each time, and each has its turn with one kind of matrix and one axis.
+        pytest.param(name, lazy, axis, marks=() if (k, j) == (n % 2, n % 2) else pytest.mark.slow)
+        for n, name in enumerate(CALLS)
+        for k, lazy in enumerate(KINDS)
+        for j, axis in enumerate((-1, -2))
+    ],
+)
 def test_every_op_in_blocks(name, lazy, axis, rng, small_blocks):
     matrix = random_matrix(rng, lazy, 13, 10, 3, ((2, 1), (3,)), skip_diagonal=True)
     assert_like_reference(Cpu(), *calls(rng, matrix, axis)[name], stack=2)
@@ -149,7 +157,7 @@ def test_rows_that_are_dropped_spoil_nothing(lazy, spoilt, rng):
     clean = random_matrix(rng, lazy, 5, 6, 3).parts
     clean["bias"][2] = -inf
     dirty = {name: x.copy() for name, x in clean.items()}
-    dirty["x"][1] = dirty["y"][2] = spoilt
+    dirty["x"][1] = dirty["y"][2] = dirty["scale"][2] = spoilt
     v = tuple(rng.standard_normal(x.shape) for x in clean.values())
     for op, first, options in (
         (nk.logsumexp, "a", {"axis": 1, "where": np.arange(5)[:, None] != 1}),

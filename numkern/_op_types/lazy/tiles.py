@@ -113,6 +113,11 @@ def _folded(x: Array, axes: list[int], batch: Shape) -> Array:
     return x.transpose(*kept, *axes, x.ndim - 1).reshape((*shape, terms))
 
 
+def _may_come_last(block: Block, scale: Array, summed: Shape) -> bool:
+    """Whether it can multiply the sums instead of their terms. NaN would spoil a sum of dropped terms."""
+    return all(scale.shape[k] == 1 for k in summed) and bool(block.device.download(np.isfinite(scale).all()))
+
+
 def add_weighted(
     block: Block,
     name: str,
@@ -126,7 +131,7 @@ def add_weighted(
     target, earlier = block.open(name)
     batch = common_shape(*(x.shape[:-2] for x in (weights, rows) if x is not None))
     summed = [k for k, extent in enumerate(batch) if extent != target.shape[k] == 1]
-    if scale is not None and any(scale.shape[k] != 1 for k in (*summed, -1)):
+    if scale is not None and not _may_come_last(block, scale, (*summed, -1)):
         plain, weights = weights, block.new_tile(common_shape(weights.shape, scale.shape))
         sum_into(block.device, weights, plain, b=scale)
         scale = None
