@@ -57,6 +57,20 @@ def one_sequence(size):
     return functools.partial(nk.chain_logsumexp, *arrays)
 
 
+def one_series(size):
+    """Random gaps keep the filter from settling."""
+    rng, identity = np.random.default_rng(0), np.eye(200)
+    y = np.where(rng.random((size // 20, 2)) < 0.3, np.nan, 1)
+    transition, observation = rng.standard_normal((200, 200)) / 20, rng.standard_normal((2, 200))
+    model = transition, identity, observation, np.eye(2), np.zeros(200), identity
+    return functools.partial(nk.kalman_log_prob, y, *model)
+
+
+def all_pairs(size):
+    x = np.random.default_rng(0).standard_normal((size // 2, 3), "f4")
+    return functools.partial(nk.logsumexp, nk.SquaredDistances(x, x, scale=-1), 1)
+
+
 @matrix_kernel("(n)->()")
 def cubic(x):
     total = Variable(x.zero)
@@ -72,6 +86,8 @@ CALLS = {
     "many slices": lambda size: functools.partial(nk.logsumexp, repeated(size, 100_000), 1),
     "one slice": lambda size: functools.partial(nk.logsumexp, repeated(size, 100_000)),
     "one sequence": one_sequence,
+    "one series": one_series,
+    "all pairs": all_pairs,
     "bags": lambda size: functools.partial(
         nk.embedding_bag, np.zeros((4, size), int), np.ones((1, 50_000), "f4"), mode="max"
     ),
