@@ -81,9 +81,9 @@ export NUMKERN_ANSWERS = output/answers.pickle
 answers: $(VENV)/test.installed
 	$(BIN)/python -m tests.other_machines.answers $(NUMKERN_ANSWERS)
 
-# Emulation compiles about 15 times as slowly, so most ops run in one precision, and few tests start a process.
-ARM_TESTS = (same_answers and (float32 or logsumexp-)) or within_two_ulp or half_precision or flushing_caller_started
-ARM_TESTS += or eight_python_threads or (long_call and sequence) or second_process
+# Emulation is 15 times as slow. So each op has one example, most in one precision, and few tests start a process.
+ARM_TESTS = (same_answers and not further and (float32 or log_softmax)) or within_two_ulp or half_precision
+ARM_TESTS += or flushing_caller_started or eight_python_threads or (long_call and kernel) or second_process
 
 test-arm: answers
 	PYTHON=$(BIN)/python tools/on_arm.sh $(ELSEWHERE) -k "$(ARM_TESTS)" $(ARGS)

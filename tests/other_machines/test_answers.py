@@ -18,7 +18,13 @@ def saved():
     return pickle.loads(Path(os.environ["NUMKERN_ANSWERS"]).read_bytes())
 
 
-@pytest.mark.parametrize("name", CASES)
+def label(name):
+    """`make test-arm` leaves out those that are marked as further."""
+    first = next(case for case in CASES.values() if case.op is CASES[name].op)
+    return name if first.name == name else f"{name}, further"
+
+
+@pytest.mark.parametrize("name", CASES, ids=label)
 def test_the_same_answers(name, dtype, saved):
     inputs, wanted = saved[name]
     found = answers(CASES[name], inputs, dtype)

@@ -115,8 +115,9 @@ def _instruction_count(function: ir.Function) -> int:
 class TaskBuilder(Watcher):
     """Writes a task `(job, arrays, start, stop)`, whose loops give up when the call is interrupted.
 
-    The two innermost levels of loops only have their turns counted, once for the whole loop, unless their
-    bodies are long. The loops around them test the count at each turn.
+    A test of the count would slow the innermost loops down, so theirs is only added up, once for the whole
+    loop. A loop tests it at each turn if it holds two more levels of loops, if it is in the task's two
+    outermost levels and holds any, or if its body is long.
     """
 
     def __init__(self, block: ir.Block) -> None:
@@ -124,6 +125,7 @@ class TaskBuilder(Watcher):
         self._arrays = Word(self, self.function.args[1])
         self._turns_left = Variable(self._arrays.like(_TURNS_BETWEEN_LOOKS))
         self._levels = 0  # of loops inside the body that is being written
+        self._depth = 0  # of loops around it
         self._work_spaces: list[Word] = []
 
     def watch_loop(self, turns: Word | None) -> contextlib.AbstractContextManager[None]:
@@ -144,12 +146,14 @@ class TaskBuilder(Watcher):
     @contextlib.contextmanager
     def _body(self, turns: Word | None) -> Iterator[None]:
         beside, self._levels, before = self._levels, 0, _instruction_count(self.function)
+        self._depth += 1
         yield
+        self._depth -= 1
+        is_outer = self._levels >= 2 or (self._levels == 1 and self._depth < 2)
+        is_long = _instruction_count(self.function) - before > _LONG_BODY
         # A loop of constant length may be unrolled, with its arrays in registers. A test would prevent that.
         constant = turns is not None and isinstance(turns.llvm, ir.Constant)
-        tested = not constant and (
-            self._levels >= 2 or _instruction_count(self.function) - before > _LONG_BODY
-        )
+        tested = (is_outer or is_long) and not constant
         if tested or turns is None:
             self._turns_left.value -= 1
         if tested:
