@@ -10,7 +10,7 @@ from __future__ import annotations
 import re
 import sys
 from pydoc_data.topics import topics
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy.optimize import minimize
@@ -21,7 +21,7 @@ import numkern as nk
 BEGIN, MIDDLE, END, SINGLE = TAGS = range(4)
 OPENS, CLOSES = np.isin(TAGS, [BEGIN, SINGLE]), np.isin(TAGS, [END, SINGLE])
 ALLOWED = CLOSES[:, None] == OPENS  # a word opens exactly when the last one has closed
-ENDS = {"initial": np.where(OPENS, 0, -np.inf), "final": np.where(CLOSES, 0, -np.inf)}
+ENDS: dict[str, Any] = {"initial": np.where(OPENS, 0, -np.inf), "final": np.where(CLOSES, 0, -np.inf)}
 
 # A feature is the letters in one of these windows around a place.
 WINDOWS = [(first, first + width) for width in (1, 2, 3) for first in range(-width, 2)]

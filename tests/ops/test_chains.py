@@ -167,6 +167,20 @@ def test_one_sequence_of_few_states(states, time_varying, rng):
             assert_close((linear.value, *got), want, 1e-13 * max(scale, 1))
 
 
+@pytest.mark.parametrize("time_varying", [False, True])
+def test_repeated_calls_go_on_from_their_own_forward_sweep(time_varying, rng):
+    for scale, value_first in itertools.product((1, 1, 900, 1, 900), (True, False)):
+        arrays = model(rng, 9, 3, time_varying, scale)
+        linear, want = (
+            nk.linearize(nk.chain_logsumexp, **arrays, time_varying=time_varying, wrt=NAMES),
+            textbook(**arrays),
+        )
+        if value_first:
+            assert_close([linear.value], want[:1])
+        for _ in range(2):
+            assert_close(linear.vjp(), want[1:5], 1e-13 * scale)
+
+
 @on_routes("whole", "pieces", "whole-varying")
 def test_derivatives(varying, rng):
     arrays = model(rng, 6, 3, varying, batch=(9,))

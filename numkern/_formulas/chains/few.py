@@ -14,7 +14,7 @@ import operator
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from numkern._lanes import Mask, Vector, any_lane, exp_nonpositive, maximum, minimum, select
+from numkern._lanes import Mask, Vector, any_lane, exp_nonpositive, fma, maximum, minimum, select
 from numkern._lanes.elementary import log_of_normal, split_log
 from numkern._lanes.statements import rolled
 
@@ -27,12 +27,12 @@ from .scaled import is_moderate, trusted
 _STATES = 2, 3, 4
 
 
-class Gradients(NamedTuple):
-    """A cotangent, and where its products with the posteriors and the counts go."""
+class Swept(NamedTuple):
+    """What the forward sweep leaves for the backward one."""
 
-    g: Vector
-    posterior: View
-    counts: View
+    likelihoods: View  # the exps of each step's emission, over that step's total
+    entering: View  # the exps of the moves
+    filtered: View
 
 
 def _unrolled(chain: Chain) -> Iterator[range]:
@@ -40,10 +40,6 @@ def _unrolled(chain: Chain) -> Iterator[range]:
     for count in _STATES:
         with when(chain.band.side.equals(count)):
             yield range(count)
-
-
-def _sum(terms: Iterable[Vector]) -> Vector:
-    return functools.reduce(operator.add, terms)
 
 
 def _shift(scores: Sequence[Vector]) -> tuple[Vector, list[Vector]]:
@@ -74,46 +70,63 @@ def _exponentiate(chain: Chain, likelihoods: View, entering: View, evidence: Com
     entering.apply(exp_nonpositive)
 
 
-def _forward(
-    states: range, likelihoods: View, entering: View, evidence: CompensatedSum, kept: View | None
-) -> Vector:
-    """Gives the least predicted probability. `kept` gets the filtered ones, and `likelihoods` is rescaled."""
-    one = likelihoods.zero.like(1)
+def _dot(left: Iterable[Vector], right: Iterable[Vector]) -> Vector:
+    (x, y), *rest = zip(left, right, strict=True)
+    return functools.reduce(lambda total, pair: fma(*pair, total), rest, x * y)
+
+
+def _forward(states: range, swept: Swept, evidence: CompensatedSum) -> Vector:
+    """Gives the least predicted probability, or 0 if anything went wrong."""
+    (likelihoods, entering, filtered), one = swept, swept.likelihoods.zero.like(1)
     predicted, faintest, mantissa = [Variable(one) for _ in states], Variable(one), Variable(one)
     for t in rolled(likelihoods.length):
         joint = [predicted[j].value * likelihoods[t, j] for j in states]
-        scale = 1 / (total := _sum(joint))
+        scale = 1 / (total := functools.reduce(operator.add, joint))
         mantissa.value, power = split_log(mantissa.value * total)
         evidence.add(power * math.log(2))
-        if kept:
-            for j in states:
-                kept[t, j], likelihoods[t, j] = joint[j] * scale, likelihoods[t, j] * scale
+        for j in states:
+            filtered[t, j], likelihoods[t, j] = joint[j] * scale, likelihoods[t, j] * scale
         with when(t + 1 < likelihoods.length, likely=True):
             for j in states:
-                predicted[j].value = _sum(at_step(entering, t)[j, i] * joint[i] for i in states) * scale
-            faintest.value = minimum(faintest.value, functools.reduce(minimum, (x.value for x in predicted)))
+                predicted[j].value = _dot((at_step(entering, t)[j, i] for i in states), joint) * scale
+            faintest.value = functools.reduce(minimum, (x.value for x in predicted), faintest.value)
         with when(t.equals(likelihoods.length - 1), likely=False):  # a NaN lasts until here
             faintest.value = select(total > 0, faintest.value, 0)
     evidence.add(log_of_normal(mantissa.value))
     return faintest.value
 
 
-def _backward(states: range, likelihoods: View, entering: View, gradients: Gradients) -> None:
+def forward(chain: Chain, swept: Swept) -> tuple[Vector, Mask]:
+    """The evidence, and whether it and `swept` can be used."""
+    zero, steps, states = chain.emission.zero, chain.length.longest, chain.band.side
+    evidence, served = empty_sum(zero), Variable(steps < 0)
+    if swept.likelihoods.storage.is_alone:
+        with when((states > _STATES[0] - 1) & (states < _STATES[-1] + 1) & (steps > 0)):
+            entering = swept.entering.rows_before(steps - 1) if is_varying(swept.entering) else swept.entering
+            swept = Swept(swept.likelihoods.rows_before(steps), entering, swept.filtered)
+            own = chain._replace(emission=chain.emission.rows_before(steps))
+            _exponentiate(own, swept.likelihoods, entering, evidence)
+            for each in _unrolled(chain):
+                faintest = _forward(each, swept, evidence)
+                served.value = any_lane((faintest >= trusted(zero)) & is_finite(evidence.rounded()))
+    return evidence.rounded(), served.value
+
+
+def _backward(states: range, last: Word, swept: Swept, g: Vector, posterior: View, counts: View) -> None:
     """`beta` is the ratio of a state's posterior to its filtered probability."""
-    (g, posterior, counts), last = gradients, likelihoods.length - 1
-    beta = [Variable(g.like(1)) for _ in states]
+    (likelihoods, entering, filtered), beta = swept, [Variable(g.like(1)) for _ in states]
     sums = {pair: empty_sum(g.like(0)) for pair in itertools.product(states, states)}
     for j in states:
-        posterior[last, j] *= g
+        posterior[last, j] = filtered[last, j] * g
     for t in backwards(last):
         ratios = [likelihoods[t + 1, j] * beta[j].value for j in states]
         moved = {(j, i): at_step(entering, t)[j, i] * ratios[j] for j, i in sums}
         for i in states:
-            beta[i].value = _sum(moved[j, i] for j in states)
-        filtered = [posterior[t, i] for i in states]
-        scale = g / _sum(filtered[i] * beta[i].value for i in states)  # or rounding would add up
+            beta[i].value = functools.reduce(operator.add, (moved[j, i] for j in states))
+        row = [filtered[t, i] for i in states]
+        scale = g / _dot(row, (x.value for x in beta))  # or rounding would add up along the chain
         for i in states:
-            posterior[t, i] = (weight := filtered[i] * scale) * beta[i].value
+            posterior[t, i] = (weight := row[i] * scale) * beta[i].value
             for j in states:
                 if is_varying(counts):
                     counts[t, j, i] = weight * moved[j, i]
@@ -124,33 +137,15 @@ def _backward(states: range, likelihoods: View, entering: View, gradients: Gradi
             counts[pair] = total.rounded()
 
 
-def _before(moves: View, stop: Word) -> View:
-    return moves.rows_before(stop) if is_varying(moves) else moves
-
-
-def sweep(
-    chain: Chain, likelihoods: View, entering: View, gradients: Gradients | None = None
-) -> tuple[Vector, Mask]:
-    """The evidence, and whether the general sweeps are needed after all. The two views are scratch."""
-    zero, steps = likelihoods.zero, chain.length.longest
-    evidence, needed = empty_sum(zero), Variable(steps.equals(steps))
-    if not likelihoods.storage.is_alone:
-        return zero, needed.value
-    suits = (chain.band.side > _STATES[0] - 1) & (chain.band.side < _STATES[-1] + 1) & (steps > 0)
-    with when(suits & any_lane(is_moderate(gradients.g)) if gradients else suits):
-        likelihoods, entering = likelihoods.rows_before(steps), _before(entering, steps - 1)
-        _exponentiate(
-            chain._replace(emission=chain.emission.rows_before(steps)), likelihoods, entering, evidence
-        )
+def backward(chain: Chain, swept: Swept, served: Mask, g: Vector, posterior: View, counts: View) -> Mask:
+    """`g` times the posteriors and the counts, if `forward` served. Gives whether this did too."""
+    if not swept.likelihoods.storage.is_alone:
+        return served.like(False)
+    steps = chain.length.longest
+    with when(served := served & any_lane(is_moderate(g))):
         for states in _unrolled(chain):
-            faintest = _forward(
-                states, likelihoods, entering, evidence, gradients.posterior if gradients else None
-            )
-            needed.value = any_lane((faintest < trusted(zero)) | ~is_finite(evidence.rounded()))
-            if gradients:
-                _backward(states, likelihoods, entering, gradients)
-        if gradients:
-            gradients.posterior.rows_from(steps).fill(0)
-            if is_varying(entering):
-                gradients.counts.rows_from(steps - 1).fill(0)
-    return evidence.rounded(), needed.value
+            _backward(states, steps - 1, swept, g, posterior, counts)
+        posterior.rows_from(steps).fill(0)
+        if is_varying(counts):
+            counts.rows_from(steps - 1).fill(0)
+    return served

@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from math import inf
 from typing import Any
 
-from numkern._lanes import Vector, maximum, minimum, select
+from numkern._lanes import Mask, Vector, any_lane, maximum, minimum, select
 from numkern._lanes.statements import rolled, steps
 
 from ..matrices import Variable, View, when
@@ -29,6 +29,8 @@ from .scaled import ROWS, Exps
 
 _SCORES = "(t,s),(u,s,s),(s),(s)"
 _SWEEPING = f"(u,s,s),(u,2),{sums.WORK}"
+_DIFFERENTIATING = f"{_SWEEPING},{sums.COUNTING}"
+_SWEPT = "(t,s),(u,s,s),(t,s)"
 
 
 def _whole(signature: str, scratch: str, final: bool = True) -> Callable[[Callable[..., Any]], ByTimeVarying]:
@@ -37,7 +39,7 @@ def _whole(signature: str, scratch: str, final: bool = True) -> Callable[[Callab
     def declare(formula: Callable[..., Any]) -> ByTimeVarying:
         @functools.wraps(formula)
         def on_arrays(emission: View, transition: View, initial: View, *rest: Any) -> tuple[Vector, ...]:
-            ending, (given, *rest_) = (rest[0], rest[1:]) if final else (None, rest)
+            ending, (given, *others) = (rest[0], rest[1:]) if final else (None, rest)
             most, arriving = given.like(emission.length), transition.mT
             chain = Chain(
                 emission,
@@ -47,9 +49,9 @@ def _whole(signature: str, scratch: str, final: bool = True) -> Callable[[Callab
                 Length.of(minimum(maximum(given, 0), most)),
                 band_of(arriving),
             )
-            number = formula(chain, *rest_)
+            numbers = formula(chain, *others)
             fault = select((given < 0) | (given > most) & (given < inf), 1 + most, 0)
-            return (fault,) if number is None else (number, fault)
+            return *(() if numbers is None else numbers if isinstance(numbers, tuple) else (numbers,)), fault
 
         arrays = _SCORES if final else "(t,s),(u,s,s),(s)"
         return for_both_kinds_of_moves(on_arrays, f"{arrays},(),{signature},()", scratch)
@@ -76,31 +78,60 @@ def _add_products(total: CompensatedSum, gradient: View, tangent: View) -> None:
             total.add(select(gradient[k] == 0, 0, gradient[k] * tangent[k]))
 
 
-def _gradients(chain: Chain, g: Vector, gradients: Sequence[View], scratch: Sequence[View]) -> None:
+def _value(chain: Chain, swept: few.Swept, bounds: View, work: View) -> tuple[Vector, Mask]:
+    """With whether the sweep for few states served."""
+    quick, served = few.forward(chain, swept)
+    total = Variable(quick)
+    with when(~served):
+        found = sums.evidence(chain, Exps.of(chain.arriving, swept.entering, bounds), work[ROWS], work)[0]
+        total.value = paths.without_overflow(chain, found, work)
+    return total.value, served
+
+
+def _gradients(
+    chain: Chain,
+    g: Vector,
+    gradients: Sequence[View],
+    scratch: Sequence[View],
+    kept: tuple[few.Swept, Mask] | None = None,
+) -> None:
     """For the four arrays of scores."""
     (posterior, counts, first, last), (entering, bounds, work, joints, *counting) = gradients, scratch
-    with when(few.sweep(chain, joints, entering, few.Gradients(g, posterior, counts.mT))[1]):
+    own = few.Swept(joints, entering, posterior)
+    with when(~few.backward(chain, *(kept or (own, few.forward(chain, own)[1])), g, posterior, counts.mT)):
         exps = Exps.of(chain.arriving, entering, bounds)
         sums.posteriors(chain, exps, None, g, posterior, counts.mT, work, joints, *counting)
     _take_ends(chain, posterior, first, last)
 
 
-@_whole("->()", f"{_SWEEPING},(t,s)")
-def value(chain: Chain, entering: View, bounds: View, work: View, spare: View) -> Vector:
-    quick, is_needed = few.sweep(chain, spare, entering)
-    total = Variable(quick)
-    with when(is_needed):
-        found = sums.evidence(chain, Exps.of(chain.arriving, entering, bounds), work[ROWS], work)[0]
-        total.value = paths.without_overflow(chain, found, work)
-    return total.value
+@_whole("->()", f"{_SWEPT},(u,2),{sums.WORK}")
+def value(
+    chain: Chain, likelihoods: View, entering: View, filtered: View, bounds: View, work: View
+) -> Vector:
+    return _value(chain, few.Swept(likelihoods, entering, filtered), bounds, work)[0]
 
 
-@_whole(f"()->{_SCORES}", f"{_SWEEPING},{sums.COUNTING}")
+@_whole(f"()->{_SCORES}", _DIFFERENTIATING)
 def vjp(chain: Chain, g: Vector, *arrays: View) -> None:
     _gradients(chain, g, arrays[:4], arrays[4:])
 
 
-@_whole(f"{_SCORES}->()", f"{_SCORES},{_SWEEPING},{sums.COUNTING}")
+@_whole(f"->(),{_SWEPT},()", f"(u,2),{sums.WORK}")
+def value_for_vjp(chain: Chain, *arrays: View) -> tuple[Vector, Vector]:
+    """For one item. The results between the value and the fault are for `vjp_after_value`."""
+    total, served = _value(chain, few.Swept(*arrays[:3]), *arrays[3:])
+    return total, select(served, total.like(1), 0)
+
+
+@_whole(f"(),{_SWEPT},()->{_SCORES}", _DIFFERENTIATING)
+def vjp_after_value(
+    chain: Chain, g: Vector, likelihoods: View, entering: View, filtered: View, served: Vector, *arrays: View
+) -> None:
+    kept = few.Swept(likelihoods, entering, filtered), any_lane(served > 0)
+    _gradients(chain, g, arrays[:4], arrays[4:], kept)
+
+
+@_whole(f"{_SCORES}->()", f"{_SCORES},{_DIFFERENTIATING}")
 def jvp(chain: Chain, *arrays: View) -> Vector:
     v, gradients, total = arrays[:4], arrays[4:8], empty_sum(chain.emission.zero)
     _gradients(chain, chain.emission.zero.like(1), gradients, arrays[8:])

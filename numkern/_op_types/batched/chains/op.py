@@ -13,12 +13,13 @@ from numkern._dispatch.plans.shortcuts import Values
 from numkern._dispatch.plans.task import Shape
 from numkern._formulas.chains.chain import ByTimeVarying
 
-from ...examples import Example, log_probabilities, logits
+from ...examples import Build, Example, log_probabilities, logits
 from ...op import Call
 from ...options import as_flag
 from ..op import BatchedOp
 from ..point import Fault, Kernels, Point, Site
 from ..signature import Batching
+from .points import SummedAlone
 from .sweeps import FEW_STATES
 
 _CORES = {
@@ -81,8 +82,14 @@ class ChainOp(BatchedOp):
         )
 
     def point_at(self, site: Site) -> Point:
-        """One thread of a GPU is far too slow for what the CPU finds small."""
-        return super().point_at(site) if site.device is CPU or _is_empty(site.batching) else self.point(site)
+        if "lengths" not in site.batching.kept:  # then there is no fault to look for
+            site = site._replace(kernels=site.kernels._replace(faults=()))
+        # One thread of a GPU is far too slow for what the CPU finds small.
+        if site.device is not CPU and not _is_empty(site.batching):
+            return self.point(site)
+        if self.order and site.groups is None and site.batching.items == 1 and _is_small(site.batching):
+            return SummedAlone(site)
+        return super().point_at(site)
 
     def sort(self, values: Values) -> Call:
         call = super().sort(values)
@@ -115,9 +122,9 @@ def _initial(rng: np.random.Generator, shape: Shape) -> np.ndarray:
 
 def examples(**options: Any) -> list[Example]:
     """They reach the kernels for a batch, a small call, pieces, many states and moves that vary."""
-    usual = {"emission": logits, "transition": _transition, "initial": _initial}
-    faint = {"emission": logits, "transition": _transition_to_a_faint_state}
-    varying = {"emission": logits, "transition": _transition_by_step}
+    usual: dict[str, Build] = {"emission": logits, "transition": _transition, "initial": _initial}
+    faint: dict[str, Build] = {"emission": logits, "transition": _transition_to_a_faint_state}
+    varying: dict[str, Build] = {"emission": logits, "transition": _transition_by_step}
     return [
         Example(usual, options, shapes=((20, 9, 5), (9, 3), (2800, 3)), timed_core=(64, 8)),
         Example(faint, options, "large", shapes=((40, 60),), timed_core=(16, 64)),

@@ -6,6 +6,7 @@ import numpy as np
 
 from numkern._dispatch.devices import CPU, sum_to
 from numkern._dispatch.plans.matrices import run
+from numkern._formulas.chains import whole
 from numkern._formulas.chains.sweeps import normalised
 from numkern._ir.typing import Array
 
@@ -13,6 +14,22 @@ from ..point import Arrays, Point, Site
 from .runs import launches_of
 from .sequences import piece_steps
 from .sweeps import MANY_STATES, Moves, band_of, is_wide
+
+
+class SummedAlone(Point):
+    """chain_logsumexp for one short sequence, whose vjp goes on from the value's forward sweep."""
+
+    _swept: tuple[Array, ...] = ()
+
+    def results(self) -> tuple[Array, ...]:
+        found = self.launch(whole.value_for_vjp[self.site.options[0]])
+        self._swept = found[1:-1]
+        return found[:1]
+
+    def vjp(self, g: Array, names: tuple[str, ...]) -> Arrays:
+        if not self._swept:
+            self.results()
+        return self._by_name(self.launch(whole.vjp_after_value[self.site.options[0]], g, *self._swept))
 
 
 class Summed(Point):
