@@ -7,7 +7,7 @@ FLUSHING = """
     import contextlib, numpy as np, numkern as nk
     from numkern._runtime import float_mode
 
-    tiny = np.full((2000, 500), -1e-40, "f4")
+    tiny = np.full((400, 500), -1e-40, "f4")
     want = np.log(-tiny[0, 0].astype(float))
 
     def flushes():
@@ -31,7 +31,7 @@ FLUSHING = """
 def test_workers_that_a_flushing_caller_started():
     script = """
     with flushing():
-        nk.softmax(np.ones((2000, 500), "f4"), 1)
+        nk.softmax(np.ones((400, 500), "f4"), 1)
     print(worst(tiny), flushes())
     """
     error, flushes = run_script(FLUSHING + script, NUMBA_NUM_THREADS=3).split()

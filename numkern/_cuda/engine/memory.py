@@ -119,7 +119,8 @@ class StoredFragment:
 
         An address is found only where it is used, since it takes two registers.
         """
-        results, address = [], self._first
+        results: list[Value] = []
+        address = self._first
 
         def singly(pack: range, first: Word) -> Any:
             return one_by_one(
