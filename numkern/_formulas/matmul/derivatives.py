@@ -169,7 +169,7 @@ class ExactEntry:
 
     def _weighted(self, k: Word, *factors: Vector) -> Vector:
         """A dropped term gives 0, whatever the factors are."""
-        result = self._weights[k] * self._scale
+        result: Vector = self._weights[k] * self._scale
         for factor in factors:
             result = product(result, factor)
         return select(self._weights[k] < 0, 0, result)

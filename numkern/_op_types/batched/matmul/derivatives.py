@@ -107,7 +107,7 @@ class Derivatives:
         doubt, share, *moved_share = staged(formulas.ENTRIES, wanted, **totals, g=g)
         del totals
         if self._is_better_widened(doubted := self._doubted(doubt)):
-            return self._widened.gradients(*self._wide(g), self._wide(*v), names)
+            return self._widened.gradients(self._wide(g)[0], self._wide(*v), names)
         if doubted:  # a NaN has put its line in doubt, where the shares are 0
             rows, columns = _without_nans(rows), _without_nans(columns)
         entries = _Entries(g, share, moved_share[0] if v else None, doubt if doubted else None)
