@@ -15,17 +15,19 @@ import numpy as np
 
 from numkern._formulas.gaussians.rotations import copy, find_rotations, rotate
 from numkern._formulas.matrices import Variable, View, Word, each, matrix_kernel, sum_of_logs, when
-from numkern._lanes import Mask, Vector, any_lane, fma, maximum, select
+from numkern._lanes import Mask, Vector, any_lane, fma, maximum, minimum, select
 
 _NONE = -1  # in place of an index
+_MOST_DOUBT = 2.0**-10
 
 
-def _entry(vector: View, index: Vector) -> Vector:
-    """`vector[index]`, for an index that differs between the lanes. It is 0 at `_NONE`."""
-    found = Variable(vector.zero)
-    for i in each(vector.length):
-        found.value = select(index == index.like(i), vector[i], found.value)
-    return found.value
+def _pick(rows: View, index: Vector, found: View) -> None:
+    """Set `rows[index]`, for an index that differs between the lanes. It is 0 at `_NONE`."""
+    found.fill(0)
+    for i in each(rows.length):
+        with when(any_lane(is_here := index == index.like(i))):
+            for j in each(found.length):
+                found[j] = select(is_here, rows[i, j], found[j])
 
 
 class _Elimination:
@@ -35,8 +37,9 @@ class _Elimination:
     """
 
     def __init__(self, basis: View, errors: View, pivots: View, by_row: View, by_column: View) -> None:
-        self.basis, self.errors, self.pivots, self._column_weights = basis, errors, pivots, by_column
+        self.basis, self.errors, self.pivots = basis, errors, pivots
         self._row_weights, self._column, self._column_errors = (by_row[k] for k in range(3))
+        self._column_weights, self._row, self._row_errors = (by_column[k] for k in range(3))
 
     def real_entry(self, i: Word, j: Word) -> Vector:
         return select(abs(self.basis[i, j]) > self.errors[i, j], self.basis[i, j], 0)
@@ -81,27 +84,37 @@ class _Elimination:
     def _clear(self, row: Vector, column: Vector, tolerance: Vector | None) -> None:
         """Divide the pivot's column by the pivot, and subtract it from others so that their row is 0."""
         basis, errors, divided, divided_errors = self.basis, self.errors, self._column, self._column_errors
+        multiples, multiple_errors = self._row, self._row_errors
+        for whole, part in (basis, multiples), (errors, multiple_errors):
+            _pick(whole, row, part)
+        for whole, part in (basis, divided), (errors, divided_errors):
+            _pick(whole.T, column, part)
+        pivot, pivot_error = Variable(row.like(1)), Variable(row.like(0))
+        for j in each(multiples.length):
+            is_new = column == column.like(j)
+            pivot.value = select(is_new, multiples[j], pivot.value)
+            pivot_error.value = select(is_new, multiple_errors[j] / abs(multiples[j]), pivot_error.value)
         for i in each(basis.length):
-            entry, divided_errors[i] = _entry(basis[i], column), _entry(errors[i], column)
-            divided[i] = select(abs(entry) > divided_errors[i], entry, 0)
-        pivot = select(row == _NONE, 1, _entry(divided, row))
-        for i in each(basis.length):
-            divided[i], divided_errors[i] = divided[i] / pivot, divided_errors[i] / abs(pivot)
-        pivot_error = _entry(divided_errors, row)
-        for j in each(self.pivots.length):
-            is_new, is_free = column == column.like(j), self.pivots[j] == _NONE
-            multiple = _entry(basis.T[j], row)
-            multiple_error = maximum(_entry(errors.T[j], row), abs(multiple) * pivot_error)
-            for i in each(basis.length):
-                old, new = basis[i, j], fma(-multiple, divided[i], basis[i, j])
+            share = select(abs(divided[i]) > divided_errors[i], divided[i], 0) / pivot.value
+            share_error, takes_part = divided_errors[i] / abs(pivot.value), self._row_weights[i] > 0
+            for j in each(multiples.length):
+                is_new, is_free = column == column.like(j), self.pivots[j] == _NONE
+                multiple = select(takes_part | (abs(multiples[j]) > multiple_errors[j]), multiples[j], 0)
+                multiple_error = maximum(multiple_errors[j], abs(multiple) * pivot_error.value)
+                # A doubtful pivot only mixes the other rows' columns. It must not cost them a direction.
+                multiple_error = select(
+                    takes_part, multiple_error, minimum(multiple_error, _MOST_DOUBT * abs(multiple))
+                )
+                old, new = basis[i, j], fma(-multiple, share, basis[i, j])
                 if tolerance is not None:
                     old = select(abs(new) > tolerance * abs(old), new, 0)
-                basis[i, j] = select(is_new, divided[i], select(is_free, new, old))
+                basis[i, j] = select(is_new, share, select(is_free, new, old))
                 # A sum of the errors would grow exponentially with the steps, which the true errors do not.
-                added = maximum(abs(divided[i]) * multiple_error, divided_errors[i] * abs(multiple))
+                added = maximum(abs(share) * multiple_error, share_error * abs(multiple))
                 error = select(is_free, maximum(errors[i, j], added), errors[i, j])
-                errors[i, j] = select(is_new, select(divided[i] == 0, 0, divided_errors[i]), error)
-            self.pivots[j] = select(is_new, row, self.pivots[j])
+                errors[i, j] = select(is_new, select(share == 0, 0, share_error), error)
+        for j in each(multiples.length):
+            self.pivots[j] = select(column == column.like(j), row, self.pivots[j])
 
     def keep(self, columns: Mask, j: Word) -> None:
         """Set column `j` to 0 in the other lanes."""
@@ -110,7 +123,7 @@ class _Elimination:
             self.errors[i, j] = select(columns, self.errors[i, j], 0)
 
 
-@matrix_kernel("(d,n),(d,n)->(d,n),(d,n)", scratch="(n),(3,d),(n),(d)")
+@matrix_kernel("(d,n),(d,n)->(d,n),(d,n)", scratch="(n),(3,d),(3,n),(d)", large=True)
 def triangular_basis(root: View, root_errors: View, basis: View, errors: View, *scratch: View) -> None:
     """A basis from a root, in which no column has both a wide coordinate and the whole of a narrow one."""
     *space, units = scratch
@@ -147,9 +160,9 @@ def _reduce(found: _Elimination, deviations: View, tolerance: Vector, reduced: V
     reduced.fill(0)
     for j in each(found.pivots.length):
         for column in each(reduced.length):
-            is_here = found.pivots[j] == tolerance.like(column)
-            for i in each(reduced.length):
-                reduced[i, column] = select(is_here, found.basis[i, j], reduced[i, column])
+            with when(any_lane(is_here := found.pivots[j] == tolerance.like(column))):
+                for i in each(reduced.length):
+                    reduced[i, column] = select(is_here, found.basis[i, j], reduced[i, column])
 
 
 def _factorise(rest: View, reduced: View, deviations: View, factor: View, row: View, turns: View) -> None:
@@ -170,7 +183,8 @@ def _factorise(rest: View, reduced: View, deviations: View, factor: View, row: V
 
 @matrix_kernel(
     "(k,n),(k,n),(k,n),(k)->(k,k),(k,k),(k,n),(k,n),(k,n)",
-    scratch="(k,n),(k,n),(n),(3,k),(n),(k),(n),(n,2)",
+    scratch="(k,n),(k,n),(n),(3,k),(3,n),(k),(n),(n,2)",
+    large=True,
 )
 def split(root: View, basis: View, errors: View, seen: View, *others: Any) -> None:
     """Split a Gaussian into the coordinates that are `seen`, and the rest given those.

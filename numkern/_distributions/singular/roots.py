@@ -13,7 +13,7 @@ import numpy as np
 
 from ..._cpu.kernels import singular as kernels
 from ..._dispatch.arrays.axes import common_shape
-from ..._dispatch.arrays.dtypes import epsilon, precision_for
+from ..._dispatch.arrays.dtypes import FLOAT64, precision_for
 from ..._dispatch.devices import CPU
 from ..._dispatch.plans.matrices import run
 from ..factors.batches import apply, diagonal, mirrored, transposed, wide
@@ -22,6 +22,8 @@ from .factor import Degenerate
 from .support import left_inverse, lost_in_rounding, row_lengths
 
 _STEPS_WITHIN_TOLERANCE = 16  # of an elimination. The rounding of more is allowed for in proportion.
+_SHARP_TILT = 0.01  # of a support, as a share of its narrowest direction. One with more is blurred.
+_SOLVER_ERROR = 2.0**-44  # of an entry of a root that was found in float64, as a share of its row
 
 
 def tolerance_for(lost: float, d: int) -> float:
@@ -42,13 +44,17 @@ class Root(NamedTuple):
     basis: np.ndarray
     errors: np.ndarray
     leeway: np.ndarray  # a column: how far rounding may have moved each coordinate's mean
+    # Whether the support has no clear edge, as where a kernel matrix's eigenvalues fade into its rounding.
+    is_blurred: np.ndarray = np.zeros((1, 1), bool)
 
     def rows(self, chosen: np.ndarray | slice) -> Root:
-        return Root(*(each[..., chosen, :] for each in self))
+        return Root._make((*(each[..., chosen, :] for each in self[:4]), self.is_blurred))
 
     def mapped(self, matrix: np.ndarray) -> Root:
         leeway = (abs(matrix) * transposed(self.leeway)).max(-1, keepdims=True, initial=0)
-        return Root(matrix @ self.matrix, matrix @ self.basis, abs(matrix) @ self.errors, leeway)
+        return Root(
+            matrix @ self.matrix, matrix @ self.basis, abs(matrix) @ self.errors, leeway, self.is_blurred
+        )
 
     def plus(self, other: Root) -> Root:
         """The sum with an independent vector, whose draws come after ours."""
@@ -56,34 +62,54 @@ class Root(NamedTuple):
         is_short = ~other.basis.any(-2).all(-1)[..., None, None]
         ours = self.matrix, self.basis * is_short, self.errors * is_short
         parts = (_joined([own, others], -1) for own, others in zip(ours, other[:3], strict=True))
-        return Root._make((*parts, np.maximum(self.leeway, other.leeway)))
+        is_blurred = (self.is_blurred | other.is_blurred) & is_short
+        return Root._make((*parts, np.maximum(self.leeway, other.leeway), is_blurred))
 
     def above(self, other: Root) -> Root:
         """Both sets of coordinates. The other's are made of our first draws."""
         missing = self.matrix.shape[-1] - other.matrix.shape[-1]
         below = [_joined([each, np.zeros((each.shape[-2], missing))], -1) for each in other[:3]]
-        return Root(*(_joined(list(pair), -2) for pair in zip(self, (*below, other.leeway), strict=True)))
+        parts = (_joined(list(pair), -2) for pair in zip(self[:4], (*below, other.leeway), strict=True))
+        return Root._make((*parts, self.is_blurred))
+
+    def sharpened(self, count: int) -> Root:
+        """A blurred support gets an edge: its first rows lose the directions that are within their leeway."""
+        if not self.is_blurred.any():
+            return self
+        first, others = self.rows(slice(count)), self.rows(slice(count, None))
+        units = np.where(first.leeway > 0, first.leeway, 1)
+        left, lengths, right = np.linalg.svd(first.matrix / units, full_matrices=False)
+        kept = units * (left * (lengths * (lengths > 1))[..., None, :]) @ right
+        root = _joined([kept * (row_lengths(kept)[..., None] > first.leeway / 2), others.matrix], -2)
+        parts = zip((root, root, _rounding_in(root)), self, strict=False)
+        return Root._make((*(np.where(self.is_blurred, *pair) for pair in parts), *self[3:]))
+
+
+def _rounding_in(root: np.ndarray) -> np.ndarray:
+    """The errors of a root that is its own basis."""
+    return np.asarray(_SOLVER_ERROR * row_lengths(root)[..., None] * (root != 0))
 
 
 def root_of(factor: Factor, precision: np.dtype) -> Root:
-    identity, tolerance = np.eye(factor.d), tolerance_for(lost_in_rounding(precision), factor.d)
+    identity, lost = np.eye(factor.d), lost_in_rounding(precision)
     if not isinstance(factor, Degenerate):
-        tril = wide(factor.device.download(factor.tril))
-        return Root(tril, identity, tolerance * identity, tolerance * row_lengths(tril)[..., None])
-    support, tolerance = (
-        factor.on_host,
-        max(tolerance, tolerance_for(lost_in_rounding(precision_for(factor.stored)), factor.d)),
-    )
-    deviations, tilt = row_lengths(support.root)[..., None], support.tilt[..., None, None]
-    leeway = np.maximum(support.leeway[..., None], np.maximum(tilt, tolerance) * deviations)
+        tril, tolerance = wide(factor.device.download(factor.tril)), tolerance_for(lost, factor.d)
+        return Root(tril, identity, tolerance * identity, lost * row_lengths(tril)[..., None])
+    support, lost = factor.on_host, max(lost, lost_in_rounding(precision_for(factor.stored)))
+    root, tolerance = support.root, tolerance_for(lost, factor.d)
+    deviations, tilt = row_lengths(root)[..., None], support.tilt[..., None, None]
+    leeway = np.maximum(support.leeway[..., None], np.maximum(tilt, lost) * deviations)
     if "basis" in factor.origins:
-        return Root(support.root, factor.origins["basis"], tolerance * abs(factor.origins["basis"]), leeway)
+        return Root(root, factor.origins["basis"], tolerance * abs(factor.origins["basis"]), leeway)
     # A covariance says less exactly which directions are missing, the more so if it is ill-conditioned.
-    errors = np.maximum(tilt / math.sqrt(factor.d), tolerance) * deviations * (support.root != 0)
-    basis, errors = run(CPU, kernels.triangular_basis, support.root, errors)
-    is_full = (support.rank == factor.d)[..., None, None]
+    least_length = 1 / row_lengths(support.whitener * transposed(deviations)).max(-1)[..., None, None]
+    is_blurred, is_full = tilt > _SHARP_TILT * least_length, (support.rank == factor.d)[..., None, None]
+    basis, errors = root, _rounding_in(root)
+    if not is_blurred.all():
+        sharp = run(CPU, kernels.triangular_basis, root, np.maximum(tilt, lost) * deviations * (root != 0))
+        basis, errors = np.where(is_blurred, basis, sharp[0]), np.where(is_blurred, errors, sharp[1])
     basis, errors = np.where(is_full, identity, basis), np.where(is_full, tolerance * identity, errors)
-    return Root(support.root, basis, errors, leeway)
+    return Root(root, basis, errors, leeway, is_blurred)
 
 
 class Reduced(NamedTuple):
@@ -119,10 +145,16 @@ def split(whole: Root, count: int, precision: np.dtype) -> tuple[Reduced, np.nda
         np.arange(whole.matrix.shape[-2]) < count,
         tolerance_for(lost_in_rounding(precision), count),
     )
-    factor, basis, *rest = run(CPU, kernels.split, *whole[:3], wide(seen), constants=(tolerance,))
+    factor, basis, *rest = run(
+        CPU, kernels.split, *whole.sharpened(count)[:3], wide(seen), constants=(tolerance,)
+    )
     root, basis = (each[..., :count, :count] for each in (factor, basis))
     first = Reduced(root, basis, whole.leeway[..., :count, 0] * ~basis.any(-1))
-    return first, factor[..., count:, :count], Root._make((*rest, whole.leeway)).rows(slice(count, None))
+    return (
+        first,
+        factor[..., count:, :count],
+        Root(rest[0], rest[1], rest[2], whole.leeway).rows(slice(count, None)),
+    )
 
 
 def reduced(whole: Root, precision: np.dtype) -> Reduced:
@@ -131,6 +163,4 @@ def reduced(whole: Root, precision: np.dtype) -> Reduced:
 
 def reduced_without_basis(root: np.ndarray, leeway: np.ndarray) -> Reduced:
     """For an earlier release's pickle, which has only a root. Its columns that are not 0 are independent."""
-    float64 = np.dtype(np.float64)
-    errors = 8 * epsilon(float64) * row_lengths(root)[..., None] * (root != 0)
-    return reduced(Root(root, root, errors, leeway[..., None]), float64)
+    return reduced(Root(root, root, _rounding_in(root), leeway[..., None]), FLOAT64)

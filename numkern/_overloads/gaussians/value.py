@@ -108,7 +108,7 @@ def fields_of(gaussian: Gaussian) -> tuple[Any, ...]:
     loc, factor = gaussian._parameters.own
     if isinstance(factor, Degenerate):
         with CPU.computing():
-            *squares, leeway = roots.root_of(factor, loc.dtype)
+            *squares, leeway, _ = roots.root_of(factor, loc.dtype)
             kind, spread = SINGULAR, np.concatenate([*squares, leeway.T], dtype=loc.dtype)
     elif isinstance(factor, Diagonal):
         kind, spread = DIAGONAL, np.stack([factor.noise, factor.scales])
@@ -125,7 +125,8 @@ def _from_fields(fields: tuple[Any, ...]) -> Gaussian:
             DiagonalNormal(loc, spread[0]) if kind == DIAGONAL else MultivariateNormal(loc, scale_tril=spread)
         )
     with CPU.computing():
-        root = roots.Root._make((*np.split(wide(spread[:-1]), 3), wide(spread[-1:].T)))
+        matrix, basis, errors = np.split(wide(spread[:-1]), 3)
+        root = roots.Root(matrix, basis, errors, wide(spread[-1:].T))
         return from_origins(loc.copy(), roots.reduced(root, loc.dtype)._asdict())
 
 
