@@ -6,7 +6,7 @@ import inspect
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 
@@ -25,8 +25,6 @@ Calls = dict[str, Callable[[], tuple[Any, ...]]]
 class Case:
     """An `Example` of an op, differentiated by all its arrays."""
 
-    has_derivatives: ClassVar[bool] = True
-
     name: str
     op: Callable[..., Any]
     arrays: dict[str, Build]
@@ -35,6 +33,7 @@ class Case:
     fixed: dict[str, Build] = field(default_factory=dict)
     shapes: tuple[Shape, ...] = ()
     timed_core: Shape = Example.timed_core
+    timed: bool = True  # false for one that only reaches a rare path
     order: int = 2  # of its highest derivative
 
     def settings(self, shape: Shape, axis: int, put: Callable[[np.ndarray], Any]) -> dict[str, Any]:

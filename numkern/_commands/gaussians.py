@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +12,7 @@ import numpy as np
 import numkern as nk
 
 from .._distributions.normal import Gaussian
+from .._ir.typing import Array
 from .case import Build, Calls, Case, Shape
 
 _RANK, _TIMED_SIDE = 3, 8
@@ -74,27 +75,32 @@ def _gaussian(given: dict[str, Any], prefix: str = "") -> Gaussian:
     return gaussian_class(own)(**own)
 
 
-def _log_prob(value: Any, **given: Any) -> Invocation:
+def _log_prob(value: Array, **given: Array) -> Invocation:
     return _gaussian(given).log_prob, (value,), {}
 
 
-def _sample(noise: Any, **given: Any) -> Invocation:
+def _sample(noise: Array, **given: Array) -> Invocation:
     return _gaussian(given).rsample, (noise.shape[:1],), {"noise": noise}
 
 
-def _divergence(**given: Any) -> Invocation:
+def _divergence(**given: Array) -> Invocation:
     return nk.kl_divergence, (_gaussian(given, "p."), _gaussian(given, "q.")), {}
 
 
-def _evaluate(describe: Callable[..., Invocation], **given: Any) -> Any:
+def _evaluate(describe: Callable[..., Invocation], **given: Array) -> Any:
     f, arguments, options = describe(**given)
     return f(*arguments, **options)
+
+
+def _entropy(**given: Array) -> Invocation:
+    return _gaussian(given).entropy, (), {}
 
 
 @dataclass(frozen=True)
 class _GaussianCase(Case):
     """Building the distributions is part of each call."""
 
+    order: int = 1
     describe: Callable[..., Invocation] = _log_prob
 
     def timed_shape(self, numbers: int) -> Shape:
@@ -105,26 +111,18 @@ class _GaussianCase(Case):
         return nk.linearize(f, *arguments, **options, wrt=tuple(arrays))
 
     def calls(self, arrays: dict[str, Any], g: Any, settings: dict[str, Any]) -> Calls:
-        return {
-            "value": lambda: (self.op(**arrays, **settings),),
-            "vjp": lambda: self.linearize(arrays, settings).vjp(g),
-        }
+        calls: Calls = {"value": lambda: self.results(arrays, settings)}
+        return calls | ({"vjp": lambda: self.linearize(arrays, settings).vjp(g)} if self.order else {})
 
 
 @dataclass(frozen=True)
 class _AlgebraCase(_GaussianCase):
-    has_derivatives = False
-
-    def calls(self, arrays: dict[str, Any], g: Any, settings: dict[str, Any]) -> Calls:
-        return {"value": lambda: self.op(**arrays, **settings)}
+    order: int = 0
 
 
 @dataclass(frozen=True)
 class _FitCase(Case):
-    has_derivatives = False
-
-    def calls(self, arrays: dict[str, Any], g: Any, settings: dict[str, Any]) -> Calls:
-        return {"value": lambda: (self.op(**arrays, **settings),)}
+    order: int = 0
 
     def timed_shape(self, numbers: int) -> Shape:
         return numbers // (2 * _TIMED_SIDE), _TIMED_SIDE, _TIMED_SIDE
@@ -133,13 +131,13 @@ class _FitCase(Case):
 # These give two densities, which depend on the means and the factors of their results.
 
 
-def _split(value: Any, odd: Any, even: Any, **given: Any) -> tuple[Any, Any]:
+def _split(value: Array, odd: Array, even: Array, **given: Array) -> tuple[Array, Array]:
     whole, coordinates = _gaussian(given), np.arange(value.shape[-1])
     last_first, rest = whole.marginal(coordinates[::-1]), whole.condition(coordinates[1::2], odd)
     return last_first.log_prob(value), rest.log_prob(even)
 
 
-def _filtered(matrix: Any, value: Any, **given: Any) -> tuple[Any, Any]:
+def _filtered(matrix: Array, value: Array, **given: Array) -> tuple[Array, Array]:
     state, error = _gaussian(given, "p."), _gaussian(given, "q.")
     posterior, log_evidence = state.transform(matrix, error).observe(matrix, error, value)
     return posterior.log_prob(value), log_evidence
@@ -153,12 +151,94 @@ def _matrix(rng: np.random.Generator, shape: Shape) -> np.ndarray:
     return np.asarray(rng.standard_normal(2 * shape[-1:]) / shape[-1] ** 0.5)
 
 
-def _fitted_covariance(x: Any, weights: Any) -> Any:
+def _fitted_covariance(x: Array, weights: Array) -> Any:
     return nk.MultivariateNormal.fit(x, weights, ridge=1.0).covariance_matrix
 
 
-def _fitted_variance(x: Any, weights: Any) -> Any:
+def _fitted_variance(x: Array, weights: Array) -> Any:
     return nk.DiagonalNormal.fit(x, weights).variance
+
+
+def _unweighted(x: Array) -> tuple[Array, ...]:
+    return nk.MultivariateNormal.fit(x).covariance_matrix, nk.DiagonalNormal.fit(x).variance
+
+
+def _with_gaps(x: Array, weights: Array) -> tuple[Array, ...]:
+    """The ridge is too small for a sum to keep."""
+    return tuple(
+        each.fit(x, weights, ridge=1e-20).stddev for each in (nk.MultivariateNormal, nk.DiagonalNormal)
+    )
+
+
+def _points_on_a_plane(rng: np.random.Generator, shape: Shape) -> np.ndarray:
+    x = rng.integers(-9, 9, (shape[0], 1, shape[2])).astype(float)
+    x[..., 0], x[0] = x[..., 1], np.nan
+    return x
+
+
+def _weights_with_gaps(rng: np.random.Generator, shape: Shape) -> np.ndarray:
+    weights = rng.random(shape[:2])
+    weights[0] = weights[:, 0] = 0
+    return weights
+
+
+def _kinds(given: dict[str, Array]) -> Iterator[Gaussian]:
+    """A Gaussian that is built in each way."""
+    for names in _TRIL, _COVARIANCE, _PRECISION, _LOW_RANK, _DIAGONAL:
+        yield _gaussian({name: given[name] for name in names})
+
+
+def _properties(**given: Array) -> tuple[Array, ...]:
+    names = "variance", "stddev", "covariance_matrix", "precision_matrix", "scale_tril", "rank"
+    return tuple(getattr(each, name) for each in _kinds(given) for name in names)
+
+
+def _second_derivatives(value: Array, **given: Array) -> tuple[Array, ...]:
+    linears = [nk.linearize(each.log_prob, value) for each in _kinds(given)]
+    return tuple(result for each in linears for result in (each.jvp(value), each.hvp(1.0, value)))
+
+
+def _algebra_of_each(matrix: Array, **given: Array) -> tuple[Array, ...]:
+    d, results = matrix.shape[-1], []
+    for each in _kinds(given):
+        results += [each.marginal(np.arange(0, d, 2)), each.condition([0], 1.0), each.transform(matrix[:2])]
+    return tuple(array for each in results for array in (each.mean, each.variance))
+
+
+def _singular(loc: Array, covariance_matrix: Array) -> tuple[Array, ...]:
+    flat = nk.MultivariateNormal(loc, covariance_matrix, allow_singular=True)
+    rows, slope = covariance_matrix[0, 1:3], nk.linearize(flat.log_prob, loc).vjp()
+    posterior, log_evidence = flat.observe(rows, None, loc[..., :2])
+    results = (
+        flat.transform(covariance_matrix, flat),
+        flat.marginal([0, 1]),
+        flat.condition([0], 1.0),
+        posterior,
+    )
+    return (
+        log_evidence,
+        slope,
+        *(array for each in results for array in (each.mean, each.variance, each.rank)),
+    )
+
+
+def _singular_covariances(rng: np.random.Generator, shape: Shape) -> np.ndarray:
+    """Small integers, so that both precisions have the same ones. The first two coordinates are equal."""
+    _, count, d = shape
+    roots = rng.integers(-1, 2, (count, d, d)) + d * np.eye(d)
+    roots[:, 0] = roots[:, 1]
+    return np.asarray(roots @ roots.mT)
+
+
+def _seeded(**given: Array) -> tuple[Array, ...]:
+    """Each device has draws of its own, so this only says whether they have the right spread."""
+    gaussian = _gaussian(given)
+    z = (gaussian.sample(4000, rng=0) - gaussian.mean) / gaussian.stddev
+    return ((abs((z * z).sum(0) / 4000 - 1) < 0.2).astype(z.dtype),)
+
+
+def _rare(name: str, op: Callable[..., Any], arrays: dict[str, Build], *shapes: Shape) -> Case:
+    return Case(f"gaussian {name}", op, arrays, shapes=shapes, timed=False, order=0)
 
 
 def _case(
@@ -184,15 +264,26 @@ _DIAGONAL: dict[str, Build] = {"loc": _means, "cov_diag": _diagonals}
 _HALVES: dict[str, Build] = {"odd": _every_other(1), "even": _every_other(0)}
 _WEIGHTED: dict[str, Build] = {"x": _points, "weights": lambda rng, shape: rng.random(shape[:2])}
 
+_EVERY_KIND = _TRIL | _COVARIANCE | _PRECISION | _LOW_RANK | _DIAGONAL
+_ENDS = (1, 9, 4), _SHAPES[-1]  # on each side of a GPU's crossovers
+
 GAUSSIAN_CASES = (
     _case("log_prob", _log_prob, {"value": _points, **_COVARIANCE}),
+    _case("tril log_prob", _log_prob, {"value": _points, **_TRIL}, _SHAPES),
+    _case("precision", _log_prob, {"value": _points, **_PRECISION}, _SHAPES),
+    _case("entropy", _entropy, _TRIL, _ENDS),
     _case("rsample", _sample, _TRIL, noise=_draws),
-    _case("covariance rsample", _sample, _COVARIANCE, _SHAPES[:1], noise=_draws),
+    _case("covariance rsample", _sample, _COVARIANCE, _ENDS, noise=_draws),
     _case("kl", _divergence, _pair(_TRIL, _PRECISION)),
+    _case("kl reversed", _divergence, _pair(_PRECISION, _COVARIANCE), _ENDS),
+    _case("diagonal rsample", _sample, _DIAGONAL, _SHAPES[:1], noise=_draws),
+    _case(
+        "tiny diagonal kl", _divergence, _pair(_DIAGONAL, _LOW_RANK | {"cov_diag": _tiny_diagonals}), _ENDS
+    ),
     _case("low-rank", _log_prob, {"value": _points, **_LOW_RANK}),
     _case("tiny diagonal", _log_prob, {"value": _points, **_LOW_RANK, "cov_diag": _tiny_diagonals}),
     _case("low-rank kl", _divergence, _pair(_LOW_RANK, _LOW_RANK)),
-    _case("low-rank rsample", _sample, _LOW_RANK, _SHAPES[:2], noise=_low_rank_draws),
+    _case("low-rank rsample", _sample, _LOW_RANK, (*_SHAPES[:2], _SHAPES[-1]), noise=_low_rank_draws),
     _case("kl to a diagonal", _divergence, _pair(_LOW_RANK, _DIAGONAL), _SHAPES[:1]),
     _case("kl of diagonals", _divergence, _pair(_DIAGONAL, _DIAGONAL), _SHAPES[:1]),
     _case("diagonal", _log_prob, {"value": _points, **_DIAGONAL}),
@@ -206,4 +297,11 @@ GAUSSIAN_CASES = (
     ),
     _FitCase("gaussian fit", _fitted_covariance, _WEIGHTED, shapes=_FIT_SHAPES),
     _FitCase("gaussian diagonal fit", _fitted_variance, _WEIGHTED, shapes=_FIT_SHAPES),
+    _rare("unweighted fit", _unweighted, {"x": _points}, (300, 1, 5), (300, 1, 20), (900, 1, 70)),
+    _rare("fit with gaps", _with_gaps, {"x": _points_on_a_plane, "weights": _weights_with_gaps}, (90, 3, 4)),
+    _rare("properties", _properties, _EVERY_KIND, *_ENDS),
+    _rare("jvp and hvp", _second_derivatives, {"value": _points, **_EVERY_KIND}, *_ENDS),
+    _rare("algebra", _algebra_of_each, {"matrix": _matrix, **_EVERY_KIND}, *_ENDS),
+    _rare("singular", _singular, {"loc": _means, "covariance_matrix": _singular_covariances}, (1, 3, 4)),
+    _rare("seeded draws", _seeded, _DIAGONAL, (1, 2, 3)),
 )

@@ -1,4 +1,4 @@
-"""Compare and time the cases, and print a table for each device."""
+"""`python -m numkern check`: compare and time the cases, and print a table for each device."""
 
 from __future__ import annotations
 
@@ -145,10 +145,10 @@ def check(prefixes: tuple[str, ...] = (), timing: bool = True) -> bool:
         bandwidth = copy_bandwidth(place) if timing else 0
         print(heading(place, bandwidth))
         for case, dtype in itertools.product(cases, DTYPES):
-            timed = races(case, place, dtype) if timing else {}
+            timed = races(case, place, dtype) if timing and case.timed else {}
             for result, error in errors(case, place, dtype).items():
                 wrong += error > TOLERANCE
-                speed = shares(timed[result], place, bandwidth) if timing else ""
+                speed = shares(timed[result], place, bandwidth) if timed else ""
                 print(row(case, dtype, result, error, speed), flush=True)
     if wrong:
         print(f"\n{wrong} results are WRONG.")

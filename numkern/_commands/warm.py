@@ -36,6 +36,8 @@ _TABLES = tuple(itertools.product((70, 4096), (7, 12, 30, 64)))
 def _layouts(case: Case) -> list[tuple[Shape, int]]:
     if not case.shapes:
         return list(_LAYOUTS)
+    if not case.timed:
+        return [(shape, 1) for shape in case.shapes]
     shapes = _TABLES if "indices" in case.fixed else (*case.shapes, case.timed_shape(_THREADED_NUMBERS))
     return [(shape, 1) for shape in shapes]
 
@@ -50,7 +52,7 @@ def _exercise(name: str, precision: str) -> str:
         for names in dict.fromkeys([tuple(arrays), *((name,) for name in arrays)]):
             moving = {name: arrays[name] for name in names}
             held = {name: array for name, array in arrays.items() if name not in names}
-            if case.has_derivatives and case.order:
+            if case.order and case.order:
                 _ = case.linearize(moving, settings | held).value  # it may keep more than the plain op
             for cotangent in (g, None):
                 for call in case.calls(moving, cotangent, settings | held).values():

@@ -6,7 +6,7 @@ import copy
 import inspect
 from collections.abc import Callable
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import dask.array as da
 import numpy as np
@@ -32,6 +32,7 @@ from .._distributions.parameters import (
 )
 from .._distributions.singular.stored import as_stored, opens_old_pickles
 from .._distributions.values import check_noise, examine_points, expanded_shape
+from .._ir.typing import Array
 from .._op_types.options import as_shape
 from .arguments import random_array, read, require_sizes, shape_of, stand_ins
 from .batches import Batch, expanded, over_batches, parts_over_batches
@@ -106,21 +107,21 @@ class Gaussian(Frozen):
         shape = expanded_shape(self.batch_shape, batch_shape)
         return self._replaced(_batch=self._batch._replace(shape=shape), _batch_shape=shape)
 
-    def _lazily(self, f: Callable[..., Any], core: Shape, dtype: np.dtype, **points: Any) -> Any:
+    def _lazily(self, f: Callable[..., Any], core: Shape, dtype: np.dtype, **points: Any) -> Array:
         return over_batches(f, {"distribution": self._batch}, points, core, dtype)
 
-    def log_prob(self, value: Any) -> Any:
+    def log_prob(self, value: Any) -> Array:
         """The log density at points of shape ``(..., d)``, whose other axes broadcast with the batch."""
         points = read({"value": value}, ("value",))
         require_sizes("value", shape_of(points["value"])[-1:])
         dtype, _ = _examined(examine_points, self._batch.parameters | points, self.batch_shape)
         return self._lazily(_log_prob, (), dtype, **points)
 
-    def entropy(self) -> Any:
+    def entropy(self) -> Array:
         """The differential entropy in nats, of shape `batch_shape`."""
         return self._lazily(_entropy, (), self._batch.dtype)
 
-    def rsample(self, sample_shape: Any = (), *, rng: Any = None, noise: Any = None) -> Any:
+    def rsample(self, sample_shape: Any = (), *, rng: Any = None, noise: Any = None) -> Array:
         """Draws of shape ``sample_shape + batch_shape + (d,)``, the same each time that they are computed.
 
         A seed's draws differ from those of the plain distribution.
@@ -137,29 +138,31 @@ class Gaussian(Frozen):
 
     sample = rsample
 
-    def marginal(self, indices: Any) -> Gaussian:
+    def marginal(self: G, indices: Any) -> G:
         """The Gaussian of the coordinates `indices`, in that order."""
         chosen = checked_indices(indices, self._d)
         call = partial(nk.MultivariateNormal.marginal, indices=chosen)
-        return self._derived(call, {}, {}, len(chosen), self._batch.dtype, self.batch_shape)[0]
+        return cast(G, self._derived(call, {}, {}, len(chosen), self._batch.dtype, self.batch_shape)[0])
 
-    def condition(self, indices: Any, value: Any) -> Gaussian:
+    def condition(self: G, indices: Any, value: Any) -> G:
         """The Gaussian of the other coordinates, given that those at `indices` equal `value`."""
         chosen, points = checked_indices(indices, self._d), _read_sized({"value": value})
         checked = _examined(examine_value, self._batch.parameters | points, len(chosen), self.batch_shape)
         points = _with_cores(points, checked[0])
         call = partial(nk.MultivariateNormal.condition, indices=chosen)
-        return self._derived(call, {}, points, self._d - len(chosen), *checked)[0]
+        return cast(G, self._derived(call, {}, points, self._d - len(chosen), *checked)[0])
 
-    def transform(self, matrix: Any, error: Any = None) -> Gaussian:
+    def transform(self, matrix: Any, error: Any = None) -> MultivariateNormal:
         """The Gaussian of ``matrix @ x + e``. Its `error` may be a plain Gaussian."""
         return self._linear(nk.MultivariateNormal.transform, error, matrix=matrix)[0]
 
-    def observe(self, matrix: Any, error: Any, value: Any) -> tuple[Gaussian, Any]:
+    def observe(self, matrix: Any, error: Any, value: Any) -> tuple[MultivariateNormal, Array]:
         """The posterior and the log evidence, once ``matrix @ x + e`` is seen to be `value`."""
         return self._linear(nk.MultivariateNormal.observe, error, matrix=matrix, value=value)
 
-    def _linear(self, method: Callable[..., Any], error: Any, **given: Any) -> tuple[Gaussian, Any]:
+    def _linear(
+        self, method: Callable[..., Any], error: Any, **given: Any
+    ) -> tuple[MultivariateNormal, Array]:
         points, error = _read_sized(given), None if error is None else _as_lazy("error", error)
         arrays = self._batch.parameters | points
         arrays |= {f"error.{name}": x for name, x in error._batch.parameters.items()} if error else {}
@@ -179,7 +182,7 @@ class Gaussian(Frozen):
         d: int,
         dtype: np.dtype,
         batch: Shape,
-    ) -> tuple[Gaussian, Any]:
+    ) -> tuple[Any, Array]:
         """A method's Gaussian, and its log evidence if it has one.
 
         Whether a result is singular is not known yet, so one that may be has a covariance and origins.
@@ -202,7 +205,7 @@ class Gaussian(Frozen):
         made = make(**{name: parts.pop(name) for name in cores})
         return made._with_origins(parts).expand(batch), log_evidence
 
-    def _property(self, name: str) -> Any:
+    def _property(self, name: str) -> Array:
         core = (
             self._batch.parameters[name].shape[-2:]
             if name == "cov_factor"
@@ -291,7 +294,7 @@ def _as_lazy(side: str, given: Any) -> Gaussian:
     return lazy._as_stored()._with_origins(given._origins()).expand(given.batch_shape)
 
 
-def kl_divergence(p: Any, q: Any) -> Any:
+def kl_divergence(p: Any, q: Any) -> Array:
     """`numkern.kl_divergence` as a lazy Dask array, between Gaussians of this module or plain ones."""
     p, q = _as_lazy("p", p), _as_lazy("q", q)
     paired_batch(p, q)
@@ -302,15 +305,15 @@ def kl_divergence(p: Any, q: Any) -> Any:
     return over_batches(nk.kl_divergence, sides, {}, (), _examined(common_dtype, parameters))
 
 
-def _log_prob(distribution: Any, value: np.ndarray) -> Any:
+def _log_prob(distribution: Any, value: np.ndarray) -> Array:
     return distribution.log_prob(value)
 
 
-def _entropy(distribution: Any) -> Any:
+def _entropy(distribution: Any) -> Array:
     return distribution.entropy()
 
 
-def _draw(distribution: Any, noise: np.ndarray) -> Any:
+def _draw(distribution: Any, noise: np.ndarray) -> Array:
     return distribution.expand(noise.shape[:-1]).rsample(noise=noise)
 
 
@@ -326,5 +329,5 @@ def _parts(method: Callable[..., Any], names: tuple[str, ...], prior: Any, **blo
     return parts | {name: np.broadcast_to(origins[name], shape) for name, shape in shapes.items()}
 
 
-def _attribute(name: str, distribution: Any) -> Any:
+def _attribute(name: str, distribution: Any) -> Array:
     return getattr(distribution, name)

@@ -104,6 +104,10 @@ def _summed(axes: Shape, array: Array) -> Array:
     return array.sum(axes, dtype=np.float64, keepdims=True).astype(array.dtype, copy=False)
 
 
+def transposed(matrices: Array) -> Array:
+    return matrices.swapaxes(-1, -2)
+
+
 def sum_to(array: Array, shape: Shape) -> Array:
     """Undo a broadcast from `shape`. NumPy adds along such axes one by one, hence float64."""
     if array.shape == shape:

@@ -1,1 +1,1 @@
-"""The three Gaussian classes and their KL, written once for the arrays of either device."""
+"""The three Gaussian classes and their KL divergence, for the arrays of either device."""

@@ -7,6 +7,7 @@ import functools
 from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
 from .._dispatch.plans.task import Shape
+from .._ir.typing import Array
 
 F = TypeVar("F", bound="Frozen")
 
@@ -26,7 +27,7 @@ class Frozen(abc.ABC):
         """The constructor's, in order."""
 
     @abc.abstractmethod
-    def _property(self, name: str) -> Any: ...
+    def _property(self, name: str) -> Array: ...
 
     @abc.abstractmethod
     def _origins(self) -> dict[str, Any]:
@@ -50,39 +51,39 @@ class Frozen(abc.ABC):
         return (self._d,)
 
     @property
-    def loc(self) -> Any:
+    def loc(self) -> Array:
         """The mean. Like the other arrays, it is broadcast to the batch, and is not to be written to."""
         return self._property("loc")
 
     mean = mode = loc
 
     @property
-    def variance(self) -> Any:
+    def variance(self) -> Array:
         """The covariance's diagonal."""
         return self._property("variance")
 
     @property
-    def stddev(self) -> Any:
+    def stddev(self) -> Array:
         """The square root of `variance`."""
         return self._property("stddev")
 
     @property
-    def covariance_matrix(self) -> Any:
+    def covariance_matrix(self) -> Array:
         """Of shape ``batch_shape + (d, d)``."""
         return self._property("covariance_matrix")
 
     @property
-    def precision_matrix(self) -> Any:
+    def precision_matrix(self) -> Array:
         """The covariance's inverse."""
         return self._property("precision_matrix")
 
     @property
-    def scale_tril(self) -> Any:
+    def scale_tril(self) -> Array:
         """The covariance's lower Cholesky factor."""
         return self._property("scale_tril")
 
     @property
-    def rank(self) -> Any:
+    def rank(self) -> Array:
         """The dimension of each Gaussian's support. It is ``d``, unless `allow_singular` let in less."""
         return self._property("rank")
 
@@ -99,7 +100,7 @@ class Frozen(abc.ABC):
     if not TYPE_CHECKING:
 
         def __getattr__(self, name: str) -> Any:
-            """A refusal that had to wait (see `stored.py`) is raised at the first use of a field."""
+            """Raise the error that the constructor put off in case it was opening a pickle."""
             if "_refusal" in vars(self) and not name.startswith("__"):
                 raise ValueError(self._refusal.message)
             return object.__getattribute__(self, name)
@@ -125,13 +126,13 @@ class Frozen(abc.ABC):
 
 class DiagonalProperties(Frozen):
     @property
-    def cov_diag(self) -> Any:
+    def cov_diag(self) -> Array:
         """Of shape ``batch_shape + (d,)``."""
         return self._property("cov_diag")
 
 
 class LowRankProperties(DiagonalProperties):
     @property
-    def cov_factor(self) -> Any:
+    def cov_factor(self) -> Array:
         """Of shape ``batch_shape + (d, rank)``."""
         return self._property("cov_factor")

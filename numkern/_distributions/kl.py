@@ -1,4 +1,4 @@
-"""The KL divergence between any two of the Gaussians."""
+"""The KL divergence between any two of the Gaussians, and its gradients."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from .._ir.typing import Array
 from .._op_types.linearize import rule_of
 from .caching import cached_property
 from .factors.diagonal import Diagonal
-from .factors.factor import Points
+from .factors.factor import Factor, Points
 from .frozen import Frozen
 from .normal import Gaussian
 from .parameters import common_batch, common_dtype
@@ -25,7 +25,7 @@ from .singular.factor import require_full_rank
 from .values import CheckedCall
 
 
-def kl_divergence(p: Gaussian, q: Gaussian) -> Any:
+def kl_divergence(p: Gaussian, q: Gaussian) -> Array:
     """``KL(p || q)`` between two Gaussians, of any kinds, whose batches broadcast. It is never negative.
 
     The terms that depend only on the covariances are computed once for each pair of distinct ones.
@@ -48,7 +48,7 @@ def refuse_side(side: str, given: Any) -> NoReturn:
     raise TypeError(f"{side} must be one of numkern's Gaussians, not {type(given).__name__}")
 
 
-def paired_batch(p: Any, q: Any) -> Shape:
+def paired_batch(p: Frozen, q: Frozen) -> Shape:
     if p.event_shape != q.event_shape:
         raise ValueError(f"p has event shape {p.event_shape}, but q has event shape {q.event_shape}")
     return common_batch({"p": p.batch_shape, "q": q.batch_shape})
@@ -64,11 +64,16 @@ def _checked_call(p: Gaussian, q: Gaussian) -> CheckedCall:
     return CheckedCall(arguments, arguments.examine(common_dtype), shape)
 
 
-def _value(call: CheckedCall, *sides: Gaussian) -> Any:
+def divergence(p: Factor, p_loc: Array, q: Factor, q_loc: Array) -> Array:
+    """Compiled code runs this too, on its own Gaussians. Only rounding makes the matrices' terms negative."""
+    matrix_terms = (q.half_trace(p) - p.d / 2) + q.half_log_ratio(p)
+    return np.maximum(matrix_terms, 0) + q.half_distance(p_loc, q_loc)
+
+
+def _value(call: CheckedCall, *sides: Gaussian) -> Array:
     (p_loc, p), (q_loc, q) = (each._parameters.factored(call.arguments.device, call.dtype) for each in sides)
     with call.arguments.device.computing():
-        matrix_terms = (q.half_trace(p) - p.d / 2) + q.half_log_ratio(p)
-        return call.deliver(np.maximum(matrix_terms, 0) + q.half_distance(p_loc, q_loc))
+        return call.deliver(divergence(p, p_loc, q, q_loc))
 
 
 def _added(own: Array, other: Array) -> Array:
@@ -90,7 +95,7 @@ class Divergence(GaussianRule):
         )
         self._p, self._q = (each._parameters.factored(call.arguments.device, call.dtype) for each in (p, q))
 
-    def value(self) -> Any:
+    def value(self) -> Array:
         return _value(self._call, *self._sides)
 
     @cached_property

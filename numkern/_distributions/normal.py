@@ -1,4 +1,4 @@
-"""The public classes."""
+"""The three public classes of Gaussian."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ from .singular.stored import opens_old_pickles
 
 G = TypeVar("G", bound="Gaussian")
 
-# Where `Factored` has each property.
+# The attribute of a `Factored` that holds each public property.
 _PATHS = {
     "loc": "loc",
     "variance": "factor.variance",
@@ -76,15 +76,15 @@ class Gaussian(Frozen):
         """The same distributions, broadcast to `batch_shape`. Nothing is copied or factored."""
         return self._replaced(_batch_shape=values.expanded_shape(self._batch_shape, batch_shape))
 
-    def log_prob(self, value: Any) -> Any:
+    def log_prob(self, value: Any) -> Array:
         """The log density at points of shape ``(..., d)``, whose other axes broadcast with the batch."""
         return values.evaluated_log_prob(self._parameters, self._batch_shape, value)
 
-    def entropy(self) -> Any:
+    def entropy(self) -> Array:
         """The differential entropy in nats, of shape `batch_shape`."""
         return values.entropy(self._parameters, values.own_call(self._parameters, self._batch_shape))
 
-    def rsample(self, sample_shape: Any = (), *, rng: Any = None, noise: Any = None) -> Any:
+    def rsample(self, sample_shape: Any = (), *, rng: Any = None, noise: Any = None) -> Array:
         """Draws of shape ``sample_shape + batch_shape + (d,)``.
 
         Parameters
@@ -150,7 +150,7 @@ class Gaussian(Frozen):
         """
         return _made(MultivariateNormal, linear.transform(self._batched(), matrix, _as_error(error)))
 
-    def observe(self, matrix: Any, error: Gaussian | None, value: Any) -> tuple[MultivariateNormal, Any]:
+    def observe(self, matrix: Any, error: Gaussian | None, value: Any) -> tuple[MultivariateNormal, Array]:
         """Bayes' rule once ``matrix @ x + e`` is seen to be `value`: a Kalman filter's update.
 
         `matrix` and `error` are as in `transform`, and `value` has the shape ``(..., m)``, or is a number.
@@ -176,12 +176,12 @@ class Gaussian(Frozen):
     def _batched(self) -> Batched:
         return Batched(self._parameters, self._batch_shape)
 
-    def _rank(self) -> Any:
+    def _rank(self) -> Array:
         arguments, rank = self._parameters.arguments, self._parameters.own.factor.rank
         ranks = arguments.device.upload(np.array(rank, np.int64)) if isinstance(rank, int) else rank
         return arguments.give_view(ranks, self._batch_shape)
 
-    def _property(self, name: str) -> Any:
+    def _property(self, name: str) -> Array:
         if name == "rank":
             return self._rank()
         parameters, core_ndim = self._parameters, len(CORES[name])

@@ -113,7 +113,7 @@ class Parameters:
         self.dtype, self.batch = arguments.examine(examine_parameters)
         with arguments.device.computing():
             copies = {name: _copy(arguments.device, array) for name, array in arguments.arrays.items()}
-            # A Python number takes the others' dtype for good, as it must in a pickle.
+            # A Python number is stored in the others' dtype, so that a pickle of it promotes in the same way.
             for name in arguments.weak:
                 copies[name] = copies[name].astype(self.dtype)
             self._hold(arguments, copies)
@@ -135,7 +135,7 @@ class Parameters:
         return self
 
     def _hold(self, arguments: Arguments, arrays: dict[str, Array], factor: Factor | None = None) -> None:
-        """Takes `arguments` for its own, while their device is `computing`."""
+        """Keep `arguments`, which nobody else may hold. Call it while their device is `computing`."""
         self.arguments, arguments.arrays, arguments.weak = arguments, arrays, ()
         self.d: int = with_core("loc", arrays["loc"].shape)[-1]
         self._factored: dict[tuple[Device, np.dtype], Factored] = {}
@@ -176,7 +176,7 @@ class Parameters:
         try:
             return Dense(device, name, matrices, tolerance, least)
         except ValueError:
-            if passed:  # in its own precision, so it is singular only to within that one's rounding
+            if passed:  # It was accepted in its own precision, so only that one's rounding fails it here.
                 tril = self.own.factor.tril
                 tril = tril if device == self.arguments.device else device.upload(tril)
                 return Dense(device, TRIL, converted(tril, matrices.dtype))

@@ -56,13 +56,13 @@ class GaussianRule(Rule):
         quick = derivative(False)
         return quick if all_finite(self.arguments.device, quick) else derivative(True)
 
-    def _as_gradient(self, result: Array, name: str, out: Any) -> Any:
+    def _as_gradient(self, result: Array, name: str, out: Array | None) -> Array:
         like = self.arguments.arrays[name]
         return CheckedCall(self.arguments, floating(like.dtype), like.shape).deliver(
             sum_to(result, like.shape), out
         )
 
-    def vjp(self, arguments: Arguments, outs: Outs) -> tuple[Any, ...]:
+    def vjp(self, arguments: Arguments, outs: Outs) -> tuple[Array, ...]:
         def gradient(name: str, careful: bool) -> Array:
             return gradients(careful)(name)
 
@@ -73,7 +73,7 @@ class GaussianRule(Rule):
                 for name, out in outs.items()
             )
 
-    def jvp(self, arguments: Arguments, out: Any) -> Any:
+    def jvp(self, arguments: Arguments, out: Array | None) -> Array:
         raise NotImplementedError(f"{self.label} has no jvp, only vjp")
 
     def hvp(self, arguments: Arguments, outs: Outs) -> tuple[Any, ...]:
@@ -95,7 +95,7 @@ class LogProb(_Method):
         call = values.log_prob_call(distribution._parameters, distribution.batch_shape, value)
         super().__init__(distribution, call, "value")
 
-    def value(self) -> Any:
+    def value(self) -> Array:
         return values.log_prob(self._parameters, self._call)
 
     def stacked(self, count: int) -> Rule:
@@ -150,7 +150,7 @@ class LogProb(_Method):
             for v, like in ((tangent("value"), self._points.x), (tangent("loc"), self._loc))
         ]
 
-    def jvp(self, arguments: Arguments, out: Any, stack: Shape = ()) -> Any:
+    def jvp(self, arguments: Arguments, out: Array | None, stack: Shape = ()) -> Array:
         def term(careful: bool, x: Array, loc: Array, v_value: Array, v_loc: Array) -> Array:
             v = v_loc - v_value
             if not careful:
@@ -170,7 +170,7 @@ class LogProb(_Method):
     def hvp(self, arguments: Arguments, outs: Outs, stack: Shape = ()) -> tuple[Any, ...]:
         return tuple(self._hvp_for(arguments, name, out, stack) for name, out in outs.items())
 
-    def _hvp_for(self, arguments: Arguments, name: str, out: Any, stack: Shape) -> Any:
+    def _hvp_for(self, arguments: Arguments, name: str, out: Array | None, stack: Shape) -> Array:
         def term(
             careful: bool, like: Array, v_value: Array, v_loc: Array, g: Array, *dropped: Array
         ) -> Array:
@@ -202,13 +202,13 @@ class _Stacked(Rule):
     def __init__(self, rule: LogProb, one_by_one: Rule, stack: Shape) -> None:
         self._rule, self._one_by_one, self._stack = rule, one_by_one, stack
 
-    def value(self) -> Any:
+    def value(self) -> Array:
         return self._rule.value()
 
     def vjp(self, arguments: Arguments, outs: Outs) -> tuple[Any, ...]:
         return self._one_by_one.vjp(arguments, outs)
 
-    def jvp(self, arguments: Arguments, out: Any) -> Any:
+    def jvp(self, arguments: Arguments, out: Array | None) -> Array:
         return self._rule.jvp(arguments, out, self._stack)
 
     def hvp(self, arguments: Arguments, outs: Outs) -> tuple[Any, ...]:
@@ -222,7 +222,7 @@ class Entropy(_Method):
     def __init__(self, distribution: Gaussian, /) -> None:
         super().__init__(distribution, values.own_call(distribution._parameters, distribution.batch_shape))
 
-    def value(self) -> Any:
+    def value(self) -> Array:
         return values.entropy(self._parameters, self._call)
 
     def _gradients(self, g: Array, careful: bool) -> Gradients:
@@ -244,7 +244,7 @@ class Sample(_Method):
         )
         super().__init__(distribution, call)
 
-    def value(self) -> Any:
+    def value(self) -> Array:
         return values.sample(self._parameters, self._call)
 
     def _gradients(self, g: Array, careful: bool) -> Gradients:

@@ -1,4 +1,4 @@
-"""The checks and values of `log_prob`, `entropy` and `rsample`. Their derivatives build on these."""
+"""A checked call on Gaussians, and the values of `log_prob`, `entropy` and `rsample`."""
 
 from __future__ import annotations
 
@@ -47,7 +47,7 @@ class CheckedCall:
         array = self.input(name)
         return array if array.ndim >= len(CORES[name]) else array.reshape(with_core(name, array.shape))
 
-    def deliver(self, result: Array, out: Any = None) -> Any:
+    def deliver(self, result: Array, out: Array | None = None) -> Array:
         if result.shape != self.shape:
             result = np.broadcast_to(result, self.shape).copy()
         return deliver(self.arguments, result[...].astype(self.dtype, order="C", copy=False), out)
@@ -69,7 +69,7 @@ def log_prob_call(parameters: Parameters, batch: Shape, value: Any) -> CheckedCa
     return CheckedCall(arguments, *arguments.examine(examine_points, batch))
 
 
-def log_prob(parameters: Parameters, call: CheckedCall) -> Any:
+def log_prob(parameters: Parameters, call: CheckedCall) -> Array:
     loc, factor = parameters.factored(call.arguments.device, call.dtype)
     with factor.device.computing():
         return call.deliver(factor.log_density(call.input("value"), loc))
@@ -82,7 +82,7 @@ def _broadcast(points: Shape, batch: Shape) -> Shape | None:
 
 
 @without_warnings
-def evaluated_log_prob(parameters: Parameters, batch: Shape, value: Any) -> Any:
+def evaluated_log_prob(parameters: Parameters, batch: Shape, value: Any) -> Array:
     """`log_prob`, with a shortcut for NumPy points in the precision of a Gaussian on NumPy's arrays."""
     dtype, arguments = parameters.dtype, parameters.arguments
     if type(value) is ndarray and value.dtype == dtype and dtype.char in "fd" and arguments.are_numpy:
@@ -102,7 +102,7 @@ def own_call(parameters: Parameters, batch: Shape) -> CheckedCall:
     return CheckedCall(parameters.arguments, parameters.dtype, batch)
 
 
-def entropy(parameters: Parameters, call: CheckedCall) -> Any:
+def entropy(parameters: Parameters, call: CheckedCall) -> Array:
     factor = parameters.own.factor
     with factor.device.computing():
         return call.deliver(factor.half_logdet + factor.rank * (0.5 + HALF_LOG_TAU))
@@ -132,7 +132,7 @@ def sample_call(parameters: Parameters, batch: Shape, sample_shape: Any, rng: An
     return CheckedCall(arguments, dtype, (*batch, factor.d))
 
 
-def sample(parameters: Parameters, call: CheckedCall) -> Any:
+def sample(parameters: Parameters, call: CheckedCall) -> Array:
     loc, factor = parameters.factored(call.arguments.device, call.dtype)
     with factor.device.computing():
         return call.deliver(factor.colour(call.input("noise"), loc))

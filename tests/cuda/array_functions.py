@@ -40,6 +40,7 @@ METHODS = {
     "max": lambda self, axis=None, *, keepdims=False: None,
     "reshape": lambda self, *shape: None,
     "sum": lambda self, axis=None, dtype=None, *, keepdims=False: None,
+    "swapaxes": lambda self, axis1, axis2: None,
     "transpose": lambda self, *axes: None,
 }
 

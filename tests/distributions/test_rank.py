@@ -224,3 +224,18 @@ def test_one_row_and_one_number_on_a_device(device):
         return nk.DiagonalNormal(loc, variances).observe(row, nk.DiagonalNormal(0.0, 1.0), 3.0)[0].mean
 
     assert_close(device.call(mean, np.zeros(2), np.array([2.0, 1]), np.array([1.0, 0])), [2, 0])
+
+
+def test_a_support_with_no_clear_edge(dtype):
+    """A kernel matrix's eigenvalues fade into its rounding, and conditioning on that would amplify it."""
+    t = np.linspace(0, 5, 100)
+    matrix, curve = np.exp(-((t - t[:, None]) ** 2) / 2).astype(dtype), np.sin(t).astype(dtype)
+    prior, seen, near = gaussian(matrix, dtype), np.arange(0, 100, 3), np.arange(8)
+    assert prior.marginal(np.arange(100)[::-1]).rank == prior.rank
+    assert (
+        abs(prior.condition(seen, curve[seen]).mean - np.delete(curve, seen)).max()
+        < 10 * np.finfo(dtype).eps ** 0.5
+    )
+    far = prior.condition(near, curve[near])
+    assert far.rank == prior.rank - prior.marginal(near).rank
+    assert (abs(far.mean - curve[8:]) < 3 * far.stddev + 1e-2).all()

@@ -38,6 +38,11 @@ def read(p, q, x):
     return (p.mean, p.variance, p.stddev, *matrices, p.log_prob(x), p.entropy(), nk.kl_divergence(p, q))
 
 
+@numba.njit(fastmath=True)
+def many(p, x):
+    return p.log_prob(x)
+
+
 @numba.njit
 def split(whole, indices, value):
     return whole.marginal(indices), whole.condition(indices, value)
@@ -89,6 +94,18 @@ def test_reading(form, other, rng):
     assert read(build(**p), build(**p), x * np.inf)[6::2] == pytest.approx((-np.inf, 0), abs=1e-14)
     with pytest.raises(ValueError, match="value must have shape"):
         read(build(**p), build(**q), x[1:])
+
+
+@each_class
+def test_log_prob_of_many_points(form, rng):
+    given, x = random_parameters(rng, form, 6), rng.standard_normal((3, 37, 12))[..., ::2]
+    x[1, 5, 2] = np.inf
+    got = many(build(**given), x)
+    assert got[1, 5] == -np.inf
+    assert_agree([got[::2]], [gaussians.log_prob(given, x[::2])])
+    assert many(build(**given), x[:, :0]).shape == (3, 0)
+    with pytest.raises(ValueError, match="value must have shape"):
+        many(build(**given), x[..., 1:])
 
 
 @each_class
@@ -192,7 +209,7 @@ def test_lists_numbers_and_copies():
     ("function", "message"),
     [
         (lambda g, x: g.rsample(), "rsample is not supported"),
-        (lambda g, x: g.log_prob(x), "value must be a real 1-D array"),
+        (lambda g, x: g.log_prob(x[0, 0]), "value must be a real 1-D array"),
         (lambda g, x: g.marginal(x[0]), "indices must be integers"),
         (lambda g, x: g.transform(x, x), "error must be a Gaussian"),
         (lambda g, x: nk.kl_divergence(g, x), "q must be a Gaussian"),

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 
 from ..._dispatch import Arguments, Layouts
-from ..._dispatch.devices import Device, filled
+from ..._dispatch.devices import Device, filled, transposed
 from ..._dispatch.plans.task import Shape
 from ..._ir.typing import Array
 from ..factors import cholesky
-from ..factors.batches import apply, transposed, wide
+from ..factors.batches import apply, wide
 from ..factors.diagonal import Diagonal
 from ..factors.factor import Factor
 from ..factors.low_rank import DIAGONAL, FACTOR, LowRank

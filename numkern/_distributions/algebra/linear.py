@@ -131,7 +131,7 @@ def _observe(linear: _Linear, value: Array) -> tuple[Batched, Array]:
     return results.from_triangle(linear.call, loc, found.rest, found.half_logdet), evidence
 
 
-def observe(prior: Batched, matrix: Any, error: Batched | None, value: Any) -> tuple[Batched, Any]:
+def observe(prior: Batched, matrix: Any, error: Batched | None, value: Any) -> tuple[Batched, Array]:
     call = _checked_call(prior, error, {"matrix": matrix, "value": value})
     with call.arguments.device.computing():
         posterior, evidence = _observe(_Linear(call, prior, error), call.with_core("value"))

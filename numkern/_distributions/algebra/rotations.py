@@ -14,12 +14,12 @@ from ..._dispatch import lapack
 from ..._dispatch.arrays.axes import common_shape
 from ..._dispatch.arrays.dtypes import FLOAT64
 from ..._dispatch.cuda import converted
-from ..._dispatch.devices import CPU, Device, filled
+from ..._dispatch.devices import CPU, Device, filled, transposed
 from ..._dispatch.plans.matrices import run
 from ..._formulas.gaussians import rotations as kernels
 from ..._ir.typing import Array
 from ..factors import cholesky, crossovers
-from ..factors.batches import apply, diagonal, row_sums, sum_of_logs, transposed, wide
+from ..factors.batches import apply, diagonal, row_sums, sum_of_logs, wide
 from ..factors.factor import HALF_LOG_TAU, density_at
 
 # Reflections find an entry only to within float64's rounding of the row that it was in. These are the least

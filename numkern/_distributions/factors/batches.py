@@ -1,6 +1,6 @@
 """Algebra on broadcast batches that never copies a shared matrix.
 
-Arrays are NumPy's or CuPy's. NumPy's functions hand CuPy's arrays on to CuPy, so the same text serves both.
+Arrays are NumPy's or CuPy's. NumPy's functions hand CuPy's arrays on to CuPy, so this code serves both.
 """
 
 from __future__ import annotations
@@ -12,18 +12,15 @@ import numpy as np
 
 from ..._dispatch.arrays.axes import common_shape, padded
 from ..._dispatch.cuda import converted
+from ..._dispatch.devices import transposed
 from ..._dispatch.plans.task import Shape
 from ..._ir.typing import Array
 
-SHORT_SUM = 64  # terms. BLAS adds up longer ones with too large an error in float32.
+SHORT_SUM = 64  # the most terms that BLAS adds up accurately enough in float32
 
 
 def wide(array: Array) -> Array:
     return converted(array, np.float64)
-
-
-def transposed(matrices: Array) -> Array:
-    return np.swapaxes(matrices, -1, -2)
 
 
 def diagonal(matrices: Array) -> Array:

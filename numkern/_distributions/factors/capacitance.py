@@ -9,14 +9,14 @@ import numpy as np
 
 from ..._dispatch.arrays.axes import common_shape
 from ..._dispatch.arrays.dtypes import FLOAT64
-from ..._dispatch.devices import Device, filled
+from ..._dispatch.devices import Device, filled, transposed
 from ..._dispatch.plans.matrices import run
 from ..._formulas.gaussians import low_rank as kernels
 from ..._formulas.gaussians import low_rank_gradients
 from ..._ir.typing import Array
 from ..caching import cached_property
 from . import cholesky, crossovers
-from .batches import apply, diagonal, row_sums, sum_of_logs, transposed, wide
+from .batches import apply, diagonal, row_sums, sum_of_logs, wide
 from .factor import all_finite, density_at, half_gap, split_logdet
 from .slabs import LEAST_NUMBERS, Slabs
 

@@ -8,7 +8,7 @@ import math
 import numpy as np
 
 from ..._dispatch import lapack
-from ..._dispatch.devices import CPU, Device, filled
+from ..._dispatch.devices import CPU, Device, filled, transposed
 from ..._dispatch.plans.matrices import run
 from ..._formulas.gaussians import dense as kernels
 from ..._formulas.gaussians import dense_gradients
@@ -23,7 +23,6 @@ from .batches import (
     per_matrix,
     row_sums,
     sum_of_logs,
-    transposed,
 )
 from .factor import all_finite, density_at, half_gap
 from .slabs import Slabs

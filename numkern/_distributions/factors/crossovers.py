@@ -5,21 +5,21 @@ The CPU's sizes are measured. A GPU has a thread for each item, and its sizes ar
 
 from __future__ import annotations
 
-from typing import Any
-
 from ..._dispatch.devices import CPU, Device
 from ..._ir.slices import ceil_div
+from ..._ir.typing import Array
 
-_FULL_LANES = 8  # matrices
-_MOST_LANES, _ENOUGH_ITEMS = 16, 64  # the latter give each of a few threads a vector
+_FULL_LANES = 8  # matrices that are enough to fill a vector
+_MOST_LANES = 16  # in any vector
+_ENOUGH_ITEMS = 64  # to give each of a few threads a whole vector
 _GPU_SIDE, _GPU_FACTOR_ENTRIES = 32, 512
 
 # Points under each Gaussian. A gradient's kernel takes a few one by one, and sums the moments of more.
 FEW_POINTS = 16
 
 
-def kernel_copies(device: Device, array: Any) -> bool:
-    """A large parameter is copied by our threads, unless LAPACK's are next and would find them in the way."""
+def kernel_copies(device: Device, array: Array) -> bool:
+    """A large parameter is copied by our threads, unless LAPACK runs next and would compete with them."""
     return device is CPU and array.nbytes >= 2**20 and array.shape[-1] <= 256
 
 

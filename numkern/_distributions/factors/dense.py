@@ -9,7 +9,7 @@ from collections.abc import Callable
 import numpy as np
 
 from ..._dispatch import lapack
-from ..._dispatch.devices import CPU, Device, sum_to
+from ..._dispatch.devices import CPU, Device, sum_to, transposed
 from ..._dispatch.plans.matrices import run
 from ..._dispatch.plans.task import Shape
 from ..._formulas.gaussians import dense as kernels
@@ -27,7 +27,6 @@ from .batches import (
     from_columns,
     mirrored,
     outer_sum,
-    transposed,
 )
 from .factor import Factor, Points, Pullback, all_finite, refuse_first, split_logdet
 

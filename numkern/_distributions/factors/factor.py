@@ -1,4 +1,4 @@
-"""What the Gaussians need from a covariance. It stays at the batch shape it was given."""
+"""What the three kinds of factored covariance share. Each stays at the batch shape that it was given."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ from .batches import (
 from .slabs import LEAST_NUMBERS, Slabs
 
 HALF_LOG_TAU = 0.5 * math.log(2 * math.pi)
-_MOST_RESCALINGS = 4  # each by the root of the largest number; a solve is under the cube of that number
+_MOST_RESCALINGS = 4  # each by the square root of the dtype's largest number, which covers any solve
 _LEAST_EXACT_VARIANCE = 2.0**-960  # squares that underflow do not matter to a larger one
 
 
@@ -60,6 +60,11 @@ def split_logdet(device: Device, entries: Array) -> tuple[Array, Array]:
     return logs, power
 
 
+def difference_of_logs(first: tuple[Array, Array], second: tuple[Array, Array]) -> Array:
+    """Of two that are split as by `split_logdet`."""
+    return (first[0] - second[0]) + (first[1] - second[1]) * math.log(2)
+
+
 def square_root(device: Device, x: Array) -> Array:
     """CuPy's would take a float32 subnormal for 0."""
     return np.sqrt(x if device is CPU else wide(x)).astype(x.dtype, copy=False)
@@ -71,7 +76,7 @@ def half_gap(x: Array, loc: Array) -> Array:
 
 
 def density_at(distance: Array, gap: Array, offset: Array) -> Array:
-    """From `half_gap` and its distance. One that is NaN though no coordinate is, is one that overflowed."""
+    """From `half_gap` and its distance. If only the distance is NaN, it has overflowed."""
     overflowed = np.isnan(distance) & ~np.isnan(gap).any(-1)
     return -offset - 2 * np.where(overflowed, np.inf, distance)
 
@@ -191,7 +196,7 @@ class Factor(abc.ABC):
         return int(self.root.shape[-2])
 
     @property
-    def rank(self) -> Any:
+    def rank(self) -> int | Array:
         return self.d
 
     @property
@@ -281,8 +286,7 @@ class Factor(abc.ABC):
 
     def half_log_ratio(self, other: Factor) -> Array:
         """`half_logdet - other.half_logdet`. A scale that the two share cancels before any rounding."""
-        (logs, power), (other_logs, other_power) = self.split_half_logdet, other.split_half_logdet
-        return (logs - other_logs) + (power - other_power) * math.log(2)
+        return difference_of_logs(self.split_half_logdet, other.split_half_logdet)
 
     def pullback(self, points: Points, g: Array, careful: bool = False) -> Pullback:
         """For points under this factor. `g` broadcasts to their batch."""
@@ -294,9 +298,9 @@ class Factor(abc.ABC):
         return from_columns(self.pullback(points, g, careful).by_x()).reshape(matrices.shape)
 
     # Each kind has these too, as cached properties.
-    covariance: Any
-    tril: Any
-    precision_diagonal: Any
+    covariance: Array
+    tril: Array
+    precision_diagonal: Array
     split_half_logdet: Any  # a small number, and an exact multiple of `log(2)` to add to it
 
     @abc.abstractmethod

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from ..._dispatch.arrays.axes import broadcasts_to, common_shape
-from ..._dispatch.devices import Device, filled, sum_to
+from ..._dispatch.devices import Device, filled, sum_to, transposed
 from ..._dispatch.plans.matrices import run
 from ..._formulas.gaussians import low_rank as kernels
 from ..._formulas.gaussians import low_rank_gradients
@@ -23,7 +23,6 @@ from .batches import (
     from_columns,
     mirrored,
     outer_sum,
-    transposed,
     weighted_sum,
     wide,
 )

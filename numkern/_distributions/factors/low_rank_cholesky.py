@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from ..._dispatch.devices import Device
+from ..._dispatch.devices import Device, transposed
 from ..._dispatch.plans.matrices import run
 from ..._formulas.gaussians import low_rank as kernels
 from ..._ir.typing import Array
@@ -19,7 +19,6 @@ from .batches import (
     from_columns,
     row_sums,
     sum_of_logs,
-    transposed,
     wide,
 )
 from .factor import density_at, half_gap, split_logdet

@@ -7,13 +7,13 @@ import math
 import numpy as np
 
 from ..._dispatch.arrays.axes import common_shape
-from ..._dispatch.devices import Device
+from ..._dispatch.devices import Device, transposed
 from ..._dispatch.plans.matrices import run
 from ..._dispatch.plans.task import Shape
 from ..._formulas.gaussians import dense_products as kernels
 from ..._ir.typing import Array
 from . import crossovers
-from .batches import SHORT_SUM, by_matrix, mirrored, outer_sum, transposed
+from .batches import SHORT_SUM, by_matrix, mirrored, outer_sum
 
 
 def _by_kernel(device: Device, a: Array, b: Array) -> bool:

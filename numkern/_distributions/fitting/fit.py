@@ -29,9 +29,9 @@ from . import pooling
 from .moments import in_chunks
 from .pooling import Moments
 
-# BLAS sums float32 points as they are if there are this many coordinates, whose error bound has room for it,
-# and then this many points at a time.
-_LEAST_SINGLE_SIDE, _MOST_SLAB_POINTS = 64, 8192
+# The error that a fit may have grows with `d`. From this `d` on, it has room for BLAS to sum in float32.
+_LEAST_SINGLE_SIDE = 64
+_MOST_SLAB_POINTS = 8192  # in one such sum
 
 
 def examine_fit(layouts: Layouts) -> tuple[np.dtype, Shape]:
@@ -77,7 +77,7 @@ def _parts(device: Device, x: Array, weights: Array, full: bool, careful: bool) 
 
 
 class BadWeight(ValueError):
-    """Dask gives it the index in the whole array."""
+    """A negative or NaN weight. It keeps its index apart, so that Dask can correct it for the chunk."""
 
     def __init__(self, found: Any, index: Shape) -> None:
         super().__init__(found, index)
@@ -216,7 +216,7 @@ def parameters_from(
     return converted(loc, dtype), result
 
 
-def fitted_parameters(x: Any, weights: Any, ridge: Any, full: bool) -> tuple[Any, Any]:
+def fitted_parameters(x: Any, weights: Any, ridge: Any, full: bool) -> tuple[Array, Array]:
     """`parameters_from` the points, in the user's kind of array."""
     ridge, arguments = checked_ridge(ridge), Arguments({"x": x, "weights": weights}, ("x",))
     (dtype, _), device = arguments.examine(examine_fit), arguments.device

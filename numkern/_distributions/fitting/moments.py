@@ -18,7 +18,8 @@ from ..factors import crossovers
 from ..factors.batches import by_matrix
 from ..factors.factor import Points, Pullback
 
-_LANES, _LEAST_ITEMS = 16, 32  # a launch has a chunk for each lane, or else this many chunks in all
+_LANES = 16  # a launch has a chunk of one Gaussian's points for each lane, if their sums fit
+_LEAST_ITEMS = 32  # or else at least this many chunks over all the Gaussians
 _PARTIAL_NUMBERS = 2**19, 2**23  # that a launch's sums may take, on the CPU and on a GPU
 _NUMBERS_FOR_LANES = 2**21  # that they may take if the chunks then fill the lanes, which share one factor
 

@@ -6,8 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ..._dispatch.devices import transposed
 from ..._ir.typing import Array
-from ..factors.batches import diagonal, row_sums, transposed, wide
+from ..factors.batches import diagonal, row_sums, wide
 
 # Rescaled points are about 2 to this power. Their squares can be summed, and the least weight times the
 # square of one ulp does not underflow.

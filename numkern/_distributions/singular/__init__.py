@@ -1,1 +1,1 @@
-"""Covariances that are singular: how one is recognised, and its support, densities and algebra."""
+"""Covariances that are singular: how one is recognised, and its support, densities and roots."""

@@ -1,4 +1,4 @@
-"""A batch of covariances of which some are singular. Each Gaussian lives on its `Support`."""
+"""The factor of a batch of covariances of which some are singular. Each Gaussian lives on its `Support`."""
 
 from __future__ import annotations
 
@@ -9,11 +9,11 @@ from typing import Any, NoReturn
 import numpy as np
 
 from ..._dispatch.arrays.dtypes import epsilon
-from ..._dispatch.devices import CPU, Device
+from ..._dispatch.devices import CPU, Device, transposed
 from ..._ir.typing import Array
 from ..caching import cached_property
 from ..factors import cholesky
-from ..factors.batches import apply, averaged, diagonal, row_sums, transposed, wide
+from ..factors.batches import apply, averaged, diagonal, row_sums, wide
 from ..factors.dense import COVARIANCE
 from ..factors.factor import HALF_LOG_TAU, Factor, density_at, half_gap, refuse_first
 from ..factors.slabs import Slabs

@@ -14,9 +14,9 @@ import numpy as np
 from ..._cpu.kernels import singular as kernels
 from ..._dispatch.arrays.axes import common_shape
 from ..._dispatch.arrays.dtypes import FLOAT64, precision_for
-from ..._dispatch.devices import CPU
+from ..._dispatch.devices import CPU, transposed
 from ..._dispatch.plans.matrices import run
-from ..factors.batches import apply, diagonal, mirrored, transposed, wide
+from ..factors.batches import apply, diagonal, mirrored, wide
 from ..factors.factor import Factor
 from .factor import Degenerate
 from .support import left_inverse, lost_in_rounding, row_lengths

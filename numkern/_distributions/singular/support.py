@@ -11,10 +11,10 @@ from typing import NamedTuple
 import numpy as np
 
 from ..._dispatch.arrays.dtypes import epsilon, precision_for
-from ..._dispatch.devices import CPU
+from ..._dispatch.devices import CPU, transposed
 from ..._ir.typing import Array
 from ..factors import cholesky
-from ..factors.batches import diagonal, transposed
+from ..factors.batches import diagonal
 from .detection import MARGIN
 
 _SOLVER_ERROR = 8 * np.finfo(float).eps  # of a computed eigenvalue, relative to the largest

@@ -1,4 +1,4 @@
-"""`marginal`, `condition`, `transform` and `observe`."""
+"""`marginal`, `condition`, `transform` and `observe` inside `@njit` code."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ from .value import DIAGONAL, FULL, SINGULAR, GaussianType, assemble, assemble_an
 
 
 @jit(**OPTIONS)
-def _places(indices: Any, d: int) -> Any:
+def _places(indices: Array, d: int) -> Any:
     """For each coordinate, where it is among `indices`, or -1."""
     places = np.full(d, -1)
     for place, index in enumerate(indices):
@@ -41,7 +41,7 @@ def _places(indices: Any, d: int) -> Any:
 
 
 @jit(**OPTIONS)
-def _block(matrix: Any, rows: Any, columns: Any) -> Any:
+def _block(matrix: Array, rows: Array, columns: Array) -> Any:
     block = np.empty((len(rows), len(columns)), matrix.dtype)
     for i, row in enumerate(rows):
         for j, column in enumerate(columns):
@@ -50,7 +50,7 @@ def _block(matrix: Any, rows: Any, columns: Any) -> Any:
 
 
 @jit(**OPTIONS)
-def _entries(vector: Any, chosen: Any, dtype: Any) -> Any:
+def _entries(vector: Array, chosen: Array, dtype: Any) -> Any:
     entries = np.empty(len(chosen), dtype)
     for i, index in enumerate(chosen):
         entries[i] = vector[index]
@@ -64,7 +64,7 @@ def _check_result(half_logdet: float) -> None:
 
 
 @jit(**OPTIONS)
-def _from_triangle(loc: Any, tril: Any, half_logdet: float) -> Any:
+def _from_triangle(loc: Array, tril: Array, half_logdet: float) -> Any:
     _check_result(half_logdet)
     return assemble(loc, tril, half_logdet, FULL)
 
@@ -116,7 +116,7 @@ def _condition(self: GaussianType, indices: Any, value: Any) -> Implementation:
 
 
 @jit(**OPTIONS)
-def _check_shapes(prior: Any, matrix: Any, error_loc: Any, value: Any = None) -> None:
+def _check_shapes(prior: Any, matrix: Array, error_loc: Array, value: Any = None) -> None:
     if matrix.shape[1] != len(prior.loc):
         raise ValueError("matrix must have shape (m, d), with d as in loc")
     if len(matrix) != len(error_loc):

@@ -1,4 +1,4 @@
-"""The constructors."""
+"""Building a Gaussian inside `@njit` code."""
 
 from __future__ import annotations
 
@@ -32,13 +32,13 @@ def _factoriser(name: str, kernels: Kernels, stored: np.dtype) -> Callable[[Any]
         kernels.dtype,
     )
 
-    def from_tril(matrix: Any) -> Any:
+    def from_tril(matrix: Array) -> Any:
         return np.ascontiguousarray(matrix.astype(dtype)), half_logdet((matrix,))
 
-    def from_covariance(matrix: Any) -> Any:
+    def from_covariance(matrix: Array) -> Any:
         return cholesky((matrix, tolerance, least))
 
-    def from_precision(matrix: Any) -> Any:
+    def from_precision(matrix: Array) -> Any:
         """Turned about its other diagonal, its factor is the inverse of the covariance's, turned too."""
         turned, half = cholesky((matrix[::-1, ::-1], tolerance, least))
         tril, origin = np.eye(len(matrix), dtype=dtype), np.zeros(len(matrix), dtype)

@@ -33,17 +33,17 @@ def refusal(message: str) -> Exception:
     return error
 
 
-def array_of(name: str, kind: Any, ndim: int, or_fewer: bool = False) -> Layout:
+def array_of(name: str, kind: Any, ndim: int, or_fewer: bool = False, or_more: bool = False) -> Layout:
     """Check the type of an array, or of the lists or tuples that `numpy.asarray` would make one of.
 
-    With `or_fewer` it may leave out leading axes of length 1.
+    With `or_fewer` it may leave out leading axes of length 1, and with `or_more` it may be a batch.
     """
     found, entry = 0, types.unliteral(kind)
     while isinstance(entry, types.Array | types.List | types.UniTuple):
         found, entry = found + getattr(entry, "ndim", 1), types.unliteral(entry.dtype)
     if not (
         isinstance(entry, types.Boolean | types.Integer | types.Float)
-        and (found == ndim or (or_fewer and found < ndim))
+        and (found == ndim or (or_fewer if found < ndim else or_more))
     ):
         reason = ", since there are no batches" if found > ndim else ""
         raise refusal(f"{name} must be a real {ndim}-D array{reason}, not {kind}")

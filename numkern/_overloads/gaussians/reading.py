@@ -7,8 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from ..._distributions.factors.factor import HALF_LOG_TAU
-from ..._distributions.kl import kl_divergence
+from ..._cpu.engine.linked import on_items
+from ..._dispatch.arrays.dtypes import FLOAT64
+from ..._distributions.factors.factor import HALF_LOG_TAU, difference_of_logs
+from ..._distributions.kl import divergence, kl_divergence
 from ..._formulas.gaussians import dense, dense_gradients, diagonal
 from ..._ir.typing import Array
 from ..call import jit
@@ -27,6 +29,7 @@ from .value import DIAGONAL, FULL, SINGULAR, GaussianType
 
 attribute("mean")(lambda self: lambda self: self.loc)
 attribute("mode")(lambda self: lambda self: self.loc)
+attribute("d")(lambda self: lambda self: len(self.loc))
 attribute("event_shape")(lambda self: lambda self: self.loc.shape)
 attribute("batch_shape")(lambda self: lambda self: ())
 
@@ -60,7 +63,7 @@ def _rank(self: GaussianType) -> Implementation:
 
 @attribute("cov_diag")
 def _cov_diag(self: GaussianType) -> Implementation:
-    def get(self: Any) -> Any:
+    def get(self: Any) -> Array:
         if self._kind != DIAGONAL:
             raise AttributeError("a MultivariateNormal has no cov_diag; read its variance")
         return self._spread[0]
@@ -107,7 +110,7 @@ def _covariance_entry(self: GaussianType, i: Any, j: Any) -> Implementation:
 
 @attribute("covariance_matrix")
 def _covariance_matrix(self: GaussianType) -> Implementation:
-    def get(self: Any) -> Any:
+    def get(self: Any) -> Array:
         matrix = np.empty((len(self.loc), len(self.loc)), self.loc.dtype)
         for i in range(len(matrix)):
             for j in range(i + 1):
@@ -119,7 +122,7 @@ def _covariance_matrix(self: GaussianType) -> Implementation:
 
 @attribute("variance")
 def _variance(self: GaussianType) -> Implementation:
-    def get(self: Any) -> Any:
+    def get(self: Any) -> Array:
         variance = np.empty(len(self.loc), self.loc.dtype)
         for i in range(len(variance)):
             variance[i] = self._covariance_entry(i, i)
@@ -130,7 +133,7 @@ def _variance(self: GaussianType) -> Implementation:
 
 @attribute("stddev")
 def _stddev(self: GaussianType) -> Implementation:
-    def get(self: Any) -> Any:
+    def get(self: Any) -> Array:
         """It is in range even where the variance is not."""
         if self._kind == DIAGONAL:
             return np.sqrt(self._spread[0])
@@ -147,7 +150,7 @@ def _stddev(self: GaussianType) -> Implementation:
 def _precision_matrix(self: GaussianType) -> Implementation:
     precision = Kernels(gaussian_of("self", self))[dense_gradients.precision]
 
-    def get(self: Any) -> Any:
+    def get(self: Any) -> Array:
         if self._kind == DIAGONAL:
             return np.diag(np.reciprocal(self._spread[0]))
         return precision((self.scale_tril,))
@@ -158,26 +161,27 @@ def _precision_matrix(self: GaussianType) -> Implementation:
 @method("_density")
 def _density(self: GaussianType, x: Any, loc: Any, half_logdet: Any, shift: Any) -> Implementation:
     """As `Factor.density`."""
-    kernels = Kernels(gaussian_of("self", self), array_of("value", x, 1))
+    kernels = Kernels(gaussian_of("self", self), array_of("value", x, 1, or_more=True))
     of_full, of_diagonal = kernels[dense.log_density], kernels[diagonal.log_density]
 
-    def density(self: Any, x: Any, loc: Any, half_logdet: float, shift: float) -> Any:
+    def density(self: Any, x: Array, loc: Array, half_logdet: float, shift: float) -> Array:
         if self._kind == DIAGONAL:
             return of_diagonal((self._spread[1], x, loc, half_logdet, shift))
-        return of_full((self.scale_tril, x, loc, half_logdet, shift))
+        require_full_rank(self)
+        return of_full((self._spread, x, loc, half_logdet, shift))
 
     return density
 
 
 @method("log_prob")
 def _log_prob(self: GaussianType, value: Any) -> Implementation:
-    array_of("value", value, 1)
+    array_of("value", value, 1, or_more=True)
 
-    def log_prob(self: Any, value: Any) -> Any:
+    def log_prob(self: Any, value: Any) -> Array:
         x = np.asarray(value)
-        if len(x) != len(self.loc):
-            raise ValueError("value must have shape (d,), with d as in loc")
-        return self._density(x, self.loc, self._half_logdet, len(x) * HALF_LOG_TAU)
+        if x.shape[-1] != self.d:
+            raise ValueError("value must have shape (..., d), with d as in loc")
+        return self._density(x, self.loc, self._half_logdet, self.d * HALF_LOG_TAU)
 
     return log_prob
 
@@ -193,34 +197,52 @@ def _entropy(self: GaussianType) -> Implementation:
     return entropy
 
 
-@method("_pivot")
-def _pivot(self: GaussianType, i: Any) -> Implementation:
-    def pivot(self: Any, i: int) -> float:
-        return (
-            math.sqrt(np.float64(self._spread[0, i])) if self._kind == DIAGONAL else float(self._spread[i, i])
-        )
+# `kl.divergence` takes a Gaussian here in place of its `Factor`, so these are named as its methods are.
 
-    return pivot
+
+@method("half_distance")
+def _half_distance(self: GaussianType, x: Any, loc: Any) -> Implementation:
+    return lambda self, x, loc: -self._density(x, loc, 0.0, 0.0)
+
+
+@method("half_trace")
+def _half_trace(self: GaussianType, other: GaussianType) -> Implementation:
+    def half_trace(self: Any, other: Any) -> float:
+        origin, total = np.zeros(self.d, self.loc.dtype), 0.0
+        if self._kind == other._kind == DIAGONAL:
+            return float(self.half_distance(np.sqrt(other._spread[0]), origin))
+        for column in other.scale_tril.T:
+            total += self.half_distance(column, origin)
+        return total
+
+    return half_trace
+
+
+@method("half_log_ratio")
+def _half_log_ratio(self: GaussianType, other: GaussianType) -> Implementation:
+    split_logdet = on_items(diagonal.split_logdet, FLOAT64)
+
+    @jit(**OPTIONS)
+    def split_half_logdet(gaussian: Any) -> tuple[float, float]:
+        if gaussian._kind == DIAGONAL:
+            logs, power = split_logdet((gaussian._spread[0],))
+            return logs / 2, power / 2
+        logs, power = split_logdet((gaussian._spread.ravel()[:: gaussian.d + 1],))
+        return logs, power
+
+    return lambda self, other: _difference(split_half_logdet(self), split_half_logdet(other))
+
+
+_difference, _divergence = jit(difference_of_logs, **OPTIONS), jit(divergence, **OPTIONS)
 
 
 @function(kl_divergence)
 def _kl_divergence(p: Any, q: Any) -> Implementation:
     number = Kernels(gaussian_of("p", p), gaussian_of("q", q)).dtype.type
 
-    def divergence(p: Any, q: Any) -> Any:
-        d, half_trace, half_log_ratio = len(p.loc), 0.0, 0.0
-        if d != len(q.loc):
+    def checked(p: Any, q: Any) -> Any:
+        if p.d != q.d:
             raise ValueError("p and q have different event shapes")
-        origin = np.zeros(d, number)
-        if p._kind == q._kind == DIAGONAL:
-            half_trace -= q._density(np.sqrt(p._spread[0]), origin, 0.0, 0.0)
-        else:
-            for column in p.scale_tril.T:
-                half_trace -= q._density(column, origin, 0.0, 0.0)
-        for i in range(d):  # a scale that the two share cancels before any rounding
-            half_log_ratio += math.log(q._pivot(i) / p._pivot(i))
-        if not math.isfinite(half_log_ratio):
-            half_log_ratio = q._half_logdet - p._half_logdet
-        return number(max(half_trace - d / 2 + half_log_ratio, 0.0) - q._density(p.loc, q.loc, 0.0, 0.0))
+        return number(_divergence(p, p.loc, q, q.loc))
 
-    return divergence
+    return checked

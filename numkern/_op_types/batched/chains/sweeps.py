@@ -14,14 +14,14 @@ import numpy as np
 
 from numkern._dispatch.arrays.axes import common_shape
 from numkern._dispatch.arrays.dtypes import FLOAT64
-from numkern._dispatch.devices import CPU, Device, filled
+from numkern._dispatch.devices import CPU, Device, filled, transposed
 from numkern._dispatch.plans.matrices import run
 from numkern._dispatch.plans.task import Shape
 from numkern._formulas.chains import sweeps as kernels
 from numkern._formulas.chains.chain import BANDLESS_STATES, ByTimeVarying
 from numkern._ir.typing import Array
 
-from ..matmul.multiplying import matmul, transposed
+from ..matmul.multiplying import matmul
 from ..point import Arrays
 from .padding import padded_matrices, padded_rows
 

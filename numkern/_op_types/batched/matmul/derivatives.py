@@ -10,12 +10,12 @@ from typing import NamedTuple
 import numpy as np
 
 from numkern._dispatch.arrays.dtypes import FLOAT64
-from numkern._dispatch.devices import Device
+from numkern._dispatch.devices import Device, transposed
 from numkern._dispatch.plans.matrices import run
 from numkern._formulas.matmul import derivatives as formulas
 from numkern._ir.typing import Array
 
-from .multiplying import log_product, matmul, staged, transposed
+from .multiplying import log_product, matmul, staged
 
 Tangents = tuple[Array, ...]  # of `a` and of `b`, or nothing for a vjp
 

@@ -24,10 +24,6 @@ _MOST_TERMS = 2**13  # beyond these, the tiles' panels leave the cache
 _LEAST_LINES = 9  # with fewer rows and columns, most of a tile would be padding
 
 
-def transposed(x: Array) -> Array:
-    return x.transpose(*range(x.ndim - 2), -1, -2)
-
-
 def in_tiles(device: Device, a: Array, b: Array) -> bool:
     return device is CPU and a.shape[-1] <= _MOST_TERMS and max(a.shape[-2], b.shape[-1]) >= _LEAST_LINES
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 
-from numkern._dispatch.devices import filled
+from numkern._dispatch.devices import filled, transposed
 from numkern._formulas.matmul import small
 from numkern._formulas.slices.logsumexp import LOGSUMEXP
 from numkern._ir.typing import Array
@@ -13,7 +13,7 @@ from numkern._ir.typing import Array
 from ..point import Arrays, Kernels, Point, Site
 from ..signature import Batching
 from .derivatives import Derivatives
-from .multiplying import in_tiles, log_product, staged, transposed
+from .multiplying import in_tiles, log_product, staged
 
 KERNELS = Kernels(small.small_product, small.small_vjp, small.small_jvp, small.small_hvp)
 
