@@ -46,7 +46,7 @@ def _work(job: _Job, bandwidth: float, parent: Any) -> None:
             rows = (run.row(case, job.dtype, name, errors[name], speeds.get(name, "")) for name in errors)
             return _Outcome("\n".join(rows), max(errors.values()) <= run.TOLERANCE)
 
-        races = run.races(case, place, job.dtype) if outcome({}).passed else {}
+        races = run.races(case, place, job.dtype) if case.timed and outcome({}).passed else {}
         adapter().synchronize(0)
         parent.send(outcome({}))
         parent.recv()
