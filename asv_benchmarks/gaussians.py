@@ -7,6 +7,7 @@ import importlib
 from collections.abc import Callable
 from typing import Any, ClassVar
 
+import numba
 import numpy as np
 
 import numkern as nk
@@ -27,6 +28,8 @@ _SIZES: dict[str, tuple[int, int, int, int | None]] = {
     "large matrix, one point": (1, 1, 1000, 0),
     "diagonal mixture": (30_000, 32, 64, None),
     "low-rank batch": (1, 256, 512, 8),
+    "low-rank batch, rank 64": (1, 48, 1024, 64),
+    "low-rank batch, rank 128": (1, 16, 1536, 128),
     "low-rank points": (4096, 1, 512, 8),
 }
 
@@ -124,6 +127,10 @@ class Time(_Benchmark):
         self.call()
 
 
+def _log_prob(gaussian: Any, x: np.ndarray) -> Any:
+    return gaussian.log_prob(x)
+
+
 def _step_by_products(x: Any, weights: Any, full: bool) -> object:
     """A mixture's M step as it is written for NumPy or PyTorch."""
     shares = weights / weights.sum(0)
@@ -133,24 +140,55 @@ def _step_by_products(x: Any, weights: Any, full: bool) -> object:
     return [(shares[:, k] * (x - mean).T) @ (x - mean) for k, mean in enumerate(means)]
 
 
-class Fit(_Benchmark):
-    """The M step of a mixture of 16 Gaussians in 16 dimensions, on 30,000 points."""
+# Points, components and d.
+_FITS = {
+    "full": (30_000, 16, 16),
+    "diagonal": (30_000, 16, 16),
+    "wide full": (5000, 8, 90),
+    "wide diagonal": (30_000, 32, 64),
+}
 
-    cases: ClassVar = ["full", "diagonal"]
+
+class Fit(_Benchmark):
+    """The M step of a mixture."""
+
+    cases: ClassVar = list(_FITS)
     others: ClassVar = {"dtype": ["float32", "float64"], "library": _LIBRARIES}
 
     @skips_what_is_missing
     def setup(self, case: str, dtype: str, library: str) -> None:
         rng = np.random.default_rng(0)
-        arrays = rng.standard_normal((30_000, 16)), rng.dirichlet(np.ones(16), 30_000)
+        (points, count, d), full = _FITS[case], "full" in case
+        arrays = rng.standard_normal((points, d)), rng.dirichlet(np.ones(count), points)
         x, weights = (_putter(library)(array.astype(dtype)) for array in arrays)
         if library == "torch":
-            self.call = ready(library, lambda: _step_by_products(x, weights, case == "full"))
+            self.call = ready(library, lambda: _step_by_products(x, weights, full))
         else:
-            fit = nk.MultivariateNormal.fit if case == "full" else nk.DiagonalNormal.fit
+            fit = nk.MultivariateNormal.fit if full else nk.DiagonalNormal.fit
             self.call = ready(library, lambda: fit(x[:, None], weights).variance)
 
     def time_call(self, *parameters: str) -> None:
+        self.call()
+
+
+class CompiledLogProb:
+    """100,000 points under one Gaussian in 4 dimensions, from `@njit` code and from Python."""
+
+    param_names: ClassVar = ["caller"]
+    params: ClassVar = [["njit", "python"]]
+
+    @skips_what_is_missing
+    def setup(self, caller: str) -> None:
+        rng = np.random.default_rng(0)
+        gaussian, x = (
+            nk.MultivariateNormal(np.zeros(4), covariances(rng, 1, 4)[0]),
+            rng.standard_normal((100_000, 4)),
+        )
+        log_prob = numba.njit(_log_prob) if caller == "njit" else _log_prob
+        self.call = lambda: log_prob(gaussian, x)
+        self.call()
+
+    def time_call(self, caller: str) -> None:
         self.call()
 
 

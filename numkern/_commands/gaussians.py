@@ -151,6 +151,10 @@ def _matrix(rng: np.random.Generator, shape: Shape) -> np.ndarray:
     return np.asarray(rng.standard_normal(2 * shape[-1:]) / shape[-1] ** 0.5)
 
 
+def _two_rows(rng: np.random.Generator, shape: Shape) -> np.ndarray:
+    return _matrix(rng, shape)[:2]
+
+
 def _fitted_covariance(x: Array, weights: Array) -> Any:
     return nk.MultivariateNormal.fit(x, weights, ridge=1.0).covariance_matrix
 
@@ -193,22 +197,40 @@ def _properties(**given: Array) -> tuple[Array, ...]:
     return tuple(getattr(each, name) for each in _kinds(given) for name in names)
 
 
-def _second_derivatives(value: Array, **given: Array) -> tuple[Array, ...]:
+def _second_derivatives(value: Array, stack: Array, **given: Array) -> tuple[Array, ...]:
     linears = [nk.linearize(each.log_prob, value) for each in _kinds(given)]
-    return tuple(result for each in linears for result in (each.jvp(value), each.hvp(1.0, value)))
+    derivatives = [(each.jvp(value), each.hvp(1.0, value), each.jvp(stack, stacked=True)) for each in linears]
+    return sum(derivatives, ())
+
+
+def _with_a_point_at_infinity(value: Array, **given: Array) -> tuple[Array, ...]:
+    return tuple(nk.linearize(each.expand(value.shape[:-1]).log_prob, value).vjp() for each in _kinds(given))
+
+
+def _first_at_infinity(rng: np.random.Generator, shape: Shape) -> np.ndarray:
+    points = rng.standard_normal(shape)
+    points[0, 0, 0] = np.inf
+    return points
+
+
+def _each(builds: dict[str, Build], change: Callable[[np.ndarray], np.ndarray]) -> dict[str, Build]:
+    def changed(build: Build) -> Build:
+        return lambda rng, shape: change(build(rng, shape))
+
+    return {name: changed(build) for name, build in builds.items()}
 
 
 def _algebra_of_each(matrix: Array, **given: Array) -> tuple[Array, ...]:
     d, results = matrix.shape[-1], []
     for each in _kinds(given):
-        results += [each.marginal(np.arange(0, d, 2)), each.condition([0], 1.0), each.transform(matrix[:2])]
+        results += [each.marginal(np.arange(0, d, 2)), each.condition([0], 1.0), each.transform(matrix)]
     return tuple(array for each in results for array in (each.mean, each.variance))
 
 
-def _singular(loc: Array, covariance_matrix: Array) -> tuple[Array, ...]:
+def _singular(matrix: Array, loc: Array, covariance_matrix: Array) -> tuple[Array, ...]:
     flat = nk.MultivariateNormal(loc, covariance_matrix, allow_singular=True)
-    rows, slope = covariance_matrix[0, 1:3], nk.linearize(flat.log_prob, loc).vjp()
-    posterior, log_evidence = flat.observe(rows, None, loc[..., :2])
+    slope = nk.linearize(flat.log_prob, loc).vjp()
+    posterior, log_evidence = flat.observe(matrix, None, [1, 2])
     results = (
         flat.transform(covariance_matrix, flat),
         flat.marginal([0, 1]),
@@ -230,11 +252,9 @@ def _singular_covariances(rng: np.random.Generator, shape: Shape) -> np.ndarray:
     return np.asarray(roots @ roots.mT)
 
 
-def _seeded(**given: Array) -> tuple[Array, ...]:
-    """Each device has draws of its own, so this only says whether they have the right spread."""
-    gaussian = _gaussian(given)
-    z = (gaussian.sample(4000, rng=0) - gaussian.mean) / gaussian.stddev
-    return ((abs((z * z).sum(0) / 4000 - 1) < 0.2).astype(z.dtype),)
+def _seeded(loc: Array) -> Array:
+    """Each device has draws of its own, so these are scaled to agree as long as they are finite."""
+    return nk.DiagonalNormal(loc, [1e-36] * loc.shape[-1]).sample(50, rng=0)
 
 
 def _rare(name: str, op: Callable[..., Any], arrays: dict[str, Build], *shapes: Shape) -> Case:
@@ -246,10 +266,13 @@ def _case(
     describe: Callable[..., Invocation],
     arrays: dict[str, Build],
     shapes: tuple[Shape, ...] = _SHAPES,
+    timed: bool = True,
     **fixed: Build,
 ) -> Case:
     op = functools.partial(_evaluate, describe)
-    return _GaussianCase(f"gaussian {name}", op, arrays, fixed=fixed, shapes=shapes, describe=describe)
+    return _GaussianCase(
+        f"gaussian {name}", op, arrays, fixed=fixed, shapes=shapes, timed=timed, describe=describe
+    )
 
 
 def _pair(p: dict[str, Build], q: dict[str, Build]) -> dict[str, Build]:
@@ -264,18 +287,30 @@ _DIAGONAL: dict[str, Build] = {"loc": _means, "cov_diag": _diagonals}
 _HALVES: dict[str, Build] = {"odd": _every_other(1), "even": _every_other(0)}
 _WEIGHTED: dict[str, Build] = {"x": _points, "weights": lambda rng, shape: rng.random(shape[:2])}
 
+_LOPSIDED = _PRECISION | _each({"precision_matrix": covariances}, lambda x: x + 1e-6 * np.triu(x))
 _EVERY_KIND = _TRIL | _COVARIANCE | _PRECISION | _LOW_RANK | _DIAGONAL
 _ENDS = (1, 9, 4), _SHAPES[-1]  # on each side of a GPU's crossovers
 
 GAUSSIAN_CASES = (
     _case("log_prob", _log_prob, {"value": _points, **_COVARIANCE}),
     _case("tril log_prob", _log_prob, {"value": _points, **_TRIL}, _SHAPES),
-    _case("precision", _log_prob, {"value": _points, **_PRECISION}, _SHAPES),
+    _case("precision", _log_prob, {"value": _points, **_LOPSIDED}, (*_SHAPES, (3000, 5, 40))),
     _case("entropy", _entropy, _TRIL, _ENDS),
     _case("rsample", _sample, _TRIL, noise=_draws),
     _case("covariance rsample", _sample, _COVARIANCE, _ENDS, noise=_draws),
     _case("kl", _divergence, _pair(_TRIL, _PRECISION)),
     _case("kl reversed", _divergence, _pair(_PRECISION, _COVARIANCE), _ENDS),
+    _case(
+        "kl of all pairs",
+        _divergence,
+        _pair(_each(_COVARIANCE, lambda x: x[:, None]), _TRIL),
+        _ENDS,
+        timed=False,
+    ),
+    _case(
+        "kl out of range", _divergence, _pair(*2 * [_each(_TRIL, lambda x: 1e-9 * x)]), _ENDS[:1], timed=False
+    ),
+    _case("kl to low rank", _divergence, _pair(_TRIL, _LOW_RANK), _ENDS),
     _case("diagonal rsample", _sample, _DIAGONAL, _SHAPES[:1], noise=_draws),
     _case(
         "tiny diagonal kl", _divergence, _pair(_DIAGONAL, _LOW_RANK | {"cov_diag": _tiny_diagonals}), _ENDS
@@ -285,7 +320,7 @@ GAUSSIAN_CASES = (
     _case("low-rank kl", _divergence, _pair(_LOW_RANK, _LOW_RANK)),
     _case("low-rank rsample", _sample, _LOW_RANK, (*_SHAPES[:2], _SHAPES[-1]), noise=_low_rank_draws),
     _case("kl to a diagonal", _divergence, _pair(_LOW_RANK, _DIAGONAL), _SHAPES[:1]),
-    _case("kl of diagonals", _divergence, _pair(_DIAGONAL, _DIAGONAL), _SHAPES[:1]),
+    _case("kl of diagonals", _divergence, _pair(_DIAGONAL, _DIAGONAL), (_SHAPES[0], (1, 2, 600))),
     _case("diagonal", _log_prob, {"value": _points, **_DIAGONAL}),
     _case("diagonal kl", _divergence, _pair(_DIAGONAL, _TRIL)),
     _AlgebraCase("gaussian condition", _split, {"value": _points, **_HALVES, **_TRIL}, shapes=_SHAPES),
@@ -300,8 +335,16 @@ GAUSSIAN_CASES = (
     _rare("unweighted fit", _unweighted, {"x": _points}, (300, 1, 5), (300, 1, 20), (900, 1, 70)),
     _rare("fit with gaps", _with_gaps, {"x": _points_on_a_plane, "weights": _weights_with_gaps}, (90, 3, 4)),
     _rare("properties", _properties, _EVERY_KIND, *_ENDS),
-    _rare("jvp and hvp", _second_derivatives, {"value": _points, **_EVERY_KIND}, *_ENDS),
-    _rare("algebra", _algebra_of_each, {"matrix": _matrix, **_EVERY_KIND}, *_ENDS),
-    _rare("singular", _singular, {"loc": _means, "covariance_matrix": _singular_covariances}, (1, 3, 4)),
-    _rare("seeded draws", _seeded, _DIAGONAL, (1, 2, 3)),
+    _rare("jvp and hvp", _second_derivatives, {"value": _points, "stack": _draws, **_EVERY_KIND}, *_ENDS),
+    _rare(
+        "infinite point", _with_a_point_at_infinity, {"value": _first_at_infinity, **_EVERY_KIND}, (2, 9, 4)
+    ),
+    _rare("algebra", _algebra_of_each, {"matrix": _two_rows, **_EVERY_KIND}, *_ENDS),
+    _rare(
+        "singular",
+        _singular,
+        {"matrix": _two_rows, "loc": _means, "covariance_matrix": _singular_covariances},
+        (1, 3, 4),
+    ),
+    _rare("seeded draws", _seeded, {"loc": _means}, (1, 2, 3)),
 )

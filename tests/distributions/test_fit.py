@@ -14,6 +14,7 @@ from numpy import inf, nan
 import numkern as nk
 import numkern.autograd as nka
 import numkern.dask as nkd
+from numkern._distributions.factors import crossovers
 from numkern._distributions.fitting import moments
 
 from ..kit.accuracy import assert_close
@@ -62,6 +63,40 @@ def test_sizes_and_several_launches(name, count, d, monkeypatch, rng):
     monkeypatch.setattr(moments, "_PARTIAL_NUMBERS", (1, 1))
     x = rng.standard_normal((count * (8 if d == 1 else 1), d)) + np.linspace(0, 5, d)
     assert_fits(fitted(name, x), exact(name, x, np.ones(len(x))))
+
+
+@each_class
+@pytest.mark.parametrize(
+    "case", ["plain", "periodic", "unsampled", "empty", "constant", "tiny weights", "gap"]
+)
+def test_a_large_fit_in_one_pass(name, dtype, case, monkeypatch, rng):
+    """It sums about the mean of every 31st point, which must not matter where that sample misleads."""
+    monkeypatch.setattr(crossovers, "kernel_fits_in_one_pass", lambda *sizes: True)
+    x = (rng.standard_normal((2000, 1, 5)) + np.finfo(dtype).eps ** -0.7).astype(dtype)
+    weights, kept = rng.random((2000, 9)).astype(dtype), np.arange(9)
+    if case == "periodic":
+        x[::31] += 1e4
+        weights[::31] *= 1e-12
+    elif case == "unsampled":
+        weights[::31, 2] = 0
+        weights[:, 2] *= np.finfo(dtype).tiny
+    elif case == "empty":
+        weights[:, 8], kept = 0, kept[:8]
+    elif case == "constant":
+        x[..., 1] = 0.1
+    elif case == "tiny weights":
+        weights *= np.finfo(dtype).tiny
+    elif case == "gap":
+        weights[1] = 0
+    wanted = exact(name, x, weights[:, kept], 1e-20)
+    x[1] = nan if case == "gap" else x[1]
+    mean, covariance = fitted(name, x, weights, ridge=1e-20)
+    assert_fits((mean[kept], covariance[kept]), wanted)
+    np.testing.assert_allclose(covariance[kept, 1, 1], wanted[1][:, 1, 1].astype(float), 1e-5)
+    assert not np.delete(mean, kept, 0).any()
+    weights[1, 3] = -1
+    with pytest.raises(ValueError, match="weights must not be negative"):
+        fitted(name, x, weights)
 
 
 @each_class

@@ -86,14 +86,25 @@ def kernel_fits(device: Device, d: int, gaussians: int) -> bool:
     return d <= (192 if gaussians >= _FULL_LANES else 128)
 
 
+def kernel_fits_in_one_pass(device: Device, d: int, points: int, gaussians: int, full: bool) -> bool:
+    """It first fits a sample of the points, which only a large job pays for."""
+    is_large = points >= 2048 and points * gaussians * d * (d if full else 1) >= 2**22
+    return device is CPU and is_large and (not full or kernel_fits(device, d, gaussians))
+
+
+def points_per_pass(d: int, points: int, gaussians: int, full: bool) -> int:
+    """As `points_per_chunk`, for that kernel. Its chunks are longer, since it reads each point only once."""
+    return points_per_chunk(CPU, d, points, gaussians, full, 4 if gaussians >= _FULL_LANES else 1)
+
+
 def points_per_coordinate(device: Device, points: int) -> int:
     """How many points a kernel sums at a time for a coordinate of a low-rank Gaussian, in equal chunks."""
     return ceil_div(points, ceil_div(points, 256 if device is CPU else 64))
 
 
-def points_per_chunk(device: Device, d: int, points: int, gaussians: int, full: bool) -> int:
+def points_per_chunk(device: Device, d: int, points: int, gaussians: int, full: bool, times: int = 1) -> int:
     """How many of one Gaussian's points a kernel sums at a time: few enough to stay in the cache."""
-    most = min(max(8192 // d, 256 if full else 16), 1024) if device is CPU else 32
+    most = times * min(max(8192 // d, 256 if full else 16), 1024) if device is CPU else 32
     chunks = ceil_div(points, most)
     if gaussians < _FULL_LANES:  # so the chunks must fill whole vectors
         chunks += -chunks % _MOST_LANES

@@ -33,6 +33,9 @@ from .pooling import Moments
 _LEAST_SINGLE_SIDE = 64
 _MOST_SLAB_POINTS = 8192  # in one such sum
 
+_SAMPLE_STEP = 31  # between the points of a sample. A prime seldom matches a period of the data.
+_MOST_OFFSET = 1.5  # of a centre from the mean, in standard deviations. Its square is lost in a difference.
+
 
 def examine_fit(layouts: Layouts) -> tuple[np.dtype, Shape]:
     """The result's dtype and batch shape."""
@@ -76,6 +79,27 @@ def _parts(device: Device, x: Array, weights: Array, full: bool, careful: bool) 
             yield pooling.of_rows(rows if d >= _LEAST_SINGLE_SIDE else wide(rows), some, full)
 
 
+def _in_one_pass(device: Device, x: Array, weights: Array, ridge: float, full: bool) -> Moments | None:
+    """By sums about the mean of a sample of the points. None if that is too far from the mean of them all."""
+    (count, d), gaussians = x.shape[-2:], math.prod(common_shape(x.shape[:-2], weights.shape[:-1]))
+    if not crossovers.kernel_fits_in_one_pass(device, d, count, gaussians, full):
+        return None
+    some = x[..., ::_SAMPLE_STEP, :], weights[..., ::_SAMPLE_STEP]
+    sample = functools.reduce(pooling.merged, _parts(device, *some, full=False, careful=False))
+    centre = converted(sample.centre + sample.offset, x.dtype)
+    scale = converted(1 / np.where(sample.total == 0, 1, sample.total), x.dtype)
+    chunk, sums = crossovers.points_per_pass(d, count, gaussians, full), [0.0] * 3
+    for rows, part in in_chunks(device, x, weights, chunk, d * (d if full else 2)):
+        kernel = dense.sums_about if full else diagonal.sums_about
+        found = run(device, kernel, rows, part, centre[..., None, :], scale[..., None])
+        sums = [total + each.sum(scale.ndim, FLOAT64) for total, each in zip(sums, found, strict=True)]
+    moments = pooling.of_sums(wide(centre), *sums)
+    is_near = moments.offset**2 <= _MOST_OFFSET**2 * (moments.variances + ridge)
+    # With a smaller total, as where the sample had no weight, the terms may have underflowed.
+    is_scaled = (moments.total >= 0.5) | (weights == 0).all(-1) if (sample.total == 0).any() else True
+    return moments._replace(total=moments.total / scale) if is_near.all() and np.all(is_scaled) else None
+
+
 class BadWeight(ValueError):
     """A negative or NaN weight. It keeps its index apart, so that Dask can correct it for the chunk."""
 
@@ -109,8 +133,11 @@ def moments_of(arguments: Arguments, ridge: float, dtype: np.dtype, full: bool) 
         weights = device.convert(arguments.arrays["weights"], precision)
     else:
         weights = filled(device, 1, x.shape[:1], precision)
-    parts = functools.partial(_parts, device, np.moveaxis(x, 0, -2), np.moveaxis(weights, 0, -1), full)
-    quick = functools.reduce(pooling.merged, parts(careful=False))
+    points = np.moveaxis(x, 0, -2), np.moveaxis(weights, 0, -1)
+    parts = functools.partial(_parts, device, *points, full)
+    quick = _in_one_pass(device, *points, ridge, full) or functools.reduce(
+        pooling.merged, parts(careful=False)
+    )
     if _is_in_range(device, quick, ridge, precision):
         return quick
     _check_weights(device, weights)

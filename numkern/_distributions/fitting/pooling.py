@@ -77,6 +77,13 @@ def of_rows(x: Array, weights: Array, full: bool, offsets: Array | None = None) 
     return Moments(np.broadcast_to(total, centre.shape[:-1]), wide(centre), offset, spread)
 
 
+def of_sums(centre: Array, first: Array, second: Array, total: Array) -> Moments:
+    """From the weighted sums of the gaps from `centre`, and of their squares or outer products."""
+    full, divisor = second.ndim > first.ndim, np.where(total == 0, 1, total)[..., None]
+    offset, squares = first / divisor, second / (divisor[..., None] if full else divisor)
+    return Moments(total, centre, offset, squares - _square(offset, full))
+
+
 def of_any_rows(x: Array, weights: Array, full: bool) -> Moments:
     """The slow way, in which a weight of 0 drops NaN and no square leaves the range."""
     x = np.where(wide(weights)[..., None] == 0, 0, wide(x))

@@ -22,7 +22,7 @@ from ..matrices import (
     sum_of_logs,
     when,
 )
-from .means import find_centre
+from .means import find_centre, scale_weights
 
 
 def factorise(matrix: View, tril: View) -> None:
@@ -165,18 +165,31 @@ def moments(tril: View, x: View, loc: View, g: View, first: View, second: View, 
     _sum_moments(lambda i, vector: whiten.formula(tril, x[i], loc, vector), g, first, second, z)
 
 
+def _sum_about(x: View, centre: View, shares: View, first: View, second: View, z: View) -> None:
+    def place(i: Word, gap: View) -> None:
+        for j in each(gap.length):
+            gap[j] = x[i, j] - centre[j]
+
+    _sum_moments(place, shares, first, second, z)
+
+
+@matrix_kernel("(n,d),(n),(d),()->(d),(d,d),()", scratch="(n),(d,block)")
+def sums_about(
+    x: View, weights: View, centre: View, scale: Vector, first: View, second: View, shares: View, z: View
+) -> Vector:
+    """Of `x - centre` and of its outer product, with the weights times `scale`. Gives the total of those."""
+    total = scale_weights(weights, scale, shares)
+    _sum_about(x, centre, shares, first, second, z)
+    return total
+
+
 @matrix_kernel("(n,d),(n)->(d),(d),(d,d),()", scratch="(n),(d,block)")
 def fit(
     x: View, weights: View, centre: View, offset: View, covariance: View, shares: View, z: View
 ) -> Vector:
     """The points' mean is `centre + offset`. Gives their total weight."""
-
-    def place(i: Word, gap: View) -> None:
-        for j in each(gap.length):
-            gap[j] = x[i, j] - centre[j]
-
     total = find_centre(x, weights, shares, centre)
-    _sum_moments(place, shares, offset, covariance, z)
+    _sum_about(x, centre, shares, offset, covariance, z)
     for i in each(offset.length):
         for j in each(i + 1):
             covariance[i, j] = fma(-offset[i], offset[j], covariance[i, j])

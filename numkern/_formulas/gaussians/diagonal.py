@@ -13,7 +13,7 @@ from numkern._lanes.values import FLOAT64
 from ..matrices import Variable, View, Word, each, matrix_kernel, span, sum_of_logs, when
 from ..matrices.sums import split_sum_of_logs
 from .dense import density_at, half_gap
-from .means import find_centre, runs
+from .means import find_centre, runs, scale_weights
 
 _COORDINATES = 256  # that are added up before they join the total
 
@@ -127,4 +127,14 @@ def fit(x: View, weights: View, centre: View, offset: View, variance: View, shar
     _sum_moments(lambda i, j: x[i, j] - centre[j], shares, offset, variance)
     for j in each(variance.length):
         variance[j] = fma(-offset[j], offset[j], variance[j])
+    return total
+
+
+@matrix_kernel("(n,d),(n),(d),()->(d),(d),()", scratch="(n)")
+def sums_about(
+    x: View, weights: View, centre: View, scale: Vector, first: View, second: View, shares: View
+) -> Vector:
+    """Of `x - centre` and of its square, with the weights times `scale`. Gives the total of those."""
+    total = scale_weights(weights, scale, shares)
+    _sum_moments(lambda i, j: x[i, j] - centre[j], shares, first, second)
     return total

@@ -18,6 +18,18 @@ def runs(count: Word) -> Iterator[tuple[Word, Word]]:
         yield start, (count - start).minimum(_RUN)
 
 
+def scale_weights(weights: View, scale: Vector, shares: View) -> Vector:
+    """Set `shares = scale * weights`. Return their total, or NaN for a negative weight."""
+    total = Variable(shares.zero)
+    for start, count in runs(weights.length):
+        part = Variable(shares.zero)
+        for i in each(count):
+            shares[start + i] = share = weights[start + i] * scale
+            part.value += select(weights[start + i] < 0, nan, share)
+        total.value += part.value
+    return total.value
+
+
 def find_centre(x: View, weights: View, shares: View, centre: View) -> Vector:
     """Set the points' shares of the weight, and their mean. Return the total, or NaN for a negative weight.
 
