@@ -33,8 +33,8 @@ class Case:
     fixed: dict[str, Build] = field(default_factory=dict)
     shapes: tuple[Shape, ...] = ()
     timed_core: Shape = Example.timed_core
-    timed: bool = True  # false for one that only reaches a rare path
     order: int = 2  # of its highest derivative
+    timed: bool = True  # false for one that only reaches a rare path
 
     def settings(self, shape: Shape, axis: int, put: Callable[[np.ndarray], Any]) -> dict[str, Any]:
         """The arguments that have no derivative."""

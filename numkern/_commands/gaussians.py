@@ -207,6 +207,10 @@ def _with_a_point_at_infinity(value: Array, **given: Array) -> tuple[Array, ...]
     return tuple(nk.linearize(each.expand(value.shape[:-1]).log_prob, value).vjp() for each in _kinds(given))
 
 
+def _stack(rng: np.random.Generator, shape: Shape) -> np.ndarray:
+    return np.stack([_points(rng, shape), _points(rng, shape)])
+
+
 def _first_at_infinity(rng: np.random.Generator, shape: Shape) -> np.ndarray:
     points = rng.standard_normal(shape)
     points[0, 0, 0] = np.inf
@@ -335,7 +339,7 @@ GAUSSIAN_CASES = (
     _rare("unweighted fit", _unweighted, {"x": _points}, (300, 1, 5), (300, 1, 20), (900, 1, 70)),
     _rare("fit with gaps", _with_gaps, {"x": _points_on_a_plane, "weights": _weights_with_gaps}, (90, 3, 4)),
     _rare("properties", _properties, _EVERY_KIND, *_ENDS),
-    _rare("jvp and hvp", _second_derivatives, {"value": _points, "stack": _draws, **_EVERY_KIND}, *_ENDS),
+    _rare("jvp and hvp", _second_derivatives, {"value": _points, "stack": _stack, **_EVERY_KIND}, *_ENDS),
     _rare(
         "infinite point", _with_a_point_at_infinity, {"value": _first_at_infinity, **_EVERY_KIND}, (2, 9, 4)
     ),

@@ -14,6 +14,7 @@ from numpy import inf, nan
 import numkern as nk
 import numkern.autograd as nka
 import numkern.dask as nkd
+from numkern._distributions.factors import crossovers
 
 from ..kit import gaussians as reference
 from ..kit.accuracy import assert_close
@@ -259,3 +260,28 @@ class TestWeightsOfZero:
 
         for got, want in zip(gradients(noise, g), gradients(noise[1:], g[1:]), strict=True):
             assert_close(got, want)
+
+
+@pytest.mark.parametrize("case", ["plain", "dependent columns", "tiny variance", "large factor"])
+@pytest.mark.usefixtures("linear_algebra")
+def test_a_large_low_rank_batch_is_summed_in_float32_only_where_that_is_accurate(case, monkeypatch, rng):
+    monkeypatch.setattr(crossovers, "tries_float32", lambda *sizes: True)
+    p, q = (reference.random_parameters(rng, "low_rank", 40, (9,), (9,), dtype="f4") for _ in range(2))
+    if case == "dependent columns":
+        q["cov_factor"][..., 1] = 30 * q["cov_factor"][..., 0]
+        q["cov_factor"][..., 0] *= 31
+    elif case == "tiny variance":
+        q["cov_diag"][4, 7] = 1e-5
+    elif case == "large factor":
+        q["cov_factor"] *= 1e3
+
+    def results(dtype):
+        first, second = (reference.build(**{k: x.astype(dtype) for k, x in each.items()}) for each in (p, q))
+        density = nk.linearize(second.log_prob, points.astype(dtype), wrt=("value", "cov_factor", "cov_diag"))
+        return density.value, second.entropy(), nk.kl_divergence(first, second), *density.vjp()
+
+    points, conditioning = reference.build(**q).sample(rng=0), 1 if case == "plain" else 100
+    for got, want in zip(results("f4"), results("f8"), strict=True):
+        assert abs(got - want).max() <= 40 * np.finfo("f4").eps * abs(want).max() * (
+            1e2 if case != "plain" else 1
+        )

@@ -1,18 +1,26 @@
-"""The quick way to invert `W @ W.T + diag(D)`: by the capacitance `K = I + W.T @ (W / D)`, in float64."""
+"""The quick way to invert `W @ W.T + diag(D)`: by the capacitance `K = I + W.T @ (W / D)`.
+
+It works in float64. For float32 parameters it may instead work in float32, and is then trusted only as far as
+float64 is for float64 parameters, with no digits to spare.
+"""
 
 from __future__ import annotations
 
+import copy
+import functools
 import math
 from typing import NamedTuple
 
 import numpy as np
 
 from ..._dispatch.arrays.axes import common_shape
-from ..._dispatch.arrays.dtypes import FLOAT64
+from ..._dispatch.arrays.dtypes import FLOAT32, FLOAT64
+from ..._dispatch.cuda import converted
 from ..._dispatch.devices import Device, filled, transposed
 from ..._dispatch.plans.matrices import run
 from ..._formulas.gaussians import low_rank as kernels
 from ..._formulas.gaussians import low_rank_gradients
+from ..._ir.matrices import MatrixKernel
 from ..._ir.typing import Array
 from ..caching import cached_property
 from . import cholesky, crossovers
@@ -20,11 +28,20 @@ from .batches import apply, diagonal, row_sums, sum_of_logs, wide
 from .factor import all_finite, density_at, half_gap, split_logdet
 from .slabs import LEAST_NUMBERS, Slabs
 
-# No density or solve loses more than a factor `trace(K)`, and float32 results have this much to spare.
+# No density or solve loses more than a factor `trace(K)`, and float64 has this much to spare for float32.
 _MOST_SINGLE_TRACE = 2.0**26
-# For float64, a distance is a sum of squared residuals, whose error is `eps**2 * trace(K)`. Rounding `K`
-# costs the log-determinant `sum(diag(K) * diag(inv(K)))` eps, and a solve loses `1 / (diag(P) * D)`.
-_MOST_DOUBLE_TRACE, _MOST_LOSS_PER_DIMENSION, _MOST_SOLVING_LOSS = 2.0**40, 8.0, 16
+# With no digits to spare, a distance is a sum of squared residuals, whose error is `eps**2 * trace(K)`.
+# Rounding `K` costs the log-determinant `sum(diag(K) * diag(inv(K)))` eps, and a solve loses a factor of
+# `1 / (diag(P) * D)`.
+_MOST_TRACE = {FLOAT32: 2.0**20, FLOAT64: 2.0**40}
+_MOST_LOSS_PER_DIMENSION, _MOST_SOLVING_LOSS = 8.0, 16
+
+
+@functools.cache
+def _in_float32(kernel: MatrixKernel) -> MatrixKernel:
+    other = copy.copy(kernel)
+    other.precision = FLOAT32
+    return other
 
 
 class Gradients(NamedTuple):
@@ -35,25 +52,34 @@ class Gradients(NamedTuple):
 class Capacitance:
     """`trusted` says whether it is accurate for densities. Invalid parameters are never trusted."""
 
-    def __init__(self, device: Device, factor: Array, noise: Array) -> None:
-        self._device, self._factor, self._noise = device, factor, noise
+    def __init__(self, device: Device, factor: Array, noise: Array, precision: np.dtype = FLOAT64) -> None:
+        self._device, self._factor, self._noise, self._precision = device, factor, noise, precision
+        self._has_spare_digits = factor.dtype != precision
         (d, rank), matrices = factor.shape[-2:], math.prod(common_shape(factor.shape[:-2], noise.shape[:-1]))
         self._kernel_squares = crossovers.kernel_squares_factor(device, d, rank, matrices)
         self._kernel_applies = crossovers.kernel_applies_factor(device, d, rank)
         limits = _MOST_SINGLE_TRACE, math.inf
-        if factor.dtype == FLOAT64:
-            limits = _MOST_DOUBLE_TRACE, _MOST_LOSS_PER_DIMENSION * d
+        if not self._has_spare_digits:
+            limits = _MOST_TRACE[precision], _MOST_LOSS_PER_DIMENSION * d
         # `_root` is the inverse of K's Cholesky factor.
         if self._kernel_squares:
-            self._root, self.half_logdet = run(device, kernels.capacitance, factor, noise, constants=limits)
+            self._root, self.half_logdet = run(
+                device, self._own(kernels.capacitance), factor, noise, constants=limits
+            )
         else:
             self._root, self.half_logdet = self._by_library(matrices, *limits)
         self.trusted = all_finite(device, self.half_logdet)
 
+    def _own(self, kernel: MatrixKernel) -> MatrixKernel:
+        return kernel if self._precision == FLOAT64 else _in_float32(kernel)
+
     def _by_library(self, matrices: int, most_trace: float, most_loss: float) -> tuple[Array, Array]:
-        (d, rank), scales = self._factor.shape[-2:], 1 / np.sqrt(self._wide_noise)[..., None]
+        (d, rank), scales = (
+            self._factor.shape[-2:],
+            converted(1 / np.sqrt(self._wide_noise), self._precision)[..., None],
+        )
         step = max(4 * rank, LEAST_NUMBERS // max(matrices * rank, 1))  # rows, which stay in the cache
-        matrix = np.diag(filled(self._device, 1, (rank,), FLOAT64))
+        matrix = np.diag(filled(self._device, 1, (rank,), self._precision))
         for start in range(0, max(d, 1), step):
             scaled = self._factor[..., start : start + step, :] * scales[..., start : start + step, :]
             matrix = matrix + transposed(scaled) @ scaled
@@ -78,11 +104,11 @@ class Capacitance:
         return bool(self._device.download((kept >= 1 / factor).all()))
 
     def solves_accurately(self) -> bool:
-        return self.trusted and (self._factor.dtype != FLOAT64 or self._loses_at_most(_MOST_SOLVING_LOSS))
+        return self.trusted and (self._has_spare_digits or self._loses_at_most(_MOST_SOLVING_LOSS))
 
     def squares_accurately(self) -> bool:
         """For `diagonal_gradients`, which loses the square of what a solve does."""
-        spare = _MOST_SOLVING_LOSS if self._factor.dtype == FLOAT64 else _MOST_SINGLE_TRACE
+        spare = _MOST_SINGLE_TRACE if self._has_spare_digits else _MOST_SOLVING_LOSS
         return self.trusted and self._loses_at_most(math.sqrt(spare))
 
     @cached_property
@@ -105,7 +131,7 @@ class Capacitance:
     def density(self, x: Array, loc: Array, half_logdet: Array, shift: float) -> Array:
         if self._kernel_applies:
             operands = self._factor, self._noise, self._root, x, loc, half_logdet
-            return run(self._device, kernels.log_density, *operands, constants=(shift,))
+            return run(self._device, self._own(kernels.log_density), *operands, constants=(shift,))
 
         def by_library(x: Array, loc: Array) -> Array:
             gap = half_gap(wide(x), loc)
@@ -132,8 +158,11 @@ class Capacitance:
     @cached_property
     def precision_diagonal(self) -> Array:
         if self._kernel_squares:
-            return run(self._device, kernels.precision_diagonal, self._factor, self._noise, self._root)
-        return self.logdet_gradients(filled(self._device, 2, (), self._root.dtype)).by_noise
+            return run(
+                self._device, self._own(kernels.precision_diagonal), self._factor, self._noise, self._root
+            )
+        loadings = converted(self._factor, self._precision) @ transposed(self._root)
+        return (1 - row_sums(loadings, loadings) / self._wide_noise) / self._wide_noise
 
     def logdet_gradients(self, g: Array) -> Gradients:
         """Of `g * half_logdet`."""

@@ -57,6 +57,11 @@ def kernel_squares_factor(device: Device, d: int, rank: int, matrices: int) -> b
     return in_lanes or rank <= 16 or d * rank**2 <= 500_000
 
 
+def tries_float32(device: Device, d: int, rank: int, matrices: int) -> bool:
+    """For a low-rank factor's capacitance. That halves a large one's time, and seldom fails its test."""
+    return device is CPU and d >= 2 * rank and matrices * d * rank**2 >= 2**22
+
+
 def kernel_applies_factor(device: Device, d: int, rank: int) -> bool:
     """For the work of `d * rank` on each point."""
     if device is not CPU:

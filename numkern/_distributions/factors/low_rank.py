@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from ..._dispatch.arrays.axes import broadcasts_to, common_shape
+from ..._dispatch.arrays.dtypes import FLOAT32, FLOAT64
 from ..._dispatch.devices import Device, filled, sum_to, transposed
 from ..._dispatch.plans.matrices import run
 from ..._formulas.gaussians import low_rank as kernels
@@ -40,17 +41,29 @@ class LowRank(Factor):
     def __init__(self, device: Device, factor: Array, noise: Array) -> None:
         self.device, self.root, self.noise = device, factor, noise
         self.batch = common_shape(factor.shape[:-2], noise.shape[:-1])
-        self._capacitance = Capacitance(device, factor, noise)
-        if not self._capacitance.trusted or 0 in self.batch:
+        (d, rank), count = factor.shape[-2:], math.prod(self.batch)
+        self._tried_float32 = factor.dtype == FLOAT32 and crossovers.tries_float32(device, d, rank, count)
+        self._first = Capacitance(device, factor, noise, FLOAT32 if self._tried_float32 else FLOAT64)
+        quick = self._first if self._first.trusted else self._in_float64
+        if not quick.trusted or 0 in self.batch:
             refuse_first(device, FACTOR, ~np.isfinite(factor).all((-2, -1)), lambda index: "is not finite")
             valid = ((wide(noise) > 0) & (noise < np.inf)).all(-1)
             refuse_first(device, DIAGONAL, ~valid, lambda index: "is not positive and finite")
-        self._for_densities = self._capacitance if self._capacitance.trusted else self._triangle
+        self._for_densities = quick if quick.trusted else self._triangle
         self.half_logdet = self._for_densities.half_logdet
 
     @cached_property
     def _triangle(self) -> Triangle:
         return Triangle(self.device, self.root, self.noise)
+
+    @cached_property
+    def _in_float64(self) -> Capacitance:
+        return Capacitance(self.device, self.root, self.noise) if self._tried_float32 else self._first
+
+    @cached_property
+    def _capacitance(self) -> Capacitance:
+        """The one for derivatives, which need more digits than densities do."""
+        return self._first if self._tried_float32 and self._first.squares_accurately() else self._in_float64
 
     @cached_property
     def solver(self) -> Capacitance | Triangle:

@@ -59,7 +59,7 @@ class Root(NamedTuple):
     def plus(self, other: Root) -> Root:
         """The sum with an independent vector, whose draws come after ours."""
         # A support that is the whole space stays so, and no rounding in ours should cast doubt on that.
-        is_short = ~other.basis.any(-2).all(-1)[..., None, None]
+        is_short = ~other.basis.any(-2, keepdims=True).all(-1, keepdims=True)
         ours = self.matrix, self.basis * is_short, self.errors * is_short
         parts = (_joined([own, others], -1) for own, others in zip(ours, other[:3], strict=True))
         is_blurred = (self.is_blurred | other.is_blurred) & is_short

@@ -1,4 +1,4 @@
-"""Gaussians whose covariance is `factor @ factor.T + diag(noise)`, solved in float64.
+"""Gaussians whose covariance is `factor @ factor.T + diag(noise)`, solved in float64 by default.
 
 The capacitance is `K = I + factor.T @ (factor / noise)`, and `root` is the inverse of its Cholesky factor.
 """
