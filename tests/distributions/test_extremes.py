@@ -282,6 +282,4 @@ def test_a_large_low_rank_batch_is_summed_in_float32_only_where_that_is_accurate
 
     points, conditioning = reference.build(**q).sample(rng=0), 1 if case == "plain" else 100
     for got, want in zip(results("f4"), results("f8"), strict=True):
-        assert abs(got - want).max() <= 40 * np.finfo("f4").eps * abs(want).max() * (
-            1e2 if case != "plain" else 1
-        )
+        assert abs(got - want).max() <= 40 * np.finfo("f4").eps * abs(want).max() * conditioning
