@@ -15,7 +15,7 @@ from ..._cpu.kernels.contractions import Extents, Operand, Role, Strides
 from ..._dispatch import Arguments, Input, Layouts, Operands, Result, Task
 from ..._dispatch.arrays.arguments import PLANS_KEPT, layouts_from, layouts_key
 from ..._dispatch.arrays.axes import broadcast_strides, common_shape
-from ..._dispatch.devices import CPU, Device
+from ..._dispatch.devices import CPU, Device, transposed
 from ..._dispatch.plans.task import Shape
 from ..._formulas.lazy.contractions import (
     LEFT,
@@ -41,10 +41,6 @@ class Along(enum.IntEnum):
     """An axis of a contraction."""
 
     LEFT, RIGHT, TERMS = range(3)
-
-
-def transposed(x: Array) -> Array:
-    return x.transpose(*range(x.ndim - 2), -1, -2)
 
 
 def on_device(device: Device, arrays: Arrays) -> Operands:

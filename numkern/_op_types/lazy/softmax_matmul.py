@@ -10,6 +10,7 @@ import numpy as np
 from ..._dispatch import Arguments, Layouts, Slicing, slicing_of
 from ..._dispatch.arrays.axes import broadcasts_to, common_shape, padded
 from ..._dispatch.arrays.dtypes import check_real, precision_for, promote
+from ..._dispatch.devices import transposed
 from ..._dispatch.plans.slicing import tangent
 from ..._dispatch.plans.task import Shape
 from ..._formulas.lazy.contractions import AVERAGED_ROWS, PRODUCTS, WEIGHTED_ROWS
@@ -19,7 +20,6 @@ from ..batched.op import BatchedOp
 from ..batched.rule import BatchedRule
 from ..op import Call
 from .blocks import Block, Pass, Placing, Side
-from .contracting import transposed
 from .matrix import LazyMatrix
 from .rule import LazyRule, gather
 from .stages import BlockStages

@@ -16,13 +16,14 @@ import numpy as np
 
 from ..._dispatch import Arguments
 from ..._dispatch.arrays.axes import common_shape
+from ..._dispatch.devices import transposed
 from ..._dispatch.plans.slicing import tangent
 from ..._dispatch.plans.task import Shape
 from ..._formulas.lazy import contractions
 from ..._formulas.lazy.contractions import Contraction
 from ..._ir.typing import Array
 from .blocks import Block, Pass, Placing, Side
-from .contracting import contract, sum_into, transposed
+from .contracting import contract, sum_into
 
 PARTS = {"x": Side.ROWS, "y": Side.COLUMNS, "scale": Side.ENTRIES, "bias": Side.ENTRIES}
 

@@ -9,11 +9,10 @@ import math
 import numpy as np
 
 from ..._cpu.runtime.memory import CACHE_LINE
-from ..._dispatch.devices import CPU, Device, empty
+from ..._dispatch.devices import CPU, Device, empty, transposed
 from ..._dispatch.plans.task import Shape
 from ..._ir.slices import ceil_div
 from ..._ir.typing import Array
-from .contracting import transposed
 
 # The system hands out fresh memory a page at a time, which takes as long as a small call's own work. So the
 # last few blocks of a moderate size are kept for the next call.
