@@ -74,7 +74,7 @@ def _best_scores(chain: Chain, kept: View | None, work: View, careful: bool) -> 
 
     Unless it is `careful`, it drops the paths that hold NaN.
     """
-    prior, zero = work[0], work.zero
+    prior, zero, alike = work[0], work.zero, work.storage.sharers is not None
     total, spoilt = empty_sum(zero), Variable(zero)
     assign(prior, chain.initial)
     for t in rolled(chain.steps.minimum(chain.length.longest)):
@@ -82,7 +82,8 @@ def _best_scores(chain: Chain, kept: View | None, work: View, careful: bool) -> 
         quick = (zero, zero.like(inf)) if careful else _add_emission(prior, chain.emission[t], scores)
         shift, top = (Variable(select(live, x, 0)) for x in quick)
         with when(
-            (largest_index(minimum(abs(top.value), _NEAR)) > _NEAR - 1) | chain.any_ends_at(t), likely=careful
+            (largest_index(minimum(abs(top.value), _NEAR), alike) > _NEAR - 1) | chain.any_ends_at(t),
+            likely=careful,
         ):
             lead_prior, lead_emission = rebase(prior, chain.emitted(t, scores), scores)
             total.add(select(live, lead_prior, 0))
@@ -126,11 +127,15 @@ def without_overflow(chain: Chain, total: Vector, work: View) -> Vector:
     return result.value
 
 
-def _distinct(states: Vector) -> Iterator[Word]:
-    """For a `for` statement over the states that the lanes hold."""
-    state = Variable(largest_index(states))
+def _distinct(states: Vector, alike: bool) -> Iterator[tuple[Word, Mask]]:
+    """For a `for` statement over the states that the lanes hold, each with its lanes."""
+    state = Variable(largest_index(states, alike))
+    if alike:
+        with when(state.value > -1, likely=True):
+            yield state.value, (states == states).like(True)
+        return
     for _ in repeat_while(states.builder, lambda: state.value > -1):
-        yield state.value
+        yield state.value, states == states.like(state.value)
         state.value = largest_index(select(states < states.like(state.value), states, -1))
 
 
@@ -142,10 +147,25 @@ def _candidates(chain: Chain, t: Word, following: Vector) -> Iterator[tuple[Word
     with when(chain.any_ends_at(t)):
         for i in rolled(chain.band.side):
             yield i, chain.ends_at(t), following.like(0)
-    for j in _distinct(following):
-        moves, is_next = at_step(chain.arriving, t)[j], following == following.like(j)
+    for j, is_next in _distinct(following, alike=chain.emission.storage.sharers is not None):
+        moves = at_step(chain.arriving, t)[j]
         for i in span(*chain.band.columns(j)):
             yield i, is_next, moves[i]
+
+
+def _trace_back(chain: Chain, kept: View, unit: Vector, score: Vector, path: View) -> None:
+    """`kept` has the scores times `unit`."""
+    zero, numbers = kept.zero, (unit, score, chain.length.own)
+    unit, score, length = (x.pick(range(zero.lanes)) if x.lanes > zero.lanes else x for x in numbers)
+    chain = chain._replace(arriving=chain.arriving.narrowed(), length=chain.length._replace(own=length))
+    following = Variable(zero.like(-1))
+    for t in backwards(chain.steps):
+        best, state = Variable(zero.like(-inf)), Variable(zero.like(-1))
+        for i, applies, move in _candidates(chain, t, following.value):
+            term = fma(move, select(applies, unit, nan), kept[t, i])  # NaN is never the best
+            state.value = select(term > best.value, zero.like(i), state.value)
+            best.value = maximum(best.value, term)
+        following.value, path[t] = state.value, select(score == score, state.value, -1)
 
 
 def best_path(chain: Chain, path: View, kept: View, work: View) -> Vector:
@@ -154,14 +174,7 @@ def best_path(chain: Chain, path: View, kept: View, work: View) -> Vector:
     score, unit = Variable(total), select(is_finite(total), total.like(1), SHRINK)
     with when(any_lane(spoilt | ~is_finite(total) | _has_nan_move(chain)), likely=False):
         score.value = _best_scores(_shrunk(chain, unit), kept, work, careful=True)[0] / unit
-    following = Variable(total.like(-1))
-    for t in backwards(chain.steps):
-        best, state = Variable(total.like(-inf)), Variable(total.like(-1))
-        for i, applies, move in _candidates(chain, t, following.value):
-            term = fma(move, select(applies, unit, nan), kept[t, i])  # NaN is never the best
-            state.value = select(term > best.value, total.like(i), state.value)
-            best.value = maximum(best.value, term)
-        following.value, path[t] = state.value, select(score.value == score.value, state.value, -1)
+    _trace_back(chain, kept.narrowed(), unit, score.value, path.narrowed())
     return score.value
 
 

@@ -9,13 +9,12 @@ from numkern._lanes.arithmetic import reduce_lanes
 from numkern._lanes.values import INT32, INT64, Scalar, Word
 
 
-def largest_index(x: Vector) -> Word:
-    """Of the whole numbers in the lanes."""
+def largest_index(x: Vector, alike: bool = False) -> Word:
+    """Of the whole numbers in the lanes, which may be known to be `alike`."""
     builder = x.builder
-    top = (
-        x.llvm if isinstance(x, Scalar) else builder.extract_element(reduce_lanes(x, maximum).llvm, INT32(0))
-    )
-    return Word(builder, builder.fptosi(top, INT64))
+    top = x if alike or isinstance(x, Scalar) else reduce_lanes(x, maximum)
+    number = top.llvm if isinstance(x, Scalar) else builder.extract_element(top.llvm, INT32(0))
+    return Word(builder, builder.fptosi(number, INT64))
 
 
 class Range(NamedTuple):

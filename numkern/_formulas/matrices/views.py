@@ -56,6 +56,10 @@ class Storage(abc.ABC):
         """For scratch: whether a core of the CPU has just one item, and so no use for its lanes."""
         return False
 
+    def narrowed(self) -> Storage:
+        """For a part of a wide form that has no loop `along` a row, and so no use for many lanes."""
+        return self
+
     def for_index(self, index: Any) -> Storage:
         """What reads and writes at this last index."""
         return self
@@ -143,6 +147,9 @@ class View:
                 self[i].fill(number)
             else:
                 self[i] = number
+
+    def narrowed(self) -> View:
+        return View(self.storage.narrowed(), self.address, self.shape, self.strides)
 
     def flattened(self) -> View:
         """For scratch or a result, whose entries follow each other evenly."""

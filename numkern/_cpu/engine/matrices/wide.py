@@ -15,6 +15,7 @@ from numkern._lanes.statements import rolled
 from numkern._lanes.target import REGISTER_BYTES
 
 from ..formats import write_as
+from .schedule import ALONE_BYTES
 from .storage import InLanes
 
 _ROWS = 8 if REGISTER_BYTES == 64 else 4  # whose sums wait for each other least and still fit in registers
@@ -50,6 +51,9 @@ class AlongRows(InLanes):
     @property
     def sharers(self) -> AlongRows:
         return self
+
+    def narrowed(self) -> AlongRows:
+        return replace(self, entry_bytes=ALONE_BYTES)
 
     def for_index(self, index: Any) -> InLanes:
         return replace(self, shared=None) if isinstance(index, _Stretch) else self
