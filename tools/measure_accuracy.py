@@ -228,7 +228,8 @@ def chain_rows(dtype: str, steps: int = 5000, states: int = 4) -> Iterator[Row]:
         label = f"{steps:,} steps, spread {spread}"
         yield Row("``chain_logsumexp``", label, log(total), {"numkern": linear.value[None]})
         yield Row("gradient", "", alpha * beta / total, {"numkern": linear.vjp()})
-        filtered = log(alpha / alpha.sum(1, keepdims=True))
+        others = alpha.dot(1 - np.eye(states, dtype=int))
+        filtered = -np.frompyfunc(mpmath.log1p, 1, 1)(others / alpha)  # which keeps its digits near 0
         yield Row("``chain_filter``", "", filtered, {"numkern": nk.chain_filter(*arrays)})
         rows, moves = map(widened, arrays)
         best = rows[0]
