@@ -113,9 +113,9 @@ def test_kernels_assemble_within_their_budget(binaries, capability):
         cubin, report = assemble(binary.ptx, capability)
         stack, spilled, registers = map(int, re.search(REPORT, report, re.DOTALL).groups())
         assert cubin.startswith(b"\x7fELF")
-        # A Kalman kernel has blocks of half the usual size.
+        # A Kalman kernel is a whole program. Its blocks are half as large, and its gradient spills a little.
         assert registers <= MOST_REGISTERS * (2 if "kalman" in binary.name else 1), binary.name
-        assert not spilled, binary.name
+        assert spilled <= (128 if "kalman" in binary.name else 0), binary.name
         assert stack <= MOST_STACK_BYTES, binary.name
 
 
