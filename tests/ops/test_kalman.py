@@ -284,6 +284,26 @@ def test_missing_values_have_no_derivative(rng):
     assert not nk.linearize(nk.kalman_log_prob, **model).jvp(np.where(missing, nan, 0)).any()
 
 
+@pytest.mark.parametrize("series", [1, 11])
+def test_steps_that_do_not_count_spoil_nothing(series):
+    """The padding's variance overflows, and one series has an infinity where the cotangent is 0."""
+    y, lengths = np.full((series, 3000, 1), nan), 3 + np.arange(series)
+    y[:, :20, 0] = np.where(np.arange(20) < lengths[:, None], np.arange(20), nan)
+    g = np.arange(3000) < lengths[:, None]
+    model = dict(zip(NAMES[1:], map(np.array, ([[1.5]], [[1]], [[1]], [[1]], [0], [[1]])), strict=False))
+    model = {name: np.broadcast_to(x * 1.0, (series, *x.shape)).copy() for name, x in model.items()}
+    model |= {"transition_offset": np.zeros((series, 1)), "observation_offset": np.zeros((series, 1))}
+    alone = {name: x[0] for name, x in model.items()}
+    for got, want in zip(nk.kalman_smooth(y[0], **alone), nk.kalman_smooth(y[0, :3], **alone), strict=True):
+        assert_near(got[:3], want, 1e-14)
+    y[0, 4], y[0, 5] = inf, 1
+    together = nk.linearize(nk.kalman_log_prob, y, **model, wrt=NAMES[1:]).vjp(g)
+    for k, length in enumerate(lengths):
+        wanted = nk.linearize(nk.kalman_log_prob, y[k, :length], **alone, wrt=NAMES[1:]).vjp()
+        for got, want in zip(together, wanted, strict=True):
+            assert_near(got[k], want, 1e-12)
+
+
 def test_infinite_measurement():
     y = [1.0, -inf, nan, 2.0]
     np.testing.assert_array_equal(nk.kalman_log_prob(y, **LEVEL)[1:], [-inf, 0, nan])

@@ -256,5 +256,6 @@ def find_gradients(
     wanted = Wanted(*(any_lane(flag != 0) for flag in flags or [g.zero.like(1)] * len(COSTLY)))
     tape = tape.with_states_only_if(wanted.roots)
     kalman = tape.fill(model, space)
+    tape.cut_off(kalman.measurements, g)
     _Backward(kalman, space, tape, by, wanted).run(g)
     return kalman.verdict

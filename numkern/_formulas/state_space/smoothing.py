@@ -36,6 +36,7 @@ def write_state(mean: View, root: View, spare: View, mean_out: View, cov_out: Vi
 
 def smooth(model: Model, space: Space, tape: Tape, means: View, covs: View) -> Verdict:
     kalman, record = tape.fill(model, space), tape.record
+    tape.cut_off(kalman.measurements)
     z_mean, earlier_mean, gathered = space.take("d"), space.take("d"), space.take("d")
     z_root, triangle, root, spare = (space.take("d,d") for _ in range(4))
     seen_later, unseen, rows = space.take("d,d"), space.take("d,d"), space.take("d,d", 2)

@@ -17,7 +17,9 @@ from ..point import Fault, Kernels
 # The kernels' axes as messages name them. An unbatched array may leave out those that are marked.
 _WORDS = {"t": "steps", "u": "steps-1", "d": "states?", "m": "measurements?"}
 _MAY_VARY = tuple(name for name, axes in AXES.items() if axes.time)
-_HINTS = dict.fromkeys(COVARIANCES, "for a multiple of the identity, use np.eye")
+_HINTS = dict.fromkeys(COVARIANCES, "for a multiple of the identity, use np.eye") | {
+    "observation": "a batch of scalar series needs y[..., None]"
+}
 
 Maker = Callable[[Names], MatrixKernel]  # takes the names that vary with time
 
