@@ -148,7 +148,7 @@ def _summarise(worker: Worker, number: int, axis: int, labels: np.ndarray, **blo
         axes = (len(slicing.shape) + axis + 1,)
         found.append(worker.run(names, given, axes=axes, operands=operands, dtype=slicing.precision))
     joined = {name: np.concatenate([each[name] for each in found], axis - 1) for name in names}
-    last = (..., 0, *[slice(None)] * (-1 - axis))
+    last: tuple[Any, ...] = (..., 0, *[slice(None)] * (-1 - axis))
     return _Summaries(
         groups, {name: _taken(x[last], buckets.picks.groups, axis) for name, x in joined.items()}
     )
