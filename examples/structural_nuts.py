@@ -1,8 +1,9 @@
 """A Bayesian structural time series in JAX, whose hidden states `kalman_log_prob` integrates out for NUTS.
 
-The data ship with statsmodels: the yearly volume of the Nile at Aswan from 1871 to 1970, from Cobb (1978).
-It is a level with a slope, which both drift, and noise. BlackJAX samples the three standard deviations, once
-with numkern and once with a filter written as a JAX `scan`, and the two posteriors must agree.
+The data ship with statsmodels: the monthly sea surface temperature off Peru from 1950 to 2010, from the US
+National Oceanic and Atmospheric Administration. It is a level and a yearly cycle, which both drift, and
+noise. BlackJAX samples the three standard deviations, once with numkern and once with a filter written as a
+JAX `scan`, and the two posteriors must agree.
 """
 
 from __future__ import annotations
@@ -16,13 +17,14 @@ import blackjax
 import jax
 import jax.numpy as jnp
 import numpy as np
-from statsmodels.datasets import nile
+from statsmodels.datasets import elnino
 
 import numkern.jax as nkj
 
-TRANSITION, OBSERVATION = np.array([[1.0, 1.0], [0.0, 1.0]]), np.array([1.0, 0.0])
-START = np.array([10.0, 0.0]), np.diag([25.0, 1.0])
-NAMES, PRIOR_MEDIANS = ("level", "slope", "noise"), np.array([0.3, 0.03, 1.0])
+COS, SIN = np.cos(2 * np.pi / 12), np.sin(2 * np.pi / 12)
+TRANSITION, OBSERVATION = np.array([[1, 0, 0], [0, COS, SIN], [0, -SIN, COS]]), np.array([1.0, 1.0, 0.0])
+START = np.array([23.0, 0.0, 0.0]), 25 * np.eye(3)
+NAMES, PRIOR_MEDIANS = ("level", "cycle", "noise"), np.array([0.3, 0.03, 0.1])
 
 
 def by_scan(y: Any, transition: Any, drift: Any, observation: Any, noise: Any, *start: Any) -> Any:
@@ -43,18 +45,19 @@ def sample(y: np.ndarray, log_densities: Callable[..., Any]) -> tuple[np.ndarray
 
     def log_posterior(logs: Any) -> Any:
         variances = jnp.exp(2 * logs)
-        steps = log_densities(y, TRANSITION, jnp.diag(variances[:2]), OBSERVATION, variances[2], *START)
+        drift = jnp.diag(variances[np.array([0, 1, 1])])
+        steps = log_densities(y, TRANSITION, drift, OBSERVATION, variances[2], *START)
         return steps.sum() + jax.scipy.stats.norm.logpdf(logs, np.log(PRIOR_MEDIANS)).sum()
 
     warm_up = blackjax.window_adaptation(blackjax.nuts, log_posterior)
-    (first, tuning), _ = warm_up.run(jax.random.key(0), jnp.log(PRIOR_MEDIANS), 500)
+    (first, tuning), _ = warm_up.run(jax.random.key(0), jnp.log(PRIOR_MEDIANS), 300)
     nuts = blackjax.nuts(log_posterior, **tuning)
 
     def step(state: Any, key: Any) -> tuple[Any, Any]:
         state, _ = nuts.step(key, state)
         return state, state.position
 
-    keys = jax.random.split(jax.random.key(1), 3000)
+    keys = jax.random.split(jax.random.key(1), 1500)
     run = jax.jit(lambda keys: jax.lax.scan(step, first, keys)[1]).lower(keys).compile()
     start = time.perf_counter()
     return np.exp(np.asarray(run(keys))), time.perf_counter() - start
@@ -62,7 +65,7 @@ def sample(y: np.ndarray, log_densities: Callable[..., Any]) -> tuple[np.ndarray
 
 def main() -> None:
     jax.config.update("jax_enable_x64", True)
-    y = nile.load_pandas().data["volume"].to_numpy() / 100
+    y = elnino.load_pandas().data.drop(columns="YEAR").to_numpy().ravel()
     (ours, our_seconds), (theirs, their_seconds) = (sample(y, f) for f in (nkj.kalman_log_prob, by_scan))
     for name, a, b in zip(NAMES, ours.T, theirs.T, strict=True):
         print(f"{name:6} {a.mean():6.3f} +- {a.std():.3f}   with a scan {b.mean():6.3f} +- {b.std():.3f}")

@@ -21,7 +21,7 @@ from .._op_types.batched.sampling import SamplingOp
 from .._op_types.batched.signature import Batching
 from .._op_types.groups import Groups
 from .._op_types.lazy.matrix import LazyMatrix, parts_of
-from .._op_types.linearize import Linearization, linearize
+from .._op_types.linearize import Linearization
 from .._op_types.op import OPS, Call, Op
 from .._op_types.slices.loss import LossOp
 from .._op_types.slices.op import SliceOp
@@ -160,15 +160,7 @@ class OpFunction(Function):
         return keywords if self.groups is None else keywords | {"groups": self.groups}
 
     def call(self, arrays: Arrays) -> Call:
-        return self.op.bind(**self._keywords(arrays))._replace(tolerant=True)
-
-    @functools.cached_property
-    def _can_fail(self) -> bool:
-        """Otherwise the public function serves, with its shortcuts."""
-        options = (value for _, value in self.settings)
-        return isinstance(op := self.op, BatchedOp) and any(
-            f.is_numerical for f in op.kernels(*options).faults
-        )
+        return self.op.bind(**self._keywords(arrays))
 
     def layouts(self, arrays: Arrays) -> list[Layout]:
         if not dict(self.settings).get("return_sign"):
@@ -195,17 +187,16 @@ class OpFunction(Function):
         return None
 
     def results(self, arrays: Arrays, out: Array | None) -> Any:
-        if self._can_fail:
-            return self.op.evaluate(self.call(arrays)._replace(out=out))
-        return self.op.function(**self._keywords(arrays), **({} if out is None else {"out": out}))
+        op, keywords = self.op.tolerant, self._keywords(arrays)
+        return op.call(*op.values_of(**keywords if out is None else keywords | {"out": out}))
 
     def linearize(self, arrays: Arrays, wrt: Names) -> Linear:
-        if self._can_fail:
-            return Linearization(self.op.rule(self.call(arrays)), wrt)
-        return linearize(self.op.function, wrt=wrt, **self._keywords(arrays))
+        return Linearization(self.op.tolerant.linearized(**self._keywords(arrays)), wrt)
 
     def shares_work(self, arrays: Arrays) -> bool:
-        return bool(self.lazy) or isinstance(self.op, BatchedOp | ScanOp)
+        if isinstance(self.op, BatchedOp):  # a small call's kernels keep nothing
+            return not self.op.can_repeat(self.call(arrays))
+        return bool(self.lazy) or isinstance(self.op, ScanOp)
 
     def over_batch(self, arrays: Arrays) -> Folding | None:
         op = self.op

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import abc
+import copy
+import functools
 import inspect
 from collections.abc import Callable, Iterable
 from functools import partial
@@ -52,6 +54,7 @@ class Op(abc.ABC):
 
     differentiable: tuple[str, ...]
     order = 2  # of its highest derivative
+    _is_tolerant = False
     lazy: tuple[str, ...] = ()  # the arrays that may be lazy matrices
 
     def __init__(
@@ -67,19 +70,31 @@ class Op(abc.ABC):
         self.required = tuple(name for name in self.arrays if parameters[name].default is not None)
         self.values_of = _in_order(self.name, self.signature)
         self.places = {name: place for place, name in enumerate(parameters)}
-        self._values = Shortcuts(lambda values: self.evaluate(self.sort(values)), self._value_family)
-        self._rules = Shortcuts(lambda values: self.rule(self.sort(values)), self._rule_family)
+        self._start_shortcuts()
         DECLARED[self.name] = self
         if not self.name.startswith("_"):
             OPS[self.name] = self
-        rule_of(function)(self._linearized)
+        rule_of(function)(self.linearized)
+
+    def _start_shortcuts(self) -> None:
+        self._values = Shortcuts(lambda values: self.evaluate(self.sort(values)), self._value_family)
+        self._rules = Shortcuts(lambda values: self.rule(self.sort(values)), self._rule_family)
+
+    @functools.cached_property
+    def tolerant(self) -> Op:
+        """The same op, all of whose calls are tolerant."""
+        twin = copy.copy(self)
+        twin._is_tolerant = True
+        twin._start_shortcuts()
+        return twin
 
     def call(self, *values: Any) -> Any:
         """`evaluate`, or a shortcut to its result if the call is like an earlier one."""
         shortcuts = self._values
         return shortcuts.known.get(shortcuts.key_of(values), shortcuts.find)(values)
 
-    def _linearized(self, *args: Any, **keywords: Any) -> Rule:
+    def linearized(self, *args: Any, **keywords: Any) -> Rule:
+        """`rule`, or a shortcut to one, from arguments as the public function takes them."""
         values, shortcuts = self.values_of(*args, **keywords), self._rules
         rule: Rule = shortcuts.known.get(shortcuts.key_of(values), shortcuts.find)(values)
         return rule
@@ -93,6 +108,7 @@ class Op(abc.ABC):
             options,
             None if groups is None else as_groups(groups),
             values[places["out"]] if "out" in places else None,
+            self._is_tolerant,
         )
 
     def bind(self, *args: Any, **keywords: Any) -> Call:

@@ -7,6 +7,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from numpy import ndarray
+
 from .._dispatch.plans.recording import Recording, Script, Slots
 from .._dispatch.plans.rows import FaultError
 from .._dispatch.plans.shortcuts import Family, Shortcut, Shortcuts, Values
@@ -34,6 +36,12 @@ def from_second_call(shortcuts: Shortcuts, shortcut_for: Callable[[Values], Shor
     return family
 
 
+def _apart(value: Any) -> Any:
+    """A copy with the same layout, if it can have one. Arguments that overlap would spoil a recording."""
+    is_copied = type(value) is ndarray and value.flags.c_contiguous
+    return copied if is_copied and (copied := value.copy()).strides == value.strides else value
+
+
 def repeated_value(general: Shortcut, places: dict[str, int]) -> Shortcut:
     """For calls of one set of layouts, whose arrays have `places` among the values."""
     pick = picker(places.values())
@@ -41,6 +49,7 @@ def repeated_value(general: Shortcut, places: dict[str, int]) -> Shortcut:
 
     def shortcut(values: Values) -> Any:
         if not scripts:
+            values = tuple(map(_apart, values))
             (recording := Recording()).add_inputs(*pick(values))
             result, script = recording.run(partial(general, values))
             scripts.append(script)
@@ -72,8 +81,9 @@ class RepeatedRule(PlainRule):
 
     def _record(self, request: Request, g: Array | None, slots: int) -> tuple[Any, Script | None]:
         """The first request runs again, to show which of its `slots` the second reads."""
-        rule, recording = self._general_rule(), Recording()
-        recording.add_inputs(*self.arguments.arrays.values())
+        values, g, recording = tuple(map(_apart, self._values)), _apart(g), Recording()
+        rule = self._op.general(values)
+        recording.add_inputs(*(values[k] for _, k in self._op.places))
         if self._first:
             recording.add_inputs(*self._first[1:] if self._first[0] else ())
             recording.run(partial(_answer, rule, *self._first))

@@ -90,7 +90,10 @@ def test_a_repeat_still_checks_indices():
 def test_one_array_given_twice_is_not_recorded_as_one(rng):
     x, p = rng.random((2, 7, 3))
     for _ in range(5):
-        nk.cross_entropy(x, x)
+        nk.cross_entropy(x, x), nk.linearize(nk.cross_entropy, x, x).vjp()
+    assert_allclose(
+        nk.linearize(nk.cross_entropy, x, p).vjp(), (nk.softmax(x, 1) * p.sum(1)[:, None] - p) / 7, 1e-13
+    )
     assert_allclose(
         nk.cross_entropy(x, p), (p * (np.log(np.exp(x).sum(1))[:, None] - x)).sum() / 7, rtol=1e-14
     )

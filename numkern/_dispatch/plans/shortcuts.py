@@ -1,6 +1,6 @@
 """Repeat a plain call without looking at its arguments again. A small call is otherwise mostly Python.
 
-A call is *plain* if its arguments are NumPy arrays, None, flags, numbers, strings, tuples of axes and small
+A call is *plain* if its arguments are NumPy arrays, None, flags, numbers, strings, short tuples and small
 `Groups`. Its *extents* are 0, 1 and then the shapes of its arrays, end to end. Its *pattern* is all that can
 be said of it without those: the other arguments, the dtypes, which extents are equal, and how the strides
 compare. A pattern has a *family* of shortcuts, with one for each set of layouts.
@@ -20,7 +20,7 @@ from ..arrays.arguments import PLANS_KEPT
 from .task import Shape
 
 _PLAIN = frozenset((type(None), bool, int, float, str))
-_MOST_AXES = 8  # a longer tuple is more likely data, which a key would keep alive
+_MOST_ITEMS = 8  # a longer tuple is more likely data, which a key would keep alive
 
 Values = tuple[Any, ...]  # a call's arguments, in the order of the op's parameters
 Shortcut = Callable[[Values], Any]  # gives the result of calls with one set of layouts
@@ -37,9 +37,9 @@ def _is_named(value: Any) -> bool:
     return isinstance(value, Immutable) and value._is_small
 
 
-def _are_axes(items: tuple[Any, ...]) -> bool:
+def _are_plain(items: tuple[Any, ...]) -> bool:
     """In a key, True and 1.0 would pass for 1."""
-    return len(items) <= _MOST_AXES and all(type(item) is int for item in items)
+    return len(items) <= _MOST_ITEMS and all(type(item) in (int, str) for item in items)
 
 
 def _arrangement(array: ndarray) -> tuple[int, ...]:
@@ -57,7 +57,7 @@ def pattern_of(values: Values) -> tuple[tuple[Any, ...], Shape] | None:
         if (kind := type(value)) is ndarray:
             pattern += value.ndim, value.dtype, value.flags.c_contiguous or _arrangement(value)
             extents += value.shape
-        elif kind in _PLAIN or (kind is tuple and _are_axes(value)) or _is_named(value):
+        elif kind in _PLAIN or (kind is tuple and _are_plain(value)) or _is_named(value):
             pattern += kind, value
         else:
             return None
