@@ -104,7 +104,7 @@ def lenient(function: Callable[..., Any]) -> Callable[..., Any]:
     op = OPS[function.__name__]
 
     def tolerant(*args: Any, **keywords: Any) -> Any:
-        return op.evaluate(op.bind(*args, **keywords)._replace(tolerant=True))
+        return op.tolerant.evaluate(op.tolerant.bind(*args, **keywords))
 
     declare(tolerant, OpType(op.name, True))
     return tolerant
