@@ -39,7 +39,7 @@ def batching_for(arrays: Arrays) -> Batching:
 
 
 @dataclass(frozen=True)
-class Family:
+class Recipe:
     """A Gaussian without its parameters, whose names start with `prefix`."""
 
     kind: type[Gaussian]
@@ -103,7 +103,7 @@ class _Spoilt:
 class GaussianFunction(Function):
     """Its name is that of a method of one Gaussian, or `kl_divergence` for two."""
 
-    families: tuple[Family, ...]
+    recipes: tuple[Recipe, ...]
 
     def layouts(self, arrays: Arrays) -> list[Layout]:
         return batching_for(arrays).results()
@@ -121,7 +121,7 @@ class GaussianFunction(Function):
 
     def _bound(self, arrays: Arrays) -> tuple[Any, list[Any], Any]:
         """The plain function, its arguments, and a mask of the refused items."""
-        gaussians, refused = zip(*(family.made_from(arrays) for family in self.families), strict=True)
+        gaussians, refused = zip(*(recipe.made_from(arrays) for recipe in self.recipes), strict=True)
         if len(gaussians) == 2:
             return kl_divergence, list(gaussians), np.logical_or(*refused)
         return getattr(gaussians[0], self.name), [arrays["value"]] if "value" in arrays else [], refused[0]

@@ -14,7 +14,7 @@ import numpy as np
 from .._dispatch.arrays.axes import AxisLike, as_axis, as_choice, as_flag
 from .._dispatch.plans.task import Shape
 
-__all__ = ["Check", "Choice", "Number", "as_axes", "as_flag", "as_integer", "as_integer_or_none"]
+__all__ = ["Check", "Choice", "NumberOption", "as_axes", "as_flag", "as_integer", "as_integer_or_none"]
 
 Check = Callable[[str, Any], Any]
 
@@ -64,7 +64,7 @@ class Choice:
 
 
 @dataclass(frozen=True)
-class Number:
+class NumberOption:
     """A numeric option that a kernel takes as a constant. Inside `@njit` it may vary at run time."""
 
     option: str

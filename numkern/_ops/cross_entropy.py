@@ -14,13 +14,13 @@ from .._dispatch.plans.task import Shape
 from .._formulas.slices.cross_entropy import CROSS_ENTROPY, LABEL_CROSS_ENTROPY
 from .._ir.typing import Array
 from .._op_types.examples import Build, Example, logits, probabilities, row_weights
-from .._op_types.options import Choice, Number, as_integer, as_integer_or_none
+from .._op_types.options import Choice, NumberOption, as_integer, as_integer_or_none
 from .._op_types.slices.loss import LossOp
 
 _OPERANDS = {"input": "x", "target": "p", "weight": "weight"}
 _REDUCTIONS = "none", "sum", "mean"
 _FLOAT32_INTEGERS = 2**24  # kernels compare labels as floats, and float32 holds no more than these exactly
-_SMOOTHING = Number(
+_SMOOTHING = NumberOption(
     "label_smoothing",
     "trust",
     lambda amount, tiny: 1 - amount if 0 <= amount <= 1 else nan,

@@ -10,11 +10,11 @@ from .._dispatch.arrays.axes import AxisLike
 from .._formulas.slices.kl_div_logits import KL_DIV_LOGITS
 from .._ir.typing import Array
 from .._op_types.examples import Example, logits
-from .._op_types.options import Number, as_axes, as_flag
+from .._op_types.options import NumberOption, as_axes, as_flag
 from .._op_types.slices.op import SliceOp
 
 _OPERANDS = {"input": "x", "target": "t"}
-_TEMPERATURE = Number(
+_TEMPERATURE = NumberOption(
     "temperature",
     "beta",
     lambda temperature, tiny: 1 / temperature if tiny <= temperature <= 1 / tiny else nan,

@@ -37,7 +37,7 @@ from .._lanes.values import Word
 from .._op_types.batched.op import BatchedOp
 from .._op_types.batched.signature import Core, CoreAxis
 from .._op_types.groups import Groups
-from .call import Arrays, Call, Point, Result
+from .call import Arrays, Emitter, ResultType, TypedCall
 from .groups import as_grouping, check_groups
 
 # A large item is cut along its separable axes, so that its tiles fill the lanes and stay in the cache.
@@ -57,7 +57,7 @@ def _fitted(name: str, layout: Layout, core: Core) -> Layout:
     return layout._replace(shape=(1,) * (ndim - len(axes)) + tuple(axis.extent(sizes) for axis in axes))
 
 
-class BatchedCall(Call):
+class BatchedCall(TypedCall):
     op: BatchedOp
 
     def examine(self, layouts: Layouts) -> None:
@@ -71,10 +71,10 @@ class BatchedCall(Call):
         fitted = {name: _fitted(name, layout, cores[name]) for name, layout in layouts.items()}
         self.batching = self.op.examine(fitted, *self.options.values())
         self.kernels = self.op.kernels(*self.options.values())
-        self.results = [Result(each.dtype, len(each.shape)) for each in self.batching.results(runs)]
+        self.results = [ResultType(each.dtype, len(each.shape)) for each in self.batching.results(runs)]
 
-    def at(self, frame: Frame, values: dict[str, ir.Value]) -> Point:
-        return _BatchedPoint(self, frame, values)
+    def at(self, frame: Frame, values: dict[str, ir.Value]) -> Emitter:
+        return _BatchedEmitter(self, frame, values)
 
 
 class _Whole(NamedTuple):
@@ -127,7 +127,7 @@ class _Work(NamedTuple):
         return _Work(inputs, {k: change(x, *arguments) for k, x in self.results.items()}, self.batch)
 
 
-class _BatchedPoint(Point):
+class _BatchedEmitter(Emitter):
     def __init__(self, call: BatchedCall, frame: Frame, values: dict[str, ir.Value]) -> None:
         super().__init__(call, frame, values)
         self._call, self._op, self._batching = call, call.op, call.batching

@@ -18,7 +18,7 @@ from .._dispatch.arrays.dtypes import floating
 from .._lanes import Mask
 from .._lanes.values import Word
 from .._op_types.op import Op
-from .._op_types.options import Number, as_axes, as_flag, as_integer, as_integer_or_none
+from .._op_types.options import NumberOption, as_axes, as_flag, as_integer, as_integer_or_none
 from .._runtime.numba_internals import as_dtype
 
 REAL = types.Boolean | types.Integer | types.Float
@@ -44,7 +44,7 @@ def refusal(name: str, message: str) -> Exception:
     return error
 
 
-class Result(NamedTuple):
+class ResultType(NamedTuple):
     dtype: np.dtype
     ndim: int
 
@@ -58,11 +58,11 @@ class Result(NamedTuple):
         return self.array_type if self.ndim else numba.from_dtype(self.dtype)
 
 
-class Call(abc.ABC):
+class TypedCall(abc.ABC):
     """An op with the types of its arguments. It checks them as the op does, on stand-ins for the values."""
 
     varying_flags: tuple[str, ...] = ()  # the others choose which code is compiled
-    results: list[Result]
+    results: list[ResultType]
     differentiable: tuple[str, ...]
 
     def __init__(self, op: Op, kinds: dict[str, Any], tolerant: bool) -> None:
@@ -82,7 +82,7 @@ class Call(abc.ABC):
         """Set `results`, and raise what the op would. Every extent in the `layouts` is 1."""
 
     @abc.abstractmethod
-    def at(self, frame: Frame, values: dict[str, ir.Value]) -> Point: ...
+    def at(self, frame: Frame, values: dict[str, ir.Value]) -> Emitter: ...
 
     def error(self, message: str) -> Exception:
         return refusal(self.op.name, message)
@@ -98,10 +98,10 @@ class Call(abc.ABC):
             raise self.error(f"{name} must be a real array or a number, not {kind}")
         return Layout((1,) * kind.ndim, (0,) * kind.ndim, as_dtype(kind.dtype))
 
-    def gradient(self, name: str) -> Result:
-        return Result(floating(self.layouts[name].dtype), len(self.layouts[name].shape))
+    def gradient(self, name: str) -> ResultType:
+        return ResultType(floating(self.layouts[name].dtype), len(self.layouts[name].shape))
 
-    def check_out(self, out: Any, result: Result) -> None:
+    def check_out(self, out: Any, result: ResultType) -> None:
         wanted = result.ndim, numba.from_dtype(result.dtype)
         if not (isinstance(out, types.Array) and out.mutable and (out.ndim, out.dtype) == wanted):
             raise self.error(f"out must be a writable {result.ndim}-D array of {result.dtype}, not {out}")
@@ -119,7 +119,7 @@ class Call(abc.ABC):
             fits, wanted, stand_in = isinstance(kind, types.Integer), "an integer", -1
         elif check is as_flag and name in self.varying_flags:
             fits, wanted, stand_in = isinstance(kind, types.Boolean | types.Integer), "True or False", True
-        elif isinstance(check, Number):
+        elif isinstance(check, NumberOption):
             fits, wanted, stand_in = isinstance(kind, REAL), "a number", 0.5
         else:
             fits, wanted, stand_in = not isinstance(known(kind), types.Type), "a constant", known(kind)
@@ -128,8 +128,8 @@ class Call(abc.ABC):
         return stand_in
 
 
-class Point(abc.ABC):
-    """Writes the instructions of a `Call`. Making one writes the checks of the arguments' shapes.
+class Emitter(abc.ABC):
+    """Writes the instructions of a `TypedCall`. Making one writes the checks of the arguments' shapes.
 
     Each method fills arrays that overlap no input, unless they coincide with it where `in_place` holds or,
     for the value and `jvp`, `value_in_place`. `g` broadcasts to the value, and `v` has a tangent for each of
@@ -139,7 +139,7 @@ class Point(abc.ABC):
     shapes: list[Extents]  # of the results
     may_fail = False  # whether it may raise after it has begun to write them
 
-    def __init__(self, call: Call, frame: Frame, values: dict[str, ir.Value]) -> None:
+    def __init__(self, call: TypedCall, frame: Frame, values: dict[str, ir.Value]) -> None:
         self.frame, self._kinds, self._values = frame, call.kinds, values
         given = (name for name in call.layouts if isinstance(call.kinds[name], types.Array | REAL))
         self.arrays = {name: frame.array(call.kinds[name], values[name]) for name in given}

@@ -27,7 +27,7 @@ from .._cpu.runtime.native import WORD, Words
 from .._lanes.statements import when
 from .._op_types.linearize import Linearization, checked_wrt, linearize
 from .._runtime.numba_internals import AttributeTemplate, Signature, borrowed, unpack_tuple
-from .call import Arrays, Call, Point, known, refusal
+from .call import Arrays, Emitter, TypedCall, known, refusal
 from .callables import Callee, Function, bound, lowering
 from .ops import OpType, declare
 from .results import new_results, stored_results
@@ -44,7 +44,7 @@ class LinearizationType(types.Type):
         super().__init__(f"Linearization({callee}, {', '.join(map(str, kinds))}, wrt={wrt!r})")
 
     @property
-    def call(self) -> Call:
+    def call(self) -> TypedCall:
         return self.callee.call(self.kinds)
 
     @property
@@ -66,7 +66,7 @@ class LinearizationType(types.Type):
             return None
         return LinearizationType(self.callee, kinds, self.wrt)
 
-    def unpacked(self, frame: Frame, value: ir.Value) -> tuple[Point, ir.Value, Words]:
+    def unpacked(self, frame: Frame, value: ir.Value) -> tuple[Emitter, ir.Value, Words]:
         """The op at its arguments, the room for the value, and the state."""
         *values, kept, state = unpack_tuple(frame.builder, frame.builder.extract_value(value, 0))
         frame.checks_shapes = False  # `linearize` has, and in compiled code no array changes its shape
@@ -190,14 +190,14 @@ class _Method(Callee):
                 call.check_out(kind, result)
         return types.Tuple(found) if isinstance(self.owner.wrt, tuple) and not is_forward else found[0], kinds
 
-    def _cotangent(self, frame: Frame, point: Point, kind: Any, value: ir.Value) -> NdArray:
+    def _cotangent(self, frame: Frame, point: Emitter, kind: Any, value: ir.Value) -> NdArray:
         if known(kind) is None:
             return frame.number(self.owner.call.results[0].dtype, 1.0)
         g = frame.array(kind, value)
         frame.check_broadcast("g", g.shape, "the value's", point.shapes[0])
         return g
 
-    def _tangents(self, frame: Frame, point: Point, kind: Any, value: ir.Value) -> Arrays:
+    def _tangents(self, frame: Frame, point: Emitter, kind: Any, value: ir.Value) -> Arrays:
         given = zip(self.owner.names, self._values(frame, kind, value), strict=True)
         tangents = {name: frame.array(*pair) for name, pair in given}
         for name, v in tangents.items():

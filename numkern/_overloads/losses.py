@@ -24,8 +24,8 @@ from .._ir.rows import Constants
 from .._lanes import select
 from .._lanes.statements import when
 from .._op_types.slices.loss import LossOptions, reads
-from .call import Arrays, Point
-from .slices import SliceCall, SlicePoint, add_up
+from .call import Arrays, Emitter
+from .slices import SliceCall, SliceEmitter, add_up
 
 
 class LossCall(SliceCall):
@@ -33,11 +33,11 @@ class LossCall(SliceCall):
         super().examine(layouts)
         self.differentiable = ("input",) if reads(self.slicing, "label") else ("input", "target")
 
-    def at(self, frame: Frame, values: dict[str, ir.Value]) -> Point:
-        return _LossPoint(self, frame, values)
+    def at(self, frame: Frame, values: dict[str, ir.Value]) -> Emitter:
+        return _LossEmitter(self, frame, values)
 
 
-class _LossPoint(SlicePoint):
+class _LossEmitter(SliceEmitter):
     def __init__(self, call: SliceCall, frame: Frame, values: dict[str, ir.Value]) -> None:
         super().__init__(call, frame, values)
         self._is_mean = LossOptions(*call.options.values()).reduction == "mean"

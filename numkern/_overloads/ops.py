@@ -1,4 +1,4 @@
-"""The array ops as functions that `@njit` code can call, and which `Call` serves each kind of op."""
+"""The array ops as functions that `@njit` code can call, and which `TypedCall` serves each kind of op."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from .._op_types.slices.scan import ScanOp
 from .._op_types.tables.op import TableOp
 from .._runtime.numba_internals import declare_global
 from .batched import BatchedCall
-from .call import Call, refusal
+from .call import TypedCall, refusal
 from .callables import Function, bound
 from .losses import LossCall
 from .results import new_results, stored_results
@@ -28,7 +28,7 @@ from .scans import ScanCall
 from .slices import SliceCall
 from .tables import TableCall
 
-_CALLS: dict[type[Op], type[Call]] = {
+_CALLS: dict[type[Op], type[TypedCall]] = {
     SliceOp: SliceCall,
     ScanOp: ScanCall,
     LossOp: LossCall,
@@ -53,7 +53,7 @@ class OpType(Function):
     def op(self) -> Op:
         return OPS[self.op_name]
 
-    def call(self, kinds: Any) -> Call:
+    def call(self, kinds: Any) -> TypedCall:
         """From the types of all the op's parameters."""
         return _call(self, tuple(kinds))
 
@@ -85,7 +85,7 @@ class OpType(Function):
 
 
 @functools.lru_cache(256)  # Numba types a call several times
-def _call(callee: OpType, kinds: tuple[Any, ...]) -> Call:
+def _call(callee: OpType, kinds: tuple[Any, ...]) -> TypedCall:
     op = callee.op
     for kind in type(op).__mro__:
         if kind in _CALLS:

@@ -11,11 +11,14 @@ from .._cpu.engine.linked import Extents, Frame, NdArray, copy, either
 from .._lanes import Mask
 from .._lanes.statements import when
 from .._runtime.numba_internals import borrowed
-from .call import Result
+from .call import ResultType
 
 
 def new_results(
-    frame: Frame, results: Sequence[Result], shapes: Sequence[Extents], fill: Callable[[list[NdArray]], None]
+    frame: Frame,
+    results: Sequence[ResultType],
+    shapes: Sequence[Extents],
+    fill: Callable[[list[NdArray]], None],
 ) -> list[ir.Value]:
     made = [frame.new_result(shape, result.dtype) for result, shape in zip(results, shapes, strict=True)]
     fill([array for _, array in made])

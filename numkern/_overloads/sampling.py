@@ -11,7 +11,7 @@ from .._cpu.engine.linked import BadValue, Frame, NdArray
 from .._dispatch import Layouts
 from .._op_types.batched.sampling import SamplingOp
 from .batched import BatchedCall
-from .call import Call, Point, jit, known
+from .call import Emitter, TypedCall, jit, known
 
 
 @jit
@@ -19,7 +19,7 @@ def _uniform(rng: Any, count: int) -> Any:
     return rng.random(count)
 
 
-class SamplingCall(Call):
+class SamplingCall(TypedCall):
     op: SamplingOp
 
     def examine(self, layouts: Layouts) -> None:
@@ -42,11 +42,11 @@ class SamplingCall(Call):
     def _given(self, uniform: Any) -> BatchedCall:
         return BatchedCall(self.op.drawn, self.kinds | {"uniform": uniform}, self.tolerant)
 
-    def at(self, frame: Frame, values: dict[str, ir.Value]) -> Point:
-        return _SamplingPoint(self, frame, values)
+    def at(self, frame: Frame, values: dict[str, ir.Value]) -> Emitter:
+        return _SamplingEmitter(self, frame, values)
 
 
-class _SamplingPoint(Point):
+class _SamplingEmitter(Emitter):
     may_fail = True
 
     def __init__(self, call: SamplingCall, frame: Frame, values: dict[str, ir.Value]) -> None:

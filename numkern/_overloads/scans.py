@@ -11,18 +11,18 @@ from .._cpu.engine.linked import Extents, Frame, NdArray, copy
 from .._lanes import select
 from .._lanes.statements import when
 from .._lanes.values import Word
-from .call import Arrays, Point
-from .slices import LIKE_THE_VALUE, SliceCall, SlicePoint
+from .call import Arrays, Emitter
+from .slices import LIKE_THE_VALUE, SliceCall, SliceEmitter
 
 
 class ScanCall(SliceCall):
     varying_flags = "reverse", "exclusive"
 
-    def at(self, frame: Frame, values: dict[str, ir.Value]) -> Point:
-        return _ScanPoint(self, frame, values)
+    def at(self, frame: Frame, values: dict[str, ir.Value]) -> Emitter:
+        return _ScanEmitter(self, frame, values)
 
 
-class _ScanPoint(SlicePoint):
+class _ScanEmitter(SliceEmitter):
     def __init__(self, call: SliceCall, frame: Frame, values: dict[str, ir.Value]) -> None:
         super().__init__(call, frame, values)
         self._reverse, self._exclusive = self.flag("reverse"), self.flag("exclusive")

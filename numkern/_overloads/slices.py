@@ -20,9 +20,9 @@ from .._formulas.slices.inputs import COPY
 from .._lanes import Mask, select
 from .._lanes.statements import when
 from .._lanes.values import INT64, Word, branch
-from .._op_types.options import Number
+from .._op_types.options import NumberOption
 from .._op_types.slices.op import SliceOp
-from .call import Arrays, Call, Point, Result, known
+from .call import Arrays, Emitter, ResultType, TypedCall, known
 from .grouped import fill_by_group
 from .groups import as_grouping, check_groups
 
@@ -32,7 +32,7 @@ _INFINITY, _NAN = (int(np.float64(x).view(np.int64)) for x in (math.inf, math.na
 
 
 @functools.cache
-def _compiled(number: Number) -> Any:
+def _compiled(number: NumberOption) -> Any:
     return numba.njit(number.derive, fastmath=False, error_model="numpy")
 
 
@@ -44,7 +44,7 @@ def add_up(frame: Frame, terms: NdArray, total: NdArray) -> None:
     run_sweep(frame, COPY, terms.dtype, {"x": terms}, results, ["value"], terms.shape, along)
 
 
-class SliceCall(Call):
+class SliceCall(TypedCall):
     op: SliceOp
 
     def examine(self, layouts: Layouts) -> None:
@@ -55,13 +55,13 @@ class SliceCall(Call):
                 raise ValueError("groups splits one axis, so axis must be an integer, or None for 1-D input")
             slicing = slicing._replace(keepdims=True)
         self.slicing = slicing
-        self.results = [Result(slicing.value_dtype, len(slicing.value_shape))] * len(slicing.results)
+        self.results = [ResultType(slicing.value_dtype, len(slicing.value_shape))] * len(slicing.results)
 
-    def at(self, frame: Frame, values: dict[str, ir.Value]) -> Point:
-        return SlicePoint(self, frame, values)
+    def at(self, frame: Frame, values: dict[str, ir.Value]) -> Emitter:
+        return SliceEmitter(self, frame, values)
 
 
-class SlicePoint(Point):
+class SliceEmitter(Emitter):
     """An *aligned* array has a stride for each axis of the inputs' broadcast shape."""
 
     def __init__(self, call: SliceCall, frame: Frame, values: dict[str, ir.Value]) -> None:
@@ -114,7 +114,7 @@ class SlicePoint(Point):
             return _DOUBLE(known(kind))
         return self.frame.context.cast(self.frame.builder, self._values[name], kind, types.float64)
 
-    def _derived(self, number: Number) -> ir.Value:
+    def _derived(self, number: NumberOption) -> ir.Value:
         frame, precision = self.frame, self.slicing.precision
         if isinstance(kind := self.call.kinds[number.option], types.Omitted):
             return _DOUBLE(number.constant_for(known(kind), precision)[1])

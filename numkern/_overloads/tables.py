@@ -31,13 +31,13 @@ from .._lanes.values import Word
 from .._op_types.tables.lookups import SAMPLE, TableOptions
 from .._op_types.tables.op import TableOp
 from .._op_types.tables.rule import gradient_precision
-from .call import Arrays, Call, Point, Result
+from .call import Arrays, Emitter, ResultType, TypedCall
 from .groups import GroupsType, as_grouping
 
 _BAD_OFFSETS = "offsets must start at 0, never fall, and not pass the end of {} indices"
 
 
-class TableCall(Call):
+class TableCall(TypedCall):
     op: TableOp
 
     def layout(self, name: str, kind: Any) -> Layout:
@@ -52,10 +52,10 @@ class TableCall(Call):
                 "sparse is not supported: pass a dense array as out, to keep it from step to step"
             )
         self.lookups = self.op.examine(layouts, *self.settings)
-        self.results = [Result(self.lookups.dtype, len(self.lookups.value_shape))]
+        self.results = [ResultType(self.lookups.dtype, len(self.lookups.value_shape))]
 
-    def at(self, frame: Frame, values: dict[str, ir.Value]) -> Point:
-        return (_LookupPoint if self.settings.mode is None else _BagPoint)(self, frame, values)
+    def at(self, frame: Frame, values: dict[str, ir.Value]) -> Emitter:
+        return (_LookupEmitter if self.settings.mode is None else _BagEmitter)(self, frame, values)
 
 
 def _integers(frame: Frame, kernel: type[RowKernel], n: Constants, items: Word, **operands: Any) -> NdArray:
@@ -87,7 +87,7 @@ class _Segments:
         return out
 
 
-class _TablePoint(Point):
+class _TableEmitter(Emitter):
     """Every use checks the indices, and goes on with a copy that no other thread can change."""
 
     def __init__(self, call: TableCall, frame: Frame, values: dict[str, ir.Value]) -> None:
@@ -141,7 +141,7 @@ class _TablePoint(Point):
             )
 
 
-class _LookupPoint(_TablePoint):
+class _LookupEmitter(_TableEmitter):
     def value(self, results: list[NdArray]) -> None:
         n = self._n if self._settings.zero_padding else self._n._replace(padding=PADDING)
         run_rows(
@@ -173,7 +173,7 @@ class _LookupPoint(_TablePoint):
         self._table_gradient(self._checked_ids(self._n), results["weight"], **terms)
 
 
-class _BagPoint(_TablePoint):
+class _BagEmitter(_TableEmitter):
     def __init__(self, call: TableCall, frame: Frame, values: dict[str, ir.Value]) -> None:
         super().__init__(call, frame, values)
         self._sample, self._grouping, entries = self.arrays.get(SAMPLE), None, self._n.entries

@@ -17,7 +17,7 @@ _DIRECT_BYTES = 2**17  # a smaller result is sooner copied than stored through `
 _MOST_KEPT = 4
 
 
-class Launch(NamedTuple):
+class Binding(NamedTuple):
     """A form, and how it is called."""
 
     form: Form
@@ -52,16 +52,16 @@ def _linearization(function: Function, arrays: Arrays, wrt: Names) -> Linear:
     return function.linearize(arrays, wrt)
 
 
-def _fill(launch: Launch, arrays: Arrays, slots: Slots, targets: Sequence[np.ndarray]) -> None:
-    form, function, outs = launch.form, launch.form.function, None
+def _fill(binding: Binding, arrays: Arrays, slots: Slots, targets: Sequence[np.ndarray]) -> None:
+    form, function, outs = binding.form, binding.form.function, None
     if targets[0].nbytes >= _DIRECT_BYTES and all(x.dtype.kind == "f" for x in targets):
         layouts = form.layouts(arrays)
         if [(x.size, x.dtype) for x in targets] == [(math.prod(x.shape), x.dtype) for x in layouts]:
             outs = [x.reshape(like.shape) for x, like in zip(targets, layouts, strict=True)]
     if form.order:
         results = form.derive(_linearization(function, arrays, form.wrt), arrays, slots, outs)
-    elif launch.awaited:
-        results = [_value_for_later(function, arrays, launch.awaited)]
+    elif binding.awaited:
+        results = [_value_for_later(function, arrays, binding.awaited)]
     elif len(targets) > 1:
         results = function.results(arrays, None)
     else:
@@ -72,10 +72,10 @@ def _fill(launch: Launch, arrays: Arrays, slots: Slots, targets: Sequence[np.nda
 
 
 def _in_one_call(
-    launch: Launch, folding: Folding, operands: Sequence[np.ndarray], targets: Sequence[np.ndarray]
+    binding: Binding, folding: Folding, operands: Sequence[np.ndarray], targets: Sequence[np.ndarray]
 ) -> bool:
     """Hand the axes from `vmap` to the op as its batch. False if it does not take that batch."""
-    (function, shapes, is_whole), (form, depth, _) = folding, launch
+    (function, shapes, is_whole), (form, depth, _) = folding, binding
     (arrays, slots), lead = form.split(operands), targets[0].shape[:depth]
     if any(
         name in form.wrt or x.shape[:depth] != (1,) * depth
@@ -91,7 +91,7 @@ def _in_one_call(
         return np.broadcast_to(x, lead + shapes[name]) if is_spread and x.shape[:depth] != lead else x
 
     # Each item has a gradient of its own. The other arrays may stay shared.
-    spread = {*form.wrt, *launch.awaited, *(arrays if is_whole else ())}
+    spread = {*form.wrt, *binding.awaited, *(arrays if is_whole else ())}
     arrays = {name: placed(name, x, name in spread) for name, x in arrays.items()}
     slots = {
         k: {name: placed(name, x, True) for name, x in slot.items()} if k else slot
@@ -102,35 +102,36 @@ def _in_one_call(
         slots[0] = {
             "g": np.broadcast_to(g, lead + g.shape[depth:]).reshape(function.layouts(arrays)[0].shape)
         }
-    awaited = launch.awaited if set(launch.awaited) <= shapes.keys() else ()
-    _fill(Launch(Form(function, form.slots, form.open), 0, awaited), arrays, slots, targets)
+    awaited = binding.awaited if set(binding.awaited) <= shapes.keys() else ()
+    _fill(Binding(Form(function, form.slots, form.open), 0, awaited), arrays, slots, targets)
     return True
 
 
 def _run(
-    launch: Launch, folding: Folding | None, context: Any, outputs: Sequence[Any], *buffers: Any
+    binding: Binding, folding: Folding | None, context: Any, outputs: Sequence[Any], *buffers: Any
 ) -> None:
     targets, operands = list(map(np.asarray, outputs)), list(map(np.asarray, buffers))
-    form, depth, _ = launch
+    form, depth, _ = binding
     with default_mode():  # XLA's threads flush subnormal numbers
         if not depth:
-            _fill(launch, *form.split(operands), targets)
-        elif not (folding and _in_one_call(launch, folding, operands, targets)):
+            _fill(binding, *form.split(operands), targets)
+        elif not (folding and _in_one_call(binding, folding, operands, targets)):
             lead = targets[0].shape[:depth]
             operands = [np.broadcast_to(x, lead + x.shape[depth:]) for x in operands]
             for item in np.ndindex(lead):
                 own, places = ([x[(*item, ...)] for x in each] for each in (operands, targets))
-                _fill(Launch(form), *form.split(own), places)
+                _fill(Binding(form), *form.split(own), places)
 
 
-def items_of(launch: Launch, operands: Sequence[Any]) -> Arrays:
+def items_of(binding: Binding, operands: Sequence[Any]) -> Arrays:
     """Stand-ins for the function's arrays, without the axes from `vmap`."""
     return {
-        name: stand_in(x.shape[launch.depth :], x.dtype) for name, x in launch.form.split(operands)[0].items()
+        name: stand_in(x.shape[binding.depth :], x.dtype)
+        for name, x in binding.form.split(operands)[0].items()
     }
 
 
-def callback_for(launch: Launch, operands: Sequence[Any]) -> Any:
+def callback_for(binding: Binding, operands: Sequence[Any]) -> Any:
     """For operands of these shapes and dtypes."""
-    folding = launch.form.function.over_batch(items_of(launch, operands)) if launch.depth else None
-    return partial(_run, launch, folding)
+    folding = binding.form.function.over_batch(items_of(binding, operands)) if binding.depth else None
+    return partial(_run, binding, folding)

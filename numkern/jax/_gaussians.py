@@ -11,19 +11,19 @@ import numkern as nk
 
 from .._dispatch.plans.task import Shape
 from .._hosts.functions import Arrays
-from .._hosts.gaussians import Family, GaussianFunction, batching_for
+from .._hosts.gaussians import GaussianFunction, Recipe, batching_for
 from ._primitive import as_arrays, call
 
 
-def _evaluated(name: str, families: tuple[Family, ...], given: Arrays) -> Any:
-    return call(GaussianFunction(name, tuple(given), families), as_arrays(given))
+def _evaluated(name: str, recipes: tuple[Recipe, ...], given: Arrays) -> Any:
+    return call(GaussianFunction(name, tuple(given), recipes), as_arrays(given))
 
 
 class _Gaussian:
     """It holds only its parameters, which are its leaves as a pytree. Each call factors the covariance."""
 
-    def __init__(self, family: Family, **parameters: Any) -> None:
-        self._family = family
+    def __init__(self, recipe: Recipe, **parameters: Any) -> None:
+        self._recipe = recipe
         self._parameters = as_arrays(
             {name: x for name, x in parameters.items() if x is not None or name == "loc"}
         )
@@ -33,12 +33,12 @@ class _Gaussian:
         jax.tree_util.register_pytree_node(cls, cls._flattened, cls._unflattened)
 
     def _flattened(self) -> tuple[Any, Any]:
-        return tuple(self._parameters.values()), (self._family, tuple(self._parameters))
+        return tuple(self._parameters.values()), (self._recipe, tuple(self._parameters))
 
     @classmethod
     def _unflattened(cls, static: Any, leaves: Any) -> _Gaussian:
         gaussian = object.__new__(cls)
-        gaussian._family, gaussian._parameters = static[0], dict(zip(static[1], leaves, strict=True))
+        gaussian._recipe, gaussian._parameters = static[0], dict(zip(static[1], leaves, strict=True))
         return gaussian
 
     @property
@@ -57,10 +57,10 @@ class _Gaussian:
 
     def log_prob(self, value: Any) -> Any:
         """The log-density at `value`. It is NaN where numkern itself would refuse the covariance."""
-        return _evaluated("log_prob", (self._family,), self._parameters | {"value": value})
+        return _evaluated("log_prob", (self._recipe,), self._parameters | {"value": value})
 
     def entropy(self) -> Any:
-        return _evaluated("entropy", (self._family,), self._parameters)
+        return _evaluated("entropy", (self._recipe,), self._parameters)
 
 
 class MultivariateNormal(_Gaussian):
@@ -87,7 +87,7 @@ class MultivariateNormal(_Gaussian):
             0.0, **{name: 1.0 for name, x in matrices.items() if x is not None}, allow_singular=allow_singular
         )
         super().__init__(
-            Family(nk.MultivariateNormal, (("allow_singular", bool(allow_singular)),)), loc=loc, **matrices
+            Recipe(nk.MultivariateNormal, (("allow_singular", bool(allow_singular)),)), loc=loc, **matrices
         )
 
 
@@ -98,7 +98,7 @@ class LowRankMultivariateNormal(_Gaussian):
 
     def __init__(self, loc: Any, cov_factor: Any, cov_diag: Any) -> None:
         super().__init__(
-            Family(nk.LowRankMultivariateNormal), loc=loc, cov_factor=cov_factor, cov_diag=cov_diag
+            Recipe(nk.LowRankMultivariateNormal), loc=loc, cov_factor=cov_factor, cov_diag=cov_diag
         )
 
 
@@ -108,15 +108,15 @@ class DiagonalNormal(_Gaussian):
     __module__ = "numkern.jax"
 
     def __init__(self, loc: Any, cov_diag: Any) -> None:
-        super().__init__(Family(nk.DiagonalNormal), loc=loc, cov_diag=cov_diag)
+        super().__init__(Recipe(nk.DiagonalNormal), loc=loc, cov_diag=cov_diag)
 
 
 def kl_divergence(p: Any, q: Any) -> Any:
     """`numkern.kl_divergence`, between two Gaussians of `numkern.jax`."""
-    families, arrays = [], dict[str, Any]()
+    recipes, arrays = [], dict[str, Any]()
     for side, gaussian in {"p": p, "q": q}.items():
         if not isinstance(gaussian, _Gaussian):
             raise TypeError(f"{side} must be one of numkern.jax's Gaussians, not {type(gaussian).__name__}")
-        families.append(Family(gaussian._family.kind, gaussian._family.options, f"{side}."))
+        recipes.append(Recipe(gaussian._recipe.kind, gaussian._recipe.options, f"{side}."))
         arrays |= {f"{side}.{name}": x for name, x in gaussian._parameters.items()}
-    return _evaluated("kl_divergence", tuple(families), arrays)
+    return _evaluated("kl_divergence", tuple(recipes), arrays)

@@ -15,7 +15,7 @@ from jax.interpreters import ad, batching, mlir
 
 from .._hosts.forms import Form, Slots
 from .._hosts.functions import Arrays, Function, numbers_in
-from ._callback import Launch, callback_for, items_of
+from ._callback import Binding, callback_for, items_of
 
 _FORM = Primitive("numkern")
 _FORM.multiple_results = True
@@ -39,52 +39,52 @@ def as_arrays(given: Arrays, is_real: Callable[[str], bool] = lambda name: True)
 
 
 def call(function: Function, arrays: Arrays) -> Any:
-    results = _FORM.bind(*arrays.values(), launch=Launch(Form(function)))
+    results = _FORM.bind(*arrays.values(), binding=Binding(Form(function)))
     return tuple(results) if len(results) > 1 else results[0]
 
 
 @_FORM.def_abstract_eval
-def _shapes(*operands: Any, launch: Launch) -> list[Any]:
-    lead = np.broadcast_shapes(*(x.shape[: launch.depth] for x in operands))
-    layouts = launch.form.layouts(items_of(launch, operands))
+def _shapes(*operands: Any, binding: Binding) -> list[Any]:
+    lead = np.broadcast_shapes(*(x.shape[: binding.depth] for x in operands))
+    layouts = binding.form.layouts(items_of(binding, operands))
     return [jax.core.ShapedArray(lead + x.shape, jax.dtypes.canonicalize_dtype(x.dtype)) for x in layouts]
 
 
 @functools.lru_cache(1024)
-def _compiled(launch: Launch) -> Any:
-    return jax.jit(functools.partial(_FORM.bind, launch=launch))
+def _compiled(binding: Binding) -> Any:
+    return jax.jit(functools.partial(_FORM.bind, binding=binding))
 
 
 @_FORM.def_impl
-def _eager(*operands: Any, launch: Launch) -> Any:
+def _eager(*operands: Any, binding: Binding) -> Any:
     with jax.disable_jit(False):
-        return _compiled(launch)(*operands)
+        return _compiled(binding)(*operands)
 
 
-def _on_cpu(*operands: Any, launch: Launch) -> Any:
+def _on_cpu(*operands: Any, binding: Binding) -> Any:
     """`pure_callback` would copy every array, and can hang on one core."""
-    launch.form.require()
-    return buffer_callback(callback_for(launch, operands), _shapes(*operands, launch=launch))(*operands)
+    binding.form.require()
+    return buffer_callback(callback_for(binding, operands), _shapes(*operands, binding=binding))(*operands)
 
 
-def _elsewhere(context: Any, *operands: Any, launch: Launch) -> NoReturn:
+def _elsewhere(context: Any, *operands: Any, binding: Binding) -> NoReturn:
     platforms = " and ".join(context.module_context.platforms)
     raise NotImplementedError(
-        f"numkern.jax.{launch.form.function.name} is for JAX's CPU back end, not {platforms}; "
+        f"numkern.jax.{binding.form.function.name} is for JAX's CPU back end, not {platforms}; "
         "run it under jax.default_device(jax.devices('cpu')[0])"
     )
 
 
-def _bind(launch: Launch, arrays: Arrays, slots: Slots, open_names: Any = None) -> list[Any]:
-    form, operands = launch.form.filled(arrays, slots, open_names)
-    return list(_FORM.bind(*operands, launch=Launch(form, launch.depth)))
+def _bind(binding: Binding, arrays: Arrays, slots: Slots, open_names: Any = None) -> list[Any]:
+    form, operands = binding.form.filled(arrays, slots, open_names)
+    return list(_FORM.bind(*operands, binding=Binding(form, binding.depth)))
 
 
-def _jvp(operands: Sequence[Any], tangents: Sequence[Any], *, launch: Launch) -> tuple[Any, Any]:
+def _jvp(operands: Sequence[Any], tangents: Sequence[Any], *, binding: Binding) -> tuple[Any, Any]:
     def moving(each: Arrays) -> Arrays:
         return {name: v for name, v in each.items() if type(v) is not ad.Zero}
 
-    form, items, terms = launch.form, items_of(launch, operands), []
+    form, items, terms = binding.form, items_of(binding, operands), []
     (arrays, slots), (of_arrays, of_slots) = form.split(operands), form.split(tangents)
     if point := moving(of_arrays):
         form.require_another_order()
@@ -96,18 +96,18 @@ def _jvp(operands: Sequence[Any], tangents: Sequence[Any], *, launch: Launch) ->
                 f"{form.function.name} has no derivative for {', '.join(fixed)}; "
                 "pass it through jax.lax.stop_gradient"
             )
-        terms.append(_bind(launch, arrays, slots | {len(form.slots): point}))
+        terms.append(_bind(binding, arrays, slots | {len(form.slots): point}))
         if not form.order and form.function.shares_work(items):
-            launch = launch._replace(awaited=tuple(point))
-    terms += [_bind(launch, arrays, slots | {k: v}) for k, slot in of_slots.items() if (v := moving(slot))]
-    results = _FORM.bind(*operands, launch=launch)
+            binding = binding._replace(awaited=tuple(point))
+    terms += [_bind(binding, arrays, slots | {k: v}) for k, slot in of_slots.items() if (v := moving(slot))]
+    results = _FORM.bind(*operands, binding=binding)
     changes = [functools.reduce(jnp.add, each) for each in zip(*terms, strict=True)]
     return results, [jnp.broadcast_to(v, x.shape) for v, x in zip(changes, results, strict=True)]
 
 
-def _transpose(cotangents: Sequence[Any], *operands: Any, launch: Launch) -> list[Any]:
+def _transpose(cotangents: Sequence[Any], *operands: Any, binding: Binding) -> list[Any]:
     """The slot that the operands are linear in and the open one change places."""
-    form, depth, _ = launch
+    form, depth, _ = binding
     (arrays, slots), places = form.split(operands), form.split(range(len(operands)))[1]
     linear = next(k for k, slot in slots.items() if any(map(ad.is_undefined_primal, slot.values())))
     wanted = {name: x for name, x in slots.pop(linear).items() if ad.is_undefined_primal(x)}
@@ -116,16 +116,16 @@ def _transpose(cotangents: Sequence[Any], *operands: Any, launch: Launch) -> lis
     }
     found = {}
     if given:
-        gradients = _bind(launch, arrays, slots | {form.open: given}, tuple(wanted))
+        gradients = _bind(binding, arrays, slots | {form.open: given}, tuple(wanted))
         for (name, x), gradient in zip(wanted.items(), gradients, strict=True):
             shared = tuple(k for k in range(depth) if x.aval.shape[k] != gradient.shape[k])
             found[places[linear][name]] = gradient.sum(shared, keepdims=True).astype(x.aval.dtype)
     return [found.get(k) for k in range(len(operands))]
 
 
-def _batch(operands: Sequence[Any], axes: Sequence[int | None], *, launch: Launch) -> tuple[Any, Any]:
+def _batch(operands: Sequence[Any], axes: Sequence[int | None], *, binding: Binding) -> tuple[Any, Any]:
     leading = [x[None] if k is None else jnp.moveaxis(x, k, 0) for x, k in zip(operands, axes, strict=True)]
-    results = _FORM.bind(*leading, launch=launch._replace(depth=launch.depth + 1))
+    results = _FORM.bind(*leading, binding=binding._replace(depth=binding.depth + 1))
     return results, [0] * len(results)
 
 

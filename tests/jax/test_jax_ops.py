@@ -33,7 +33,7 @@ def calls(monkeypatch):
     """The forms that were run."""
     found, fill = [], callback._fill
     monkeypatch.setattr(
-        callback, "_fill", lambda launch, *rest: found.append(launch.form) or fill(launch, *rest)
+        callback, "_fill", lambda binding, *rest: found.append(binding.form) or fill(binding, *rest)
     )
     return found
 

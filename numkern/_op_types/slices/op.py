@@ -13,7 +13,7 @@ from ..examples import Example
 from ..lazy.matrix import LazyMatrix
 from ..lazy.rule import LazyRule, LazyTotalRule, gather
 from ..op import Call, Op
-from ..options import Check, Number
+from ..options import Check, NumberOption
 from ..plain_rule import PlainOp
 from ..rule import Rule
 from .groups.blocks import grouped_rule
@@ -48,7 +48,7 @@ class SliceOp(Op):
     ) -> None:
         super().__init__(function, operands, options, examples)
         self.examine, self.operands, self.lazy = examine, operands, lazy
-        self.numbers = tuple(check for check in options.values() if isinstance(check, Number))
+        self.numbers = tuple(check for check in options.values() if isinstance(check, NumberOption))
         self.differentiable = tuple(name for name in operands if name != "where")
 
         def describe(layouts: Layouts, *options: Any) -> Task:
