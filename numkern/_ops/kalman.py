@@ -106,8 +106,8 @@ def kalman_filter(
 
     Returns
     -------
-    mean, cov
-        Of shapes ``(..., T, d)`` and ``(..., T, d, d)``.
+    tuple
+        The means and covariances, of shapes ``(..., T, d)`` and ``(..., T, d, d)``.
 
     Examples
     --------
@@ -149,8 +149,8 @@ def kalman_smooth(
 
     Returns
     -------
-    mean, cov
-        Of shapes ``(..., T, d)`` and ``(..., T, d, d)``.
+    tuple
+        The means and covariances, of shapes ``(..., T, d)`` and ``(..., T, d, d)``.
 
     Examples
     --------
