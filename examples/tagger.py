@@ -115,10 +115,8 @@ def main() -> None:
     (weights, transition), test = train(corpus_of(rest)), corpus_of(held_out)
     print(f"trained on {len(rest)} sentences, and tested on {len(held_out)} others")
 
-    emission, options = (
-        nk.embedding_bag(test.features, weights, mode="sum"),
-        ENDS | {"groups": test.sentences},
-    )
+    emission = nk.embedding_bag(test.features, weights, mode="sum")
+    options: dict[str, Any] = ENDS | {"groups": test.sentences}
     path, scores = nk.chain_viterbi(emission, transition, **options)
     total = nk.linearize(nk.chain_logsumexp, emission, transition, **options)
     for name, tags in ("the best path", path), ("each letter's likeliest tag", total.vjp().argmax(1)):

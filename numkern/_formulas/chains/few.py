@@ -72,7 +72,7 @@ def _exponentiate(chain: Chain, likelihoods: View, entering: View, evidence: Com
 
 def _dot(left: Iterable[Vector], right: Iterable[Vector]) -> Vector:
     (x, y), *rest = zip(left, right, strict=True)
-    return functools.reduce(lambda total, pair: fma(*pair, total), rest, x * y)
+    return functools.reduce(lambda total, pair: fma(pair[0], pair[1], total), rest, x * y)
 
 
 def _forward(states: range, swept: Swept, evidence: CompensatedSum) -> Vector:
