@@ -254,6 +254,17 @@ def test_derivatives_in_a_band(varying, rng):
     check_op(Cpu(), nk.chain_logsumexp, banded(rng, 4, 11, 1, 2, varying=varying), time_varying=varying)
 
 
+@pytest.mark.parametrize("time_varying", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_long_sequences_end_anywhere_in_their_pieces(time_varying, rng):
+    """The pieces are long enough for their tails to run only once."""
+    arrays = model(rng, 6000, 2, time_varying, 0.3)
+    for length in 1, 150, 151, 2020, 2100, 6000:
+        own = {name: arrays[name][: length - k] for k, name in enumerate(NAMES[: 1 + time_varying])}
+        got, want = everything(arrays, lengths=length, time_varying=time_varying), textbook(**arrays | own)
+        assert_close([x[tuple(map(slice, np.shape(y)))] for x, y in zip(got, want, strict=True)], want, 1e-9)
+        assert not got[1][length:].any()
+
+
 def test_counts_of_a_narrow_band_among_many_states(rng):
     arrays = banded(rng, 5, 203, 3, 7)
     assert_close(everything(arrays), textbook(**arrays), 1e-12)
