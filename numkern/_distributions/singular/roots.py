@@ -145,8 +145,11 @@ def split(whole: Root, count: int, precision: np.dtype) -> tuple[Reduced, np.nda
         np.arange(whole.matrix.shape[-2]) < count,
         tolerance_for(lost_in_rounding(precision), count),
     )
+    parts = whole.sharpened(count)[:3]
+    # A singular root has columns of zeros, which would take as long as any other.
+    used = ((parts[0] != 0) | (parts[1] != 0)).any(tuple(range(max(parts[0].ndim, parts[1].ndim) - 1)))
     factor, basis, *rest = run(
-        CPU, kernels.split, *whole.sharpened(count)[:3], wide(seen), constants=(tolerance,)
+        CPU, kernels.split, *(each[..., used] for each in parts), wide(seen), constants=(tolerance,)
     )
     root, basis = (each[..., :count, :count] for each in (factor, basis))
     first = Reduced(root, basis, whole.leeway[..., :count, 0] * ~basis.any(-1))
