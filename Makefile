@@ -20,6 +20,7 @@ NEWEST_PYTHON ?= python3.13
 OLDEST_PACKAGES = $(shell sed -n '/^install_requires/,/^$$/s/>=/==/p' setup.cfg)
 
 ON_CPU = -m pytest -q -n auto --dist loadfile -k "not gpu and not cuda"
+PROPERTIES = tests/test_checked.py tests/op_types/test_linearity.py
 EXAMPLES = $(filter-out examples/weight_rounding.py examples/%_nuts.py,$(sort $(wildcard examples/*.py)))
 
 .PHONY: test test-ptx test-widths test-oldest test-newest test-slow test-properties test-install test-all
@@ -50,10 +51,10 @@ test-newest:
 
 # One at a time, because some of these take 5 GB.
 test-slow: $(VENV)/test.installed
-	$(BIN)/python -m pytest -m slow --ignore tests/test_checked.py --ignore tests/cuda $(ARGS)
+	$(BIN)/python -m pytest -m slow $(addprefix --ignore ,$(PROPERTIES) tests/cuda) $(ARGS)
 
 test-properties: $(VENV)/test.installed
-	NUMKERN_EXAMPLES=300 $(BIN)/python -m pytest -n auto -m slow tests/test_checked.py $(ARGS)
+	NUMKERN_EXAMPLES=300 $(BIN)/python -m pytest -n auto -m slow $(PROPERTIES) $(ARGS)
 
 test-install: $(VENV)/test-install.installed
 	$(BIN)/python tools/check_install.py

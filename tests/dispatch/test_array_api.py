@@ -109,6 +109,7 @@ CALLS = {
     "cross_entropy": (nk.cross_entropy, {"input": X}, {"target": INDICES, "axis": 0, "ignore_index": 2}),
     "log_matmul": (nk.log_matmul, {"a": X, "b": T[:5]}, {}),
     "chain_logsumexp": (nk.chain_logsumexp, {"emission": X, "transition": T[:5]}, {}),
+    "softmax_matmul": (nk.softmax_matmul, {"x": X, "values": T[:5]}, {}),
     "kl_div": (nk.kl_div, {"input": X, "target": np.exp(T)}, {}),
     "kl_div_logits": (nk.kl_div_logits, {"input": X, "target": T}, {}),
     "embedding": (nk.embedding, {"weight": X}, {"indices": INDICES, "padding_idx": 0}),
@@ -120,9 +121,26 @@ CALLS = {
 }
 
 
+# These lack some of the derivatives, or all.
+CHAIN = {"emission": X, "transition": T[:5]}
+MODEL = {"y": X[:, :2], "initial_mean": T[0, :2]} | {
+    name: np.eye(2, dtype="f4")
+    for name in ("transition", "transition_cov", "observation", "observation_cov", "initial_cov")
+}
+OTHER_CALLS = {nk.chain_viterbi: CHAIN, nk.chain_filter: CHAIN, nk.chain_sample: CHAIN | {"rng": 0}}
+OTHER_CALLS |= dict.fromkeys([nk.kalman_log_prob, nk.kalman_filter, nk.kalman_smooth], MODEL)
+
+
+@pytest.mark.parametrize("op", OTHER_CALLS, ids=lambda op: op.__name__)
+def test_values_of_the_other_ops(library, op):
+    found, wanted = op(**moved(library, OTHER_CALLS[op])), op(**OTHER_CALLS[op])
+    for result, want in zip(*(x if isinstance(x, tuple) else (x,) for x in (found, wanted)), strict=True):
+        np.testing.assert_allclose(library.get(result), want, 1e-5, 1e-6)
+
+
 def test_every_array_op_is_covered():
     functions = {getattr(nk, name) for name in nk.__all__ if name.islower() and name != "kl_divergence"}
-    assert functions - {op for op, _, _ in CALLS.values()} == {nk.linearize}
+    assert functions - {op for op, _, _ in CALLS.values()} - {*OTHER_CALLS} == {nk.linearize}
 
 
 @pytest.mark.parametrize("call", CALLS)

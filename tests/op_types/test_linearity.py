@@ -12,7 +12,10 @@ from numkern._commands.cases import WARMED
 from numkern._op_types.op import OPS
 from numkern._op_types.slices.scan import ScanOp
 
-from .drawing import examples
+from ..checked.drawing import examples
+
+# `make test-properties` and CI run these.
+pytestmark = pytest.mark.slow
 
 CASES = {case.name: case for case in WARMED if case.has_derivatives and case.order}
 LAYOUTS = [((9, 40), 1), ((70, 5), 1), ((12, 40), 0), ((2, 3000), 1)]
@@ -61,6 +64,12 @@ def assert_linear(data, derive, direction, headroom):
             )
             wrong = np.isfinite(want) & ~(np.abs(got - np.ldexp(want, power)) <= allowed)
             assert not wrong.any(), f"at 2**{power}: {got[wrong][0]}, not {np.ldexp(want[wrong][0], power)}"
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _quiet():
+    with np.errstate(all="ignore"):
+        yield
 
 
 @pytest.mark.parametrize("name", CASES)
