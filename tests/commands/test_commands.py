@@ -1,5 +1,7 @@
 """`python -m numkern info` and `warm`."""
 
+import re
+
 import numba
 import numpy as np
 import pytest
@@ -86,4 +88,4 @@ def test_both_say_so_if_no_cache_folder_can_be_written(capsys):
 def test_warm_names_the_ops_if_none_matches(capsys):
     with pytest.raises(SystemExit, match="2"):
         main(["warm", "cosine"])
-    assert "no op starts with cosine; there are embedding" in capsys.readouterr().err
+    assert re.search("no op starts with cosine; there are .*embedding, ", capsys.readouterr().err)

@@ -1,6 +1,7 @@
 """Ctrl-C stops a long call, and leaves everything as it was."""
 
 import functools
+import gc
 import operator
 import signal
 import threading
@@ -22,9 +23,11 @@ from numkern._runtime.numpy_warnings import without_warnings
 
 @pytest.fixture(autouse=True)
 def handle_ctrl_c():
-    """A process that was started in the background ignores it."""
+    """A process that was started in the background ignores it. So does Hypothesis's callback for the collector."""
     before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    gc.disable()
     yield
+    gc.enable()
     signal.signal(signal.SIGINT, before)
 
 
