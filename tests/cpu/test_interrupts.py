@@ -23,7 +23,7 @@ from numkern._runtime.numpy_warnings import without_warnings
 
 @pytest.fixture(autouse=True)
 def handle_ctrl_c():
-    """A process that was started in the background ignores it. So does Hypothesis's callback for the collector."""
+    """A process that was started in the background ignores it. So does a callback of the collector."""
     before = signal.signal(signal.SIGINT, signal.default_int_handler)
     gc.disable()
     yield

@@ -17,7 +17,7 @@ from ..checked.drawing import examples
 # `make test-properties` and CI run these.
 pytestmark = pytest.mark.slow
 
-CASES = {case.name: case for case in WARMED if case.has_derivatives and case.order}
+CASES = {case.name: case for case in WARMED if case.order}
 LAYOUTS = [((9, 40), 1), ((70, 5), 1), ((12, 40), 0), ((2, 3000), 1)]
 
 # How far a kernel's sums may exceed the result and the sum of the direction. A scan's terms are relative to a
