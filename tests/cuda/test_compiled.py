@@ -44,7 +44,8 @@ def labels_of(kernel):
     if isinstance(kernel, Kernel):
         # A derivative by `bias` is the one by `x` under another name.
         results = r"value|jvp|(vjp|hvp)_(?!bias)\w+"
-        return [f"{kernel.name}_{name}" for name in kernel.names if re.fullmatch(results, name)]
+        made = (name for stage in kernel._stages for name in stage.makes)
+        return [f"{kernel.name}_{name}" for name in made if re.fullmatch(results, name)]
     if isinstance(kernel, MatrixKernel):
         return [kernel.name]
     is_rows = isinstance(kernel, type) and issubclass(kernel, RowKernel) and "run" in vars(kernel)
@@ -100,7 +101,9 @@ def test_kernels_load_128_bits_at_a_time(binaries):
     on_matrices = tuple(each.name for each in everything_in_the_formulas() if isinstance(each, MatrixKernel))
     for binary in (each for each in binaries if "ld.global" in each.ptx):  # a derivative may be plain zeros
         # A thread has one number or matrix.
-        if binary.name.startswith(on_matrices) or re.match(r"(indices|packing_\w+_numbers)_", binary.name):
+        if binary.name.startswith(on_matrices) or re.match(
+            r"(indices|labels|packing_\w+_numbers)_", binary.name
+        ):
             continue
         assert re.search(r"ld\.global\.(nc\.)?(v4\.[ubf]32|v2\.[ubf]64)", binary.ptx), binary.name
 

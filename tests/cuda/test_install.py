@@ -115,7 +115,7 @@ def test_report(request, tmp_path, fault, minutes, wanted):
     script, output = tmp_path / "emulated_report.py", tmp_path / "new folder/report.txt"
     checkout = f"import sys; sys.path.insert(0, {str(request.config.rootpath)!r})"
     script.write_text(checkout + textwrap.dedent(EMULATED_REPORT).format(fault=fault))
-    command = [sys.executable, script, "report", "softmax", "--output", output, "--minutes", str(minutes)]
+    command = [sys.executable, script, "report", "log_softmax", "--output", output, "--minutes", str(minutes)]
     finished = subprocess.run(command, capture_output=True, text=True, timeout=590)
     assert finished.returncode == bool(fault), finished.stdout + finished.stderr
     assert re.search(wanted, output.read_text(), re.DOTALL), finished.stdout + finished.stderr
