@@ -64,6 +64,7 @@ def _compile(op: FormOp, node: Any, **options: Any) -> tuple[Any, str | None]:
     lines = [f"def numkern({', '.join(operands)}):", *_body(form, function, operands), f"return {results}"]
     source = "\n    ".join(lines)
     scope = {
+        "__name__": __name__,  # without this, a function that Numba loads from disk cannot raise our errors
         "np": np,
         "op": lenient(function.op.function),
         "linearize": nk.linearize,

@@ -14,6 +14,7 @@ from scipy import special
 import numkern as nk
 
 from ..kit.hosts import NAMES, assert_all_close, sample
+from ..kit.processes import run_script
 
 pytensor = pytest.importorskip("pytensor")
 nkp = pytest.importorskip("numkern.pytensor")
@@ -84,8 +85,19 @@ def test_bad_arguments_raise_as_soon_as_they_are_known():
         nkp.softmax(x, 1, groups=pt.lvector())
     with pytest.raises(NotImplementedError, match="has no derivatives"):
         pytensor.grad(nkp.chain_filter(emission, np.zeros((3, 3))).sum(), emission)
-    with pytest.raises(IndexError, match="target"):
-        compiled([x], nkp.cross_entropy(x, [7]))(np.zeros((1, 3)))
+
+
+def test_a_bad_label_raises_our_error_from_a_new_graph_and_from_one_loaded_from_disk(tmp_path):
+    script = """
+        import pytensor, numkern.pytensor as nkp
+        x = pytensor.tensor.dmatrix()
+        try:
+            pytensor.function([x], nkp.cross_entropy(x, [7]), mode="NUMBA")([[0.0, 0.0, 0.0]])
+        except IndexError as error:
+            print(error)
+    """
+    for _ in range(2):
+        assert run_script(script, PYTENSOR_FLAGS=f"base_compiledir={tmp_path}").startswith("target")
 
 
 def test_a_refused_covariance_gives_nan():
