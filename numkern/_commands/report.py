@@ -26,7 +26,7 @@ from .places import gpus, survey
 _ARRAYS_IN_A_JOB = 20  # a generous count of the arrays of the timed size that one process holds
 
 
-class _Job(NamedTuple):
+class _OpRequest(NamedTuple):
     op: str
     dtype: np.dtype
 
@@ -36,7 +36,7 @@ class _Outcome(NamedTuple):
     passed: bool
 
 
-def _work(job: _Job, bandwidth: float, parent: Any) -> None:
+def _work(job: _OpRequest, bandwidth: float, parent: Any) -> None:
     """Send the outcome without speeds, wait for a turn alone on the GPU, and send it with them."""
     try:
         case, place = CASES[job.op], gpus()[0]
@@ -55,12 +55,12 @@ def _work(job: _Job, bandwidth: float, parent: Any) -> None:
         parent.send(_failure(job, f"FAILED\n{traceback.format_exc()}"))
 
 
-def _failure(job: _Job, reason: str) -> _Outcome:
+def _failure(job: _OpRequest, reason: str) -> _Outcome:
     return _Outcome(f"{job.op:28}{job.dtype.name:9}{reason}", passed=False)
 
 
-class _Worker:
-    def __init__(self, job: _Job, bandwidth: float) -> None:
+class _CheckingProcess:
+    def __init__(self, job: _OpRequest, bandwidth: float) -> None:
         context = multiprocessing.get_context("spawn")  # CUDA does not survive a fork
         self._job, (self._pipe, far_end) = job, context.Pipe()
         self._process = context.Process(target=_work, args=(job, bandwidth, far_end), daemon=True)
@@ -87,7 +87,7 @@ class _Worker:
         self._pipe.close()
 
 
-def _round(jobs: list[_Job], bandwidth: float, deadline: float) -> Iterator[_Outcome]:
+def _round(jobs: list[_OpRequest], bandwidth: float, deadline: float) -> Iterator[_Outcome]:
     """A result that is wrong is not timed."""
     if time.monotonic() >= deadline:
         yield from (_failure(job, "NOT STARTED within the time limit") for job in jobs)
@@ -95,7 +95,7 @@ def _round(jobs: list[_Job], bandwidth: float, deadline: float) -> Iterator[_Out
     with contextlib.ExitStack() as stack:
         workers = []
         for job in jobs:
-            workers.append(_Worker(job, bandwidth))
+            workers.append(_CheckingProcess(job, bandwidth))
             stack.callback(workers[-1].stop)
         compared = [worker.outcome(deadline) for worker in workers]
         for worker, outcome in zip(workers, compared, strict=True):
@@ -115,7 +115,7 @@ def report(prefixes: tuple[str, ...], output: Path, minutes: float) -> bool:
     """Whether every op ran in time and was right. Each line is written at once, in case time is cut short."""
     deadline = time.monotonic() + 60 * minutes
     cases = starting_with(prefixes, CASES.values())
-    jobs = [_Job(case.name, dtype) for dtype in run.DTYPES for case in cases]
+    jobs = [_OpRequest(case.name, dtype) for dtype in run.DTYPES for case in cases]
     output.parent.mkdir(parents=True, exist_ok=True)
     with output.open("w", encoding="utf-8") as file:
 

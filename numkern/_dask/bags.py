@@ -20,16 +20,16 @@ from .._formulas.slices.sums import safe_scale
 from .._op_types.tables.entries import check_offsets
 from .arguments import Chunks, chunked_as, common_chunks
 from .graphs import Placed, collapsed, merged, per_block, trailing, without
-from .table import Rows, Table, starts_of
+from .table import ChunkedTable, TableLimits, starts_of
 
 _BAGS, _ENTRIES, _ROWS = range(3)
 _POOLED = _ENTRIES, _ROWS
 _SCALE = safe_scale(FLOAT64)
 
 
-def pooled_bags(table: Table, arrays: dict[str, Any], mode: str, dtype: np.dtype) -> Any:
+def pooled_bags(table: ChunkedTable, arrays: dict[str, Any], mode: str, dtype: np.dtype) -> Any:
     """A bag may span any number of chunks."""
-    pooling = _Pooling(table, mode, dtype)
+    pooling = _BagPooling(table, mode, dtype)
     offsets = arrays.pop("offsets", None)
     chunks = common_chunks(arrays)
     entries = {name: chunked_as(array, chunks) for name, array in arrays.items()}
@@ -40,8 +40,8 @@ def pooled_bags(table: Table, arrays: dict[str, Any], mode: str, dtype: np.dtype
     return pooling.pool_known_runs(entries, offsets if offsets.size else np.zeros(0, int))
 
 
-class _Pooling(NamedTuple):
-    table: Table
+class _BagPooling(NamedTuple):
+    table: ChunkedTable
     mode: str
     dtype: np.dtype
 
@@ -87,14 +87,14 @@ def _bounds(length: int, starts: np.ndarray, ends: np.ndarray, first_bag: Any) -
     return np.append(starts.astype(np.int64), ends[-1])
 
 
-class _Pool(NamedTuple):
+class _PartialBags(NamedTuple):
     value: Any  # the sum or the maximum
     scaled: Any  # the sum times `_SCALE**2`, which stands in for one that overflows
     entries: Any
 
 
 def _pool(
-    rows: Rows,
+    rows: TableLimits,
     mode: str,
     precision: np.dtype,
     indices: np.ndarray,
@@ -103,7 +103,7 @@ def _pool(
     per_sample_weights: np.ndarray | None = None,
     bounds: Any = None,
     first_entry: Any = 0,
-) -> _Pool:
+) -> _PartialBags:
     if bounds is None:
         bounds = np.arange(len(indices) + 1) * indices.shape[1]
     bounds = np.clip(bounds - first_entry, 0, indices.size)
@@ -120,7 +120,7 @@ def _pool(
     scaled = np.zeros((len(value), 1)) if mode == "max" else value.astype(FLOAT64) * _SCALE * _SCALE
     if not np.isfinite(scaled).all():
         scaled = _scaled_sums(weight[picks], np.ones(len(picks)) if factors is None else factors, bounds[:-1])
-    return _Pool(value[:, None, None], scaled[:, None, None], np.diff(bounds)[:, None, None, None])
+    return _PartialBags(value[:, None, None], scaled[:, None, None], np.diff(bounds)[:, None, None, None])
 
 
 def _scaled_sums(rows: np.ndarray, factors: np.ndarray, starts: np.ndarray) -> Any:
@@ -130,15 +130,15 @@ def _scaled_sums(rows: np.ndarray, factors: np.ndarray, starts: np.ndarray) -> A
     return nk.embedding_bag(np.arange(len(terms)), terms, starts, mode="sum")
 
 
-def _merge_pools(mode: str, parts: _Pool) -> _Pool:
+def _merge_pools(mode: str, parts: _PartialBags) -> _PartialBags:
     if mode == "max":
         value = np.where(parts.entries > 0, parts.value, -inf).max(0)
     else:
         value = parts.value.sum(0, FLOAT64)
-    return _Pool(value, parts.scaled.sum(0), parts.entries.sum(0))
+    return _PartialBags(value, parts.scaled.sum(0), parts.entries.sum(0))
 
 
-def _value(mode: str, pool: _Pool) -> Any:
+def _value(mode: str, pool: _PartialBags) -> Any:
     value, count = pool.value, pool.entries if mode == "mean" else 1
     if mode != "max":
         value = np.where(np.isfinite(value), value / count, pool.scaled / count / _SCALE / _SCALE)

@@ -11,10 +11,10 @@ import numkern as nk
 
 from .arguments import chunked_as, common_chunks
 from .graphs import collapsed, merged, per_block, without
-from .table import Rows, Table
+from .table import ChunkedTable, TableLimits
 
 
-def looked_up(table: Table, indices: Any, dtype: np.dtype) -> Any:
+def looked_up(table: ChunkedTable, indices: Any, dtype: np.dtype) -> Any:
     chunks = common_chunks({"indices": indices})
     axis = len(chunks)
     placed = {"indices": (chunked_as(indices, chunks), range(axis)), **table.placed(axis)}
@@ -24,7 +24,7 @@ def looked_up(table: Table, indices: Any, dtype: np.dtype) -> Any:
     return without(found, (axis,))
 
 
-def _lookup(rows: Rows, indices: Any, weight: np.ndarray, first_row: np.ndarray) -> Any:
+def _lookup(rows: TableLimits, indices: Any, weight: np.ndarray, first_row: np.ndarray) -> Any:
     held, picks = rows.held(np.asarray(indices), weight, first_row)
     found, shape = nk.embedding(picks, weight), (*held.shape, 1, weight.shape[1])
     if held.all():

@@ -17,7 +17,7 @@ def starts_of(sizes: Sizes) -> Any:
     return da.from_array(np.cumsum((0, *sizes[:-1])), 1)
 
 
-class Rows(NamedTuple):
+class TableLimits(NamedTuple):
     """What a task must know of the whole table."""
 
     length: int
@@ -33,12 +33,12 @@ class Rows(NamedTuple):
         return held, rows[held]
 
 
-class Table:
+class ChunkedTable:
     def __init__(self, weight: Any, padding_idx: int | None) -> None:
         self.chunks = common_chunks({"weight": weight})
         self._weight = chunked_as(weight, self.chunks)
         count = weight.shape[0]
-        self.rows = Rows(count, None if padding_idx is None else operator.index(padding_idx) % count)
+        self.rows = TableLimits(count, None if padding_idx is None else operator.index(padding_idx) % count)
 
     def placed(self, axis: int) -> Placed:
         """With its rows along `axis` of the result, and its columns along the next."""

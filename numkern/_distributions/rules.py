@@ -80,7 +80,7 @@ class GaussianRule(Rule):
         raise NotImplementedError(f"{self.label} has no hvp, only vjp")
 
 
-class _Method(GaussianRule):
+class _MethodRule(GaussianRule):
     def __init__(self, distribution: Gaussian, call: CheckedCall, *inputs: str) -> None:
         super().__init__(call, inputs + distribution._PARAMETERS)
         self._parameters = distribution._parameters
@@ -88,7 +88,7 @@ class _Method(GaussianRule):
 
 
 @rule_of(Gaussian.log_prob)
-class LogProb(_Method):
+class LogProb(_MethodRule):
     label, has_default = "log_prob", True
 
     def __init__(self, distribution: Gaussian, /, value: Any) -> None:
@@ -216,7 +216,7 @@ class _Stacked(Rule):
 
 
 @rule_of(Gaussian.entropy)
-class Entropy(_Method):
+class Entropy(_MethodRule):
     label = "entropy"
 
     def __init__(self, distribution: Gaussian, /) -> None:
@@ -233,7 +233,7 @@ class Entropy(_Method):
 
 
 @rule_of(Gaussian.rsample)
-class Sample(_Method):
+class Sample(_MethodRule):
     label = "rsample"
 
     def __init__(
@@ -251,7 +251,10 @@ class Sample(_Method):
         def gradient(name: str) -> Array:
             if name == "loc":
                 return sum_to(g, self._loc.shape).copy()  # if nothing is summed, that is the user's array
-            by_name, draws = functools.partial(self._factor.colour_gradient, name), self._call.input("noise")
+            by_name, draws = (
+                functools.partial(self._factor.unwhiten_gradient, name),
+                self._call.input("noise"),
+            )
             if not careful:
                 return by_name(g, draws)
             # An infinite draw counts only for the entries in which it meets a weight other than 0.

@@ -135,4 +135,4 @@ def sample_call(parameters: Parameters, batch: Shape, sample_shape: Any, rng: An
 def sample(parameters: Parameters, call: CheckedCall) -> Array:
     loc, factor = parameters.factored(call.arguments.device, call.dtype)
     with factor.device.computing():
-        return call.deliver(factor.colour(call.input("noise"), loc))
+        return call.deliver(factor.unwhiten(call.input("noise"), loc))

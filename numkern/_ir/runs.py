@@ -8,7 +8,7 @@ import numpy as np
 
 from .stages import Kernel
 
-SHORT_RUN = 64  # entries. RunTables up to this length are taken many at a time.
+SHORT_RUN = 64  # entries. Runs up to this length are taken many at a time.
 
 
 class RunTables(NamedTuple):
@@ -27,7 +27,7 @@ class RunOperand(NamedTuple):
     per_run: bool
 
 
-class Pass(NamedTuple):
+class RunPass(NamedTuple):
     """Once through a run. Later passes may read what it makes, and the last makes the result."""
 
     makes: tuple[str, ...]
@@ -40,7 +40,7 @@ class RunWork(NamedTuple):
     kernel: Kernel
     precision: np.dtype
     operands: tuple[RunOperand, ...]  # the result is the last
-    passes: tuple[Pass, ...]
+    passes: tuple[RunPass, ...]
     rows: int
     entries: int  # this and the next two are for one row
     runs: int

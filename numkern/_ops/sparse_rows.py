@@ -15,7 +15,7 @@ from .._dispatch.devices import empty
 from .._dispatch.plans.rows import RowResult, RowTask
 from .._dispatch.plans.task import Layout, Shape
 from .._formulas.tables.embedding import Pool
-from .._op_types.tables.entries import Entries, first_integers
+from .._op_types.tables.entries import CheckedIndices, first_integers
 from .._op_types.tables.lookups import Lookups
 from .._op_types.tables.pooling import pooled
 
@@ -53,7 +53,7 @@ def _end_to_end(first: Arguments, second: Arguments, lookups: Lookups) -> Argume
 
 
 def _with_unique_rows(arguments: Arguments, lookups: Lookups) -> SparseRows:
-    runs = Entries(arguments, lookups, "rows").runs()
+    runs = CheckedIndices(arguments, lookups, "rows").runs()
     count = int(arguments.device.download(runs.bounds["found"])[0])
     result = RowResult("out", (count, lookups.table[1]), lookups.dtype)
     task = RowTask(Pool, precision_for(lookups.dtype), runs.n._replace(items=count), (result,))
@@ -86,10 +86,10 @@ class SparseRows:
     def __array__(self, *args: Any, **options: Any) -> Any:
         raise TypeError("SparseRows does not become a dense array implicitly; call its toarray()")
 
-    def _checked(self) -> tuple[Arguments, Lookups, Entries]:
+    def _checked(self) -> tuple[Arguments, Lookups, CheckedIndices]:
         arguments = Arguments({"values": self.values, "rows": self.rows}, ("values", "rows"))
         lookups = arguments.examine(_lookups, _as_shape(self.shape))
-        return arguments, lookups, Entries(arguments, lookups, "rows")
+        return arguments, lookups, CheckedIndices(arguments, lookups, "rows")
 
     def toarray(self) -> Any:
         """The whole table, as the same kind of array as `values`. Repeated rows are summed."""

@@ -16,15 +16,15 @@ from .._cpu.engine.linked import (
     Extents,
     Frame,
     NdArray,
-    Role,
+    ResultUse,
     Target,
-    blanks,
     converted,
     copy,
     differ,
     larger,
     result_cores,
     run_matrices,
+    shape_template,
     unravelled,
 )
 from .._cpu.engine.matrices.storage import ENTRY_BYTES
@@ -77,7 +77,7 @@ class BatchedCall(TypedCall):
         return _BatchedEmitter(self, frame, values)
 
 
-class _Whole(NamedTuple):
+class _ArrayWithAxes(NamedTuple):
     """An array that ends in all the `axes` of its core."""
 
     array: NdArray
@@ -89,7 +89,7 @@ class _Whole(NamedTuple):
         ]
         return places[0] if places else None
 
-    def cut(self, name: str, start: Word, length: Word) -> _Whole:
+    def cut(self, name: str, start: Word, length: Word) -> _ArrayWithAxes:
         """The part for `length` places from `start` on, along the axis of this name if it has one."""
         if (k := self.place(name)) is None:
             return self
@@ -97,15 +97,15 @@ class _Whole(NamedTuple):
         shape = *array.shape[:k], extent, *array.shape[k + 1 :]
         return self._replace(array=array.viewed(shape, array.strides, start * array.strides[k]))
 
-    def at(self, name: str, index: Word) -> _Whole:
+    def at(self, name: str, index: Word) -> _ArrayWithAxes:
         """Without the axis of this name, if it has one."""
         if (k := self.place(name)) is None:
             return self
         array, axes = self.array, tuple(axis for axis in self.axes if axis.name != name)
         shape, strides = ((*each[:k], *each[k + 1 :]) for each in (array.shape, array.strides))
-        return _Whole(array.viewed(shape, strides, index * array.strides[k]), axes)
+        return _ArrayWithAxes(array.viewed(shape, strides, index * array.strides[k]), axes)
 
-    def tiled(self, name: str, start: Word, width: Word, count: Word) -> _Whole:
+    def tiled(self, name: str, start: Word, width: Word, count: Word) -> _ArrayWithAxes:
         """With `count` such parts as the last axis of its batch. One that lacks the axis broadcasts there."""
         array, split = self.cut(name, start, width).array, self.array.ndim - len(self.axes)
         if (k := self.place(name)) is None:
@@ -115,16 +115,18 @@ class _Whole(NamedTuple):
         return self._replace(array=array.viewed(shape, strides))
 
 
-class _Work(NamedTuple):
+class _LaunchOperands(NamedTuple):
     """One launch's operands. `results` are those that are wanted, by their places among the kernel's."""
 
-    inputs: list[_Whole]
-    results: dict[int, _Whole]
+    inputs: list[_ArrayWithAxes]
+    results: dict[int, _ArrayWithAxes]
     batch: Extents
 
-    def each(self, change: Callable[..., _Whole], *arguments: object) -> _Work:
+    def each(self, change: Callable[..., _ArrayWithAxes], *arguments: object) -> _LaunchOperands:
         inputs = [change(each, *arguments) for each in self.inputs]
-        return _Work(inputs, {k: change(x, *arguments) for k, x in self.results.items()}, self.batch)
+        return _LaunchOperands(
+            inputs, {k: change(x, *arguments) for k, x in self.results.items()}, self.batch
+        )
 
 
 class _BatchedEmitter(Emitter):
@@ -166,18 +168,18 @@ class _BatchedEmitter(Emitter):
         for axis, extent, own in zip(core.axes, extents, wanted, strict=True):
             if axis.name in self._sources:
                 source, hint = self._sources[axis.name], self._op.hints.get(name)
-                message = f"{source} has {{}} {axis.name}, so {name} must end in {blanks(wanted)}"
-                message += f", but has shape {blanks(shape)}{f'; {hint}' if hint else ''}"
+                message = f"{source} has {{}} {axis.name}, so {name} must end in {shape_template(wanted)}"
+                message += f", but has shape {shape_template(shape)}{f'; {hint}' if hint else ''}"
                 frame.misfit(~extent.equals(own), BadValue, message, self._sizes[axis.name], *wanted, *shape)
             self._sources.setdefault(axis.name, name)
         return shape[: len(shape) - kept]
 
-    def _whole(self, name: str, array: NdArray) -> _Whole:
+    def _whole(self, name: str, array: NdArray) -> _ArrayWithAxes:
         """An array like the argument of this name, with the axes that it leaves out."""
         axes, zero = self._cores[name].axes, self.frame.zero
         split = array.ndim - len(self._batching.kept[name])
         if array.ndim - split == len(axes):
-            return _Whole(array, axes)
+            return _ArrayWithAxes(array, axes)
         shape, strides = list(array.shape[:split]), list(array.strides[:split])
         for found, own, filler in (
             (shape, array.shape[split:], zero + 1),
@@ -187,7 +189,7 @@ class _BatchedEmitter(Emitter):
             for left_out in self._left_out[name]:  # each axis that is present takes the first that is left
                 found.append(select(left_out, filler, left[0]))
                 left = [select(left_out, *pair) for pair in zip(left, [*left[1:], filler], strict=True)]
-        return _Whole(array.viewed(shape, strides), axes)
+        return _ArrayWithAxes(array.viewed(shape, strides), axes)
 
     def _is_by_run(self, core: Core) -> bool:
         return self._grouping is not None and all(axis.name != self._op.runs for axis in core.axes)
@@ -196,26 +198,26 @@ class _BatchedEmitter(Emitter):
         by_run = (self._grouping.count,) if self._grouping and self._is_by_run(core) else ()
         return *self._batch, *by_run, *map(self._extent, self._batching.result_axes(core))
 
-    def _like_result(self, core: Core, array: NdArray) -> _Whole:
+    def _like_result(self, core: Core, array: NdArray) -> _ArrayWithAxes:
         """With the axes that the result leaves out. An axis over the runs counts as the core's first."""
         axes = (CoreAxis(_RUN, 0, False),) * self._is_by_run(core) + core.axes
         for k, axis in enumerate(axes, len(self._batch)):
             if axis.name != _RUN and axis not in self._batching.result_axes(core):
                 array = array.with_axis(k)
-        return _Whole(array, axes)
+        return _ArrayWithAxes(array, axes)
 
-    def _input(self, name: str, array: NdArray | None, fill: float, precision: np.dtype) -> _Whole:
+    def _input(self, name: str, array: NdArray | None, fill: float, precision: np.dtype) -> _ArrayWithAxes:
         """An argument or its tangent. One that was not given is its `fill` everywhere."""
         precision = FLOAT64 if self._cores[name].integers else precision
         if array is None:
             axes = self._cores[name].axes
-            return _Whole(
+            return _ArrayWithAxes(
                 self.frame.number(precision, fill).broadcast_to(tuple(map(self._extent, axes))), axes
             )
         is_read_in_place = array.dtype.kind == "f" and name in self._op.judged
         return self._whole(name, array if is_read_in_place else converted(self.frame, array, precision))
 
-    def _inputs(self, g: NdArray | None, v: Arrays | None, precision: np.dtype) -> list[_Whole]:
+    def _inputs(self, g: NdArray | None, v: Arrays | None, precision: np.dtype) -> list[_ArrayWithAxes]:
         op, first = self._op, self._batching.signature.results[0]
         inputs = [
             self._input(name, self.arrays.get(name), op.fills.get(name, 0), precision) for name in op.arrays
@@ -239,14 +241,16 @@ class _BatchedEmitter(Emitter):
         least = select(items < self._lanes // 2, _LEAST_TILED, items.like(self._lanes * _MOST_IN_TILE))
         return ~(self._sizes[self._separable[-1]] < least)
 
-    def _in_runs(self, work: _Work) -> Iterator[_Work]:
+    def _in_runs(self, work: _LaunchOperands) -> Iterator[_LaunchOperands]:
         if self._grouping is None or self._op.runs is None:
             yield work
             return
         for group, start, length in self._grouping.runs():
-            yield work.each(_Whole.cut, self._op.runs, start, length).each(_Whole.at, _RUN, group)
+            yield work.each(_ArrayWithAxes.cut, self._op.runs, start, length).each(
+                _ArrayWithAxes.at, _RUN, group
+            )
 
-    def _in_strips(self, work: _Work, names: list[str]) -> Iterator[_Work]:
+    def _in_strips(self, work: _LaunchOperands, names: list[str]) -> Iterator[_LaunchOperands]:
         if not names:
             yield work
             return
@@ -254,10 +258,10 @@ class _BatchedEmitter(Emitter):
         most = select(self._is_tiled(), _MOST_IN_STRIP, larger(size, 1))
         for k in rolled(larger(_ceil_div(size, most), 1)):
             yield from self._in_strips(
-                work.each(_Whole.cut, names[0], k * most, (size - k * most).minimum(most)), names[1:]
+                work.each(_ArrayWithAxes.cut, names[0], k * most, (size - k * most).minimum(most)), names[1:]
             )
 
-    def _in_tiles(self, work: _Work) -> Iterator[_Work]:
+    def _in_tiles(self, work: _LaunchOperands) -> Iterator[_LaunchOperands]:
         """Tiles of one width, and then what is left over as tiles of width 1."""
         if not self._separable:
             yield work
@@ -272,7 +276,7 @@ class _BatchedEmitter(Emitter):
             for turn in rolled(select(rest > 0, 2, rest.like(1))):
                 tiles = select(turn > 0, rest, count)
                 tiled = strip.each(
-                    _Whole.tiled, name, turn * count * width, select(turn > 0, 1, width), tiles
+                    _ArrayWithAxes.tiled, name, turn * count * width, select(turn > 0, 1, width), tiles
                 )
                 yield tiled._replace(batch=(*strip.batch, tiles))
 
@@ -299,7 +303,7 @@ class _BatchedEmitter(Emitter):
     def _launch(
         self,
         kernel: MatrixKernel | None,
-        whole: _Work,
+        whole: _LaunchOperands,
         precision: np.dtype,
         roles: dict[int, Word] | None = None,
         constants: tuple[NdArray, ...] = (),
@@ -314,11 +318,11 @@ class _BatchedEmitter(Emitter):
                     inputs = [each.array for each in work.inputs]
                     nowhere = frame.number(precision)
                     targets = [
-                        Target(nowhere.broadcast_to(core), Role.DROPPED.value)
+                        Target(nowhere.broadcast_to(core), ResultUse.DROPPED.value)
                         for core in result_cores(kernel, inputs)
                     ]
                     for k, result in work.results.items():
-                        targets[k] = Target(result.array, roles[k] if roles else Role.WRITTEN.value)
+                        targets[k] = Target(result.array, roles[k] if roles else ResultUse.WRITTEN.value)
                     if has_faults:
                         targets[-1] = Target(frame.temporary(work.batch, INDEX))
                     inputs += constants
@@ -340,10 +344,12 @@ class _BatchedEmitter(Emitter):
             map(self._like_result, self._batching.signature.results, results),
         )
         self._launch(
-            kernel, _Work(self._inputs(None, v, precision), dict(enumerate(wholes)), self._batch), precision
+            kernel,
+            _LaunchOperands(self._inputs(None, v, precision), dict(enumerate(wholes)), self._batch),
+            precision,
         )
 
-    def _is_summed(self, gradient: _Whole) -> Mask:
+    def _is_summed(self, gradient: _ArrayWithAxes) -> Mask:
         """Whether several items, runs or tiles have a part in each of its entries."""
         zero, own = self.frame.zero, gradient.array.shape[: gradient.array.ndim - len(gradient.axes)]
         summed = differ((zero + 1,) * (len(self._batch) - len(own)) + own, self._batch, zero)
@@ -363,12 +369,12 @@ class _BatchedEmitter(Emitter):
             with when(is_summed):
                 copy(frame, frame.number(FLOAT64, 0.0), total)
             wholes[k] = self._whole(name, total.if_else(is_summed, result)._replace(dtype=result.dtype))
-            roles[k] = select(is_summed, Role.ADDED.value, frame.zero + Role.WRITTEN.value)
+            roles[k] = select(is_summed, ResultUse.ADDED.value, frame.zero + ResultUse.WRITTEN.value)
             sums.append((is_summed, total, result))
         wanted = (
             () if v else tuple(frame.number(precision, float(name in results)) for name in kernels.optional)
         )
-        work = _Work(self._inputs(g, v, precision), wholes, self._batch)
+        work = _LaunchOperands(self._inputs(g, v, precision), wholes, self._batch)
         self._launch(kernels.hvp if v else kernels.vjp, work, precision, roles, wanted)
         for is_summed, total, result in sums:
             with when(is_summed):

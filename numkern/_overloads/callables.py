@@ -73,7 +73,7 @@ def lowering(callee_of: Callable[[Any], Callee]) -> Callable[..., ir.Value]:
     return lower
 
 
-class Function(Callee, types.Dummy):
+class KnownFunction(Callee, types.Dummy):
     """One that is known while compiling, and so has no value."""
 
     def register(self) -> None:

@@ -28,7 +28,7 @@ from .._lanes.statements import when
 from .._op_types.linearize import Linearization, checked_wrt, linearize
 from .._runtime.numba_internals import AttributeTemplate, Signature, borrowed, unpack_tuple
 from .call import Arrays, Emitter, TypedCall, known, refusal
-from .callables import Callee, Function, bound, lowering
+from .callables import Callee, KnownFunction, bound, lowering
 from .ops import OpType, declare
 from .results import new_results, stored_results
 
@@ -81,7 +81,7 @@ def _holding(context: Any, builder: ir.IRBuilder, kind: Any, parts: ir.Value) ->
     return builder.insert_value(context.get_value_type(kind)(ir.Undefined), parts, 0)
 
 
-class _Linearize(Function):
+class _Linearize(KnownFunction):
     def typed(self, args: Any, keywords: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
         callee, wrt = args[0] if args else None, keywords.pop("wrt", types.Omitted(None))
         if not isinstance(callee, OpType):
@@ -236,7 +236,7 @@ class _Method(Callee):
 
 @register_model(LinearizationType)
 @register_model(_Method)
-class _Model(models.StructModel):
+class _LinearizationModel(models.StructModel):
     def __init__(self, manager: Any, kind: LinearizationType | _Method) -> None:
         super().__init__(manager, kind, [("parts", kind.parts)])
 

@@ -20,7 +20,7 @@ from .._op_types.tables.op import TableOp
 from .._runtime.numba_internals import declare_global
 from .batched import BatchedCall
 from .call import TypedCall, refusal
-from .callables import Function, bound
+from .callables import KnownFunction, bound
 from .losses import LossCall
 from .results import new_results, stored_results
 from .sampling import SamplingCall
@@ -42,7 +42,7 @@ def one_or_tuple(kinds: list[Any]) -> Any:
     return kinds[0] if len(kinds) == 1 else types.Tuple(kinds)
 
 
-class OpType(Function):
+class OpType(KnownFunction):
     """If it is `tolerant`, a numerical fault gives NaN instead of raising."""
 
     def __init__(self, op_name: str, tolerant: bool) -> None:
@@ -93,7 +93,7 @@ def _call(callee: OpType, kinds: tuple[Any, ...]) -> TypedCall:
     raise refusal(op.name, "it is not supported")
 
 
-def declare(function: Callable[..., Any], callee: Function) -> None:
+def declare(function: Callable[..., Any], callee: KnownFunction) -> None:
     declare_global(function, callee)
     callee.register()
 

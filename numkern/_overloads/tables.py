@@ -65,7 +65,7 @@ def _integers(frame: Frame, kernel: type[RowKernel], n: Constants, items: Word, 
     return out
 
 
-class _Segments:
+class _TracedSegments:
     """The bags of a call, or its runs of hits on one row. `bounds` are operands of `OverSegments`."""
 
     def __init__(
@@ -111,9 +111,9 @@ class _TableEmitter(Emitter):
             refuse_index(frame, "indices", indices, n.rows, "a table of {} rows")
         return ids
 
-    def _runs(self, ids: NdArray) -> _Segments:
+    def _runs(self, ids: NdArray) -> _TracedSegments:
         n, most = self._n, self._n.entries.minimum(self._n.rows)
-        return _Segments(
+        return _TracedSegments(
             self.frame,
             Constants(most, n.columns, n.entries, most),
             ids,
@@ -205,15 +205,15 @@ class _BagEmitter(_TableEmitter):
         frame.refuse(Words(fault.address)[0] > 0, BadValue, _BAD_OFFSETS, n.entries)
         return starts
 
-    def _checked(self) -> tuple[NdArray, _Segments]:
+    def _checked(self) -> tuple[NdArray, _TracedSegments]:
         ids = self._checked_ids(self._n)
-        return ids, _Segments(self.frame, self._n, ids, None, starts=self._checked_starts())
+        return ids, _TracedSegments(self.frame, self._n, ids, None, starts=self._checked_starts())
 
-    def _maxima(self, ids: NdArray, bags: _Segments, out: NdArray, winners: NdArray | None) -> None:
+    def _maxima(self, ids: NdArray, bags: _TracedSegments, out: NdArray, winners: NdArray | None) -> None:
         operands = {"table": self._table, "ids": ids, "out": out, "winners": winners, **bags.bounds}
         run_rows(self.frame, Max, self._precision, self._n, **operands)
 
-    def _winners(self, ids: NdArray, bags: _Segments) -> NdArray | None:
+    def _winners(self, ids: NdArray, bags: _TracedSegments) -> NdArray | None:
         """Which entry won each column of each bag, in the mode "max"."""
         if self._settings.mode != "max":
             return None
@@ -221,10 +221,10 @@ class _BagEmitter(_TableEmitter):
         self._maxima(ids, bags, maxima, winners)
         return winners
 
-    def _divisors(self, bags: _Segments) -> NdArray | None:
+    def _divisors(self, bags: _TracedSegments) -> NdArray | None:
         return bags.counts() if self._settings.mode == "mean" else None
 
-    def _pool(self, n: Constants, ids: NdArray, bags: _Segments, **terms: NdArray | None) -> None:
+    def _pool(self, n: Constants, ids: NdArray, bags: _TracedSegments, **terms: NdArray | None) -> None:
         run_rows(
             self.frame, Pool, self._precision, n, ids=ids, counts=self._divisors(bags), **bags.bounds, **terms
         )

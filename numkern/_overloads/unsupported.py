@@ -9,13 +9,13 @@ from numba.extending import typeof_impl
 from .._op_types.groups import Groups
 from .._op_types.lazy.matrix import LazyMatrix
 from .call import refusal
-from .callables import Function
+from .callables import KnownFunction
 from .ops import declare
 
 _LAZY = "lazy matrices are not supported: call the op from Python, or pass the matrix's toarray()"
 
 
-class _Refused(Function):
+class _Refused(KnownFunction):
     def __init__(self, what: str, advice: str) -> None:
         self._what, self._advice = what, advice
         super().__init__(f"numkern.{what} ({advice})")  # which Numba shows if it is asked for an attribute

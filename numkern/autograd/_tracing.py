@@ -52,10 +52,10 @@ def call(f: Callable[..., Any], arguments: dict[str, Any], parameters: dict[str,
     linear = linearize(f, wrt=tuple(traced), **arguments)
     # Scaling only the table's gradient makes the mixed terms asymmetric, so `hvp` is not its own transpose.
     symmetric = not (arguments.get("scale_grad_by_freq") and len(traced) > 1)
-    return _derivative(_Point(f.__name__, linear, len(traced), symmetric), *traced.values(), None)
+    return _derivative(_Linearized(f.__name__, linear, len(traced), symmetric), *traced.values(), None)
 
 
-class _Point(NamedTuple):
+class _Linearized(NamedTuple):
     op: str
     linear: Linearization
     size: int  # how many arguments are traced
@@ -67,7 +67,7 @@ class _Point(NamedTuple):
 
 
 @primitive
-def _derivative(point: _Point, *operands: Any) -> Any:
+def _derivative(point: _Linearized, *operands: Any) -> Any:
     """The traced arguments are here only for autograd to see: `point` already holds their values."""
     linear, (g, *tangents) = point.linear, point.split(operands)[1]
     if len(tangents) > 2:

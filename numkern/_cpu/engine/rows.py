@@ -35,7 +35,7 @@ _SPLITS = [
 _STRIPES = 16  # items that are dealt out in turn reach up to this many threads
 
 
-class Storage(NamedTuple):
+class OperandFormat(NamedTuple):
     """All of an operand's layout that shapes the code."""
 
     name: str
@@ -46,10 +46,10 @@ class Storage(NamedTuple):
     packed: bool  # whether it is single numbers, side by side
 
 
-def _storages(work: RowWork) -> Iterator[Storage]:
+def _storages(work: RowWork) -> Iterator[OperandFormat]:
     for name, dtype, stride, strides, _ in work.operands:
         packed = not work.kernel.operands()[name] and strides == (dtype.itemsize,)
-        yield Storage(name, dtype, len(strides), stride == dtype.itemsize, stride == 0, packed)
+        yield OperandFormat(name, dtype, len(strides), stride == dtype.itemsize, stride == 0, packed)
 
 
 class _Part(NamedTuple):
@@ -63,7 +63,7 @@ class _Part(NamedTuple):
 class _Array:
     """An operand, as `Numbers` or as `Rows`."""
 
-    def __init__(self, storage: Storage, first: Word, fields: list[Word], thread: _Thread) -> None:
+    def __init__(self, storage: OperandFormat, first: Word, fields: list[Word], thread: _Thread) -> None:
         self._storage, self._dtype, self._first, self._fields = storage, storage.dtype, first, fields
         self._parts, self._zero, self._builder = thread.parts, thread.zero, first.builder
         self._raw = ir.IntType(8 * storage.dtype.itemsize)
@@ -218,7 +218,11 @@ class _Thread:
 
 
 def row_task(
-    kernel: type[RowKernel], precision: np.dtype, lanes: int, storages: tuple[Storage, ...], split: Shape = ()
+    kernel: type[RowKernel],
+    precision: np.dtype,
+    lanes: int,
+    storages: tuple[OperandFormat, ...],
+    split: Shape = (),
 ) -> Callable[[Word, Word, Word, Word], None]:
     """With a `split`, a vector has two parts of these many lanes, and a row must be as long as the first."""
 

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from llvmlite import ir
 
-from numkern._ir.runs import SHORT_RUN, Pass, RunOperand, RunTables, RunWork
+from numkern._ir.runs import SHORT_RUN, RunOperand, RunPass, RunTables, RunWork
 from numkern._ir.slices import Launcher
 from numkern._ir.stages import Kernel, Way
 from numkern._lanes import Vector
@@ -45,7 +45,7 @@ class _Variant(NamedTuple):
     kernel: Kernel
     precision: np.dtype
     operands: tuple[RunOperand, ...]
-    passes: tuple[Pass, ...]
+    passes: tuple[RunPass, ...]
 
 
 class _Run(NamedTuple):

@@ -88,7 +88,7 @@ class _ComplexVariable:
         self._real.value, self._imag.value = new
 
 
-class _Rows:
+class _LaunchArrays:
     """A launch's three arrays: the entries `x`, their factors `b`, and the result."""
 
     def __init__(self, job: Word, arrays: Word) -> None:
@@ -139,14 +139,14 @@ def _wrapped(angle: Vector) -> Vector:
 
 
 def _logsumexp(job: Word, arrays: Word, start: Word, stop: Word) -> None:
-    rows = _Rows(job, arrays)
+    rows = _LaunchArrays(job, arrays)
     for row in steps(start, stop):
         value = _Complex.plus(*rows.normalise(row))
         rows.store(row, _Complex(value.real, _wrapped(value.imag)))
 
 
 def _log_softmax(job: Word, arrays: Word, start: Word, stop: Word) -> None:
-    rows = _Rows(job, arrays)
+    rows = _LaunchArrays(job, arrays)
     for row in steps(start, stop):
         x_max, log_total = rows.normalise(row)
         for k in rows.entries(row):

@@ -25,7 +25,7 @@ from numkern._lanes.statements import Variable, rolled, steps, when
 from numkern._lanes.target import REGISTER_BYTES
 from numkern._lanes.values import Word, branch, zeros
 
-from ..engine.matrices.buffers import Runs, mover
+from ..engine.matrices.buffers import CoreRuns, mover
 from ..runtime import memory, parallel
 from ..runtime.compiler import traced_task
 from ..runtime.native import (
@@ -51,7 +51,7 @@ _PIECES = 4 * parallel.CORES  # enough that an odd one out costs little
 Add = Callable[[Vector, Vector, Vector], Vector]  # `a * b + total`
 
 
-class Role(enum.Enum):
+class Indexing(enum.Enum):
     ROWS = enum.auto()  # a number for each row and term
     COLUMNS = enum.auto()  # a number for each column and term
     ENTRIES = enum.auto()  # a number for each row and column, with adjacent columns
@@ -66,9 +66,9 @@ class Strides(NamedTuple):
     term: Any
 
 
-class Operand(NamedTuple):
+class ContractionOperand(NamedTuple):
     name: str
-    role: Role
+    role: Indexing
     strides: Strides
     batch_strides: tuple[int, ...]
 
@@ -79,7 +79,7 @@ class Extents(NamedTuple):
     terms: Any
 
 
-class _Job(NamedTuple):
+class _ContractionJob(NamedTuple):
     whole: Any  # `Extents`
     piece: Any  # `Extents`
     counts: Any  # `Extents`: how many pieces there are along each
@@ -96,17 +96,17 @@ class _Job(NamedTuple):
     mover: Any
 
 
-class _Code(NamedTuple):
+class _Variant(NamedTuple):
     """All that shapes the code. The last operand is the result."""
 
     factors: Stage
     weighted: bool
     precision: np.dtype
-    roles: tuple[tuple[str, Role], ...]
+    roles: tuple[tuple[str, Indexing], ...]
     height: int  # the rows of a tile
 
 
-class _Run(NamedTuple):
+class _TermRun(NamedTuple):
     """Terms that are added in order."""
 
     start: Word
@@ -117,7 +117,7 @@ class _Run(NamedTuple):
 class _Piece:
     """The traced code for one piece."""
 
-    def __init__(self, code: _Code, job: _Job, arrays: Word, space: Word, number: Word) -> None:
+    def __init__(self, code: _Variant, job: _ContractionJob, arrays: Word, space: Word, number: Word) -> None:
         self.code, self.job, self.roles, self.size = code, job, dict(code.roles), code.precision.itemsize
         self.zero = zeros(number.builder, code.precision, PANEL_BYTES // self.size)
         self.strides = {name: read_fields(Strides, job.strides, k) for k, name in enumerate(self.roles)}
@@ -134,7 +134,7 @@ class _Piece:
         for name, strides in self.strides.items():
             along_terms = places[2] if name == "out" else term
             self.origins[name] += row * strides.row + column * strides.column + along_terms * strides.term
-        packed = [name for name, role in code.roles if role is Role.COLUMNS]
+        packed = [name for name, role in code.roles if role is Indexing.COLUMNS]
         self.panels = {name: space + k * job.panel_bytes for k, name in enumerate(packed)}
         self.sums = space + len(packed) * job.panel_bytes
 
@@ -163,8 +163,8 @@ class _Piece:
                     entry = memory.load_first(address, self.columns - column, self.zero)
                     memory.write(self._panel(name, column) + k * PANEL_BYTES, entry.llvm)
         with when(~adjacent):
-            runs = self.sums - len(Runs._fields) * WORD
-            write_fields(runs, Runs(strides.column, 1, 0, count, strides.term))
+            runs = self.sums - len(CoreRuns._fields) * WORD
+            write_fields(runs, CoreRuns(strides.column, 1, 0, count, strides.term))
             for column in steps(0, self.columns, lanes):
                 source, width = start + column * strides.column, (self.columns - column).minimum(lanes)
                 invoke(self.job.mover, (source, self._panel(name, column), width, runs))
@@ -178,13 +178,13 @@ class _Piece:
 
     def _entry(self, name: str | None, row: Word, column: Word, width: Word) -> Vector | None:
         """Of an operand that is like the result."""
-        if name and self.roles.get(name) is Role.ENTRIES:
+        if name and self.roles.get(name) is Indexing.ENTRIES:
             return memory.load_first(self._address(name, row, column), width, self.zero)
-        if name and self.roles.get(name) is Role.REPEATED:
+        if name and self.roles.get(name) is Indexing.REPEATED:
             return memory.load_splat(self._address(name, row, 0), self.zero)
         return None
 
-    def _add_up(self, rows: list[Word], column: Word, run: _Run, add: Add) -> tuple[Vector, ...]:
+    def _add_up(self, rows: list[Word], column: Word, run: _TermRun, add: Add) -> tuple[Vector, ...]:
         """A tile's sums over one run."""
         factors, totals = self.code.factors, [Variable(self.zero) for _ in rows]
         names, width = [name for name in factors.takes if name], self.columns - column
@@ -194,7 +194,7 @@ class _Piece:
             shared = {name: self._load(self._panel(name, column) + place) for name in self.panels}
             for row, own, total in zip(rows, fixed, totals, strict=True):
                 known = own | shared
-                for name in (name for name in names if self.roles.get(name) is Role.ROWS):
+                for name in (name for name in names if self.roles.get(name) is Indexing.ROWS):
                     line = self._address(name, row, 0) + run.start * self.strides[name].term
                     known[name] = memory.load_splat(line + k * self.strides[name].term, self.zero)
                 a, b = factors.formula(*map(known.get, names))
@@ -205,7 +205,7 @@ class _Piece:
         others = [self._entry(name, row, column, width) for name in finish.takes[1:]]
         memory.store_first(self._address("out", row, column), width, finish.formula(total, *others))
 
-    def _tile(self, top: Word, column: Word, run: _Run) -> None:
+    def _tile(self, top: Word, column: Word, run: _TermRun) -> None:
         """The last row stands in for any that the tile lacks."""
         height, lanes = self.code.height, self.zero.lanes
         rows = [(top + i).minimum(self.rows - 1) for i in range(height)]
@@ -246,15 +246,15 @@ class _Piece:
                 self._pack(name, first, (self.terms - first).minimum(self.job.depth))
             for top in steps(0, self.rows, self.code.height):
                 for start in steps(first, end.minimum(first + self.job.depth), self.job.run):
-                    run = _Run(start, (self.terms - start).minimum(self.job.run), start - first)
+                    run = _TermRun(start, (self.terms - start).minimum(self.job.run), start - first)
                     for column in steps(0, self.columns, self.zero.lanes):
                         self._tile(top, column, run)
 
 
 @functools.cache
-def _task(code: _Code) -> int:
+def _task(code: _Variant) -> int:
     def contract(address: Word, arrays: Word, start: Word, stop: Word) -> None:
-        job = read_fields(_Job, address)
+        job = read_fields(_ContractionJob, address)
         space = work_space(job.space_bytes + PANEL_BYTES)
         for number in steps(start, stop):
             _Piece(code, job, arrays, (space + (PANEL_BYTES - 1)) & -PANEL_BYTES, number).run()
@@ -314,7 +314,7 @@ def plan(
     batch: tuple[int, ...],
     whole: Extents,
     shared: int,
-    operands: list[Operand],
+    operands: list[ContractionOperand],
 ) -> Launcher:
     """The last operand is the result, `out`, which is not empty.
 
@@ -330,13 +330,13 @@ def plan(
     depth = min(max(_PACKED_BYTES // line_bytes // run, 1) * run, _DEEPEST, piece.terms, max(whole.terms, 1))
     panel_bytes = depth * line_bytes + PANEL_BYTES  # with room behind for the mover's orders
     sums_stride = line_bytes if min(piece.terms, whole.terms) > depth else 0
-    packed = sum(operand.role is Role.COLUMNS for operand in operands)
+    packed = sum(operand.role is Indexing.COLUMNS for operand in operands)
     space_bytes = packed * panel_bytes + max(piece.rows * sums_stride, height * line_bytes)
     axes = [(n, *(each.batch_strides[k] for each in operands)) for k, n in enumerate(batch) if n > 1]
     counts, jumps, item_pieces = _counts(whole, piece), [0, 0, 0], 1
     for axis in sorted(range(3), key=lambda axis: axis == shared):
         jumps[axis], item_pieces = item_pieces, item_pieces * counts[axis]
-    job = _Job(
+    job = _ContractionJob(
         Table([whole]),
         Table([piece]),
         Table([counts]),
@@ -353,7 +353,7 @@ def plan(
         mover(precision, precision, True, PANEL_BYTES),
     )
     roles = tuple((each.name, each.role) for each in operands)
-    code = _Code(contraction.factors, contraction.weighted, precision, roles, height)
+    code = _Variant(contraction.factors, contraction.weighted, precision, roles, height)
     # An exp, which the launcher counts in, takes about as long as 16 multiply-adds.
     work = items * whole.rows * whole.columns * (whole.terms + 8) // 16 * size
     return parallel.launcher(_task(code), Table([job]), items * item_pieces, work)

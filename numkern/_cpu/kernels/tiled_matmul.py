@@ -26,7 +26,7 @@ from numkern._lanes.statements import rolled, steps
 from numkern._lanes.target import REGISTER_BYTES
 from numkern._lanes.values import INT64
 
-from ..engine.matrices.buffers import Runs, mover
+from ..engine.matrices.buffers import CoreRuns, mover
 from ..engine.matrices.storage import ENTRY_BYTES, InLanes
 from ..runtime import memory, parallel
 from ..runtime.compiler import traced_task
@@ -40,7 +40,7 @@ _SUMS_BYTES = _ROWS * _TILE_PANELS * ENTRY_BYTES
 _A, _B, _PANELS, _OUT, _DOUBT = range(5)  # the arrays of a launch
 
 
-class _Operand(NamedTuple):
+class _MatrixStack(NamedTuple):
     """Its *lines* are the rows of `a`, or the columns of `b`."""
 
     lines: Any
@@ -49,7 +49,7 @@ class _Operand(NamedTuple):
     offsets: Any  # a table of axes, that gives the bytes to each of its matrices
 
 
-class _Job(NamedTuple):
+class _ProductJob(NamedTuple):
     terms: Any
     block: Any  # of terms, that a tile adds in order
     mover: Any
@@ -85,8 +85,8 @@ class _Product:
     """The traced code of one launch. A panel has an entry for each term, and then one for the shifts."""
 
     def __init__(self, precision: np.dtype, in_logs: bool, job: Word, arrays: Word) -> None:
-        self.in_logs, self.job, self.arrays = in_logs, read_fields(_Job, job), arrays
-        self.left, self.right = (read_fields(_Operand, each) for each in (self.job.left, self.job.right))
+        self.in_logs, self.job, self.arrays = in_logs, read_fields(_ProductJob, job), arrays
+        self.left, self.right = (read_fields(_MatrixStack, each) for each in (self.job.left, self.job.right))
         self.vectors, self.numbers = (InLanes(precision, shared, False) for shared in (None, precision))
         self.lanes, self.itemsize = self.vectors.lanes, precision.itemsize
         self.panel_bytes = (self.job.terms + 1) * ENTRY_BYTES
@@ -95,7 +95,7 @@ class _Product:
     def _entries(self, storage: InLanes, address: Word) -> View:
         return View(storage, address, (self.job.terms,), (ENTRY_BYTES,))
 
-    def _fill(self, panel: Word, array: int, operand: _Operand, matrix: Word, line: Word) -> None:
+    def _fill(self, panel: Word, array: int, operand: _MatrixStack, matrix: Word, line: Word) -> None:
         start = array_data(self.arrays, array) + _offset(operand.offsets, matrix)
         count = (operand.lines - line).minimum(self.lanes)
         invoke(self.job.mover, (start + line * operand.line_stride, panel, count, operand.runs))
@@ -198,12 +198,14 @@ def plan(
     def operand(x: Any, lines: int, axis: int, shape: tuple[int, ...]) -> Table:
         line_stride, stride = x.strides[axis], x.strides[-3 - axis]
         offsets = _table_of_axes(x.shape[:-2], x.strides[:-2], shape)
-        return Table([_Operand(lines, line_stride, Table([Runs(line_stride, 1, 0, k, stride)]), offsets)])
+        return Table(
+            [_MatrixStack(lines, line_stride, Table([CoreRuns(line_stride, 1, 0, k, stride)]), offsets)]
+        )
 
     left, right = operand(a, n, -2, batch), operand(b, m, -1, own)
     rights = _table_of_axes(own, packed_strides(own, 1), batch)
     block = 64 if k < 512 else 128  # its rounding must stay under `sqrt(k)` eps, and its panels in the cache
-    job = Table([_Job(k, block, mover(precision, precision, True, ENTRY_BYTES), left, right, rights)])
+    job = Table([_ProductJob(k, block, mover(precision, precision, True, ENTRY_BYTES), left, right, rights)])
     panels = math.prod(own) * ceil_div(m, lanes)
     panel_bytes = panels * (k + 1) * ENTRY_BYTES
     # An exp, which the launcher counts in, takes about as long as 16 multiply-adds.

@@ -18,7 +18,7 @@ _MOST_WORDS = 256
 _HEAD = object.__basicsize__  # an object's head ends with its type
 
 
-class _Array(NamedTuple):
+class _ArrayObject(NamedTuple):
     """What follows the head of a NumPy array. C extensions inline these offsets, which fixes them."""
 
     data: Any
@@ -41,7 +41,7 @@ def _fingerprint(none: Word, arguments: Word, count: Word) -> Word:
             used.value += 1
 
     def put_layout(array: Word) -> None:
-        fields = read_fields(_Array, array + _HEAD)
+        fields = read_fields(_ArrayObject, array + _HEAD)
         ndim = builder.load(builder.inttoptr((array + _HEAD + WORD).llvm, INT32.as_pointer()))
         put(fields.dtype, rank := Word(builder, builder.sext(ndim, count.llvm.type)))
         for axis in rolled(rank):

@@ -21,7 +21,7 @@ from numkern._lanes.values import FLOAT_TYPES, Number, Scalar, Word, branch
 from ..runtime import toolkit
 from .geometry import LARGEST_BLOCK
 from .instructions import block_count, block_index, global_pointer, in_precision, thread_index
-from .wide import Block, block_size
+from .wide import ThreadBlock, block_size
 
 _THREADS = 128
 _MOST_BLOCKS = 1024  # they fill any GPU, and bound the scratch memory
@@ -33,7 +33,7 @@ _loaded: dict[tuple[Any, ...], Any] = {}
 
 
 @dataclass(frozen=True)
-class _Core(Storage):
+class _CoreStorage(Storage):
     """All of an operand or a scratch core that shapes the code."""
 
     rows = block = 1  # other threads hide a sum's latency, and registers are scarce
@@ -43,7 +43,7 @@ class _Core(Storage):
     widened: bool
     ndim: int
     written: bool
-    sharers: Block | None = field(default=None, repr=False)  # while a wide form is traced
+    lane_group: ThreadBlock | None = field(default=None, repr=False)  # while a wide form is traced
 
     def _pointer(self, address: Word) -> ir.Value:
         return global_pointer(address, FLOAT_TYPES[self.dtype])
@@ -81,7 +81,7 @@ def _limit_unrolling(function: ir.Function) -> None:
 
 def _run_item(
     work: MatrixWork,
-    cores: Sequence[_Core],
+    cores: Sequence[_CoreStorage],
     layouts: Sequence[Sequence[Word]],
     constants: list[Vector],
     position: list[Word],
@@ -107,7 +107,7 @@ def _run_item(
 
 def _write_kernel(
     work: MatrixWork,
-    cores: Sequence[_Core],
+    cores: Sequence[_CoreStorage],
     block_threads: int,
     items: Word,
     extents: Sequence[Word],
@@ -117,8 +117,8 @@ def _write_kernel(
     """The last four are the kernel's parameters."""
     builder = items.builder
     if work.kernel.is_wide:
-        block = Block(block_threads, cores[0].zero(builder))
-        cores = [replace(core, sharers=block) for core in cores]
+        block = ThreadBlock(block_threads, cores[0].zero(builder))
+        cores = [replace(core, lane_group=block) for core in cores]
         slot, slots = block_index(builder), block_count(builder)
     else:
         slot = block_index(builder) * block_threads + thread_index(builder)
@@ -135,16 +135,16 @@ def plan(work: MatrixWork, gpu: Any) -> Launcher:
     wide, precision = work.kernel.is_wide, work.precision
     block_threads = block_size(work.operands[0].core[-1]) if wide else _THREADS
     block_slots = 1 if wide else block_threads
-    padding, scratch = max(_LEAST_RANK - len(work.extents), 0), work.scratch_shapes(_Core.block)
+    padding, scratch = max(_LEAST_RANK - len(work.extents), 0), work.scratch_shapes(_CoreStorage.block)
     block_bytes = block_slots * sum(map(math.prod, scratch)) * precision.itemsize
     blocks = min(
         ceil_div(work.items, block_slots), _MOST_BLOCKS, ceil_div(_MOST_SCRATCH_BYTES, block_bytes or 1)
     )
     extents = (1,) * padding + work.extents
     cores = tuple(
-        _Core(precision, each.dtype, each.dtype != precision, len(each.core), each.written)
+        _CoreStorage(precision, each.dtype, each.dtype != precision, len(each.core), each.written)
         for each in work.operands
-    ) + tuple(_Core(precision, precision, False, len(shape), True) for shape in scratch)
+    ) + tuple(_CoreStorage(precision, precision, False, len(shape), True) for shape in scratch)
     layouts = [(*each.core, *each.core_strides, *(0,) * padding, *each.strides) for each in work.operands]
     # Neighbouring threads' scratch numbers are neighbours in memory.
     slots, itemsize = min(work.items, blocks * block_slots), precision.itemsize

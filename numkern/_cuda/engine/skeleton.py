@@ -27,7 +27,7 @@ def scan_among(stages: list[Stage]) -> Stage | None:
     return next((stage for stage in stages if stage.kind is Kind.SCAN), None)
 
 
-class _Thread:
+class _SliceThread:
     """Writes what one thread does. No stage's state has more than `fields` numbers."""
 
     def __init__(self, shape: Geometry, grid: Grid, own: Assignment, wiring: Wiring, fields: int) -> None:
@@ -126,7 +126,7 @@ def write_kernel(
     )
     wiring = Wiring(work, shape, own, accesses, constants)
     fields = max((len(identity_of(stage)) for stage in ([scan] if scan else reductions(stages))), default=1)
-    thread = _Thread(shape, grid, own, wiring, fields)
+    thread = _SliceThread(shape, grid, own, wiring, fields)
     for stage in stages:
         if stage.kind in (Kind.ELEMENTWISE, Kind.SCAN):
             wiring.define(stage)

@@ -24,7 +24,7 @@ def block_size(row_length: int) -> int:
     return WARP if row_length <= 2 * WARP else min(8 * WARP, LARGEST_BLOCK)
 
 
-class Block:
+class ThreadBlock:
     """The threads of one item, which compute on numbers like `zero`."""
 
     neighbours = 1

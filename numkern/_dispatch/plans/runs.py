@@ -8,7 +8,7 @@ import math
 import numpy as np
 
 from ..._cpu import planning
-from ..._ir.runs import SHORT_RUN, Pass, RunOperand, RunTables, RunWork
+from ..._ir.runs import SHORT_RUN, RunOperand, RunPass, RunTables, RunWork
 from ..._ir.stages import Kernel
 from ..arrays.arguments import PLANS_KEPT
 from .recording import constant, launched
@@ -31,7 +31,7 @@ def runs_of(lengths: np.ndarray) -> RunTables | None:
 
 
 def fill(
-    kernel: Kernel, passes: tuple[Pass, ...], runs: RunTables, operands: dict[RunOperand, np.ndarray]
+    kernel: Kernel, passes: tuple[RunPass, ...], runs: RunTables, operands: dict[RunOperand, np.ndarray]
 ) -> None:
     """The last operand, from the others. All are in C order and of one dtype, and their shapes must fit."""
     *_, result = arrays = tuple(operands.values())

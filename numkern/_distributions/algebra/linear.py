@@ -53,7 +53,7 @@ def _checked_call(prior: Batched, error: Batched | None, given: dict[str, Any]) 
     )
 
 
-class _Linear:
+class _LinearMap:
     """The vector `matrix @ x + e`, on the device of a call and in its precision."""
 
     def __init__(self, call: CheckedCall, prior: Batched, error: Batched | None) -> None:
@@ -104,14 +104,14 @@ class _Linear:
 def transform(prior: Batched, matrix: Any, error: Batched | None) -> Batched:
     call = _checked_call(prior, error, {"matrix": matrix})
     with call.arguments.device.computing():
-        linear = _Linear(call, prior, error)
+        linear = _LinearMap(call, prior, error)
         tril, half_logdet = linear.folded()
         if linear.noise is not None or linear.is_far_from_singular(tril):
             return results.from_triangle(call, linear.mean, tril, half_logdet)
         return results.from_root(call, linear.mean, linear.root())
 
 
-def _exact_evidence(linear: _Linear, predicted: Batched, value: Array) -> Array:
+def _exact_evidence(linear: _LinearMap, predicted: Batched, value: Array) -> Array:
     """A measurement that was known already may differ from its mean by the rounding of that mean's terms."""
     factor, mean = predicted.parameters.own.factor, linear.mean
     rounding = lost_in_rounding(mean.dtype) * apply(abs(linear.matrix), abs(linear.loc))
@@ -119,7 +119,7 @@ def _exact_evidence(linear: _Linear, predicted: Batched, value: Array) -> Array:
     return factor.log_density(np.where(agrees, mean, value), mean)
 
 
-def _observe(linear: _Linear, value: Array) -> tuple[Batched, Array]:
+def _observe(linear: _LinearMap, value: Array) -> tuple[Batched, Array]:
     if linear.noise is None or isinstance(linear.factor, Degenerate):
         call, mean = linear.call, linear.mean
         posterior, seen = results.given(call, linear.loc, linear.root_with_prior(), wide(value) - mean)
@@ -134,5 +134,5 @@ def _observe(linear: _Linear, value: Array) -> tuple[Batched, Array]:
 def observe(prior: Batched, matrix: Any, error: Batched | None, value: Any) -> tuple[Batched, Array]:
     call = _checked_call(prior, error, {"matrix": matrix, "value": value})
     with call.arguments.device.computing():
-        posterior, evidence = _observe(_Linear(call, prior, error), call.with_core("value"))
+        posterior, evidence = _observe(_LinearMap(call, prior, error), call.with_core("value"))
         return posterior, call.deliver(evidence)

@@ -44,7 +44,7 @@ def _in_float32(kernel: MatrixKernel) -> MatrixKernel:
     return other
 
 
-class Gradients(NamedTuple):
+class LowRankGradients(NamedTuple):
     by_factor: Array
     by_noise: Array
 
@@ -164,10 +164,10 @@ class Capacitance:
         loadings = converted(self._factor, self._precision) @ transposed(self._root)
         return (1 - row_sums(loadings, loadings) / self._wide_noise) / self._wide_noise
 
-    def logdet_gradients(self, g: Array) -> Gradients:
+    def logdet_gradients(self, g: Array) -> LowRankGradients:
         """Of `g * half_logdet`."""
         rows = self._factor, self._noise, self._root[..., None, :, :], g[..., None]
-        return Gradients(*run(self._device, low_rank_gradients.of_logdet, *rows))
+        return LowRankGradients(*run(self._device, low_rank_gradients.of_logdet, *rows))
 
     def point_gradients(self, x: Array, loc: Array, g: Array, g_logdet: Array) -> tuple[Array, ...]:
         """Of `sum(g * half_distance) + g_logdet * half_logdet`: by the factor, the noise and `loc`.
@@ -179,7 +179,7 @@ class Capacitance:
         points = loc[..., None, :], transposed(x), latent[..., None, :, :], g[..., None, :]
         return tuple(run(self._device, low_rank_gradients.of_points, *rows, g_logdet[..., None], *points))
 
-    def diagonal_gradients(self, weights: Array) -> Gradients:
+    def diagonal_gradients(self, weights: Array) -> LowRankGradients:
         """Of `sum(weights * diag(P)) / 2`."""
         if self._kernel_squares:
             inner = run(
@@ -194,4 +194,4 @@ class Capacitance:
             solved = self.logdet_gradients(filled(self._device, 1, (), weights.dtype)).by_factor
             inner = transposed(solved) @ (weights[..., None] * solved)
         rows = self._factor, self._noise, self._root[..., None, :, :], weights, inner[..., None, :, :]
-        return Gradients(*run(self._device, low_rank_gradients.of_diagonal, *rows))
+        return LowRankGradients(*run(self._device, low_rank_gradients.of_diagonal, *rows))

@@ -133,8 +133,8 @@ def log_density(device: Device, tril: Array, x: Array, loc: Array, half_logdet: 
     return Slabs(tril.shape[:-2], tril.size, x, loc).numbers(by_library, x, loc)
 
 
-def colour(device: Device, tril: Array, draws: Array, loc: Array) -> Array:
+def unwhiten(device: Device, tril: Array, draws: Array, loc: Array) -> Array:
     # A library multiplies by the zeros above the diagonal too, which would spread NaN to every coordinate.
     if crossovers.kernel_solves(device, tril.shape[-1]) or not all_finite(device, draws):
-        return run(device, kernels.colour, tril, draws, loc)
+        return run(device, kernels.unwhiten, tril, draws, loc)
     return loc + apply(tril, draws)

@@ -161,8 +161,8 @@ class Dense(Factor):
         vars(lifted)["_lifts"] = None
         return (Points(lifted, x, loc, careful=True).solved * self._lifts,)
 
-    def colour(self, draws: Array, loc: Array) -> Array:
-        return cholesky.colour(self.device, self.tril, draws, loc)
+    def unwhiten(self, draws: Array, loc: Array) -> Array:
+        return cholesky.unwhiten(self.device, self.tril, draws, loc)
 
     def logdet_gradient(self, name: str, g: Array) -> Array:
         if name == TRIL and cholesky.is_small(self.device, self.tril):
@@ -243,7 +243,7 @@ class Dense(Factor):
             return 0.5 * precision
         return self._sandwich(self.covariance, precision, -0.5)
 
-    def colour_gradient(self, name: str, g: Array, draws: Array) -> Array:
+    def unwhiten_gradient(self, name: str, g: Array, draws: Array) -> Array:
         by_tril = multiplying.outer_products(self.device, g, draws, self.batch, tril=True)
         if name == TRIL:
             return by_tril

@@ -79,7 +79,7 @@ class Diagonal(Factor):
     def solve(self, x: Array, loc: Array) -> tuple[Array, ...]:
         return ((x - loc) * self.scales * self.scales,)
 
-    def colour(self, draws: Array, loc: Array) -> Array:
+    def unwhiten(self, draws: Array, loc: Array) -> Array:
         return loc + self.stddev * draws
 
     def logdet_gradient(self, name: str, g: Array) -> Array:
@@ -119,7 +119,7 @@ class Diagonal(Factor):
     def traced_gradient(self, name: str, g: Array, other: Factor, careful: bool) -> Array:
         return 0.5 * self.summed_over_pairs(g, other.precision_diagonal)
 
-    def colour_gradient(self, name: str, g: Array, draws: Array) -> Array:
+    def unwhiten_gradient(self, name: str, g: Array, draws: Array) -> Array:
         return 0.5 * sum_to(g * draws, self.noise.shape) * self.scales
 
 

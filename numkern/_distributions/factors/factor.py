@@ -312,7 +312,7 @@ class Factor(abc.ABC):
         """`P @ (x - loc)`, and then whatever else of the solve this kind's gradients use."""
 
     @abc.abstractmethod
-    def colour(self, draws: Array, loc: Array) -> Array:
+    def unwhiten(self, draws: Array, loc: Array) -> Array:
         """A sample, from standard normal draws."""
 
     @abc.abstractmethod
@@ -332,5 +332,5 @@ class Factor(abc.ABC):
         """Of `other.half_trace(self)`, with `g` as in `trace_gradients`."""
 
     @abc.abstractmethod
-    def colour_gradient(self, name: str, g: Array, draws: Array) -> Array:
-        """Of `colour`."""
+    def unwhiten_gradient(self, name: str, g: Array, draws: Array) -> Array:
+        """Of `unwhiten`."""

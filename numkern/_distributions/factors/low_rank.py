@@ -27,7 +27,7 @@ from .batches import (
     weighted_sum,
     wide,
 )
-from .capacitance import Capacitance, Gradients
+from .capacitance import Capacitance, LowRankGradients
 from .factor import Factor, Points, Pullback, refuse_first, square_root
 from .low_rank_cholesky import Triangle
 from .slabs import Slabs
@@ -101,11 +101,11 @@ class LowRank(Factor):
     def _deviations(self) -> Array:
         return square_root(self.device, self.noise)
 
-    def colour(self, draws: Array, loc: Array) -> Array:
+    def unwhiten(self, draws: Array, loc: Array) -> Array:
         rank = self.root.shape[-1]
         shared, own = draws[..., :rank], draws[..., rank:]
         if crossovers.kernel_applies_factor(self.device, self.d, rank):
-            return run(self.device, kernels.colour, self.root, self._deviations, shared, own, loc)
+            return run(self.device, kernels.unwhiten, self.root, self._deviations, shared, own, loc)
         return loc + apply(self.root, shared) + self._deviations * own
 
     def logdet_gradient(self, name: str, g: Array) -> Array:
@@ -159,14 +159,14 @@ class LowRank(Factor):
             )
         return 0.5 * self.summed_over_pairs(g, other.precision_diagonal)
 
-    def colour_gradient(self, name: str, g: Array, draws: Array) -> Array:
+    def unwhiten_gradient(self, name: str, g: Array, draws: Array) -> Array:
         rank = self.root.shape[-1]
         if name == FACTOR:
             return multiplying.outer_products(self.device, g, draws[..., :rank], self.batch)
         return 0.5 * sum_to(g * draws[..., rank:], (*self.batch, self.d)) / self._deviations
 
 
-def _named(gradients: Gradients, name: str) -> Array:
+def _named(gradients: LowRankGradients, name: str) -> Array:
     return gradients.by_factor if name == FACTOR else gradients.by_noise
 
 

@@ -135,13 +135,13 @@ class Degenerate(Factor):
         root = self._pseudo_inverse_root
         return (apply(transposed(root), apply(root, wide(x) - wide(loc))),)
 
-    def colour(self, draws: Array, loc: Array) -> Array:
+    def unwhiten(self, draws: Array, loc: Array) -> Array:
         return wide(loc) + apply(self.root, wide(draws))
 
     def _no_gradient(self, name: str, *_: Any, **__: Any) -> NoReturn:
         _refuse(f"the gradient for {name}")
 
-    logdet_gradient = distance_gradient = traced_gradient = colour_gradient = _no_gradient
+    logdet_gradient = distance_gradient = traced_gradient = unwhiten_gradient = _no_gradient
 
     def trace_gradients(self, g: Array, other: Factor, careful: bool) -> Callable[[str], Array]:
         return self._no_gradient

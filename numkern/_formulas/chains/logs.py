@@ -37,7 +37,7 @@ def rebase(prior: View, emission: View, scores: View) -> tuple[Vector, Vector]:
         leads = (score > best.value) & (score < inf)
         for variable, x in ((best, score), (lead_prior, prior[j]), (lead_emission, emission[j])):
             variable.value = select(leads, x, variable.value)
-    if scores.storage.sharers:  # each has a leader, and both parts must come from the same one
+    if scores.storage.lane_group:  # each has a leader, and both parts must come from the same one
         leads = best.value == max_over(scores, best.value)
         for variable in (lead_prior, lead_emission):
             own, variable.value = variable.value, max_over(scores, select(leads, variable.value, -inf))
@@ -47,7 +47,7 @@ def rebase(prior: View, emission: View, scores: View) -> tuple[Vector, Vector]:
     return lead_prior.value, lead_emission.value
 
 
-class Moves:
+class IncomingMoves:
     """The moves into one state, from the `sources` that its band has."""
 
     def __init__(self, arriving: View, band: Band, state: Word) -> None:
@@ -55,7 +55,7 @@ class Moves:
         self.sources: Range = band.columns(state)
 
 
-def exponentiate(scores: View, moves: Moves | None, weights: View) -> tuple[Vector, Vector]:
+def exponentiate(scores: View, moves: IncomingMoves | None, weights: View) -> tuple[Vector, Vector]:
     """Make `weights` the exps of `scores + moves` less their maximum. Gives that, and the weights' sum."""
     part, total = Variable(scores.zero.like(-inf)), Variable(scores.zero)
     within = moves.sources if moves else None
@@ -69,7 +69,7 @@ def exponentiate(scores: View, moves: Moves | None, weights: View) -> tuple[Vect
     return top, sum_over(weights, total.value)
 
 
-def weigh(scores: View, moves: Moves | None, weights: View) -> Vector:
+def weigh(scores: View, moves: IncomingMoves | None, weights: View) -> Vector:
     """Make `weights` the softmax of `scores + moves`, and return their logsumexp."""
     top, total = exponentiate(scores, moves, weights)
     scale = 1 / total
@@ -80,7 +80,7 @@ def weigh(scores: View, moves: Moves | None, weights: View) -> Vector:
 
 def advance(scores: View, arriving: View, band: Band, prior: View, weights: View, totals: View) -> None:
     for j in rolled(prior.length):
-        prior[j], totals[j] = exponentiate(scores, Moves(arriving, band, j), weights)
+        prior[j], totals[j] = exponentiate(scores, IncomingMoves(arriving, band, j), weights)
     for j in along(prior):  # in a loop of their own, the logs do not wait for the exps
         prior[j] = log_of_weights(prior[j], totals[j])
 
@@ -98,7 +98,7 @@ def retreat(
     fill(earlier, 0)
     for j in rolled(later.length):
         with when(any_lane(later[j] != 0)):  # in a chain that needs logs, most states weigh nothing
-            total = exponentiate(scores, moves := Moves(arriving, band, j), weights)[1]
+            total = exponentiate(scores, moves := IncomingMoves(arriving, band, j), weights)[1]
             share = carried(later[j], 1 / total)
             for i in along(later, within=moves.sources):
                 earlier[i] += (pair := carried(weights[i], share))

@@ -74,7 +74,7 @@ def _best_scores(chain: Chain, kept: View | None, work: View, careful: bool) -> 
 
     Unless it is `careful`, it drops the paths that hold NaN.
     """
-    prior, zero, alike = work[0], work.zero, work.storage.sharers is not None
+    prior, zero, alike = work[0], work.zero, work.storage.lane_group is not None
     total, spoilt = empty_sum(zero), Variable(zero)
     assign(prior, chain.initial)
     for t in rolled(chain.steps.minimum(chain.length.longest)):
@@ -147,7 +147,7 @@ def _candidates(chain: Chain, t: Word, following: Vector) -> Iterator[tuple[Word
     with when(chain.any_ends_at(t)):
         for i in rolled(chain.band.side):
             yield i, chain.ends_at(t), following.like(0)
-    for j, is_next in _distinct(following, alike=chain.emission.storage.sharers is not None):
+    for j, is_next in _distinct(following, alike=chain.emission.storage.lane_group is not None):
         moves = at_step(chain.arriving, t)[j]
         for i in span(*chain.band.columns(j)):
             yield i, is_next, moves[i]

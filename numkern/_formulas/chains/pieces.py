@@ -14,7 +14,7 @@ from ..matrices import View, Word, matrix_kernel
 from ..matrices.band import Band
 from ..slices.sums import empty_sum
 from .chain import assign, backwards, carried
-from .logs import Moves, advance, rebase, retreat, weigh
+from .logs import IncomingMoves, advance, rebase, retreat, weigh
 from .tangents import mean
 
 
@@ -63,7 +63,7 @@ def prior_tangents(
         for j in rolled(scores.length):
             v_priors[piece, j] = v_prior[j] - centre
         for j in rolled(scores.length):
-            weigh(scores, Moves(*_arriving(piece, onward), j), weights)
+            weigh(scores, IncomingMoves(*_arriving(piece, onward), j), weights)
             v_prior[j] = own[piece, j] + mean(weights, v_priors[piece], None)
 
 
@@ -79,6 +79,6 @@ def following_tangents(
         assign(v_later, own[piece])
         _score(piece, priors, high, low, scores)
         for j in rolled(scores.length):
-            weigh(scores, Moves(*_arriving(piece, onward), j), weights)
+            weigh(scores, IncomingMoves(*_arriving(piece, onward), j), weights)
             for i in rolled(scores.length):
                 v_later[i] += carried(weights[i], v_following[piece, j])

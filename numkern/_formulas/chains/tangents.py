@@ -10,7 +10,7 @@ from ..matrices import Variable, View, when
 from ..matrices.band import Range
 from ..matrices.wide import along, fill, sum_over
 from .chain import Chain, Counts, assign, at_step, backwards, carried
-from .logs import Moves, rebase, total_of, weigh
+from .logs import IncomingMoves, rebase, total_of, weigh
 from .sums import start_back
 
 CURVING = "(t,s),(5,s),(s,s)"  # the cores of the scratch that `curvature` takes
@@ -38,7 +38,7 @@ def _forward(chain: Chain, v: Chain, scores: View, v_scores: View, v_prior: View
         with when(chain.any_has(t + 1)):
             for j in rolled(prior.length):
                 prior[j] = weigh(
-                    scores[t], moves := Moves(at_step(chain.arriving, t), chain.band, j), weights
+                    scores[t], moves := IncomingMoves(at_step(chain.arriving, t), chain.band, j), weights
                 )
                 v_prior[j] = mean(weights, v_scores[t], at_step(v.arriving, t)[j], moves.sources)
 
@@ -72,7 +72,10 @@ def curvature(
                 v_earlier[i] = carried(earlier[i], v_scores[t, i] - centre)
         for j in rolled(later.length):
             with when(any_lane((later[j] != 0) | (v_later[j] != 0))):
-                moves, v_moves = Moves(at_step(chain.arriving, t), chain.band, j), at_step(v.arriving, t)[j]
+                moves, v_moves = (
+                    IncomingMoves(at_step(chain.arriving, t), chain.band, j),
+                    at_step(v.arriving, t)[j],
+                )
                 weigh(scores[t], moves, weights)
                 centre = mean(weights, v_scores[t], v_moves, moves.sources)
                 for i in along(later, within=moves.sources):

@@ -197,7 +197,7 @@ def fit(
 
 
 @matrix_kernel("(d,d),(d),(d)->(d)")
-def colour(tril: View, noise: View, loc: View, x: View) -> None:
+def unwhiten(tril: View, noise: View, loc: View, x: View) -> None:
     for first in span(0, tril.length, x.storage.rows):
         for k, total in enumerate(row_dots(tril, first, noise, first)):
             with when((i := first + k) < tril.length):

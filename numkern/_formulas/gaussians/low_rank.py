@@ -121,7 +121,7 @@ def latent(factor: View, noise: View, root: View, x: View, loc: View, a: View, y
 
 
 @matrix_kernel("(d,r),(d),(r),(d),(d)->(d)")
-def colour(factor: View, deviations: View, shared: View, own: View, loc: View, x: View) -> None:
+def unwhiten(factor: View, deviations: View, shared: View, own: View, loc: View, x: View) -> None:
     """From the factor's draws and each coordinate's `own`, in the precision that they have."""
     for i, total in row_products(factor, shared, shared.length):
         x[i] = fma(deviations[i], own[i], loc[i] + total)

@@ -98,7 +98,7 @@ def small_product(a: View, b: View, c: View, row: View, columns: View, shifts: V
                 )
 
 
-class _Operand(NamedTuple):
+class _FactoredView(NamedTuple):
     """`a` or the transpose of `b`, with room for its factors. With a tangent `v`, they have one too."""
 
     x: View
@@ -125,7 +125,7 @@ class _Operand(NamedTuple):
 
 
 def _totals(
-    left: _Operand, right: _Operand, totals: View, moved_totals: View | None
+    left: _FactoredView, right: _FactoredView, totals: View, moved_totals: View | None
 ) -> Iterator[tuple[Word, Word, Vector, Vector | None]]:
     """For a `for` statement over the entries, with the product of the factors and its tangent."""
     left.find_factors()
@@ -148,7 +148,7 @@ def _if_doubted(doubt: Mask, row: Line, column: Line, weights: View) -> Iterator
 @matrix_kernel("(n,k),(k,m),(n,k),(k,m)->(n,m)", scratch="(n,k),(m,k),(n,k),(m,k),(n,m),(k)")
 def small_jvp(a: View, b: View, v_a: View, v_b: View, v_c: View, *work: View) -> None:
     rows, columns, moved_rows, moved_columns, totals, weights = work
-    left, right = _Operand(a, rows, v_a, moved_rows), _Operand(b.T, columns, v_b.T, moved_columns)
+    left, right = _FactoredView(a, rows, v_a, moved_rows), _FactoredView(b.T, columns, v_b.T, moved_columns)
     for i, j, total, moved_total in _totals(left, right, totals, v_c):
         tangent, doubt = quick_tangent(total, moved_total)
         v_c[i, j] = select(doubt, 0, tangent)
@@ -157,7 +157,12 @@ def small_jvp(a: View, b: View, v_a: View, v_b: View, v_c: View, *work: View) ->
 
 
 def _quick_gradient(
-    own: _Operand, other: _Operand, shares: View, moved_shares: View | None, gradient: View, spare: View
+    own: _FactoredView,
+    other: _FactoredView,
+    shares: View,
+    moved_shares: View | None,
+    gradient: View,
+    spare: View,
 ) -> None:
     for i in each(own.x.length):
         if other.moved and moved_shares:
@@ -169,7 +174,12 @@ def _quick_gradient(
 
 
 def _add_exact_terms(
-    left: _Operand, right: _Operand, g: View, doubts: View, gradients: tuple[View, View], weights: View
+    left: _FactoredView,
+    right: _FactoredView,
+    g: View,
+    doubts: View,
+    gradients: tuple[View, View],
+    weights: View,
 ) -> None:
     """The factors are no longer needed, so their room takes what rounding takes from the sums."""
     (for_left, for_right), errors = gradients, (left.factors, right.factors)
@@ -189,7 +199,13 @@ def _add_exact_terms(
 
 
 def _gradients(
-    left: _Operand, right: _Operand, g: View, for_a: View, for_b: View, moved_shares: View | None, *work: View
+    left: _FactoredView,
+    right: _FactoredView,
+    g: View,
+    for_a: View,
+    for_b: View,
+    moved_shares: View | None,
+    *work: View,
 ) -> None:
     (shares, doubts, spare), doubted = work, Variable(g.zero != 0)
     for i, j, total, moved_total in _totals(left, right, shares, moved_shares):
@@ -214,7 +230,7 @@ _GRADIENT_WORK = "(n,m),(n,m),(k)"
 def small_vjp(
     a: View, b: View, g: View, for_a: View, for_b: View, rows: View, columns: View, *work: View
 ) -> None:
-    _gradients(_Operand(a, rows), _Operand(b.T, columns), g, for_a, for_b, None, *work)
+    _gradients(_FactoredView(a, rows), _FactoredView(b.T, columns), g, for_a, for_b, None, *work)
 
 
 @matrix_kernel(
@@ -222,5 +238,5 @@ def small_vjp(
 )
 def small_hvp(a: View, b: View, g: View, v_a: View, v_b: View, for_a: View, for_b: View, *work: View) -> None:
     rows, columns, moved_rows, moved_columns, *others = work
-    left, right = _Operand(a, rows, v_a, moved_rows), _Operand(b.T, columns, v_b.T, moved_columns)
+    left, right = _FactoredView(a, rows, v_a, moved_rows), _FactoredView(b.T, columns, v_b.T, moved_columns)
     _gradients(left, right, g, for_a, for_b, *others)

@@ -14,7 +14,7 @@ from numkern._lanes.values import Word, each
 from .band import Band, Range
 
 
-class Sharers(Protocol):
+class LaneGroup(Protocol):
     """The lanes or threads that share out a row in a kernel's wide form. See `wide.py`."""
 
     @property
@@ -48,7 +48,7 @@ class Storage(abc.ABC):
     def write(self, address: Word, x: Vector) -> None: ...
 
     @property
-    def sharers(self) -> Sharers | None:
+    def lane_group(self) -> LaneGroup | None:
         return None
 
     @property
@@ -67,8 +67,8 @@ class Storage(abc.ABC):
     def apply(self, view: View, function: Callable[[Vector], Vector]) -> None:
         entries = view.flattened()
         for k in (
-            self.sharers.along(Range(entries.length.like(0), entries.length))
-            if self.sharers
+            self.lane_group.along(Range(entries.length.like(0), entries.length))
+            if self.lane_group
             else rolled(entries.length)
         ):
             entries[k] = function(entries[k])

@@ -26,17 +26,19 @@ def along(
     """For a `for` statement over all of a row, or at least a part. It may not hold another such loop."""
     start, stop = entries = within or Range(row.length.like(0), row.length)
     return (
-        row.storage.sharers.along(entries) if row.storage.sharers else (start + k for k in loop(stop - start))
+        row.storage.lane_group.along(entries)
+        if row.storage.lane_group
+        else (start + k for k in loop(stop - start))
     )
 
 
 def neighbours(row: View) -> int:
     """How many entries an index from `along` stands for."""
-    return row.storage.sharers.neighbours if row.storage.sharers else 1
+    return row.storage.lane_group.neighbours if row.storage.lane_group else 1
 
 
 def _over(row: View, part: Vector, combine: Callable[[Vector, Vector], Vector]) -> Vector:
-    return row.storage.sharers.combined(part, combine) if row.storage.sharers else part
+    return row.storage.lane_group.combined(part, combine) if row.storage.lane_group else part
 
 
 def sum_over(row: View, part: Vector) -> Vector:
@@ -53,7 +55,7 @@ def min_over(row: View, part: Vector) -> Vector:
 
 def any_item(row: View, condition: Mask) -> Mask:
     """`any_lane`, for a condition on single entries. In the CPU's wide form the first lane speaks for all."""
-    if row.storage.sharers and row.zero.lanes > 1:
+    if row.storage.lane_group and row.zero.lanes > 1:
         return Mask(condition.builder, condition.builder.extract_element(condition.llvm, INT32(0)))
     return any_lane(condition)
 
@@ -65,8 +67,8 @@ def fill(row: View, number: float, within: Range | None = None) -> None:
 
 def products(matrix: View, x: View, spare: View, band: Band) -> Iterator[tuple[Word, Vector]]:
     """For a `for` statement along `matrix @ x`. The wide form keeps that in `spare` meanwhile."""
-    if sharers := x.storage.sharers:
-        sharers.multiply(matrix, x, spare, band)
+    if lane_group := x.storage.lane_group:
+        lane_group.multiply(matrix, x, spare, band)
         yield from ((i, spare[i]) for i in along(spare))
         return
     together = 8 if has_registers_to_spare(x) else x.storage.rows

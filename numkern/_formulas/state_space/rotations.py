@@ -53,7 +53,7 @@ class Gathering:
         """Row number `k`, whose entry in that column becomes 0."""
         counts = ~(entry * entry < TINY)
         with when(any_item(row, counts)):  # so a sparse transition costs little
-            if row.storage.sharers:  # there is only one series
+            if row.storage.lane_group:  # there is only one series
                 counts = counts.like(True)
             self._squares.value = squares = fma(entry, entry, self._squares.value)
             longer = sqrt(squares)
@@ -73,7 +73,9 @@ def add_rows(root: View, rows: View, rounding: Vector | None = None, turns: Turn
         for k in rolled(rows.length):
             gathering.take(k, rows[k].rows_before(j), rows[k, j], rounding)
         root[j, j] = gathering.length.value
-        if root.storage.sharers:  # a vector reaches past the diagonal, and leaves the rounding of zeros there
+        if (
+            root.storage.lane_group
+        ):  # a vector reaches past the diagonal, and leaves the rounding of zeros there
             for i in between(j + 1, root.length.minimum(j + root.zero.lanes - 1)):
                 root[j, i] = 0
 

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from ..._cpu.kernels import contractions as tiled
-from ..._cpu.kernels.contractions import Extents, Operand, Role, Strides
+from ..._cpu.kernels.contractions import ContractionOperand, Extents, Indexing, Strides
 from ..._dispatch import Arguments, Input, Layouts, Operands, Result, Task
 from ..._dispatch.arrays.arguments import PLANS_KEPT, layouts_from, layouts_key
 from ..._dispatch.arrays.axes import broadcast_strides, common_shape
@@ -118,17 +118,17 @@ def _is_adjacent(layouts: Layouts, name: str, axis: int) -> bool:
     return shape[axis] == 1 or strides[axis] == dtype.itemsize
 
 
-def _operand(layouts: Layouts, name: str, axis: int) -> Operand:
+def _operand(layouts: Layouts, name: str, axis: int) -> ContractionOperand:
     """With the lanes along `axis` of the result."""
     shape, strides, _, _ = layouts[name]
     *batch, first, second = broadcast_strides(shape, strides, len(shape))
     if name in (LEFT if axis == -2 else RIGHT):
-        return Operand(name, Role.COLUMNS, Strides(0, first, second), tuple(batch))
+        return ContractionOperand(name, Indexing.COLUMNS, Strides(0, first, second), tuple(batch))
     if name in LEFT + RIGHT:
-        return Operand(name, Role.ROWS, Strides(first, 0, second), tuple(batch))
+        return ContractionOperand(name, Indexing.ROWS, Strides(first, 0, second), tuple(batch))
     row, column = (second, first) if axis == -2 else (first, second)
-    role = Role.ENTRIES if column or name == "out" else Role.REPEATED
-    return Operand(name, role, Strides(row, column, 0), tuple(batch))
+    role = Indexing.ENTRIES if column or name == "out" else Indexing.REPEATED
+    return ContractionOperand(name, role, Strides(row, column, 0), tuple(batch))
 
 
 def adjacent_along(x: Array, axis: int) -> Array:
@@ -188,7 +188,9 @@ def _cpu_plan(
 
     shape = (spans, *batch, whole.rows, whole.columns)
     strides = [math.prod(shape[k + 1 :]) * precision.itemsize for k in range(len(shape))]
-    result = Operand("out", Role.ENTRIES, Strides(strides[-2], strides[-1], strides[0]), tuple(strides[1:-2]))
+    result = ContractionOperand(
+        "out", Indexing.ENTRIES, Strides(strides[-2], strides[-1], strides[0]), tuple(strides[1:-2])
+    )
     launch = tiled.plan(contraction, precision, tuple(batch), whole, shared, [*operands, result])
 
     def through_sums(arrays: Arrays) -> None:

@@ -9,7 +9,7 @@ from ..._dispatch.plans.rows import RowResult, RowTask
 from ..._formulas.tables.embedding import Dots, Max, Pool
 from ..._ir.rows import Constants
 from ..linearize import tangent
-from .entries import Entries
+from .entries import CheckedIndices
 from .lookups import SAMPLE, answer, run
 from .pooling import pooled, zeros
 from .rule import TableRule, gradient_precision
@@ -18,7 +18,7 @@ from .rule import TableRule, gradient_precision
 class BagRule(TableRule):
     _kept_winners = None
 
-    def _winners(self, entries: Entries) -> Any:
+    def _winners(self, entries: CheckedIndices) -> Any:
         """Which entry won each column of each bag, in the mode "max"."""
         if self._options.mode == "max" and self._kept_winners is None:
             task, weight = self.lookups.task(Max), self.arguments.arrays["weight"]
@@ -30,7 +30,7 @@ class BagRule(TableRule):
             )
         return self._kept_winners
 
-    def _divisors(self, entries: Entries) -> Any:
+    def _divisors(self, entries: CheckedIndices) -> Any:
         return entries.bags.counts() if self._options.mode == "mean" else None
 
     def result(self, out: Any) -> Any:

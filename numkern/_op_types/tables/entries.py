@@ -119,7 +119,7 @@ class Segments:
         return run(self._arguments, task, ids=self._ids, weights=weights, counts=counts, owners=owners)[0]
 
 
-class Entries:
+class CheckedIndices:
     """Checked copies of the indices and offsets. No other thread can change these, so kernels trust them."""
 
     def __init__(self, arguments: Arguments, lookups: Lookups, name: str = "indices") -> None:

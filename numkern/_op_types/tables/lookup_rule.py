@@ -7,7 +7,7 @@ from typing import Any
 from ..._dispatch import Arguments
 from ..._formulas.tables.embedding import Gather
 from ..linearize import tangent
-from .entries import Entries
+from .entries import CheckedIndices
 from .lookups import answer
 from .rule import TableRule
 
@@ -15,7 +15,7 @@ from .rule import TableRule
 class LookupRule(TableRule):
     def result(self, out: Any) -> Any:
         arguments, lookups = self.arguments, self.lookups.for_value(self._options)
-        ids = Entries(arguments, lookups).ids
+        ids = CheckedIndices(arguments, lookups).ids
         return answer(arguments, lookups.task(Gather), out, table=arguments.arrays["weight"], ids=ids)
 
     def vjp_for(self, arguments: Arguments, name: str, out: Any) -> Any:

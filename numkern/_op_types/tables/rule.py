@@ -15,7 +15,7 @@ from ..._formulas.tables.embedding import Pool
 from ..._ir.rows import Constants
 from ..._ops.sparse_rows import SparseRows
 from ..rule import Rule, SeparateGradients
-from .entries import Entries, first_integers
+from .entries import CheckedIndices, first_integers
 from .lookups import Lookups, TableOptions, examine, remembered
 from .pooling import pooled, zeros
 
@@ -40,7 +40,7 @@ class TableRule(SeparateGradients):
         self.lookups: Lookups = arguments.examine(examine, *options)
         self.value_shape = self.lookups.value_shape
         self._scaled, self._sparse = options.scale_grad_by_freq, options.sparse
-        self._entries: Entries | None = None
+        self._entries: CheckedIndices | None = None
 
     @abc.abstractmethod
     def result(self, out: Any) -> Any:
@@ -54,16 +54,16 @@ class TableRule(SeparateGradients):
             raise ValueError("stacked=True cannot be used with sparse=True")
         return super().stacked(count)
 
-    def _checked(self) -> Entries:
+    def _checked(self) -> CheckedIndices:
         """Every use checks the indices, but goes on with the first copy, which the rest was made from."""
-        latest = Entries(self.arguments, self.lookups)
+        latest = CheckedIndices(self.arguments, self.lookups)
         self._entries = self._entries or latest
         return self._entries
 
     def _gradient_dtype(self, name: str) -> np.dtype:
         return floating(self.arguments.arrays[name].dtype)
 
-    def _table_gradient(self, arguments: Arguments, entries: Entries, out: Any, **terms: Any) -> Any:
+    def _table_gradient(self, arguments: Arguments, entries: CheckedIndices, out: Any, **terms: Any) -> Any:
         """The sums by row of `terms`, which are operands of `Pool`. With no terms, zeros."""
         shape, dtype = self.lookups.table, self._gradient_dtype("weight")
         if self._sparse:

@@ -15,7 +15,7 @@ from ..call import jit, known
 from .checks import (
     OPTIONS,
     Implementation,
-    Kernels,
+    PromotedKernels,
     array_of,
     as_matrix,
     as_vector,
@@ -77,7 +77,7 @@ def _check_indices(indices: Any) -> None:
 @method("marginal")
 def _marginal(self: GaussianType, indices: Any) -> Implementation:
     _check_indices(indices)
-    add_columns, dtype = Kernels(gaussian_of("self", self))[rotations.add_columns], self.precision
+    add_columns, dtype = PromotedKernels(gaussian_of("self", self))[rotations.add_columns], self.precision
 
     def marginal(self: Any, indices: Any) -> Any:
         chosen, d = np.asarray(indices), len(self.loc)
@@ -94,7 +94,7 @@ def _marginal(self: GaussianType, indices: Any) -> Implementation:
 @method("condition")
 def _condition(self: GaussianType, indices: Any, value: Any) -> Implementation:
     _check_indices(indices)
-    kernels = Kernels(gaussian_of("self", self), array_of("value", value, 1, or_fewer=True))
+    kernels = PromotedKernels(gaussian_of("self", self), array_of("value", value, 1, or_fewer=True))
     rotate, update, dtype = kernels[rotations.condition], kernels[rotations.update], kernels.dtype
 
     def condition(self: Any, indices: Any, value: Any) -> Any:
@@ -125,11 +125,11 @@ def _check_shapes(prior: Any, matrix: Array, error_loc: Array, value: Any = None
         raise ValueError("value must have an entry for each row of matrix")
 
 
-def _linear_call(prior: Any, matrix: Any, error: Any, *others: Layout) -> tuple[Kernels, bool]:
+def _linear_call(prior: Any, matrix: Any, error: Any, *others: Layout) -> tuple[PromotedKernels, bool]:
     """The kernels for `transform` or `observe`, and whether the result may be singular."""
     gaussians = {"self": prior} if known(error) is None else {"self": prior, "error": error}
     layouts = [gaussian_of(*each) for each in gaussians.items()]
-    kernels = Kernels(*layouts, array_of("matrix", matrix, 2, or_fewer=True), *others)
+    kernels = PromotedKernels(*layouts, array_of("matrix", matrix, 2, or_fewer=True), *others)
     return kernels, known(error) is None or prior.may_be_singular or error.may_be_singular
 
 

@@ -19,11 +19,11 @@ from ..._distributions.singular import detection
 from ..._formulas.gaussians import dense, diagonal
 from ..._ir.typing import Array
 from ..call import jit, known
-from .checks import OPTIONS, Kernels, array_of, as_matrix, function, refusal
+from .checks import OPTIONS, PromotedKernels, array_of, as_matrix, function, refusal
 from .value import DIAGONAL, FULL, GaussianType, assemble, assemble_any_rank, fields_of
 
 
-def _factoriser(name: str, kernels: Kernels, stored: np.dtype) -> Callable[[Any], Any]:
+def _factoriser(name: str, kernels: PromotedKernels, stored: np.dtype) -> Callable[[Any], Any]:
     """From the parameter `name`, the Cholesky factor and half the log-determinant."""
     cholesky, half_logdet, whiten = kernels[dense.cholesky], kernels[dense.half_logdet], kernels[dense.whiten]
     tolerance, least, dtype = (
@@ -71,7 +71,7 @@ def _full(
         raise refusal(str(error)) from None
     position = (COVARIANCE, PRECISION, TRIL).index(name)
     layout = array_of(name, matrices[position], 2, or_fewer=True)
-    kernels = Kernels(array_of("loc", loc, 1, or_fewer=True), layout)
+    kernels = PromotedKernels(array_of("loc", loc, 1, or_fewer=True), layout)
     factorise, dtype = _factoriser(name, kernels, floating(layout.dtype)), kernels.dtype
     misshapen = f"{name} must have shape (d, d), with d as in loc"
     invalid = f"{name} is not finite, symmetric and positive definite"
@@ -113,7 +113,7 @@ def _full(
 
 @function(DiagonalNormal)
 def _diagonal(loc: Any, cov_diag: Any) -> Callable[..., Any]:
-    kernels = Kernels(
+    kernels = PromotedKernels(
         array_of("loc", loc, 1, or_fewer=True), array_of("cov_diag", cov_diag, 1, or_fewer=True)
     )
     factorise, dtype = kernels[diagonal.factorise], kernels.dtype

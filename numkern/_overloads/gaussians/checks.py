@@ -67,7 +67,7 @@ def gaussian_of(name: str, kind: Any) -> Layout:
     return Layout((), (), kind.precision)
 
 
-class Kernels:
+class PromotedKernels:
     """In the precision that some arguments promote to."""
 
     def __init__(self, *arguments: Layout) -> None:

@@ -17,7 +17,7 @@ from ..call import jit
 from .checks import (
     OPTIONS,
     Implementation,
-    Kernels,
+    PromotedKernels,
     array_of,
     attribute,
     function,
@@ -148,7 +148,7 @@ def _stddev(self: GaussianType) -> Implementation:
 
 @attribute("precision_matrix")
 def _precision_matrix(self: GaussianType) -> Implementation:
-    precision = Kernels(gaussian_of("self", self))[dense_gradients.precision]
+    precision = PromotedKernels(gaussian_of("self", self))[dense_gradients.precision]
 
     def get(self: Any) -> Array:
         if self._kind == DIAGONAL:
@@ -161,7 +161,7 @@ def _precision_matrix(self: GaussianType) -> Implementation:
 @method("_density")
 def _density(self: GaussianType, x: Any, loc: Any, half_logdet: Any, shift: Any) -> Implementation:
     """As `Factor.density`."""
-    kernels = Kernels(gaussian_of("self", self), array_of("value", x, 1, or_more=True))
+    kernels = PromotedKernels(gaussian_of("self", self), array_of("value", x, 1, or_more=True))
     of_full, of_diagonal = kernels[dense.log_density], kernels[diagonal.log_density]
 
     def density(self: Any, x: Array, loc: Array, half_logdet: float, shift: float) -> Array:
@@ -238,7 +238,7 @@ _difference, _divergence = jit(difference_of_logs, **OPTIONS), jit(divergence, *
 
 @function(kl_divergence)
 def _kl_divergence(p: Any, q: Any) -> Implementation:
-    number = Kernels(gaussian_of("p", p), gaussian_of("q", q)).dtype.type
+    number = PromotedKernels(gaussian_of("p", p), gaussian_of("q", q)).dtype.type
 
     def checked(p: Any, q: Any) -> Any:
         if p.d != q.d:

@@ -15,7 +15,7 @@ from ..._distributions.singular.support import lost_in_rounding
 from ..._formulas.gaussians import rotations
 from ..._ir.typing import Array
 from ..call import jit
-from .checks import OPTIONS, Implementation, Kernels
+from .checks import OPTIONS, Implementation, PromotedKernels
 from .value import FULL, SINGULAR, assemble_any_rank
 
 _tolerance = jit(tolerance_for, **OPTIONS)
@@ -24,7 +24,7 @@ _tolerance = jit(tolerance_for, **OPTIONS)
 @functools.cache
 def singular_algebra(dtype: np.dtype) -> tuple[Implementation, Implementation, Implementation]:
     """Compiled functions: for an error that may be None, for `transform` and for `observe`."""
-    kernels, lost = Kernels(Layout((), (), dtype)), lost_in_rounding(dtype)
+    kernels, lost = PromotedKernels(Layout((), (), dtype)), lost_in_rounding(dtype)
     join, split, stack = kernels[singular.join], kernels[singular.split], kernels[singular.stack]
     update = kernels[rotations.update]
 

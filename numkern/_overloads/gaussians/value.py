@@ -59,7 +59,7 @@ def _cast(context: Any, builder: Any, source: GaussianType, target: GaussianType
 
 
 @register_model(GaussianType)
-class _Model(models.StructModel):
+class _GaussianModel(models.StructModel):
     """It is laid out as the tuple of its fields is."""
 
     def __init__(self, manager: Any, kind: GaussianType) -> None:

@@ -6,9 +6,9 @@ numkern keeps in its own cache, and that the user's function calls by name.
 """
 
 from .arrays import INDEX, Extents, NdArray, bits_of, differ, either, larger, unravelled
-from .frames import BadIndex, BadValue, Frame, blanks, call_in_frame, refuse_index
+from .frames import BadIndex, BadValue, Frame, call_in_frame, refuse_index, shape_template
 from .groups import Grouping, grouping_of, reorder
-from .items import Role
+from .items import ResultUse
 from .matrices import Target, on_items, result_cores, run_matrices
 from .rows import run_rows, sorted_runs
 from .slices import converted, copy, packed, run_sweep
@@ -22,10 +22,9 @@ __all__ = [
     "Frame",
     "Grouping",
     "NdArray",
-    "Role",
+    "ResultUse",
     "Target",
     "bits_of",
-    "blanks",
     "call_in_frame",
     "converted",
     "copy",
@@ -42,6 +41,7 @@ __all__ = [
     "run_matrices",
     "run_rows",
     "run_sweep",
+    "shape_template",
     "sorted_runs",
     "unravelled",
 ]

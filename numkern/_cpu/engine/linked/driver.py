@@ -1,7 +1,7 @@
-"""What the planner settles in Python, settled at run time: which axes a sweep runs over, and what is copied.
+"""The driver for `@njit` code, which chooses at run time the axes that a sweep runs over and what to copy.
 
-A *sweep* is a routine `(places, slices, length)` over a plane of slices, with a `Place` for each operand. The
-driver joins the axes into such planes. An operand that the sweep cannot read or write where it lies goes
+A *sweep* is a routine `(places, slices, length)` over a plane of slices, with a `Location` for each operand.
+The driver joins the axes into such planes. An operand that the sweep cannot read or write where it lies goes
 through a buffer, a block of slices at a time. One driver for each precision serves every sweep.
 """
 
@@ -29,16 +29,16 @@ _STACK_BYTES = 16384  # for buffers, which then stay in the first-level cache. L
 EVERY_AXIS = -1
 
 
-class Place(NamedTuple):
+class Location(NamedTuple):
     address: Any
     slice_stride: Any
     entry_stride: Any
 
 
-PLACE_BYTES = WORD * len(Place._fields)
+LOCATION_BYTES = WORD * len(Location._fields)
 
 
-class Operand(NamedTuple):
+class SweepOperand(NamedTuple):
     address: Any
     strides: Any  # the address of one for each axis
     mover: Any = 0  # a sweep that copies it into a buffer, or out of one; 0 if it never needs that
@@ -51,31 +51,31 @@ class Operand(NamedTuple):
     buffer: Any = 0  # its number, from 1; 0 for none
 
 
-class Job(NamedTuple):
+class SweepJob(NamedTuple):
     horizontal: Any  # the sweep with one slice in the lanes
     vertical: Any  # and that with a slice in each lane
     mirrors: Any  # whether they take lanes that run backwards in memory
     operands: Any  # the address of their table
     count: Any
-    places: Any  # the address of room for a `Place` for each
+    places: Any  # the address of room for a `Location` for each
     extents: Any  # the address of one for each axis, which the driver uses up
     ndim: Any
     along: Any  # a bit for each axis that runs along the slices
     across: Any  # and for each that tells them apart. If any entries may form a slice, both are EVERY_AXIS.
 
 
-class _Axes:
+class _AxesLeft:
     """An axis that has been taken has an extent of 1."""
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: SweepJob) -> None:
         self._job, self._extents = job, Words(job.extents)
 
-    def operands(self) -> Iterator[tuple[Word, Operand]]:
+    def operands(self) -> Iterator[tuple[Word, SweepOperand]]:
         for k in each(self._job.count):
-            yield k, read_fields(Operand, self._job.operands, k)
+            yield k, read_fields(SweepOperand, self._job.operands, k)
 
     def note(self, k: Word, field: str, value: Word) -> None:
-        Words(self._job.operands)[k * len(Operand._fields) + Operand._fields.index(field)] = value
+        Words(self._job.operands)[k * len(SweepOperand._fields) + SweepOperand._fields.index(field)] = value
 
     def _left(self, chosen: Word) -> Iterator[Word]:
         """Those of the chosen axes that have not been taken, from the last."""
@@ -86,7 +86,7 @@ class _Axes:
 
     def take(self, chosen: Word, field: str) -> Word:
         """The length of the closest chosen axis, with all that join it. `field` gets each one's stride."""
-        first, farthest = Words(read_fields(Operand, self._job.operands).strides), 2**63 - 1
+        first, farthest = Words(read_fields(SweepOperand, self._job.operands).strides), 2**63 - 1
         closest, distance = Variable(chosen.like(-1)), Variable(chosen.like(farthest))
         for axis in self._left(chosen):
             own = (magnitude(first[axis]) - 1) & farthest  # a stride of 0 comes last
@@ -115,7 +115,7 @@ class _Axes:
             size.value *= self._extents[axis]
         return size.value
 
-    def offset(self, chosen: Word, index: Word, operand: Operand) -> Word:
+    def offset(self, chosen: Word, index: Word, operand: SweepOperand) -> Word:
         """The bytes to entry number `index` of the chosen axes that are left."""
         offset, rest = Variable(index.like(0)), Variable(index)
         with when(index > 0):
@@ -128,8 +128,8 @@ class _Axes:
 class _Planes:
     """A slice whose axes do not join is in several pieces, which meet in the buffers."""
 
-    def __init__(self, job: Job, precision: np.dtype) -> None:
-        self._job, self._axes, self._itemsize = job, _Axes(job), precision.itemsize
+    def __init__(self, job: SweepJob, precision: np.dtype) -> None:
+        self._job, self._axes, self._itemsize = job, _AxesLeft(job), precision.itemsize
         self._piece_length = self._axes.take(job.along, "entry_stride")
         self._slices = self._axes.take(job.across, "slice_stride")
         self._piece_axes = select(job.along.equals(job.across), 0, job.along)
@@ -148,7 +148,7 @@ class _Planes:
 
     def _goes_vertically(self, width: int) -> Mask:
         """Slices go in the lanes if there are enough of them, and they are short or lie side by side."""
-        first, slices, length = read_fields(Operand, self._job.operands), self._slices, self._length
+        first, slices, length = read_fields(SweepOperand, self._job.operands), self._slices, self._length
         suited = (length < width) | (magnitude(first.slice_stride) < magnitude(first.entry_stride))
         return suited & (slices > 1) & ~(slices < length.minimum(width // 2))
 
@@ -163,16 +163,18 @@ class _Planes:
                 self._axes.note(k, "buffer", count.value)
         return count.value
 
-    def _in_array(self, operand: Operand, plane: Word, first: Word) -> Place:
+    def _in_array(self, operand: SweepOperand, plane: Word, first: Word) -> Location:
         offset = self._axes.offset(self._job.across, plane, operand) + first * operand.slice_stride
-        return Place(operand.address + offset, operand.slice_stride, operand.entry_stride)
+        return Location(operand.address + offset, operand.slice_stride, operand.entry_stride)
 
-    def _in_buffer(self, operand: Operand, space: Word) -> Place:
+    def _in_buffer(self, operand: SweepOperand, space: Word) -> Location:
         address = space + (operand.buffer - 1) * self._block * self._slice_bytes
         slice_stride = select(self._vertical | (operand.per_slice > 0), self._itemsize, self._slice_bytes)
-        return Place(address, slice_stride, select(self._vertical, self._block, 1) * self._itemsize)
+        return Location(address, slice_stride, select(self._vertical, self._block, 1) * self._itemsize)
 
-    def _move(self, operand: Operand, array: Place, buffer: Place, slices: Word, inward: bool) -> None:
+    def _move(
+        self, operand: SweepOperand, array: Location, buffer: Location, slices: Word, inward: bool
+    ) -> None:
         places, per_slice = on_stack(slices.builder, ir.ArrayType(INT64, 6)), operand.per_slice > 0
         for piece in each(select(per_slice, 1, self._pieces)):
             own = array.address + self._axes.offset(self._piece_axes, piece, operand), *array[1:]
@@ -183,9 +185,9 @@ class _Planes:
     def _run_block(self, plane: Word, first: Word, space: Word) -> None:
         job, slices = self._job, (self._slices - first).minimum(self._block)
         for k, operand in self._axes.operands():
-            write_fields(job.places + k * PLACE_BYTES, array := self._in_array(operand, plane, first))
+            write_fields(job.places + k * LOCATION_BYTES, array := self._in_array(operand, plane, first))
             with when(operand.buffer > 0):
-                write_fields(job.places + k * PLACE_BYTES, buffer := self._in_buffer(operand, space))
+                write_fields(job.places + k * LOCATION_BYTES, buffer := self._in_buffer(operand, space))
                 with when(operand.written.equals(0)):
                     self._move(operand, array, buffer, slices, inward=True)
         invoke(select(self._vertical, job.vertical, job.horizontal), (job.places, slices, self._length))
@@ -209,9 +211,9 @@ class _Planes:
 
 @functools.cache
 def driver(precision: np.dtype) -> Code:
-    """The routine takes the address of a `Job`. It returns 0, or 1 if it ran out of memory."""
+    """The routine takes the address of a `SweepJob`. It returns 0, or 1 if it ran out of memory."""
 
     def drive(job: Word) -> Word:
-        return _Planes(read_fields(Job, job), precision).run()
+        return _Planes(read_fields(SweepJob, job), precision).run()
 
     return linked_routine(drive, "", precision)

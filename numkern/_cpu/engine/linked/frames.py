@@ -41,8 +41,8 @@ class BadIndex(_Worded, IndexError):
     pass
 
 
-def blanks(shape: Sequence[Word]) -> str:
-    """A shape's place in the template of a message."""
+def shape_template(shape: Sequence[Word]) -> str:
+    """A shape as part of a message's template, with a `{}` for each extent."""
     return f"({', '.join(['{}'] * len(shape))}{',' * (len(shape) == 1)})"
 
 
@@ -182,14 +182,15 @@ class Frame:
     def check_shape(self, name: str, found: Extents, whose: str, wanted: Extents) -> None:
         """The two have as many dimensions."""
         if found:
-            template = f"{name} has shape {blanks(found)}, but {whose} shape {blanks(wanted)}"
+            template = f"{name} has shape {shape_template(found)}, but {whose} shape {shape_template(wanted)}"
             self.misfit(differ(found, wanted, self.zero), BadValue, template, *found, *wanted)
 
     def check_broadcast(self, name: str, found: Extents, whose: str, wanted: Extents) -> None:
         if found:
             pairs = zip(reversed(found), reversed(wanted), strict=False)
             misfit = either((~(own.equals(1) | own.equals(other)) for own, other in pairs), self.zero)
-            template = f"{name} of shape {blanks(found)} does not broadcast to {whose} shape {blanks(wanted)}"
+            template = f"{name} of shape {shape_template(found)} does not broadcast to "
+            template += f"{whose} shape {shape_template(wanted)}"
             self.misfit(misfit, BadValue, template, *found, *wanted)
 
     def broadcast_shape(self, shapes: dict[str, Extents], what: str = "shapes") -> Extents:
@@ -201,7 +202,7 @@ class Frame:
                 extent = select(extent.equals(1), other, extent)
             common.append(extent)
         if misfits:
-            found = " and ".join(map(blanks, shapes.values()))
+            found = " and ".join(map(shape_template, shapes.values()))
             template = f"the {what} of {' and '.join(shapes)}, {found}, do not broadcast together"
             self.misfit(either(misfits, self.zero), BadValue, template, *sum(shapes.values(), ()))
         return tuple(common)
@@ -212,7 +213,7 @@ def refuse_index(
 ) -> None:
     """Raise for the first entry of a packed array that a kernel has found to be outside `[0, bound)`.
 
-    `whole` has a blank for the bound. An entry that equals `exempt` is not the one.
+    `whole` has a `{}` for the bound. An entry that equals `exempt` is not the one.
     """
     template = f"{name}[{', '.join(['{}'] * indices.ndim) or '()'}] is {{}}, which is outside {whole}"
     for place in rolled(indices.size):

@@ -15,7 +15,7 @@ from numkern._lanes.values import FLOAT64, Word, each
 from numkern._runtime.numba_internals import Code
 
 from .arrays import INDEX, NdArray, bits_of, larger
-from .driver import Operand, Place
+from .driver import Location, SweepOperand
 from .frames import BadIndex, BadValue, Frame
 from .linking import linked_routine
 from .slices import copy, drive
@@ -81,7 +81,7 @@ def _sorter(stored: np.dtype, wanted: np.dtype, inward: bool) -> Code:
     """A sweep over the shuffled array, the sorted one and the order. `inward` fills the sorted one."""
 
     def reorder(places: Word, slices: Word, length: Word) -> None:
-        shuffled, in_order, order = (read_fields(Place, places, k) for k in range(3))
+        shuffled, in_order, order = (read_fields(Location, places, k) for k in range(3))
         for line in each(slices):
             for k in each(length):
                 far = (
@@ -104,5 +104,5 @@ def reorder(
     sweep = frame.address_of(_sorter(source.dtype, target.dtype, inward))
     order = grouping.order.address, [select(chosen, WORD, frame.zero) for chosen in along]
     places = (shuffled.address, shuffled.strides), (in_order.address, in_order.strides), order
-    operands = [Operand(address, frame.table(strides)) for address, strides in places]
+    operands = [SweepOperand(address, frame.table(strides)) for address, strides in places]
     drive(frame, FLOAT64, (sweep, sweep, 0), operands, in_order.shape, bits_of(along, frame.zero))

@@ -1,7 +1,7 @@
 """Turn a matrix kernel into a routine `(table, count)` that runs it on a line of items.
 
 The table has a row for each input, constant and result. It holds the address, the stride from item to item, a
-`Role` if it is a result, and then the core's extents and strides.
+`ResultUse` if it is a result, and then the core's extents and strides.
 """
 
 from __future__ import annotations
@@ -39,13 +39,13 @@ _MOST_EXTENT = 2**24  # kernels count in their own precision, and float32 holds 
 NO_MEMORY, DECLINED = 1, 2
 
 
-class Role(enum.IntEnum):
+class ResultUse(enum.IntEnum):
     DROPPED = 0
     WRITTEN = 1
     ADDED = 2  # to float64 numbers, whatever the result's dtype is
 
 
-class Form(NamedTuple):
+class ItemsVariant(NamedTuple):
     """All that shapes a routine."""
 
     kernel: MatrixKernel
@@ -94,23 +94,23 @@ def _addresses(source: NdArray, target: NdArray) -> Iterator[tuple[Word, Word]]:
 
 def _store(source: NdArray, target: NdArray, role: Word) -> None:
     builder = role.builder
-    with when(role.equals(Role.WRITTEN.value)):
+    with when(role.equals(ResultUse.WRITTEN.value)):
         for start, end in _addresses(source, target):
             if target.dtype.kind == "i":  # kernels hold integers as floats
                 write(end, builder.fptosi(read(start, FLOAT_TYPES[source.dtype]), INT64))
             else:
                 convert(start, source.dtype, end, target.dtype)
-    with when(role.equals(Role.ADDED.value)):
+    with when(role.equals(ResultUse.ADDED.value)):
         for start, end in _addresses(source, target):
             write_as(
                 end, read_as(end, 1, FLOAT64, FLOAT64) + read_as(start, 1, source.dtype, FLOAT64), FLOAT64
             )
 
 
-class _Run:
+class _BufferedItems:
     """Each result, and each input that the lanes do not share, has a buffer in the work space."""
 
-    def __init__(self, form: Form, table: Word) -> None:
+    def __init__(self, form: ItemsVariant, table: Word) -> None:
         self._form, kernel, cells = form, form.kernel, map(Words(table).__getitem__, itertools.count())
         self._zero = self._nbytes = table.like(0)
 
@@ -154,7 +154,7 @@ class _Run:
         if not self._may_skip_buffer(result):
             return self._buffer(result.first.shape)
         return self._buffer(
-            result.first.shape, needed=select(result.role.equals(Role.WRITTEN.value), 0, self._zero + 1)
+            result.first.shape, needed=select(result.role.equals(ResultUse.WRITTEN.value), 0, self._zero + 1)
         )
 
     def _view(self, array: NdArray, dtype: np.dtype, buffered: bool) -> View:
@@ -183,7 +183,7 @@ class _Run:
         for result, buffer in zip(self._results, self._outgoing, strict=True):
             target, role = self._lane(buffer, space), result.role
             if self._may_skip_buffer(result):
-                in_place = role.equals(Role.WRITTEN.value)
+                in_place = role.equals(ResultUse.WRITTEN.value)
                 target, role = result.core(item).if_else(in_place, target), select(in_place, 0, role)
             targets.append(self._view(target, form.precision, True))
             roles.append(role)
@@ -218,10 +218,10 @@ class _Run:
 
 
 @functools.cache
-def items_routine(form: Form) -> Code:
+def items_routine(form: ItemsVariant) -> Code:
     """It returns 0 or `NO_MEMORY`. A form with lanes may have `DECLINED` items that are too large."""
 
     def on_items(table: Word, count: Word) -> Word:
-        return _Run(form, table).run(count)
+        return _BufferedItems(form, table).run(count)
 
     return linked_routine(on_items, form.kernel.name, form)

@@ -19,7 +19,7 @@ from numkern._runtime.numba_internals import unpack_tuple
 
 from .arrays import Extents, NdArray
 from .frames import Frame, call_in_frame
-from .items import DECLINED, Form, Role, items_routine
+from .items import DECLINED, ItemsVariant, ResultUse, items_routine
 from .slices import converted
 
 _LEAST_ITEMS = 3  # that are quicker in the lanes than one at a time
@@ -29,7 +29,7 @@ class Target(NamedTuple):
     """Where a kernel's result goes. Its batch may broadcast if the result is added or dropped."""
 
     array: NdArray
-    role: Word | int = Role.WRITTEN.value
+    role: Word | int = ResultUse.WRITTEN.value
 
 
 def _longest(batch: Extents, zero: Word) -> list[Mask]:
@@ -80,7 +80,7 @@ def run_matrices(
 
     def run(table: Word, precision: np.dtype, shared: tuple[bool, ...] | None) -> Word:
         return frame.call(
-            items_routine(Form(kernel, kernel.precision or precision, *dtypes, shared)), table, count
+            items_routine(ItemsVariant(kernel, kernel.precision or precision, *dtypes, shared)), table, count
         )
 
     for index in _indices(

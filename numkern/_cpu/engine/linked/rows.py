@@ -12,14 +12,14 @@ from numkern._lanes.target import lanes
 from numkern._lanes.values import INT64, Word, branch, call_llvm
 from numkern._runtime.numba_internals import Code
 
-from ..rows import Storage, row_task
+from ..rows import OperandFormat, row_task
 from .arrays import INDEX, NdArray, either
 from .frames import Frame
 from .linking import linked_routine
 from .slices import packed
 
 
-def _routine(kernel: type[RowKernel], precision: np.dtype, storages: tuple[Storage, ...]) -> Code:
+def _routine(kernel: type[RowKernel], precision: np.dtype, storages: tuple[OperandFormat, ...]) -> Code:
     variant = kernel, precision, lanes(precision), storages
     return linked_routine(row_task(*variant), kernel.label(), *variant)
 
@@ -52,7 +52,7 @@ def run_rows(
 
     def launch(adjacent: bool) -> None:
         storages = tuple(
-            Storage(
+            OperandFormat(
                 name,
                 x.dtype,
                 max(x.ndim - 1, 1),

@@ -15,7 +15,7 @@ from numkern._lanes.statements import rolled, when
 from numkern._lanes.values import FLOAT64, INT64, Word, branch
 
 from .arrays import Extents, NdArray, differ
-from .driver import EVERY_AXIS, Job, Operand, Place, driver
+from .driver import EVERY_AXIS, Location, SweepJob, SweepOperand, driver
 from .frames import Frame
 from .strided import convert, mover
 from .sweeps import Sweep, row_routine, sweep_routine
@@ -27,15 +27,15 @@ def drive(
     frame: Frame,
     precision: np.dtype,
     sweeps: Sequence[Word | int],
-    operands: list[Operand],
+    operands: list[SweepOperand],
     shape: Extents,
     along: Word | None,
 ) -> None:
-    """`sweeps` are the first fields of the `Job`."""
+    """`sweeps` are the first fields of the `SweepJob`."""
     table = frame.table([cell for operand in operands for cell in operand])
-    places = on_stack(frame.builder, ir.ArrayType(INT64, len(operands) * len(Place._fields)))
+    places = on_stack(frame.builder, ir.ArrayType(INT64, len(operands) * len(Location._fields)))
     axes = (EVERY_AXIS, EVERY_AXIS) if along is None else (along, EVERY_AXIS - along)
-    job = Job._make((*sweeps, table, len(operands), places, frame.table(shape), len(shape), *axes))
+    job = SweepJob._make((*sweeps, table, len(operands), places, frame.table(shape), len(shape), *axes))
     frame.needs_memory(frame.call(driver(precision), frame.table(job)) > 0)
 
 
@@ -46,7 +46,7 @@ def copy(frame: Frame, source: NdArray, target: NdArray) -> None:
         return
     arrays = source.broadcast_to(target.shape), target
     move = frame.address_of(mover(source.dtype, target.dtype))
-    operands = [Operand(array.address, frame.table(array.strides)) for array in arrays]
+    operands = [SweepOperand(array.address, frame.table(array.strides)) for array in arrays]
     drive(frame, FLOAT64, (move, move, 0), operands, target.shape, None)
 
 
@@ -63,23 +63,23 @@ def packed(frame: Frame, array: NdArray, dtype: np.dtype) -> NdArray:
     return spare
 
 
-def _as_one_slice(array: NdArray, precision: np.dtype) -> tuple[Place, Mask]:
+def _as_one_slice(array: NdArray, precision: np.dtype) -> tuple[Location, Mask]:
     """With whether it is one: its entries are side by side in C order, or are all one number."""
     zero, shape = array.address.like(0), array.shape
     is_number = ~differ(array.strides, [zero] * array.ndim, zero)
     adjacent = NdArray.packed(zero, shape, precision).broadcast_to(shape).strides
     is_flat = is_number | ~differ(array.broadcast_to(shape).strides, adjacent, zero)
-    place = Place(array.address, zero, select(is_number, zero, precision.itemsize))
+    place = Location(array.address, zero, select(is_number, zero, precision.itemsize))
     return place, is_flat & is_flat.like(array.dtype == precision)
 
 
-def _gathered(frame: Frame, row: NdArray, place: Place, is_flat: Mask, precision: np.dtype) -> Place:
+def _gathered(frame: Frame, row: NdArray, place: Location, is_flat: Mask, precision: np.dtype) -> Location:
     """The place of a short input, which is copied to the stack unless it is flat."""
     room = on_stack(frame.builder, ir.ArrayType(INT64, _FEW))
     with when(~is_flat):
         for k in rolled(row.shape[0]):
             convert(row.address + k * row.strides[0], row.dtype, room + k * precision.itemsize, precision)
-    return Place(select(is_flat, place.address, room), 0, place.entry_stride)
+    return Location(select(is_flat, place.address, room), 0, place.entry_stride)
 
 
 def run_sweep(
@@ -110,7 +110,7 @@ def run_sweep(
         for name, (address, _, strides, dtype, _) in arrays.items():
             move = frame.address_of(mover(precision, dtype) if name in results else mover(dtype, precision))
             flags = dtype != precision, name in results, name in own
-            operands.append(Operand(address, frame.table(strides), move, *map(int, flags)))
+            operands.append(SweepOperand(address, frame.table(strides), move, *map(int, flags)))
         sweeps = frame.address_of(horizontal), frame.address_of(vertical), int(sweep.mirrors)
         drive(frame, precision, sweeps, operands, shape, along)
 

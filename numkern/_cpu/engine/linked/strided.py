@@ -25,7 +25,7 @@ from numkern._runtime.numba_internals import Code
 from ..formats import read_as, write_as
 from ..parts import Entries, Part
 from .arrays import magnitude, read_integer
-from .driver import Place
+from .driver import Location
 from .linking import linked_routine
 
 _SHORT = 8  # entries. A loop over fewer spends its time on starting and ending.
@@ -79,7 +79,7 @@ def mover(stored: np.dtype, wanted: np.dtype) -> Code:
     """The sweep that copies its first operand to its second, with any strides."""
 
     def move(places: Word, slices: Word, length: Word) -> None:
-        source, target = (read_fields(Place, places, k) for k in range(2))
+        source, target = (read_fields(Location, places, k) for k in range(2))
         nearer = magnitude(target.slice_stride) < magnitude(target.entry_stride)
         turned = select((slices < _SHORT) | (length < _SHORT), length < slices, nearer)
 

@@ -17,7 +17,7 @@ from numkern._lanes.values import Bits, Word, branch, each, splat, zeros
 from numkern._runtime.numba_internals import Code
 
 from ..parts import Entries, Part, vectors_in
-from .driver import Place
+from .driver import Location
 from .linking import linked_routine
 from .strided import Strided
 from .whole import run_stages
@@ -75,7 +75,7 @@ class Sweep(NamedTuple):
 def _run_part(sweep: Sweep, part: Part, places: Word, index: Word) -> None:
     lanes, found = part.zero.lanes, {}
     for k, name in enumerate(sweep.inputs + sweep.results):
-        address, slice_stride, entry_stride = read_fields(Place, places, k)
+        address, slice_stride, entry_stride = read_fields(Location, places, k)
         if part.horizontal:
             layout = address + index * slice_stride, entry_stride * lanes, entry_stride
         else:

@@ -22,7 +22,7 @@ _ITEMS = 8  # that move together: more addresses would not stay in registers
 _PART_BYTES = 16  # shuffles are cheap inside this much of a register
 
 
-class Runs(NamedTuple):
+class CoreRuns(NamedTuple):
     """How one item's core lies in its array, as runs of evenly spaced numbers."""
 
     lane_stride: Any  # to the next item
@@ -96,7 +96,7 @@ def mover(stored: np.dtype, precision: np.dtype, inward: bool, entry_bytes: int)
         else:
             scatter(addresses, read_as(entry, _ITEMS, precision, precision), stored)
 
-    def move_run(runs: Runs, items: Any, all_present: Mask, start: Word, entry: Word) -> None:
+    def move_run(runs: CoreRuns, items: Any, all_present: Mask, start: Word, entry: Word) -> None:
         squares = runs.stride.equals(size) & (runs.length > side - 1)
         adjacent = runs.lane_stride.equals(size) & all_present
         with when(squares):
@@ -109,7 +109,7 @@ def mover(stored: np.dtype, precision: np.dtype, inward: bool, entry_bytes: int)
                     move_one(items, start + k * runs.stride, entry + k * entry_bytes)
 
     def move(array: Word, buffer: Word, count: Word, layout: Word) -> None:
-        runs = read_fields(Runs, layout)
+        runs = read_fields(CoreRuns, layout)
         for turn in rolled(count.like(lanes // _ITEMS)):
             first = turn * _ITEMS
             items = item_addresses(array, runs.lane_stride, first, count, _ITEMS)

@@ -18,12 +18,12 @@ from numkern._lanes import Vector, select
 from numkern._lanes.values import Word, branch, counted, each
 
 from .buffers import gather, item_addresses, scatter
-from .schedule import CoreLayout, Job, schedule
+from .schedule import BatchJob, CoreLayout, schedule
 from .storage import ENTRY_BYTES, InLanes
 from .wide import AlongRows
 
 
-class _Core(NamedTuple):
+class _CoreFormat(NamedTuple):
     """All of an operand or a scratch core that shapes the code."""
 
     storage: InLanes
@@ -32,11 +32,11 @@ class _Core(NamedTuple):
     written: bool
 
 
-def _layout(job: Job, index: int) -> CoreLayout:
+def _layout(job: BatchJob, index: int) -> CoreLayout:
     return read_fields(CoreLayout, job.layouts, index)
 
 
-def _view(core: _Core, layout: CoreLayout, address: Word, space: Word) -> View:
+def _view(core: _CoreFormat, layout: CoreLayout, address: Word, space: Word) -> View:
     shape = layout.layers, layout.rows, layout.columns
     strides = layout.layer_stride, layout.row_stride, layout.column_stride
     if core.storage.shared is None:
@@ -46,21 +46,21 @@ def _view(core: _Core, layout: CoreLayout, address: Word, space: Word) -> View:
     return View(core.storage, address, shape[-core.ndim :], strides[-core.ndim :])
 
 
-def _move(core: _Core, layout: CoreLayout, address: Word, space: Word, count: Word) -> None:
+def _move(core: _CoreFormat, layout: CoreLayout, address: Word, space: Word, count: Word) -> None:
     buffer = _view(core, layout, address, space)
     for layer in each(layout.moves) if core.ndim == 3 else [0]:
         ends = address + layer * layout.layer_stride, buffer.address + layer * buffer.strides[0]
         invoke(layout.mover, (*ends, count, layout.runs))
 
 
-def _load_number(core: _Core, layout: CoreLayout, address: Word, count: Word) -> Vector:
+def _load_number(core: _CoreFormat, layout: CoreLayout, address: Word, count: Word) -> Vector:
     if core.storage.shared is not None:
         return core.storage.read(address)
     items = item_addresses(address, layout.lane_stride, 0, count, core.storage.lanes)
     return gather(items, core.dtype, core.storage.precision)
 
 
-def _store_number(core: _Core, layout: CoreLayout, address: Word, count: Word, x: Vector) -> None:
+def _store_number(core: _CoreFormat, layout: CoreLayout, address: Word, count: Word, x: Vector) -> None:
     if core.storage.shared is not None:
         core.storage.write(address, x)
         return
@@ -72,11 +72,11 @@ def _store_number(core: _Core, layout: CoreLayout, address: Word, count: Word, x
 
 
 @functools.cache
-def _task(kernel: MatrixKernel, cores: tuple[_Core, ...], constants: int) -> int:
+def _task(kernel: MatrixKernel, cores: tuple[_CoreFormat, ...], constants: int) -> int:
     precision, lanes = cores[0].storage.precision, cores[0].storage.lanes
     operands = len(cores) - len(kernel.scratch)
 
-    def locate(job: Job, arrays: Any, first_item: Any, outer: Any) -> tuple[Word, ...]:
+    def locate(job: BatchJob, arrays: Any, first_item: Any, outer: Any) -> tuple[Word, ...]:
         """Each operand's address at the first step."""
 
         def along_axis(axis: Word, rest: Word, *addresses: Word) -> tuple[Word, ...]:
@@ -87,7 +87,7 @@ def _task(kernel: MatrixKernel, cores: tuple[_Core, ...], constants: int) -> int
         firsts = [array_data(arrays, k) + first_item * _layout(job, k).lane_stride for k in range(operands)]
         return counted(job.outer_rank, (outer, *firsts), along_axis)[1:]
 
-    def take_step(job: Job, origins: Any, step: Any, count: Any, space: Any) -> None:
+    def take_step(job: BatchJob, origins: Any, step: Any, count: Any, space: Any) -> None:
         arguments: list[View | Vector] = []
         for k, core in enumerate(cores):
             layout = _layout(job, k)
@@ -112,7 +112,7 @@ def _task(kernel: MatrixKernel, cores: tuple[_Core, ...], constants: int) -> int
                 _move(core, layout, origins[k] + step * layout.step_stride, space, count)
 
     def matrices(address: Word, arrays: Word, start: Word, stop: Word) -> None:
-        job = read_fields(Job, address)
+        job = read_fields(BatchJob, address)
         memory = work_space(job.space_bytes)
         space = (memory + (ENTRY_BYTES - 1)) & -ENTRY_BYTES
 
@@ -136,9 +136,9 @@ def plan(work: MatrixWork) -> Launcher:
     cores = []
     for operand, shared in zip(work.operands, sharing, strict=True):
         storage = InLanes(precision, operand.dtype if shared else None, operand.dtype != precision, size)
-        cores.append(_Core(storage, len(operand.core), operand.dtype, operand.written))
+        cores.append(_CoreFormat(storage, len(operand.core), operand.dtype, operand.written))
     storage = InLanes(precision, precision if alone else None, False, size)
-    cores += [_Core(storage, len(shape), precision, True) for shape in scratch]
+    cores += [_CoreFormat(storage, len(shape), precision, True) for shape in scratch]
     if work.kernel.is_wide:
         cores = [core._replace(storage=AlongRows(precision, precision, False)) for core in cores]
     elif alone and work.kernel.padded:

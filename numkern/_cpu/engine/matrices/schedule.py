@@ -17,7 +17,7 @@ from numkern._ir.placeholders import count_pieces
 from numkern._ir.slices import ceil_div
 from numkern._lanes.target import REGISTER_BYTES
 
-from .buffers import Runs, mover
+from .buffers import CoreRuns, mover
 from .storage import ENTRY_BYTES
 
 _MOST_BUFFER_BYTES = 2**22  # beyond this, lanes are left idle instead
@@ -28,7 +28,7 @@ ALONE_BYTES = 16  # a short vector is as quick as one number, and its `select` n
 _BUFFERING_COST = 3  # of a number, in units of using it once in every lane
 
 
-class Job(NamedTuple):
+class BatchJob(NamedTuple):
     space_bytes: Any
     lane_extent: Any
     steps: Any
@@ -53,7 +53,7 @@ class CoreLayout(NamedTuple):
     column_stride: Any
 
 
-class Schedule(NamedTuple):
+class BatchSchedule(NamedTuple):
     job: Table
     pieces: int
     shared: tuple[bool, ...]  # for each operand
@@ -61,18 +61,18 @@ class Schedule(NamedTuple):
     alone: bool  # whether a large kernel takes its items one by one, so that its scratch needs no lanes
 
 
-class _Axis(NamedTuple):
+class _BatchAxis(NamedTuple):
     extent: int
     strides: Shape
 
 
-def _buffered(work: MatrixWork, axis: _Axis) -> list[int]:
+def _buffered(work: MatrixWork, axis: _BatchAxis) -> list[int]:
     return [
         operand.size if stride else 0 for operand, stride in zip(work.operands, axis.strides, strict=True)
     ]
 
 
-def _cost_in_lanes(work: MatrixWork, axis: _Axis, lanes: int) -> float:
+def _cost_in_lanes(work: MatrixWork, axis: _BatchAxis, lanes: int) -> float:
     buffered = sum(_buffered(work, axis))
     if buffered * ENTRY_BYTES > _MOST_BUFFER_BYTES and not work.kernel.large:
         return math.inf
@@ -80,7 +80,7 @@ def _cost_in_lanes(work: MatrixWork, axis: _Axis, lanes: int) -> float:
     return (used + _BUFFERING_COST * buffered) * ceil_div(axis.extent, lanes) / axis.extent
 
 
-def _suits_lanes(work: MatrixWork, axis: _Axis, scratch: list[Shape]) -> bool:
+def _suits_lanes(work: MatrixWork, axis: _BatchAxis, scratch: list[Shape]) -> bool:
     """A padded kernel loses little by taking items one by one, so it does that to save memory."""
     return not work.kernel.padded or (
         sum(_buffered(work, axis)) * ENTRY_BYTES <= _MOST_BUFFER_BYTES
@@ -88,12 +88,12 @@ def _suits_lanes(work: MatrixWork, axis: _Axis, scratch: list[Shape]) -> bool:
     )
 
 
-def _suits_steps(work: MatrixWork, axis: _Axis, largest: int) -> bool:
+def _suits_steps(work: MatrixWork, axis: _BatchAxis, largest: int) -> bool:
     stepped = axis.extent * sum(_buffered(work, axis)) * work.precision.itemsize
     return axis.strides[largest] == 0 and stepped <= _MOST_STEPPED_BYTES
 
 
-def _entry_bytes(work: MatrixWork, across: _Axis, scratch: list[Shape]) -> int:
+def _entry_bytes(work: MatrixWork, across: _BatchAxis, scratch: list[Shape]) -> int:
     """A pair of registers shares each load of a shared number, and hides the latency of sums."""
     pair, buffered = max(2 * REGISTER_BYTES, ENTRY_BYTES), _buffered(work, across)
     used, lanes = sum(operand.size for operand in work.operands), pair // work.precision.itemsize
@@ -108,7 +108,7 @@ def _as_layers(shape: Shape, strides: Shape) -> Shape:
     return *(1, 1, 1, *shape)[-3:], *(0, 0, 0, *strides)[-3:]
 
 
-def _runs(operand: MatrixOperand, lane_stride: int) -> tuple[Runs, int]:
+def _runs(operand: MatrixOperand, lane_stride: int) -> tuple[CoreRuns, int]:
     """What one call of the mover takes, and how many calls there are."""
     layers, rows, columns, layer_stride, row_stride, column_stride = _as_layers(
         operand.core, operand.core_strides
@@ -116,15 +116,17 @@ def _runs(operand: MatrixOperand, lane_stride: int) -> tuple[Runs, int]:
     if layer_stride == rows * row_stride:
         layers, rows = 1, layers * rows
     if columns == 1:
-        return Runs(lane_stride, 1, 0, rows, row_stride), layers
+        return CoreRuns(lane_stride, 1, 0, rows, row_stride), layers
     if row_stride == columns * column_stride:
-        return Runs(lane_stride, 1, 0, rows * columns, column_stride), layers
-    return Runs(lane_stride, rows, row_stride, columns, column_stride), layers
+        return CoreRuns(lane_stride, 1, 0, rows * columns, column_stride), layers
+    return CoreRuns(lane_stride, rows, row_stride, columns, column_stride), layers
 
 
-def schedule(work: MatrixWork, scratch: list[Shape]) -> Schedule:
-    lanes, still = ENTRY_BYTES // work.precision.itemsize, _Axis(1, (0,) * len(work.operands))
-    axes = [_Axis(n, tuple(each.strides[k] for each in work.operands)) for k, n in enumerate(work.extents)]
+def schedule(work: MatrixWork, scratch: list[Shape]) -> BatchSchedule:
+    lanes, still = ENTRY_BYTES // work.precision.itemsize, _BatchAxis(1, (0,) * len(work.operands))
+    axes = [
+        _BatchAxis(n, tuple(each.strides[k] for each in work.operands)) for k, n in enumerate(work.extents)
+    ]
     choices = (
         [still] if work.kernel.is_wide else [still, *(a for a in axes if _suits_lanes(work, a, scratch))]
     )
@@ -156,6 +158,6 @@ def schedule(work: MatrixWork, scratch: list[Shape]) -> Schedule:
 
     bits = np.array(work.constants, work.precision).view(f"i{work.precision.itemsize}").tolist()
     tables = Table([(axis.extent, *axis.strides) for axis in outer]), Table(layouts), Table([bits])
-    job = Job(space + ENTRY_BYTES, across.extent, along.extent, len(outer), *tables)
+    job = BatchJob(space + ENTRY_BYTES, across.extent, along.extent, len(outer), *tables)
     pieces = count_pieces(across.extent, entry // work.precision.itemsize, (axis.extent for axis in outer))
-    return Schedule(Table([job]), pieces, tuple(stride == 0 for stride in across.strides), entry, alone)
+    return BatchSchedule(Table([job]), pieces, tuple(stride == 0 for stride in across.strides), entry, alone)

@@ -49,7 +49,7 @@ class AlongRows(InLanes):
     entry_bytes: int = WIDE_BYTES
 
     @property
-    def sharers(self) -> AlongRows:
+    def lane_group(self) -> AlongRows:
         return self
 
     def narrowed(self) -> AlongRows:

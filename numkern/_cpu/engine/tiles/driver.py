@@ -50,7 +50,7 @@ class _SharedPhase(NamedTuple):
     prefixes: Any
 
 
-class Frame(NamedTuple):
+class ThreadSpace(NamedTuple):
     """A thread's work space."""
 
     row_tile: Word  # the origins of its row tile
@@ -64,9 +64,9 @@ def _frame_bytes(job: TileJob) -> Word:
     return size
 
 
-def _frame_in(job: TileJob, memory: Word) -> Frame:
+def _frame_in(job: TileJob, memory: Word) -> ThreadSpace:
     scratch = (memory + 2 * job.origins * WORD + CACHE_LINE) & -CACHE_LINE
-    return Frame(memory, memory + job.origins * WORD, scratch, scratch + job.scratch_bytes)
+    return ThreadSpace(memory, memory + job.origins * WORD, scratch, scratch + job.scratch_bytes)
 
 
 def _move(job: TileJob, origins: Word, axes: Word, rank: Word, index: Word) -> Word:
@@ -81,7 +81,7 @@ def _move(job: TileJob, origins: Word, axes: Word, rank: Word, index: Word) -> W
     return size.value
 
 
-def _enter_row_tile(job: TileJob, frame: Frame, arrays: Word, row_tile: Word) -> Word:
+def _enter_row_tile(job: TileJob, frame: ThreadSpace, arrays: Word, row_tile: Word) -> Word:
     """Returns how many slices the row tile has."""
     Words(frame.row_tile)[SCRATCH] = frame.scratch
     for array in rolled(job.origins - FIRST_ARRAY):
@@ -98,7 +98,7 @@ def _run_steps(phase: PhaseRecord, origins: Word, slices: Word, length: Word) ->
         invoke(step.routine, (origins, step.views, count(step.lines), count(step.width)))
 
 
-def _push(phase: PhaseRecord, frame: Frame, slices: Word, earlier: Word, last: Mask) -> None:
+def _push(phase: PhaseRecord, frame: ThreadSpace, slices: Word, earlier: Word, last: Mask) -> None:
     """Add the result in scratch to the tree of `earlier` ones. After the last, scratch holds them all."""
     slot, bits, combine = Variable(frame.stack), Variable(earlier), read_fields(StepRecord, phase.combine)
     for _ in repeat_while(last.builder, lambda: ((bits.value & 1) > 0) | (last & (bits.value > 0))):
@@ -112,7 +112,7 @@ def _push(phase: PhaseRecord, frame: Frame, slices: Word, earlier: Word, last: M
 
 
 def _run_column_tiles(
-    job: TileJob, phase: PhaseRecord, frame: Frame, slices: Word, start: Word, stop: Word
+    job: TileJob, phase: PhaseRecord, frame: ThreadSpace, slices: Word, start: Word, stop: Word
 ) -> None:
     for column_tile in steps(start, stop):
         copy_bytes(frame.column_tile, frame.row_tile, job.origins * WORD)
@@ -122,11 +122,11 @@ def _run_column_tiles(
             _push(phase, frame, slices, column_tile - start, column_tile.equals(stop - 1))
 
 
-def _take(phase: PhaseRecord, frame: Frame, table: Word, piece: Word | int) -> None:
+def _take(phase: PhaseRecord, frame: ThreadSpace, table: Word, piece: Word | int) -> None:
     copy_bytes(frame.scratch + phase.result_offset, table + piece * phase.result_bytes, phase.result_bytes)
 
 
-def _put(phase: PhaseRecord, frame: Frame, table: Word, piece: Word | int) -> None:
+def _put(phase: PhaseRecord, frame: ThreadSpace, table: Word, piece: Word | int) -> None:
     copy_bytes(table + piece * phase.result_bytes, frame.scratch + phase.result_offset, phase.result_bytes)
 
 

@@ -23,7 +23,7 @@ Tangents = tuple[Array, ...]  # of `a` and of `b`, or nothing for a vjp
 _COST_OF_DOUBT = 16
 
 
-class _Operand(NamedTuple):
+class _FactoredArray(NamedTuple):
     """`a` or the transpose of `b`, and its factors. With a tangent `v`, they have one too."""
 
     x: Array
@@ -32,7 +32,7 @@ class _Operand(NamedTuple):
     moved: Array | None = None
 
 
-class _Entries(NamedTuple):
+class _EntryWeights(NamedTuple):
     """What each entry of the value brings to a gradient. `doubt` is None if no entry is in doubt."""
 
     g: Array
@@ -80,16 +80,16 @@ class Derivatives:
         """What is out of float32's range is seldom out of float64's."""
         return self._a.dtype != FLOAT64 and doubted * _COST_OF_DOUBT > 1
 
-    def _moving(self, v: Tangents) -> tuple[_Operand, _Operand, dict[str, Array]]:
+    def _moving(self, v: Tangents) -> tuple[_FactoredArray, _FactoredArray, dict[str, Array]]:
         """Both operands, and the totals with the two parts of their tangents."""
         device, a, b, left, right = self._device, self._a, self._b, self._left, self._right
         if not v:
-            return _Operand(a, left), _Operand(transposed(b), transposed(right)), self._totals
+            return _FactoredArray(a, left), _FactoredArray(transposed(b), transposed(right)), self._totals
         (moved_left,) = staged(formulas.MOVED_FACTORS, ("moved",), x=a, factor=left, v=v[0])
         (moved_right,) = staged(formulas.MOVED_FACTORS, ("moved",), x=b, factor=right, v=v[1])
         parts = {"by_left": matmul(device, moved_left, right), "by_right": matmul(device, left, moved_right)}
-        columns = _Operand(*map(transposed, (b, right, v[1], moved_right)))
-        return _Operand(a, left, v[0], moved_left), columns, self._totals | parts
+        columns = _FactoredArray(*map(transposed, (b, right, v[1], moved_right)))
+        return _FactoredArray(a, left, v[0], moved_left), columns, self._totals | parts
 
     def jvp(self, v: Tangents) -> Array:
         rows, columns, totals = self._moving(v)
@@ -110,16 +110,18 @@ class Derivatives:
             return self._widened.gradients(self._wide(g)[0], self._wide(*v), names)
         if doubted:  # a NaN has put its line in doubt, where the shares are 0
             rows, columns = _without_nans(rows), _without_nans(columns)
-        entries = _Entries(g, share, moved_share[0] if v else None, doubt if doubted else None)
+        entries = _EntryWeights(g, share, moved_share[0] if v else None, doubt if doubted else None)
         found = {}
         if "a" in names:
             found["a"] = self._gradient(rows, columns, entries, is_transposed=False)
         if "b" in names:
-            entries = _Entries(*_each(transposed, entries))
+            entries = _EntryWeights(*_each(transposed, entries))
             found["b"] = transposed(self._gradient(columns, rows, entries, is_transposed=True))
         return found
 
-    def _gradient(self, own: _Operand, other: _Operand, entries: _Entries, is_transposed: bool) -> Array:
+    def _gradient(
+        self, own: _FactoredArray, other: _FactoredArray, entries: _EntryWeights, is_transposed: bool
+    ) -> Array:
         def times(x: Array, y: Array) -> Array:
             """`x @ y`, in the order of `own` in memory. Arithmetic between the two orders is slow."""
             if is_transposed:
@@ -130,8 +132,8 @@ class Derivatives:
         extents = (1,) * (ndim - own.x.ndim) + own.x.shape
         if shared := [axis for axis in range(ndim - 2) if extents[axis] != shape[axis]]:
             # The matrices that share this operand are more lines of one other, so the product sums over them.
-            other = _Operand(*_each(lambda x: _folded(x, shared, ndim, -2), other))
-            entries = _Entries(*_each(lambda x: _folded(x, shared, ndim, -1), entries))
+            other = _FactoredArray(*_each(lambda x: _folded(x, shared, ndim, -2), other))
+            entries = _EntryWeights(*_each(lambda x: _folded(x, shared, ndim, -1), entries))
         arrays = {"factor": own.factor, "shares": times(entries.share, other.factor)}
         if own.v is not None:
             moved_shares = times(entries.share, other.moved) + times(entries.moved_share, other.factor)
@@ -143,12 +145,12 @@ class Derivatives:
         return run(self._device, kernel, *_lines(own, other), entries.doubt, entries.g, quick)
 
 
-def _without_nans(operand: _Operand) -> _Operand:
+def _without_nans(operand: _FactoredArray) -> _FactoredArray:
     factor, moved = _each(lambda x: np.where(np.isfinite(x), x, 0), (operand.factor, operand.moved))
     return operand._replace(factor=factor, moved=moved)
 
 
-def _lines(own: _Operand, other: _Operand) -> list[Array]:
+def _lines(own: _FactoredArray, other: _FactoredArray) -> list[Array]:
     """For a kernel whose item is one line of `own`, with all the lines of `other`."""
     arrays = [own.x, other.x[..., None, :, :]]
     return arrays if other.v is None else [*arrays, own.v, other.v[..., None, :, :]]

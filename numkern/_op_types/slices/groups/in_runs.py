@@ -12,7 +12,7 @@ from numkern._dispatch.devices import CPU
 from numkern._dispatch.plans import runs
 from numkern._dispatch.plans.recording import step
 from numkern._dispatch.plans.task import Shape
-from numkern._ir.runs import Pass, RunOperand
+from numkern._ir.runs import RunOperand, RunPass
 from numkern._ir.typing import Array
 from numkern._op_types.groups import Groups
 
@@ -27,14 +27,14 @@ def lie_in_runs(arguments: Arguments, slicing: Slicing, groups: Groups, axis: in
     return simple and arguments.device is CPU and axis == len(slicing.shape) - 1 and groups._runs is not None
 
 
-def _passes(slicing: Slicing, wanted: str) -> tuple[Pass, ...]:
+def _passes(slicing: Slicing, wanted: str) -> tuple[RunPass, ...]:
     """A scan's derivatives start from its state, and its gradients run the other way."""
     if slicing.scan is None:
-        return (Pass((wanted,)),)
+        return (RunPass((wanted,)),)
     reverse, derivative = slicing.scan.reverse, wanted.partition("_")[0]
-    state, means = Pass(slicing.kernel.state, reverse), Pass(("means",), reverse)
+    state, means = RunPass(slicing.kernel.state, reverse), RunPass(("means",), reverse)
     earlier = {"value": (), "jvp": (state,), "vjp": (state,), "hvp": (state, means)}[derivative]
-    return *earlier, Pass((wanted,), reverse != (derivative in ("vjp", "hvp")))
+    return *earlier, RunPass((wanted,), reverse != (derivative in ("vjp", "hvp")))
 
 
 def _spread(shape: Shape, dtype: np.dtype, array: np.ndarray) -> np.ndarray:
