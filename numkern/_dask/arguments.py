@@ -14,7 +14,7 @@ from dask.array.utils import meta_from_array
 from dask.base import is_dask_collection
 
 from .._dispatch.arrays.dtypes import check_numeric
-from .._dispatch.arrays.kinds import identify
+from .._dispatch.arrays.kinds import identify, stand_in
 from .._dispatch.devices import CPU
 from .._op_types.options import as_generator
 
@@ -64,15 +64,14 @@ def read(given: dict[str, Any], required: tuple[str, ...], on_any_device: bool =
     }
 
 
-def _stand_in(array: Any) -> Any:
-    if not isinstance(array, da.Array):
-        return array
-    return np.broadcast_to(np.zeros((), array.dtype), [1 if math.isnan(n) else n for n in array.shape])
-
-
 def stand_ins(arrays: dict[str, Any]) -> dict[str, Any]:
     """Arrays of the same shapes and dtypes that take no memory, for the plain ops' checks."""
-    return {name: _stand_in(array) for name, array in arrays.items()}
+    return {
+        name: stand_in([1 if math.isnan(n) else n for n in x.shape], x.dtype)
+        if isinstance(x, da.Array)
+        else x
+        for name, x in arrays.items()
+    }
 
 
 def random_array(distribution: str, rng: Any, shape: tuple[int, ...], dtype: np.dtype) -> Any:

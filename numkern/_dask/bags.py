@@ -19,7 +19,7 @@ from .._dispatch.arrays.dtypes import FLOAT64, precision_for
 from .._formulas.slices.sums import safe_scale
 from .._op_types.tables.entries import check_offsets
 from .arguments import Chunks, chunked_as, common_chunks
-from .graphs import Placed, collapsed, merged, per_block, trailing, without
+from .graphs import Placed, collapsed, merge_blocks, per_block, trailing, without
 from .table import ChunkedTable, TableLimits, starts_of
 
 _BAGS, _ENTRIES, _ROWS = range(3)
@@ -49,7 +49,7 @@ class _BagPooling(NamedTuple):
         pool = partial(_pool, self.table.rows, self.mode, precision_for(self.dtype))
         grid = collapsed(chunks + self.table.chunks, _POOLED)
         pools = per_block(pool, placed | self.table.placed(_ROWS), grid)
-        pools = merged(pools, partial(_merge_pools, self.mode), _POOLED)
+        pools = merge_blocks(pools, partial(_merge_pools, self.mode), _POOLED)
         values = per_block(partial(_value, self.mode), trailing({"pool": pools}, 4), pools.chunks, self.dtype)
         return without(values, _POOLED)
 

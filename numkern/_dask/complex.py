@@ -10,7 +10,7 @@ import numpy as np
 
 import numkern as nk
 
-from .graphs import Axes, merged, per_block, trailing
+from .graphs import Axes, merge_blocks, per_block, trailing
 from .slices import Slices
 from .worker import Blocks
 
@@ -46,8 +46,8 @@ def _lowered_sum(axes: Axes, **blocks: Any) -> Any:
 def complex_results(slices: Slices) -> Any:
     axes, add = slices.slicing.axes, partial(nk.logsumexp, axis=0)
     if slices.slicing.reduces:
-        total = merged(slices.per_part(partial(_log_sum, axes)), add, axes)
+        total = merge_blocks(slices.per_part(partial(_log_sum, axes)), add, axes)
         return per_block(_with_sign, trailing({"total": total}, total.ndim), total.chunks)
-    x_max = merged(slices.per_part(partial(_largest, axes)), partial(np.max, axis=0), axes)
-    total = merged(slices.per_part(partial(_lowered_sum, axes), x_max=x_max), add, axes)
+    x_max = merge_blocks(slices.per_part(partial(_largest, axes)), partial(np.max, axis=0), axes)
+    total = merge_blocks(slices.per_part(partial(_lowered_sum, axes), x_max=x_max), add, axes)
     return slices.per_entry(partial(_shares, slices.worker.op == "log_softmax"), x_max=x_max, total=total)

@@ -22,7 +22,7 @@ from .._distributions.fitting.fit import (
     rounding_hides_ridge,
 )
 from .arguments import Chunks, chunked_as, common_chunks, read, require_sizes, shape_of, stand_ins
-from .graphs import Placed, collapsed, merged, per_block, without
+from .graphs import Placed, collapsed, merge_blocks, per_block, without
 
 # Of some consecutive points: their `count`, and their `moments` or else the first `bad` weight and its index.
 # That counts from their first point, because a chunk's place is not known until the ones before it are.
@@ -89,7 +89,7 @@ def fit(x: Any, weights: Any, ridge: Any, full: bool) -> tuple[Any, Any]:
     }
     states = per_block(partial(_moments, ridge, dtype, full), dict(placed), collapsed(chunks, (0,)))
     chunks = ((1,), *chunks[1:])
-    whole = merged(states, _merge_moments, (0,))
+    whole = merge_blocks(states, _merge_moments, (0,))
     finish = partial(_parameters, ridge, dtype, weights_batch)
     fitted = per_block(finish, {"state": (whole, range(ndim))} | _corners(chunks), chunks)
 

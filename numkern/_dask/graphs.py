@@ -108,7 +108,7 @@ def _merge_parts(merge: Callable[..., Any], parts: Any, computing_meta: bool = F
         return merge(np.stack(states))
 
 
-def merged(states: Any, merge: Callable[..., Any], axes: Axes) -> Any:
+def merge_blocks(states: Any, merge: Callable[..., Any], axes: Axes) -> Any:
     """The blocks along `axes` merged into one, a few at a time.
 
     A state is an array, or a named tuple of arrays. `merge` gets some, stacked along a new first axis.

@@ -10,7 +10,7 @@ import numpy as np
 import numkern as nk
 
 from .arguments import chunked_as, common_chunks
-from .graphs import collapsed, merged, per_block, without
+from .graphs import collapsed, merge_blocks, per_block, without
 from .table import ChunkedTable, TableLimits
 
 
@@ -20,7 +20,7 @@ def looked_up(table: ChunkedTable, indices: Any, dtype: np.dtype) -> Any:
     placed = {"indices": (chunked_as(indices, chunks), range(axis)), **table.placed(axis)}
     found = per_block(partial(_lookup, table.rows), placed, collapsed(chunks + table.chunks, (axis,)), dtype)
     if len(table.chunks[0]) > 1:  # all but one of the terms are zero
-        found = merged(found, partial(np.sum, axis=0), (axis,))
+        found = merge_blocks(found, partial(np.sum, axis=0), (axis,))
     return without(found, (axis,))
 
 

@@ -20,7 +20,7 @@ from .._op_types.slices.loss import (
     reads,
 )
 from .arguments import chunked_as, chunks_of, require_sizes, shape_of
-from .graphs import Placed, collapsed, device_of, merged, per_block, trailing
+from .graphs import Placed, collapsed, device_of, merge_blocks, per_block, trailing
 
 
 def _sum_of(block: Any) -> dict[str, Any]:
@@ -36,7 +36,7 @@ def total(array: Any, dtype: np.dtype) -> Any:
     """The sum, with its axes kept. Dask's own would not select the GPU that the chunks are on."""
     axes = tuple(range(array.ndim))
     parts = per_block(_sum_of, trailing({"block": array}, array.ndim), collapsed(array.chunks, axes))
-    whole = merged(parts, _add, axes)
+    whole = merge_blocks(parts, _add, axes)
     return per_block(
         lambda state: state["sum"], trailing({"state": whole}, whole.ndim), whole.chunks, dtype, [array]
     )

@@ -8,7 +8,7 @@ from typing import Any
 from .._op_types.op import Call
 from .._op_types.slices.op import SliceOp
 from .complex import complex_results
-from .graphs import merged, per_block, trailing
+from .graphs import merge_blocks, per_block, trailing
 from .grouped import grouped
 from .scans import scanned
 from .slices import Slices
@@ -25,7 +25,7 @@ def _results(slices: Slices) -> Any:
     states: dict[str, Any] = {}
     for number in range(len(worker.summaries())):
         parts = slices.per_part(partial(worker.summarise, number), **states)
-        states[f"state {number}"] = whole = merged(parts, partial(worker.combine, number), slicing.axes)
+        states[f"state {number}"] = whole = merge_blocks(parts, partial(worker.combine, number), slicing.axes)
     if slicing.reduces:
         per_slice = {name: x for name, x in slices.arrays.items() if name not in worker.entries}
         return per_block(worker.finish, trailing(per_slice | states, whole.ndim), whole.chunks)

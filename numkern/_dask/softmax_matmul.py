@@ -15,7 +15,7 @@ from .._dispatch.arrays.dtypes import FLOAT64
 from .._op_types.lazy.softmax_matmul import SoftmaxMatmulOp, Weighting, examine
 from .._op_types.op import OPS, Call
 from .arguments import chunked_as, chunks_of, common_chunks, read, require_sizes, shape_of, stand_ins
-from .graphs import collapsed, device_of, merged, per_block, trailing, without
+from .graphs import collapsed, device_of, merge_blocks, per_block, trailing, without
 from .lazy_matrices import lazy_among, outline, pieces, run_on_pieces
 
 State = dict[str, Any]  # the `mean`, and the normaliser's `x_max` and `rest`
@@ -85,7 +85,7 @@ def softmax_matmul_result(op: SoftmaxMatmulOp, call: Call) -> Any:
     parts = per_block(
         task, trailing(blocks, ndim) | {"values": (values, places)}, collapsed(chunks, (ndim - 1,))
     )
-    whole = trailing({"state": merged(parts, _merge, (ndim - 1,))}, ndim)
+    whole = trailing({"state": merge_blocks(parts, _merge, (ndim - 1,))}, ndim)
     shaped = (*chunks[:-1], (sum(columns),))
     result = per_block(_mean, whole, shaped, weighting.slicing.dtype, [*blocks.values(), values])
     return without(result, tuple(ndim + axis for axis in weighting.lacks))

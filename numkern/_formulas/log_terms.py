@@ -6,16 +6,12 @@ from math import inf
 
 from .._lanes import Vector, exp_nonpositive, select
 from .._lanes.elementary import log_of_normal
+from .slices.normaliser import gap
 
 
 def log_times(x: Vector, y: Vector) -> Vector:
     """`x + y`, where `-inf` drops the term even if the other factor is `+inf` or NaN."""
     return select((x == -inf) | (y == -inf), -inf, x + y)
-
-
-def gap(x: Vector, top: Vector) -> Vector:
-    """`x - top`, and 0 between equal infinities, so that entries at `+inf` share the weight."""
-    return select(x == top, 0, x - top)
 
 
 def relative_weight(x: Vector, top: Vector) -> Vector:

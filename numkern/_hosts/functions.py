@@ -13,7 +13,7 @@ import numpy as np
 from .._dispatch import Layout
 from .._dispatch.arrays.axes import padded
 from .._dispatch.arrays.dtypes import check_numeric
-from .._dispatch.arrays.kinds import Portable, identify
+from .._dispatch.arrays.kinds import Portable, identify, stand_in
 from .._dispatch.plans.task import Shape
 from .._ir.typing import Array
 from .._op_types.batched.op import BatchedOp
@@ -26,6 +26,7 @@ from .._op_types.op import OPS, Call, Op
 from .._op_types.slices.loss import LossOp
 from .._op_types.slices.op import SliceOp
 from .._op_types.slices.scan import ScanOp
+from .._op_types.tables.lookups import TableOptions
 
 Arrays = dict[str, Array]
 Names = tuple[str, ...]
@@ -45,14 +46,27 @@ class Linear(Protocol):
 
 
 class Folding(NamedTuple):
+    """Many calls of a function as one call, with new leading axes."""
+
     function: Function
-    shapes: dict[str, Shape]  # of the arrays behind the new axes. One that is not listed cannot have those.
+    shapes: dict[str, Shape]  # each array's, after the new axes. An unlisted array cannot have them.
     is_whole: bool = False  # whether every listed array must have them in full, and not as 1
 
 
-def stand_in(shape: Shape, dtype: Any) -> np.ndarray:
-    """An array that takes no memory, for the checks on shapes and dtypes."""
-    return np.broadcast_to(np.zeros((), dtype), shape)
+def missing_derivative(order: int, is_symmetric: bool = True, highest: int = 2) -> str | None:
+    """What to say that a function has none of, or None if it has derivatives of this order."""
+    if order > highest:
+        return (
+            "derivatives, so keep its arguments out of the differentiation",
+            "second derivatives",
+            "derivatives beyond the second order",
+        )[highest]
+    return "mixed second derivatives with scale_grad_by_freq" if order == 2 and not is_symmetric else None
+
+
+def has_symmetric_hvp(options: dict[str, Any], wrt: Names) -> bool:
+    """Scaling only the table's gradient makes the mixed terms asymmetric."""
+    return not (options.get("scale_grad_by_freq") and len(wrt) > 1)
 
 
 def numbers_in(name: str, given: Any) -> np.ndarray:
@@ -95,7 +109,7 @@ class Function(abc.ABC):
 
     @abc.abstractmethod
     def shares_work(self, arrays: Arrays) -> bool:
-        """Whether the value leaves behind something that is dear for a derivative to find again."""
+        """Whether the value leaves behind something that is costly for a derivative to find again."""
 
     @abc.abstractmethod
     def over_batch(self, arrays: Arrays) -> Folding | None:
@@ -126,9 +140,14 @@ class OpFunction(Function):
     @staticmethod
     def of(op: Op, arguments: dict[str, Any]) -> tuple[OpFunction, Arrays]:
         """With the arrays as they were given. The `arguments` are by name."""
-        call, values = op.bind(**arguments), op.values_of(**arguments)
-        settings = tuple((name, check(name, values[op.places[name]])) for name, check in op.options.items())
-        settings = tuple(each for each in settings if each[0] != "sparse")  # the hosts' gradients are dense
+        call = op.bind(**arguments)
+        checked = (
+            call.options._asdict()
+            if isinstance(call.options, TableOptions)
+            else dict(zip(op.options, call.options, strict=True))
+        )
+        # The hosts' gradients are dense.
+        settings = tuple((name, checked[name]) for name in op.options if name != "sparse")
         given = {name: x for name, x in call.arrays.items() if x is not None or name in op.required}
         lazy = tuple(
             _Lazy(name, type(x), x.skip_diagonal)
@@ -175,16 +194,7 @@ class OpFunction(Function):
         )
 
     def lacks(self, order: int, is_forward: bool, wrt: Names) -> str | None:
-        if order > self.op.order:
-            return (
-                "derivatives, so keep its arguments out of the differentiation",
-                "second derivatives",
-                "derivatives beyond the second order",
-            )[self.op.order]
-        # Scaling only the table's gradient makes the mixed terms asymmetric, so `hvp` is not self-adjoint.
-        if order == 2 and len(wrt) > 1 and dict(self.settings).get("scale_grad_by_freq"):
-            return "mixed second derivatives with scale_grad_by_freq"
-        return None
+        return missing_derivative(order, has_symmetric_hvp(dict(self.settings), wrt), self.op.order)
 
     def results(self, arrays: Arrays, out: Array | None) -> Any:
         op, keywords = self.op.tolerant, self._keywords(arrays)

@@ -13,7 +13,7 @@ from .._distributions.normal import Gaussian
 from .._ir.typing import Array
 from .._op_types.batched.signature import Batching, batching_of, parse
 from .._op_types.linearize import linearize
-from .functions import Arrays, Folding, Function, Linear, Names, whole_shapes
+from .functions import Arrays, Folding, Function, Linear, Names, missing_derivative, whole_shapes
 
 _MATRIX = "(coordinates?,coordinates?)"
 _CORES = {
@@ -25,7 +25,9 @@ _CORES = {
     "cov_diag": "(coordinates?)",
     "value": "(coordinates)",
 }
-_DEAR_COORDINATES = 32  # from which factoring a covariance again costs more than keeping a copy of the arrays
+_COSTLY_COORDINATES = (
+    32  # from which factoring a covariance again costs more than keeping a copy of the arrays
+)
 
 
 def batching_for(arrays: Arrays) -> Batching:
@@ -112,8 +114,8 @@ class GaussianFunction(Function):
         return self.names
 
     def lacks(self, order: int, is_forward: bool, wrt: Names) -> str | None:
-        if order > 2:
-            return "derivatives beyond the second order"
+        if missing := missing_derivative(order):
+            return missing
         others = [name for name in wrt if name not in ("value", "loc") or self.name != "log_prob"]
         if others and (is_forward or order == 2):
             return f"{'second' if order == 2 else 'forward-mode'} derivative for {', '.join(others)}"
@@ -136,7 +138,7 @@ class GaussianFunction(Function):
         return _Spoilt(linear, refused) if np.any(refused) else linear
 
     def shares_work(self, arrays: Arrays) -> bool:
-        return batching_for(arrays).sizes["coordinates"] >= _DEAR_COORDINATES
+        return batching_for(arrays).sizes["coordinates"] >= _COSTLY_COORDINATES
 
     def over_batch(self, arrays: Arrays) -> Folding:
         return Folding(self, whole_shapes(batching_for(arrays)))

@@ -200,7 +200,7 @@ class _BatchedEmitter(Emitter):
 
     def _like_result(self, core: Core, array: NdArray) -> _ArrayWithAxes:
         """With the axes that the result leaves out. An axis over the runs counts as the core's first."""
-        axes = (CoreAxis(_RUN, 0, False),) * self._is_by_run(core) + core.axes
+        axes = (CoreAxis(_RUN),) * self._is_by_run(core) + core.axes
         for k, axis in enumerate(axes, len(self._batch)):
             if axis.name != _RUN and axis not in self._batching.result_axes(core):
                 array = array.with_axis(k)

@@ -16,6 +16,7 @@ from autograd.tracer import getval
 
 from .. import Linearization, linearize
 from .._hosts.forms import derivative
+from .._hosts.functions import has_symmetric_hvp, missing_derivative
 from .._op_types.lazy.matrix import LazyMatrix, from_parts, parts_of
 
 Slots = tuple[Any, ...]  # None is the open one; a tangent is a tuple with an array for each traced argument
@@ -50,8 +51,7 @@ def call(f: Callable[..., Any], arguments: dict[str, Any], parameters: dict[str,
     if arguments.get("out") is not None:
         raise ValueError(f"out cannot be used while autograd traces {', '.join(traced)}")
     linear = linearize(f, wrt=tuple(traced), **arguments)
-    # Scaling only the table's gradient makes the mixed terms asymmetric, so `hvp` is not its own transpose.
-    symmetric = not (arguments.get("scale_grad_by_freq") and len(traced) > 1)
+    symmetric = has_symmetric_hvp(arguments, tuple(traced))
     return _derivative(_Linearized(f.__name__, linear, len(traced), symmetric), *traced.values(), None)
 
 
@@ -70,10 +70,8 @@ class _Linearized(NamedTuple):
 def _derivative(point: _Linearized, *operands: Any) -> Any:
     """The traced arguments are here only for autograd to see: `point` already holds their values."""
     linear, (g, *tangents) = point.linear, point.split(operands)[1]
-    if len(tangents) > 2:
-        raise NotImplementedError(f"{point.op} has no derivatives beyond the second order")
-    if len(tangents) == 2 and not point.symmetric:
-        raise NotImplementedError(f"{point.op} has no mixed second derivatives with scale_grad_by_freq")
+    if missing := missing_derivative(len(tangents), point.symmetric):
+        raise NotImplementedError(f"{point.op} has no {missing}")
     return derivative(linear, g, [v for v in tangents if v is not None])
 
 

@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from .._dispatch.arrays.kinds import stand_in
 from .._hosts.forms import Form, Slots
-from .._hosts.functions import Arrays, Folding, Function, Linear, Names, stand_in
+from .._hosts.functions import Arrays, Folding, Function, Linear, Names
 from .._runtime.float_mode import default_mode
 
 _DIRECT_BYTES = 2**17  # a smaller result is sooner copied than stored through `out=`

@@ -6,7 +6,8 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from .._dispatch import Layout
-from .._hosts.functions import Arrays, OpFunction, stand_in
+from .._dispatch.arrays.kinds import stand_in
+from .._hosts.functions import Arrays, OpFunction
 from .._op_types.batched.op import BatchedOp
 from .._op_types.batched.signature import CoreAxis
 from .._op_types.slices.loss import LossOp, reads
@@ -17,29 +18,29 @@ Axes = tuple[CoreAxis, ...]
 Shapes = dict[str, Any]  # each is a sequence of lengths, which may be None or symbolic
 
 
-def _named(*names: object) -> Axes:
-    return tuple(CoreAxis(str(name), 0, False) for name in names)
+def _named(*names: str) -> Axes:
+    return tuple(map(CoreAxis, names))
 
 
 def _last(count: int) -> Axes:
     """Axes that broadcast are named by their place from the end."""
-    return _named(*range(-count, 0))
+    return tuple(CoreAxis(str(k), broadcasts=True) for k in range(-count, 0))
 
 
 class Outline(NamedTuple):
     inputs: dict[str, Axes]
     results: list[Axes]
     fixed: dict[str, int]  # the lengths that the options settle
-    least: dict[str, int]  # and those that they need
+    least: dict[str, int]  # the least lengths that the options allow
 
     def lengths(self, shapes: Shapes, broadcast: Callable[[Any, Any], Any]) -> dict[str, Any]:
         """Of each axis. The first array to have one knows best, since `steps - 1` is 0 for no steps too."""
         found: dict[str, Any] = {}
         for name, axes in self.inputs.items():
             for axis, length in zip(axes, shapes[name], strict=True):
-                if axis.name not in found or (found[axis.name] is None and not axis.name.startswith("-")):
+                if axis.name not in found or (found[axis.name] is None and not axis.broadcasts):
                     found[axis.name] = length if length is None else length + axis.fewer
-                elif axis.name.startswith("-"):
+                elif axis.broadcasts:
                     found[axis.name] = broadcast(found[axis.name], length)
         return found | self.fixed
 

@@ -55,7 +55,8 @@ class Indexing(enum.Enum):
     ROWS = enum.auto()  # a number for each row and term
     COLUMNS = enum.auto()  # a number for each column and term
     ENTRIES = enum.auto()  # a number for each row and column, with adjacent columns
-    REPEATED = enum.auto()  # the same, where all columns are one
+    REPEATED = enum.auto()  # a number for each row, which all its columns share
+    RESULT = enum.auto()  # laid out as ENTRIES, once for each span
 
 
 class Strides(NamedTuple):
@@ -132,7 +133,7 @@ class _Piece:
         )
         self.origins = self._item(arrays, divmod(number, job.item_pieces)[0])
         for name, strides in self.strides.items():
-            along_terms = places[2] if name == "out" else term
+            along_terms = places[2] if self.roles[name] is Indexing.RESULT else term
             self.origins[name] += row * strides.row + column * strides.column + along_terms * strides.term
         packed = [name for name, role in code.roles if role is Indexing.COLUMNS]
         self.panels = {name: space + k * job.panel_bytes for k, name in enumerate(packed)}

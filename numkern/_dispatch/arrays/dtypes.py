@@ -33,9 +33,8 @@ def check_real(name: str, dtype: np.dtype) -> None:
 
 
 def check_integers(name: str, layout: Layout) -> None:
-    if layout.dtype.kind not in "iu" and not (
-        0 in layout.shape and layout.dtype == FLOAT64
-    ):  # as `[]` becomes
+    is_empty_list = 0 in layout.shape and layout.dtype == FLOAT64  # NumPy reads `[]` as floats
+    if layout.dtype.kind not in "iu" and not is_empty_list:
         raise TypeError(f"{name} must hold integers, not {layout.dtype}")
 
 

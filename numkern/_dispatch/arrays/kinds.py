@@ -6,7 +6,7 @@ import collections
 import functools
 import numbers
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -156,3 +156,8 @@ def identify(name: str, value: Any, has_where: bool = False) -> Found:
     if hasattr(value, "__array_namespace__"):
         return _in_namespace(name, value, value.__array_namespace__())
     return _from_gpu(name, value, None) or Found(_numpy_array(name, value), CPU)
+
+
+def stand_in(shape: Sequence[int], dtype: np.dtype | str) -> np.ndarray:
+    """An array that takes no memory, for the checks on shapes and dtypes."""
+    return np.broadcast_to(np.zeros((), dtype), shape)

@@ -7,9 +7,9 @@ from math import inf
 from numkern._lanes import Vector, any_lane, log, log1p, select
 from numkern._lanes.statements import rolled
 
-from ..log_terms import gap
 from ..matrices import Variable, View, when
 from ..matrices.wide import along, sum_over
+from ..slices.normaliser import gap
 from . import logs
 from .chain import Chain, Counts
 from .scaled import ROWS, Exps, Scaled

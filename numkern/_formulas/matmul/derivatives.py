@@ -29,8 +29,9 @@ from numkern._lanes import (
     two_sum,
 )
 
-from ..log_terms import finite_or_zero, gap, log_times
+from ..log_terms import finite_or_zero, log_times
 from ..matrices import Variable, View, Word, each, matrix_kernel, when
+from ..slices.normaliser import gap
 from ..slices.sums import empty_sum
 from .large import headroom, largest_of_line, shift_of_line
 

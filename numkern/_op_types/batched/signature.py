@@ -26,8 +26,9 @@ _FLOAT32_INTEGERS = 2**24  # kernels hold integers as floats, and float32 holds 
 
 class CoreAxis(NamedTuple):
     name: str
-    fewer: int  # than the size of that name, as a sequence has one move fewer than steps
-    optional: bool
+    fewer: int = 0  # taken off the size of that name, as a sequence has one move fewer than it has steps
+    optional: bool = False
+    broadcasts: bool = False  # only an axis of the batch does
 
     def __str__(self) -> str:
         return f"{self.name} - {self.fewer}" if self.fewer else self.name

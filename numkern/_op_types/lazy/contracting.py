@@ -26,14 +26,14 @@ from ..._formulas.lazy.contractions import (
     finish,
     kernel_of,
 )
+from ..._ir.matrices import packed_strides
 from ..._ir.slices import ceil_div
 from ..._ir.typing import Array
 
 Arrays = dict[str, Array]
 
-_FEWEST_EXPANDED = (
-    32  # coordinates. With fewer, the passes around a GPU's product cost more than differences.
-)
+# With fewer coordinates, the passes around a GPU's product cost more than taking differences.
+_FEWEST_EXPANDED = 32
 _MOST_CANCELLING = 3  # this many times a product's rounding is within an entry's allowance
 
 
@@ -127,7 +127,7 @@ def _operand(layouts: Layouts, name: str, axis: int) -> ContractionOperand:
     if name in LEFT + RIGHT:
         return ContractionOperand(name, Indexing.ROWS, Strides(first, 0, second), tuple(batch))
     row, column = (second, first) if axis == -2 else (first, second)
-    role = Indexing.ENTRIES if column or name == "out" else Indexing.REPEATED
+    role = Indexing.ENTRIES if column else Indexing.REPEATED
     return ContractionOperand(name, role, Strides(row, column, 0), tuple(batch))
 
 
@@ -181,15 +181,14 @@ def _cpu_plan(
         )
     operands = [_operand(layouts, name, axis) for name in names]
     if direct:
-        launch = tiled.plan(
-            contraction, precision, tuple(batch), whole, shared, [*operands, _operand(layouts, "out", axis)]
-        )
+        result = _operand(layouts, "out", axis)._replace(role=Indexing.RESULT)
+        launch = tiled.plan(contraction, precision, tuple(batch), whole, shared, [*operands, result])
         return lambda arrays: launch(tuple(arrays.values()))
 
     shape = (spans, *batch, whole.rows, whole.columns)
-    strides = [math.prod(shape[k + 1 :]) * precision.itemsize for k in range(len(shape))]
+    strides = packed_strides(shape, precision.itemsize)
     result = ContractionOperand(
-        "out", Indexing.ENTRIES, Strides(strides[-2], strides[-1], strides[0]), tuple(strides[1:-2])
+        "out", Indexing.RESULT, Strides(strides[-2], strides[-1], strides[0]), strides[1:-2]
     )
     launch = tiled.plan(contraction, precision, tuple(batch), whole, shared, [*operands, result])
 
