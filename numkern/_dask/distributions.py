@@ -32,7 +32,7 @@ from .._distributions.parameters import (
 )
 from .._distributions.singular.stored import as_stored, opens_old_pickles
 from .._distributions.values import check_noise, examine_points, expanded_shape
-from .._ir.typing import Array
+from .._ir.typing import Array, ArrayLike, RngLike, ShapeLike
 from .._op_types.options import as_shape
 from .arguments import random_array, read, require_sizes, shape_of, stand_ins
 from .batches import Batch, expanded, over_batches, parts_over_batches
@@ -102,7 +102,7 @@ class Gaussian(Frozen):
     def __repr__(self) -> str:
         return f"numkern.dask.{self._described(self._batch.dtype)}"
 
-    def expand(self: G, batch_shape: Any) -> G:
+    def expand(self: G, batch_shape: ShapeLike) -> G:
         """The same distributions, broadcast to `batch_shape`."""
         shape = expanded_shape(self.batch_shape, batch_shape)
         return self._replaced(_batch=self._batch._replace(shape=shape), _batch_shape=shape)
@@ -110,7 +110,7 @@ class Gaussian(Frozen):
     def _lazily(self, f: Callable[..., Any], core: Shape, dtype: np.dtype, **points: Any) -> Array:
         return over_batches(f, {"distribution": self._batch}, points, core, dtype)
 
-    def log_prob(self, value: Any) -> Array:
+    def log_prob(self, value: ArrayLike) -> Array:
         """The log density at points of shape ``(..., d)``, whose other axes broadcast with the batch."""
         points = read({"value": value}, ("value",))
         require_sizes("value", shape_of(points["value"])[-1:])
@@ -121,7 +121,9 @@ class Gaussian(Frozen):
         """The differential entropy in nats, of shape `batch_shape`."""
         return self._lazily(_entropy, (), self._batch.dtype)
 
-    def rsample(self, sample_shape: Any = (), *, rng: Any = None, noise: Any = None) -> Array:
+    def rsample(
+        self, sample_shape: ShapeLike = (), *, rng: RngLike = None, noise: ArrayLike | None = None
+    ) -> Array:
         """Draws of shape ``sample_shape + batch_shape + (d,)``, the same each time that they are computed.
 
         A seed's draws differ from those of the plain distribution.
@@ -138,13 +140,13 @@ class Gaussian(Frozen):
 
     sample = rsample
 
-    def marginal(self: G, indices: Any) -> G:
+    def marginal(self: G, indices: ArrayLike) -> G:
         """The Gaussian of the coordinates `indices`, in that order."""
         chosen = checked_indices(indices, self._d)
         call = partial(nk.MultivariateNormal.marginal, indices=chosen)
         return cast(G, self._derived(call, {}, {}, len(chosen), self._batch.dtype, self.batch_shape)[0])
 
-    def condition(self: G, indices: Any, value: Any) -> G:
+    def condition(self: G, indices: ArrayLike, value: ArrayLike) -> G:
         """The Gaussian of the other coordinates, given that those at `indices` equal `value`."""
         chosen, points = checked_indices(indices, self._d), _read_sized({"value": value})
         checked = _examined(examine_value, self._batch.parameters | points, len(chosen), self.batch_shape)
@@ -152,11 +154,11 @@ class Gaussian(Frozen):
         call = partial(nk.MultivariateNormal.condition, indices=chosen)
         return cast(G, self._derived(call, {}, points, self._d - len(chosen), *checked)[0])
 
-    def transform(self, matrix: Any, error: Any = None) -> MultivariateNormal:
+    def transform(self, matrix: ArrayLike, error: Any = None) -> MultivariateNormal:
         """The Gaussian of ``matrix @ x + e``. Its `error` may be a plain Gaussian."""
         return self._linear(nk.MultivariateNormal.transform, error, matrix=matrix)[0]
 
-    def observe(self, matrix: Any, error: Any, value: Any) -> tuple[MultivariateNormal, Array]:
+    def observe(self, matrix: ArrayLike, error: Any, value: ArrayLike) -> tuple[MultivariateNormal, Array]:
         """The posterior and the log evidence, once ``matrix @ x + e`` is seen to be `value`."""
         return self._linear(nk.MultivariateNormal.observe, error, matrix=matrix, value=value)
 
@@ -231,10 +233,10 @@ class MultivariateNormal(Gaussian):
     @opens_old_pickles
     def __init__(
         self,
-        loc: Any,
-        covariance_matrix: Any = None,
-        precision_matrix: Any = None,
-        scale_tril: Any = None,
+        loc: ArrayLike,
+        covariance_matrix: ArrayLike | None = None,
+        precision_matrix: ArrayLike | None = None,
+        scale_tril: ArrayLike | None = None,
         *,
         allow_singular: bool = False,
     ) -> None:
@@ -245,7 +247,7 @@ class MultivariateNormal(Gaussian):
         self._start(plain, {"loc": loc, **given})
 
     @classmethod
-    def fit(cls, x: Any, weights: Any = None, *, ridge: float = 0.0) -> MultivariateNormal:
+    def fit(cls, x: ArrayLike, weights: ArrayLike | None = None, *, ridge: float = 0.0) -> MultivariateNormal:
         """`numkern.MultivariateNormal.fit`, in one pass over the chunks of points, whose moments merge."""
         loc, tril = fit(x, weights, ridge, full=True)
         return cls(loc, scale_tril=tril)
@@ -256,7 +258,7 @@ class LowRankMultivariateNormal(Gaussian, LowRankProperties):
 
     __module__ = "numkern.dask"
 
-    def __init__(self, loc: Any, cov_factor: Any, cov_diag: Any) -> None:
+    def __init__(self, loc: ArrayLike, cov_factor: ArrayLike, cov_diag: ArrayLike) -> None:
         self._start(
             nk.LowRankMultivariateNormal, {"loc": loc, "cov_factor": cov_factor, "cov_diag": cov_diag}
         )
@@ -267,11 +269,11 @@ class DiagonalNormal(Gaussian, DiagonalProperties):
 
     __module__ = "numkern.dask"
 
-    def __init__(self, loc: Any, cov_diag: Any) -> None:
+    def __init__(self, loc: ArrayLike, cov_diag: ArrayLike) -> None:
         self._start(nk.DiagonalNormal, {"loc": loc, "cov_diag": cov_diag})
 
     @classmethod
-    def fit(cls, x: Any, weights: Any = None, *, ridge: float = 0.0) -> DiagonalNormal:
+    def fit(cls, x: ArrayLike, weights: ArrayLike | None = None, *, ridge: float = 0.0) -> DiagonalNormal:
         """`numkern.DiagonalNormal.fit`, in one pass over the chunks of points, whose moments merge."""
         return cls(*fit(x, weights, ridge, full=False))
 

@@ -14,6 +14,7 @@ import numpy as np
 
 from .._ir.matrices import packed_strides
 from .._ir.slices import Launcher
+from .._ir.typing import Array
 from .._runtime.first_use import undisturbed
 from .._runtime.numpy_warnings import NoWarnings
 from .arrays.dtypes import floating
@@ -102,16 +103,16 @@ class Gpu:
     def zeros(self, layout: Layout) -> Callable[[], Any]:
         return lambda: adapter().zeros(self.number, layout.shape, layout.dtype)
 
-    def download(self, array: Any) -> np.ndarray:
+    def download(self, array: Array) -> np.ndarray:
         return np.asarray(adapter().download(array))
 
     def upload(self, array: np.ndarray) -> Any:
         return adapter().upload(self.number, array)
 
-    def address(self, array: Any) -> int:
+    def address(self, array: Array) -> int:
         return array.address if type(array) is ForeignArray else int(adapter().address(array))
 
-    def _bounds(self, array: Any) -> tuple[int, int]:
+    def _bounds(self, array: Array) -> tuple[int, int]:
         reaches = [stride * (extent - 1) for extent, stride in zip(array.shape, array.strides, strict=True)]
         start = self.address(array)
         return start + sum(min(r, 0) for r in reaches), start + sum(
@@ -122,7 +123,7 @@ class Gpu:
         (start, stop), (other_start, other_stop) = self._bounds(first), self._bounds(second)
         return start < other_stop and other_start < stop
 
-    def copy(self, source: Any, target: Any) -> None:
+    def copy(self, source: Array, target: Array) -> None:
         if 0 not in source.shape:
             copy_by_kernel(self, source, target)
 
@@ -131,13 +132,13 @@ class Gpu:
         with adapter().selected(self.number), NoWarnings():  # for what is read back
             yield
 
-    def convert(self, array: Any, dtype: np.dtype) -> Any:
+    def convert(self, array: Array, dtype: np.dtype) -> Array:
         if type(array) is ForeignArray:
             foreign, array = array, adapter().zeros(self.number, array.shape, floating(array.dtype))
             self.copy(foreign, array)
         return converted(array, dtype)
 
-    def snapshot(self, array: Any) -> Any:
+    def snapshot(self, array: Array) -> Array:
         return self.convert(array, array.dtype) if type(array) is ForeignArray else array.copy(order="C")
 
     def standard_normal(self, rng: np.random.Generator, shape: Shape, dtype: np.dtype) -> Any:
@@ -149,7 +150,7 @@ class Gpu:
     def solve_triangular(self, tril: Any, rows: Any, transposed: bool = False) -> Any:
         return rows if 0 in rows.shape else adapter().solve_triangular(self.number, tril, rows, transposed)
 
-    def export(self, namespace: Any, array: Any) -> Any:
+    def export(self, namespace: Any, array: Array) -> Array:
         """One of our arrays as another library's. JAX takes only C order, so broadcasting comes after."""
         if array.strides == packed_strides(array.shape, array.dtype.itemsize):
             return adapter().export(self.number, array, namespace.from_dlpack)
@@ -174,17 +175,17 @@ class Gpu:
     def zeroed(self, count: int, dtype: np.dtype) -> Any:
         return adapter().zeros(self.number, (count,), dtype)
 
-    def argsort(self, array: Any) -> Any:
+    def argsort(self, array: Array) -> Array:
         return adapter().argsort(self.number, array)
 
-    def cumsum(self, array: Any) -> Any:
+    def cumsum(self, array: Array) -> Array:
         return adapter().cumsum(self.number, array)
 
     def launch(self, function: Any, blocks: int, threads: int, arguments: tuple[int | float, ...]) -> None:
         adapter().launch(self.number, function, blocks, threads, arguments)
 
 
-def converted(array: Any, dtype: Any) -> Any:
+def converted(array: Array, dtype: np.dtype) -> Array:
     """`astype` for NumPy's or CuPy's array. CuPy's own would widen a float32 subnormal to 0."""
     if isinstance(array, np.ndarray | np.generic) or (array.dtype, dtype) != (np.float32, np.float64):
         return array.astype(dtype, copy=False)

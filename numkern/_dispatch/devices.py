@@ -42,23 +42,23 @@ class Device(Protocol):
 
     def upload(self, array: np.ndarray) -> Any: ...
 
-    def download(self, array: Any) -> np.ndarray: ...
+    def download(self, array: Array) -> np.ndarray: ...
 
-    def address(self, array: Any) -> int: ...
+    def address(self, array: Array) -> int: ...
 
     def may_overlap(self, first: Any, second: Any) -> bool: ...
 
-    def copy(self, source: Any, target: Any) -> None: ...
+    def copy(self, source: Array, target: Array) -> None: ...
 
     # These give arrays that some of NumPy's functions take. tests/cuda/array_functions.py lists which.
 
     def computing(self) -> AbstractContextManager[Any]:
         """Where arithmetic on those arrays runs on this device, and does not warn of infinities or NaN."""
 
-    def convert(self, array: Any, dtype: np.dtype) -> Any:
+    def convert(self, array: Array, dtype: np.dtype) -> Array:
         """An argument in `dtype`, copied only if it must be."""
 
-    def snapshot(self, array: Any) -> Any:
+    def snapshot(self, array: Array) -> Array:
         """A copy of an argument, in C order."""
 
     def standard_normal(self, rng: np.random.Generator, shape: Shape, dtype: np.dtype) -> Any: ...
@@ -78,7 +78,7 @@ def _copier(device: Device, source: Layout, target: Layout) -> Launcher:
     return device.plan(lower(task, {"x": source, "out": target}).work)
 
 
-def empty(device: Device, shape: Shape, dtype: np.dtype) -> Any:
+def empty(device: Device, shape: Shape, dtype: np.dtype) -> Array:
     """In C order."""
     strides = packed_strides(tuple(max(extent, 1) for extent in shape), dtype.itemsize)
     return step(device.allocator(Layout(shape, strides, dtype)))
@@ -118,7 +118,7 @@ def sum_to(array: Array, shape: Shape) -> Array:
     return array.reshape(shape)
 
 
-def copy_by_kernel(device: Device, source: Any, target: Any) -> None:
+def copy_by_kernel(device: Device, source: Array, target: Array) -> None:
     """Into a floating array that is not empty."""
     _copier(device, *(Layout(each.shape, each.strides, each.dtype) for each in (source, target)))(
         (source, target)

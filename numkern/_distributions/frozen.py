@@ -7,7 +7,7 @@ import functools
 from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
 from .._dispatch.plans.task import Shape
-from .._ir.typing import Array
+from .._ir.typing import Array, ShapeLike
 
 F = TypeVar("F", bound="Frozen")
 
@@ -20,7 +20,7 @@ class Frozen(abc.ABC):
     _allow_singular = False
 
     @abc.abstractmethod
-    def expand(self: F, batch_shape: Any) -> F: ...
+    def expand(self: F, batch_shape: ShapeLike) -> F: ...
 
     @abc.abstractmethod
     def _arguments(self) -> tuple[Any, ...]:

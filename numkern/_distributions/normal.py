@@ -10,7 +10,7 @@ import numpy as np
 from .._dispatch import Arguments
 from .._dispatch.arrays.axes import common_shape
 from .._dispatch.plans.task import Shape
-from .._ir.typing import Array
+from .._ir.typing import Array, ArrayLike, RngLike, ShapeLike
 from . import values
 from .algebra import coordinates, linear, results
 from .algebra.results import Batched
@@ -72,11 +72,11 @@ class Gaussian(Frozen):
     def __repr__(self) -> str:
         return self._described(self._parameters.dtype)
 
-    def expand(self: G, batch_shape: Any) -> G:
+    def expand(self: G, batch_shape: ShapeLike) -> G:
         """The same distributions, broadcast to `batch_shape`. Nothing is copied or factored."""
         return self._replaced(_batch_shape=values.expanded_shape(self._batch_shape, batch_shape))
 
-    def log_prob(self, value: Any) -> Array:
+    def log_prob(self, value: ArrayLike) -> Array:
         """The log density at points of shape ``(..., d)``, whose other axes broadcast with the batch."""
         return values.evaluated_log_prob(self._parameters, self._batch_shape, value)
 
@@ -84,7 +84,9 @@ class Gaussian(Frozen):
         """The differential entropy in nats, of shape `batch_shape`."""
         return values.entropy(self._parameters, values.own_call(self._parameters, self._batch_shape))
 
-    def rsample(self, sample_shape: Any = (), *, rng: Any = None, noise: Any = None) -> Array:
+    def rsample(
+        self, sample_shape: ShapeLike = (), *, rng: RngLike = None, noise: ArrayLike | None = None
+    ) -> Array:
         """Draws of shape ``sample_shape + batch_shape + (d,)``.
 
         Parameters
@@ -102,7 +104,7 @@ class Gaussian(Frozen):
 
     sample = rsample
 
-    def marginal(self: G, indices: Any) -> G:
+    def marginal(self: G, indices: ArrayLike) -> G:
         """The Gaussian of the coordinates `indices`, in that order. It is of the same class.
 
         `indices` are 1-D and distinct, and negative ones count from the end.
@@ -115,7 +117,7 @@ class Gaussian(Frozen):
         """
         return _made(type(self), coordinates.marginal(self._batched(), indices))
 
-    def condition(self: G, indices: Any, value: Any) -> G:
+    def condition(self: G, indices: ArrayLike, value: ArrayLike) -> G:
         """The Gaussian of the other coordinates, in order, given that those at `indices` equal `value`.
 
         `value` has the shape ``(..., len(indices))``, and its other axes broadcast with the batch. The
@@ -130,7 +132,7 @@ class Gaussian(Frozen):
         """
         return _made(type(self), coordinates.condition(self._batched(), indices, value))
 
-    def transform(self, matrix: Any, error: Gaussian | None = None) -> MultivariateNormal:
+    def transform(self, matrix: ArrayLike, error: Gaussian | None = None) -> MultivariateNormal:
         """The Gaussian of ``matrix @ x + e``, where `x` follows this one: a Kalman filter's prediction.
 
         Parameters
@@ -150,7 +152,9 @@ class Gaussian(Frozen):
         """
         return _made(MultivariateNormal, linear.transform(self._batched(), matrix, _as_error(error)))
 
-    def observe(self, matrix: Any, error: Gaussian | None, value: Any) -> tuple[MultivariateNormal, Array]:
+    def observe(
+        self, matrix: ArrayLike, error: Gaussian | None, value: ArrayLike
+    ) -> tuple[MultivariateNormal, Array]:
         """Bayes' rule once ``matrix @ x + e`` is seen to be `value`: a Kalman filter's update.
 
         `matrix` and `error` are as in `transform`, and `value` has the shape ``(..., m)``, or is a number.
@@ -246,10 +250,10 @@ class MultivariateNormal(Gaussian):
     @opens_old_pickles
     def __init__(
         self,
-        loc: Any,
-        covariance_matrix: Any = None,
-        precision_matrix: Any = None,
-        scale_tril: Any = None,
+        loc: ArrayLike,
+        covariance_matrix: ArrayLike | None = None,
+        precision_matrix: ArrayLike | None = None,
+        scale_tril: ArrayLike | None = None,
         *,
         allow_singular: bool = False,
     ) -> None:
@@ -257,7 +261,7 @@ class MultivariateNormal(Gaussian):
         self._start({"loc": loc, **given}, singular_allowed(allow_singular, given))
 
     @classmethod
-    def fit(cls, x: Any, weights: Any = None, *, ridge: float = 0.0) -> MultivariateNormal:
+    def fit(cls, x: ArrayLike, weights: ArrayLike | None = None, *, ridge: float = 0.0) -> MultivariateNormal:
         """The maximum-likelihood Gaussian of the points along the first axis. It is built from `scale_tril`.
 
         The covariance is divided by the total weight, and stays accurate far from the origin.
@@ -310,7 +314,7 @@ class LowRankMultivariateNormal(Gaussian, LowRankProperties):
     __module__ = "numkern"
     _PARAMETERS = "loc", FACTOR, DIAGONAL
 
-    def __init__(self, loc: Any, cov_factor: Any, cov_diag: Any) -> None:
+    def __init__(self, loc: ArrayLike, cov_factor: ArrayLike, cov_diag: ArrayLike) -> None:
         self._start({"loc": loc, FACTOR: cov_factor, DIAGONAL: cov_diag})
 
 
@@ -336,10 +340,10 @@ class DiagonalNormal(Gaussian, DiagonalProperties):
     __module__ = "numkern"
     _PARAMETERS = "loc", DIAGONAL
 
-    def __init__(self, loc: Any, cov_diag: Any) -> None:
+    def __init__(self, loc: ArrayLike, cov_diag: ArrayLike) -> None:
         self._start({"loc": loc, DIAGONAL: cov_diag})
 
     @classmethod
-    def fit(cls, x: Any, weights: Any = None, *, ridge: float = 0.0) -> DiagonalNormal:
+    def fit(cls, x: ArrayLike, weights: ArrayLike | None = None, *, ridge: float = 0.0) -> DiagonalNormal:
         """As `MultivariateNormal.fit`, with only the variances."""
         return cls(*fitted_parameters(x, weights, ridge, full=False))

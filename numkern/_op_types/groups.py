@@ -12,6 +12,7 @@ from .._dispatch import Arguments
 from .._dispatch.plans.runs import runs_of
 from .._dispatch.plans.shortcuts import Immutable
 from .._ir.runs import RunTables
+from .._ir.typing import ArrayLike
 from .slices.groups.buckets import Buckets
 
 _SMALL = 2**11  # entries and groups, up to which a call is mostly Python
@@ -84,7 +85,7 @@ class Groups(Immutable):
     _order: np.ndarray | None  # the positions, sorted by group; None where they already are
     _size: int
 
-    def __init__(self, labels: Any, count: int | None = None) -> None:
+    def __init__(self, labels: ArrayLike, count: int | None = None) -> None:
         self._label("labels", labels, count)
 
     def _label(self, name: str, given: Any, count: int | None) -> None:
@@ -103,7 +104,7 @@ class Groups(Immutable):
         return self
 
     @classmethod
-    def from_lengths(cls, lengths: Any) -> Groups:
+    def from_lengths(cls, lengths: ArrayLike) -> Groups:
         """Consecutive runs of these lengths."""
         found = _integers("lengths", lengths)
         _refuse_first(ValueError, "lengths", found, found < 0, "a length must not be negative")
@@ -112,7 +113,7 @@ class Groups(Immutable):
         return object.__new__(cls)._hold(found.astype(np.int64), None)
 
     @classmethod
-    def from_indptr(cls, indptr: Any) -> Groups:
+    def from_indptr(cls, indptr: ArrayLike) -> Groups:
         """Consecutive runs between ``count + 1`` boundaries from 0 on, as a CSR matrix has them."""
         found = _integers("indptr", indptr)
         if not found.size:
@@ -167,7 +168,7 @@ class Groups(Immutable):
         return Groups, (self._labels(), self.count)
 
 
-def as_groups(groups: Any) -> Groups:
+def as_groups(groups: Groups | ArrayLike) -> Groups:
     """From the argument `groups`, which may be labels."""
     if isinstance(groups, Groups):
         return groups

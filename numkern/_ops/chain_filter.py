@@ -2,23 +2,22 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from .._formulas.chains import whole
-from .._ir.typing import Array
+from .._ir.typing import Array, ArrayLike
 from .._op_types.batched.chains.op import ChainOp, examples
 from .._op_types.batched.chains.points import Filtered
+from .._op_types.groups import Groups
 
 
 def chain_filter(
-    emission: Any,
-    transition: Any,
-    initial: Any = None,
+    emission: ArrayLike,
+    transition: ArrayLike,
+    initial: ArrayLike | None = None,
     *,
-    lengths: Any = None,
+    lengths: ArrayLike | None = None,
     time_varying: bool = False,
-    groups: Any = None,
-    out: Any = None,
+    groups: Groups | ArrayLike | None = None,
+    out: Array | None = None,
 ) -> Array:
     """The log-probability of each state of a chain, given the steps up to and including its own.
 

@@ -2,26 +2,25 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from .._formulas.chains import whole
-from .._ir.typing import Array
+from .._ir.typing import Array, ArrayLike, RngLike, ShapeLike
 from .._op_types.batched.chains.op import ChainOp, examples
 from .._op_types.batched.chains.points import Drawn
 from .._op_types.batched.sampling import SamplingOp
+from .._op_types.groups import Groups
 
 
 def chain_sample(
-    emission: Any,
-    transition: Any,
-    initial: Any = None,
-    sample_shape: Any = (),
+    emission: ArrayLike,
+    transition: ArrayLike,
+    initial: ArrayLike | None = None,
+    sample_shape: ShapeLike = (),
     *,
-    final: Any = None,
-    lengths: Any = None,
+    final: ArrayLike | None = None,
+    lengths: ArrayLike | None = None,
     time_varying: bool = False,
-    groups: Any = None,
-    rng: Any = None,
+    groups: Groups | ArrayLike | None = None,
+    rng: RngLike = None,
 ) -> Array:
     """Paths through a chain of states, drawn in proportion to the exps of their scores.
 
@@ -54,14 +53,14 @@ def chain_sample(
 
 
 def _chain_draw(
-    emission: Any,
-    transition: Any,
-    initial: Any = None,
-    final: Any = None,
-    lengths: Any = None,
+    emission: ArrayLike,
+    transition: ArrayLike,
+    initial: ArrayLike | None = None,
+    final: ArrayLike | None = None,
+    lengths: ArrayLike | None = None,
     time_varying: bool = False,
-    groups: Any = None,
-    uniform: Any = None,
+    groups: Groups | ArrayLike | None = None,
+    uniform: ArrayLike | None = None,
 ) -> Array:
     """`chain_sample`, given a number from [0, 1) for each step of each path."""
     return _CHAIN_DRAW.call(emission, transition, initial, final, lengths, time_varying, groups, uniform)

@@ -12,7 +12,7 @@ from .._dispatch import Layouts, Slicing
 from .._dispatch.arrays.dtypes import FLOAT64, check_real, is_floating, precision_for, promote
 from .._dispatch.plans.task import Shape
 from .._formulas.slices.cross_entropy import CROSS_ENTROPY, LABEL_CROSS_ENTROPY
-from .._ir.typing import Array
+from .._ir.typing import Array, ArrayLike
 from .._op_types.examples import Build, Example, logits, probabilities, row_weights
 from .._op_types.options import Choice, NumberOption, as_integer, as_integer_or_none
 from .._op_types.slices.loss import LossOp
@@ -84,15 +84,15 @@ _SMOOTHED: dict[str, Any] = {"label_smoothing": 0.1}
 
 
 def cross_entropy(
-    input: Any,
-    target: Any,
+    input: ArrayLike,
+    target: ArrayLike,
     axis: int = -1,
     *,
-    weight: Any = None,
+    weight: ArrayLike | None = None,
     ignore_index: int | None = None,
     label_smoothing: float = 0.0,
     reduction: str = "mean",
-    out: Any = None,
+    out: Array | None = None,
 ) -> Array:
     """The cross-entropy of `target` with ``softmax(input)``, as in ``torch.nn.functional.cross_entropy``.
 

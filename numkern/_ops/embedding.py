@@ -2,23 +2,21 @@
 
 from __future__ import annotations
 
-from typing import Any
-
-from .._ir.typing import Array
+from .._ir.typing import Array, ArrayLike
 from .._op_types.examples import Example, logits, row_indices
 from .._op_types.options import as_flag, as_integer_or_none
 from .._op_types.tables.op import TableOp
 
 
 def embedding(
-    indices: Any,
-    weight: Any,
+    indices: ArrayLike,
+    weight: ArrayLike,
     padding_idx: int | None = None,
     *,
     zero_padding: bool = True,
     scale_grad_by_freq: bool = False,
     sparse: bool = False,
-    out: Any = None,
+    out: Array | None = None,
 ) -> Array:
     """``weight[indices]``, with every index checked. A bad one leaves `out` as it was.
 

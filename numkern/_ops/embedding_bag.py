@@ -2,28 +2,27 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 
 from .._dispatch.plans.task import Shape
-from .._ir.typing import Array
+from .._ir.typing import Array, ArrayLike
 from .._op_types.examples import Build, Example, logits, row_indices
+from .._op_types.groups import Groups
 from .._op_types.options import Choice, as_flag, as_integer_or_none
 from .._op_types.tables.op import TableOp
 
 
 def embedding_bag(
-    indices: Any,
-    weight: Any,
-    offsets: Any = None,
+    indices: ArrayLike,
+    weight: ArrayLike,
+    offsets: Groups | ArrayLike | None = None,
     *,
     mode: str = "mean",
-    per_sample_weights: Any = None,
+    per_sample_weights: ArrayLike | None = None,
     padding_idx: int | None = None,
     scale_grad_by_freq: bool = False,
     sparse: bool = False,
-    out: Any = None,
+    out: Array | None = None,
 ) -> Array:
     """Pool bags of a table's rows, without building the lookup.
 

@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from .._dispatch import Layouts, Slicing, slicing_of
 from .._dispatch.arrays.axes import AxisLike
 from .._formulas.slices.entropy_logits import ENTROPY_LOGITS
-from .._ir.typing import Array
+from .._ir.typing import Array, ArrayLike
 from .._op_types.examples import Example, logits
 from .._op_types.options import as_axes, as_flag
 from .._op_types.slices.op import SliceOp
@@ -20,7 +18,12 @@ def _examine(layouts: Layouts, axis: AxisLike, keepdims: bool) -> Slicing:
 
 
 def entropy_logits(
-    x: Any, axis: AxisLike = -1, *, keepdims: bool = False, where: Any = None, out: Any = None
+    x: ArrayLike,
+    axis: AxisLike = -1,
+    *,
+    keepdims: bool = False,
+    where: ArrayLike | None = None,
+    out: Array | None = None,
 ) -> Array:
     """The entropy of ``softmax(x)`` in nats, accurate also when one class has nearly all the mass.
 

@@ -2,27 +2,26 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from .._formulas.state_space import kernels
+from .._ir.typing import Array, ArrayLike
 from .._op_types.batched.state_space import examples
 from .._op_types.batched.state_space.op import KalmanOp
 
 
 def kalman_log_prob(
-    y: Any,
-    transition: Any,
-    transition_cov: Any,
-    observation: Any,
-    observation_cov: Any,
-    initial_mean: Any,
-    initial_cov: Any,
+    y: ArrayLike,
+    transition: ArrayLike,
+    transition_cov: ArrayLike,
+    observation: ArrayLike,
+    observation_cov: ArrayLike,
+    initial_mean: ArrayLike,
+    initial_cov: ArrayLike,
     *,
-    transition_offset: Any = None,
-    observation_offset: Any = None,
+    transition_offset: ArrayLike | None = None,
+    observation_offset: ArrayLike | None = None,
     time_varying: str | tuple[str, ...] = (),
-    out: Any = None,
-) -> Any:
+    out: Array | None = None,
+) -> Array:
     """Each step's log-density, given the earlier steps, in a linear Gaussian state-space model.
 
     Their sum is the log-likelihood. The state at the first step is ``N(initial_mean, initial_cov)``. The next
@@ -88,18 +87,18 @@ def kalman_log_prob(
 
 
 def kalman_filter(
-    y: Any,
-    transition: Any,
-    transition_cov: Any,
-    observation: Any,
-    observation_cov: Any,
-    initial_mean: Any,
-    initial_cov: Any,
+    y: ArrayLike,
+    transition: ArrayLike,
+    transition_cov: ArrayLike,
+    observation: ArrayLike,
+    observation_cov: ArrayLike,
+    initial_mean: ArrayLike,
+    initial_cov: ArrayLike,
     *,
-    transition_offset: Any = None,
-    observation_offset: Any = None,
+    transition_offset: ArrayLike | None = None,
+    observation_offset: ArrayLike | None = None,
     time_varying: str | tuple[str, ...] = (),
-) -> Any:
+) -> tuple[Array, Array]:
     """The mean and covariance of each state, given the steps up to and including its own.
 
     The arguments are those of `kalman_log_prob`. Rows of NaN at the end of `y` make a forecast.
@@ -131,18 +130,18 @@ def kalman_filter(
 
 
 def kalman_smooth(
-    y: Any,
-    transition: Any,
-    transition_cov: Any,
-    observation: Any,
-    observation_cov: Any,
-    initial_mean: Any,
-    initial_cov: Any,
+    y: ArrayLike,
+    transition: ArrayLike,
+    transition_cov: ArrayLike,
+    observation: ArrayLike,
+    observation_cov: ArrayLike,
+    initial_mean: ArrayLike,
+    initial_cov: ArrayLike,
     *,
-    transition_offset: Any = None,
-    observation_offset: Any = None,
+    transition_offset: ArrayLike | None = None,
+    observation_offset: ArrayLike | None = None,
     time_varying: str | tuple[str, ...] = (),
-) -> Any:
+) -> tuple[Array, Array]:
     """The mean and covariance of each state, given all the steps.
 
     The arguments are those of `kalman_log_prob`.

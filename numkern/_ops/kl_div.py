@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from .._dispatch import Layouts, Slicing, slicing_of
 from .._dispatch.arrays.axes import AxisLike
 from .._formulas.slices.kl_div import KL_DIV, LOG_KL_DIV
-from .._ir.typing import Array
+from .._ir.typing import Array, ArrayLike
 from .._op_types.examples import Example, log_probabilities, probabilities
 from .._op_types.options import Choice, as_axes, as_flag
 from .._op_types.slices.op import SliceOp
@@ -26,13 +24,13 @@ def _examine(layouts: Layouts, reduction: str, log_target: bool, axis: AxisLike)
 
 
 def kl_div(
-    input: Any,
-    target: Any,
+    input: ArrayLike,
+    target: ArrayLike,
     *,
     reduction: str = "mean",
     log_target: bool = False,
     axis: AxisLike = None,
-    out: Any = None,
+    out: Array | None = None,
 ) -> Array:
     """The terms ``p * (log(p) - input)`` of KL(target || input), as in ``torch.nn.functional.kl_div``.
 

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 from math import nan
-from typing import Any
 
 from .._dispatch import Layouts, Slicing, slicing_of
 from .._dispatch.arrays.axes import AxisLike
 from .._formulas.slices.kl_div_logits import KL_DIV_LOGITS
-from .._ir.typing import Array
+from .._ir.typing import Array, ArrayLike
 from .._op_types.examples import Example, logits
 from .._op_types.options import NumberOption, as_axes, as_flag
 from .._op_types.slices.op import SliceOp
@@ -29,13 +28,13 @@ def _examine(layouts: Layouts, axis: AxisLike, temperature: float, keepdims: boo
 
 
 def kl_div_logits(
-    input: Any,
-    target: Any,
+    input: ArrayLike,
+    target: ArrayLike,
     axis: AxisLike = -1,
     *,
     temperature: float = 1.0,
     keepdims: bool = False,
-    out: Any = None,
+    out: Array | None = None,
 ) -> Array:
     """``KL(softmax(target / T) || softmax(input / T))``, accurate also when the two nearly agree.
 

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from .._dispatch import Layouts, Slicing, slicing_of
 from .._dispatch.arrays.axes import AxisLike
 from .._dispatch.plans.slicing import Scan
 from .._formulas.slices.logcumsumexp import LOGCUMSUMEXP
-from .._ir.typing import Array
+from .._ir.typing import Array, ArrayLike
 from .._op_types.examples import Example, in_runs, logits
+from .._op_types.groups import Groups
 from .._op_types.options import as_axes, as_flag
 from .._op_types.slices.scan import ScanOp
 
@@ -26,15 +25,15 @@ def _examine(layouts: Layouts, axis: AxisLike, reverse: bool, exclusive: bool) -
 
 
 def logcumsumexp(
-    x: Any,
+    x: ArrayLike,
     axis: int | None = None,
     *,
     reverse: bool = False,
     exclusive: bool = False,
-    bias: Any = None,
-    groups: Any = None,
-    where: Any = None,
-    out: Any = None,
+    bias: ArrayLike | None = None,
+    groups: Groups | ArrayLike | None = None,
+    where: ArrayLike | None = None,
+    out: Array | None = None,
 ) -> Array:
     """The running logsumexp: ``log(cumsum(exp(x)))``, with every prefix accurate.
 

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import numpy as np
 
 from .._dispatch import slicing_of
 from .._dispatch.plans.task import Shape
 from .._formulas.slices.logdiffexp import LOGDIFFEXP
-from .._ir.typing import Array
+from .._ir.typing import Array, ArrayLike
 from .._op_types.examples import Example
 from .._op_types.slices.op import SliceOp
 
@@ -28,7 +27,7 @@ def _elementwise(function: Callable[..., Array], operands: dict[str, str], examp
     return SliceOp(function, partial(slicing_of, LOGDIFFEXP, operands, axis=()), operands, {}, [example])
 
 
-def logdiffexp(a: Any, b: Any, *, out: Any = None) -> Array:
+def logdiffexp(a: ArrayLike, b: ArrayLike, *, out: Array | None = None) -> Array:
     """``log(exp(a) - exp(b))``, entry by entry.
 
     It is ``-inf`` at a finite ``a == b``, `a` where `b` is ``-inf``, and NaN where ``a < b`` or both
@@ -46,7 +45,7 @@ def logdiffexp(a: Any, b: Any, *, out: Any = None) -> Array:
 _LOGDIFFEXP = _elementwise(logdiffexp, {"a": "a", "b": "b"}, Example({"a": _positive, "b": _negative}))
 
 
-def log1mexp(x: Any, *, out: Any = None) -> Array:
+def log1mexp(x: ArrayLike, *, out: Array | None = None) -> Array:
     """``log(1 - exp(x))`` for ``x <= 0``, and NaN above: the logarithm of a probability's complement.
 
     .. warning::

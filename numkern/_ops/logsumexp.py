@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
 from .._cpu.kernels import complex_logsumexp as complex_kernels
 from .._dispatch import Layouts, Slicing, slicing_of
@@ -12,8 +11,9 @@ from .._dispatch.arrays.axes import AxisLike
 from .._formulas.slices.logsumexp import LOG_SOFTMAX, LOGMEANEXP, LOGSUMEXP, SOFTMAX
 from .._formulas.slices.weighted_logsumexp import WEIGHTED_LOGSUMEXP
 from .._ir.stages import Kernel
-from .._ir.typing import Array
+from .._ir.typing import Array, ArrayLike
 from .._op_types.examples import Example, group_labels, in_runs, logits, row_weights
+from .._op_types.groups import Groups
 from .._op_types.options import as_axes, as_flag
 from .._op_types.slices.op import SliceOp
 
@@ -31,16 +31,16 @@ def _examine_sum(layouts: Layouts, axis: AxisLike, keepdims: bool, signed: bool)
 
 
 def logsumexp(
-    a: Any,
+    a: ArrayLike,
     axis: AxisLike = None,
-    b: Any = None,
+    b: ArrayLike | None = None,
     keepdims: bool = False,
     return_sign: bool = False,
     *,
-    bias: Any = None,
-    groups: Any = None,
-    where: Any = None,
-    out: Any = None,
+    bias: ArrayLike | None = None,
+    groups: Groups | ArrayLike | None = None,
+    where: ArrayLike | None = None,
+    out: Array | None = None,
 ) -> Array:
     """``log(sum(b * exp(a)))``, without overflow and accurate near zero.
 
@@ -105,14 +105,14 @@ def _examine_mean(layouts: Layouts, axis: AxisLike, keepdims: bool) -> Slicing:
 
 
 def logmeanexp(
-    a: Any,
+    a: ArrayLike,
     axis: AxisLike = None,
     *,
     keepdims: bool = False,
-    bias: Any = None,
-    groups: Any = None,
-    where: Any = None,
-    out: Any = None,
+    bias: ArrayLike | None = None,
+    groups: Groups | ArrayLike | None = None,
+    where: ArrayLike | None = None,
+    out: Array | None = None,
 ) -> Array:
     """``log(mean(exp(a)))``, accurate also near zero.
 
@@ -152,7 +152,13 @@ def _normalising(function: Callable[..., Array], real: Kernel, if_complex: Kerne
 
 
 def softmax(
-    x: Any, axis: AxisLike = None, *, bias: Any = None, groups: Any = None, where: Any = None, out: Any = None
+    x: ArrayLike,
+    axis: AxisLike = None,
+    *,
+    bias: ArrayLike | None = None,
+    groups: Groups | ArrayLike | None = None,
+    where: ArrayLike | None = None,
+    out: Array | None = None,
 ) -> Array:
     """``exp(x) / sum(exp(x))``, without overflow.
 
@@ -190,7 +196,13 @@ _SOFTMAX = _normalising(softmax, SOFTMAX, complex_kernels.SOFTMAX)
 
 
 def log_softmax(
-    x: Any, axis: AxisLike = None, *, bias: Any = None, groups: Any = None, where: Any = None, out: Any = None
+    x: ArrayLike,
+    axis: AxisLike = None,
+    *,
+    bias: ArrayLike | None = None,
+    groups: Groups | ArrayLike | None = None,
+    where: ArrayLike | None = None,
+    out: Array | None = None,
 ) -> Array:
     """``x - logsumexp(x)``, accurate also where it is nearly zero.
 

@@ -2,19 +2,24 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 
 from .._dispatch.plans.task import Shape
 from .._formulas.lazy.softmax_matmul import hvp, jvp, value, vjp
-from .._ir.typing import Array
+from .._ir.typing import Array, ArrayLike
 from .._op_types.batched.point import Fault, Kernels
 from .._op_types.examples import Example, logits, row_weights
 from .._op_types.lazy.softmax_matmul import SoftmaxMatmulOp
 
 
-def softmax_matmul(x: Any, values: Any, *, bias: Any = None, where: Any = None, out: Any = None) -> Array:
+def softmax_matmul(
+    x: ArrayLike,
+    values: ArrayLike,
+    *,
+    bias: ArrayLike | None = None,
+    where: ArrayLike | None = None,
+    out: Array | None = None,
+) -> Array:
     """``softmax(x, -1) @ values``: averages of the rows of `values`, without storing their weights.
 
     Parameters

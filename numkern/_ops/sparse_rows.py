@@ -5,7 +5,7 @@ from __future__ import annotations
 import numbers
 import operator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -15,6 +15,7 @@ from .._dispatch.devices import empty
 from .._dispatch.plans.rows import RowResult, RowTask
 from .._dispatch.plans.task import Layout, Shape
 from .._formulas.tables.embedding import Pool
+from .._ir.typing import Array
 from .._op_types.tables.entries import CheckedIndices, first_integers
 from .._op_types.tables.lookups import Lookups
 from .._op_types.tables.pooling import pooled
@@ -79,11 +80,11 @@ class SparseRows:
     __module__ = "numkern"  # the first release's pickles name this file instead, so the class must stay here
     __array_ufunc__ = None  # so that a NumPy number on the left of `*` leaves the product to this class
 
-    rows: Any
-    values: Any
+    rows: Array
+    values: Array
     shape: tuple[int, ...]
 
-    def __array__(self, *args: Any, **options: Any) -> Any:
+    def __array__(self, *args: Any, **options: Any) -> NoReturn:
         raise TypeError("SparseRows does not become a dense array implicitly; call its toarray()")
 
     def _checked(self) -> tuple[Arguments, Lookups, CheckedIndices]:
@@ -91,7 +92,7 @@ class SparseRows:
         lookups = arguments.examine(_lookups, _as_shape(self.shape))
         return arguments, lookups, CheckedIndices(arguments, lookups, "rows")
 
-    def toarray(self) -> Any:
+    def toarray(self) -> Array:
         """The whole table, as the same kind of array as `values`. Repeated rows are summed."""
         arguments, lookups, entries = self._checked()
         runs, result = entries.runs(), RowResult("out", lookups.table, lookups.dtype, zeroed=True)

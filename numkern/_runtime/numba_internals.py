@@ -16,6 +16,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numba
+from llvmlite import ir
 
 
 def _find(path: str) -> Any:
@@ -60,7 +61,7 @@ _codegen = _context.codegen()
 processor = _required("numba.core.codegen:JITCPUCodegen.magic_tuple")(_codegen)
 
 
-def empty_array(context: Any, builder: Any, kind: Any, shape: list[Any]) -> Any:
+def empty_array(context: Any, builder: ir.IRBuilder, kind: Any, shape: list[Any]) -> Any:
     """The instructions of `numpy.empty`, and its result."""
     return _empty(context, builder, kind, shape)._getvalue()
 

@@ -13,7 +13,7 @@ import numkern as nk
 
 from .._distributions.frozen import DiagonalProperties, Frozen, LowRankProperties
 from .._distributions.singular.stored import opens_old_pickles
-from .._ir.typing import Array
+from .._ir.typing import Array, ArrayLike, RngLike, ShapeLike
 from ._tracing import call, traced_among, untraced
 
 G = TypeVar("G", bound="_Gaussian")
@@ -72,17 +72,19 @@ class _Gaussian(Frozen):
     def __repr__(self) -> str:
         return f"numkern.autograd.{self._plain!r}"
 
-    def expand(self: G, batch_shape: Any) -> G:
+    def expand(self: G, batch_shape: ShapeLike) -> G:
         plain = self._plain.expand(batch_shape)
         return self._replaced(_plain=plain, _batch_shape=plain.batch_shape)
 
-    def log_prob(self, value: Any) -> Array:
+    def log_prob(self, value: ArrayLike) -> Array:
         return call(self._plain.log_prob, {"value": value}, self._traced)
 
     def entropy(self) -> Array:
         return call(self._plain.entropy, {}, self._traced)
 
-    def rsample(self, sample_shape: Any = (), *, rng: Any = None, noise: Any = None) -> Array:
+    def rsample(
+        self, sample_shape: ShapeLike = (), *, rng: RngLike = None, noise: ArrayLike | None = None
+    ) -> Array:
         return call(
             self._plain.rsample, {"sample_shape": sample_shape, "rng": rng, "noise": noise}, self._traced
         )
@@ -98,16 +100,16 @@ class _Gaussian(Frozen):
         _refuse_traced(name, traced)
         return getattr(self._plain, name)(**given)
 
-    def marginal(self: G, indices: Any) -> G:
+    def marginal(self: G, indices: ArrayLike) -> G:
         return _wrapped(type(self), self._derived("marginal", indices=indices))
 
-    def condition(self: G, indices: Any, value: Any) -> G:
+    def condition(self: G, indices: ArrayLike, value: ArrayLike) -> G:
         return _wrapped(type(self), self._derived("condition", indices=indices, value=value))
 
-    def transform(self, matrix: Any, error: Any = None) -> MultivariateNormal:
+    def transform(self, matrix: ArrayLike, error: Any = None) -> MultivariateNormal:
         return _wrapped(MultivariateNormal, self._derived("transform", matrix=matrix, error=error))
 
-    def observe(self, matrix: Any, error: Any, value: Any) -> tuple[MultivariateNormal, Array]:
+    def observe(self, matrix: ArrayLike, error: Any, value: ArrayLike) -> tuple[MultivariateNormal, Array]:
         posterior, log_evidence = self._derived("observe", matrix=matrix, error=error, value=value)
         return _wrapped(MultivariateNormal, posterior), log_evidence
 
@@ -145,10 +147,10 @@ class MultivariateNormal(_Gaussian):
     @opens_old_pickles
     def __init__(
         self,
-        loc: Any,
-        covariance_matrix: Any = None,
-        precision_matrix: Any = None,
-        scale_tril: Any = None,
+        loc: ArrayLike,
+        covariance_matrix: ArrayLike | None = None,
+        precision_matrix: ArrayLike | None = None,
+        scale_tril: ArrayLike | None = None,
         *,
         allow_singular: bool = False,
     ) -> None:
@@ -162,7 +164,7 @@ class MultivariateNormal(_Gaussian):
         )
 
     @classmethod
-    def fit(cls, x: Any, weights: Any = None, *, ridge: float = 0.0) -> MultivariateNormal:
+    def fit(cls, x: ArrayLike, weights: ArrayLike | None = None, *, ridge: float = 0.0) -> MultivariateNormal:
         """`numkern.MultivariateNormal.fit`. It has no derivatives."""
         return cls._fitted(nk.MultivariateNormal, x, weights, ridge)
 
@@ -187,7 +189,7 @@ class LowRankMultivariateNormal(_Gaussian, LowRankProperties):
 
     __module__ = "numkern.autograd"
 
-    def __init__(self, loc: Any, cov_factor: Any, cov_diag: Any) -> None:
+    def __init__(self, loc: ArrayLike, cov_factor: ArrayLike, cov_diag: ArrayLike) -> None:
         super().__init__(nk.LowRankMultivariateNormal, loc=loc, cov_factor=cov_factor, cov_diag=cov_diag)
 
     def _traced_spread(self, name: str) -> Array:
@@ -204,11 +206,11 @@ class DiagonalNormal(_Gaussian, DiagonalProperties):
 
     __module__ = "numkern.autograd"
 
-    def __init__(self, loc: Any, cov_diag: Any) -> None:
+    def __init__(self, loc: ArrayLike, cov_diag: ArrayLike) -> None:
         super().__init__(nk.DiagonalNormal, loc=loc, cov_diag=cov_diag)
 
     @classmethod
-    def fit(cls, x: Any, weights: Any = None, *, ridge: float = 0.0) -> DiagonalNormal:
+    def fit(cls, x: ArrayLike, weights: ArrayLike | None = None, *, ridge: float = 0.0) -> DiagonalNormal:
         """`numkern.DiagonalNormal.fit`. It has no derivatives."""
         return cls._fitted(nk.DiagonalNormal, x, weights, ridge)
 

@@ -48,7 +48,7 @@ class _CoreStorage(Storage):
     def _pointer(self, address: Word) -> ir.Value:
         return global_pointer(address, FLOAT_TYPES[self.dtype])
 
-    def zero(self, builder: Any) -> Vector:
+    def zero(self, builder: ir.IRBuilder) -> Vector:
         return Scalar(builder, FLOAT_TYPES[self.precision](0))
 
     def read(self, address: Word) -> Vector:

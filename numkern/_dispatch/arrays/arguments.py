@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from numpy import ndarray
 
+from ..._ir.typing import Array
 from ..devices import CPU
 from ..plans.recording import active
 from ..plans.task import Layout, Layouts, Shape
@@ -155,7 +156,7 @@ class Arguments:
             recording.gave(result, answer)
         return answer
 
-    def give_view(self, array: Any, shape: Shape) -> Any:
+    def give_view(self, array: Array, shape: Shape) -> Array:
         """An array that we keep, broadcast. Only NumPy's can be read-only, so other kinds view a copy."""
         if self.are_numpy:
             for each in (array, array if array.base is None else array.base):

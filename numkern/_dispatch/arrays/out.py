@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from ..._ir.typing import Array
 from ..plans.lowering import check_out
 from ..plans.task import Layout, Shape
 from .arguments import Arguments
@@ -29,11 +30,11 @@ class Out:
     def check(self, shape: Shape, dtype: np.dtype) -> None:
         check_out(Layout(self.array.shape, self.array.strides, self.array.dtype), shape, dtype)
 
-    def overlaps(self, array: Any) -> bool:
+    def overlaps(self, array: Array) -> bool:
         """Whether writing here might change one of the device's arrays."""
         return self._device.may_overlap(self.array, array)
 
-    def coincides_with(self, array: Any) -> bool:
+    def coincides_with(self, array: Array) -> bool:
         """Whether the two are the same memory, entry for entry."""
         own, address = self.array, self._device.address
         alike = (own.shape, own.strides, own.dtype) == (array.shape, array.strides, array.dtype)

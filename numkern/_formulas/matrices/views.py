@@ -7,6 +7,8 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ClassVar, Protocol
 
+from llvmlite import ir
+
 from numkern._lanes import Vector, fma
 from numkern._lanes.statements import rolled
 from numkern._lanes.values import Word, each
@@ -39,7 +41,7 @@ class Storage(abc.ABC):
     widened: bool  # whether the numbers came in less than the precision of the work
 
     @abc.abstractmethod
-    def zero(self, builder: Any) -> Vector: ...
+    def zero(self, builder: ir.IRBuilder) -> Vector: ...
 
     @abc.abstractmethod
     def read(self, address: Word) -> Vector: ...

@@ -15,6 +15,7 @@ from ..._dispatch.arrays.axes import broadcasts_to, common_shape, padded
 from ..._dispatch.arrays.dtypes import check_real, precision_for, promote
 from ..._dispatch.arrays.kinds import identify
 from ..._dispatch.arrays.peers import is_a
+from ..._ir.typing import Array, ArrayLike
 from .blocks import Pass, Placing
 from .tiles import PARTS, LazyTiles, Pairing
 
@@ -84,7 +85,13 @@ class LazyMatrix:
     _diagonal = 0  # as in `numpy.diagonal`: a piece of a matrix has the whole's somewhere else
 
     def __init__(
-        self, x: Any, y: Any, *, scale: Any = 1.0, bias: Any = None, skip_diagonal: bool = False
+        self,
+        x: ArrayLike,
+        y: ArrayLike,
+        *,
+        scale: ArrayLike = 1.0,
+        bias: ArrayLike | None = None,
+        skip_diagonal: bool = False,
     ) -> None:
         self.x, self.y, self.scale, self.bias = x, y, scale, bias
         self.skip_diagonal = as_flag("skip_diagonal", skip_diagonal)
@@ -121,7 +128,7 @@ class LazyMatrix:
         """What the parts promote to."""
         return self._layout().dtype
 
-    def toarray(self) -> Any:
+    def toarray(self) -> Array:
         """The whole matrix, as an array of the same kind as the parts."""
         parts = self._parts()
         arguments = Arguments(parts, tuple(parts))

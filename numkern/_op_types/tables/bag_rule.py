@@ -8,6 +8,7 @@ from ..._dispatch import Arguments
 from ..._dispatch.plans.rows import RowResult, RowTask
 from ..._formulas.tables.embedding import Dots, Max, Pool
 from ..._ir.rows import Constants
+from ..._ir.typing import Array
 from ..linearize import tangent
 from .entries import CheckedIndices
 from .lookups import SAMPLE, answer, run
@@ -70,7 +71,7 @@ class BagRule(TableRule):
             arguments, entries, out, table=g, ids=bags, factors=factors, winners=winners
         )
 
-    def _sample_gradient(self, arguments: Arguments, table: Any, out: Any) -> Any:
+    def _sample_gradient(self, arguments: Arguments, table: Array, out: Array | None) -> Array:
         entries, lookups = self._checked(), self.lookups
         result = RowResult("out", lookups.shape, self._gradient_dtype(SAMPLE))
         if table is None or not lookups.table[1]:

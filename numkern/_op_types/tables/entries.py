@@ -12,6 +12,7 @@ from ..._dispatch.plans.rows import FaultError, RowResult, RowTask
 from ..._dispatch.plans.task import Shape
 from ..._formulas.tables.indices import Check, CheckOffsets, Count, Own, Share, Sort
 from ..._ir.rows import Constants
+from ..._ir.typing import Array
 from .lookups import Lookups, remembered, run
 
 _INT64 = np.dtype(np.int64)
@@ -38,12 +39,12 @@ def _sort_task(n: Constants) -> tuple[RowTask, Constants]:
     return task, Constants(most, n.columns, n.entries, most)
 
 
-def first_integers(arguments: Arguments, array: Any, count: int) -> Any:
+def first_integers(arguments: Arguments, array: Array, count: int) -> Array:
     """A copy of the first `count` integers of an array, as int64."""
     return run(arguments, _integer_task(Check, Constants(count), count), indices=array)[0]
 
 
-def _on_host(arguments: Arguments, array: Any, count: int) -> np.ndarray:
+def _on_host(arguments: Arguments, array: Array, count: int) -> np.ndarray:
     copy = arguments.device.download(first_integers(arguments, array, count))
     return copy.view(np.uint64) if array.dtype.kind == "u" else copy
 
@@ -64,7 +65,7 @@ def check_offsets(offsets: np.ndarray, entries: int, first_bag: int = 0) -> None
         )
 
 
-def _checked_ids(arguments: Arguments, n: Constants, shape: Shape, name: str) -> Any:
+def _checked_ids(arguments: Arguments, n: Constants, shape: Shape, name: str) -> Array:
     indices, rows, count = arguments.arrays[name], n.rows, n.entries
     try:
         return run(arguments, _integer_task(Check, n, count, True), indices=indices)[0]
@@ -75,7 +76,7 @@ def _checked_ids(arguments: Arguments, n: Constants, shape: Shape, name: str) ->
     raise IndexError(f"{name}[{place}] is {found[first]}, which is outside a table of {rows} rows")
 
 
-def _checked_starts(arguments: Arguments, n: Constants) -> Any:
+def _checked_starts(arguments: Arguments, n: Constants) -> Array:
     offsets = arguments.arrays["offsets"]
     try:
         return run(arguments, _integer_task(CheckOffsets, n, n.items, True), starts=offsets)[0]
@@ -89,13 +90,13 @@ class Segments:
     """The bags of a call, or its runs of hits on one row. `bounds` are operands of `OverSegments`."""
 
     def __init__(
-        self, arguments: Arguments, n: Constants, ids: Any, targets: Any = None, **bounds: Any
+        self, arguments: Arguments, n: Constants, ids: Array, targets: Array | None = None, **bounds: Any
     ) -> None:
         self._arguments, self._ids, self.n, self.bounds = arguments, ids, n, bounds
         self.targets = targets  # each run's row; None for bags
         self._counts = self._owners = None
 
-    def counts(self) -> Any:
+    def counts(self) -> Array:
         """How many entries of each segment are not padding."""
         if self._counts is None:
             task, ids = (
@@ -105,13 +106,13 @@ class Segments:
             (self._counts,) = run(self._arguments, task, ids=ids, **self.bounds)
         return self._counts
 
-    def owners(self) -> Any:
+    def owners(self) -> Array:
         """The segment of each entry."""
         if self._owners is None:
             (self._owners,) = run(self._arguments, _integer_task(Own, self.n, self.n.entries), **self.bounds)
         return self._owners
 
-    def shares(self, weights: Any, precision: np.dtype) -> Any:
+    def shares(self, weights: Array | None, precision: np.dtype) -> Array:
         """Each entry's weight, or 1, over the count of its segment."""
         entries = self.n.entries
         task = RowTask(Share, precision, Constants(entries), (RowResult("out", (entries,), precision),))

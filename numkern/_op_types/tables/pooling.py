@@ -14,6 +14,7 @@ from ..._dispatch.plans.rows import RowResult, RowTask
 from ..._dispatch.plans.task import Shape
 from ..._formulas.tables.embedding import Clear, PoolChunks
 from ..._ir.rows import CHUNK, Constants
+from ..._ir.typing import Array
 from .lookups import answer, run
 
 _SEGMENTS_FOR_A_CORE = 8  # with so many of the longest, whole segments keep all cores busy
@@ -33,7 +34,12 @@ def needs_chunks(entries: int, length: int, starts: Any = None, device: Device =
 
 
 def pooled(
-    arguments: Arguments, task: RowTask, out: Any, counts: Any = None, targets: Any = None, **terms: Any
+    arguments: Arguments,
+    task: RowTask,
+    out: Array | None,
+    counts: Array | None = None,
+    targets: Array | None = None,
+    **terms: Any,
 ) -> Any:
     """Run a task of `Pool`, after `PoolChunks` on the same `terms` if a segment may be long."""
     n, chunks = task.n, None

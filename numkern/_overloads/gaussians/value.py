@@ -9,6 +9,7 @@ from typing import Any
 
 import numba
 import numpy as np
+from llvmlite import ir
 from numba import types
 from numba.extending import (
     NativeValue,
@@ -54,7 +55,7 @@ class GaussianType(types.Type):
 
 
 @lower_cast(GaussianType, GaussianType)
-def _cast(context: Any, builder: Any, source: GaussianType, target: GaussianType, value: Any) -> Any:
+def _cast(context: Any, builder: ir.IRBuilder, source: GaussianType, target: GaussianType, value: Any) -> Any:
     return value
 
 
@@ -79,7 +80,7 @@ def _assembler(may_be_singular: bool) -> Any:
         """A Gaussian of these fields, which it keeps without a copy."""
         kind = GaussianType(as_dtype(fields[0].dtype), may_be_singular)
 
-        def lower(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        def lower(context: Any, builder: ir.IRBuilder, signature: Any, arguments: Any) -> Any:
             given = zip(unpack_tuple(builder, arguments[0]), fields, kind.fields, strict=True)
             values = [context.cast(builder, *each) for each in given]
             return borrowed(context, builder, kind, context.make_tuple(builder, kind.fields, values))
@@ -157,5 +158,5 @@ def _box(kind: GaussianType, value: Any, c: Any) -> Any:
 
 
 @lower_constant(GaussianType)
-def _constant(context: Any, builder: Any, kind: GaussianType, gaussian: Gaussian) -> Any:
+def _constant(context: Any, builder: ir.IRBuilder, kind: GaussianType, gaussian: Gaussian) -> Any:
     return context.get_constant_generic(builder, kind.fields, fields_of(gaussian))

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 from llvmlite import ir
@@ -45,7 +44,7 @@ class InLanes(Storage):
     def is_alone(self) -> bool:
         return self.shared is not None
 
-    def zero(self, builder: Any) -> Vector:
+    def zero(self, builder: ir.IRBuilder) -> Vector:
         return Vector(builder, ir.VectorType(FLOAT_TYPES[self.precision], self.lanes)(None))
 
     def read(self, address: Word) -> Vector:

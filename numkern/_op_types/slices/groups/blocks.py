@@ -18,6 +18,7 @@ from numkern._dispatch.plans.task import Shape
 from numkern._ir.typing import Array
 from numkern._op_types.groups import Groups
 
+from ...._dispatch.arrays.axes import AxisLike
 from ...linearize import Rule
 from ..rule import SliceRule, summed_to
 from .grouped import GroupedRule, grouped_axis
@@ -143,7 +144,7 @@ def grouped_rule(
     differentiable: tuple[str, ...],
     dense: Callable[..., SliceRule],
     groups: Groups,
-    axis: Any,
+    axis: AxisLike,
 ) -> GroupedRule:
     """The rule that suits this call. `dense` makes the op's rule for dense slices."""
     axis = grouped_axis(slicing, groups, axis)

@@ -13,6 +13,8 @@ import numpy as np
 from numkern._dispatch.devices import Device
 from numkern._ir.rows import PADDING
 
+from ...._ir.typing import Array
+
 
 class Bucket(NamedTuple):
     slices: int  # one for each group
@@ -24,11 +26,11 @@ class Bucket(NamedTuple):
 class Picks(NamedTuple):
     """For each place along an axis, the place to take it from."""
 
-    packed_entries: Any  # `PADDING` past a group's end
+    packed_entries: Array  # `PADDING` past a group's end
     entries: Any
     packed_groups: Any
     groups: Any
-    padding: Any  # the packed places that no entry fills
+    padding: Array  # the packed places that no entry fills
 
 
 def _inverse(picks: np.ndarray, size: int) -> np.ndarray:

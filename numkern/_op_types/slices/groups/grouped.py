@@ -17,12 +17,13 @@ from numkern._dispatch.plans.task import Shape
 from numkern._ir.typing import Array
 from numkern._op_types.groups import Groups
 
+from ...._dispatch.arrays.axes import AxisLike
 from ...linearize import Rule
 from ...rule import SeparateGradients
 from ..rule import SliceRule, summed_to
 
 
-def grouped_axis(slicing: Slicing, groups: Groups, axis: Any) -> int:
+def grouped_axis(slicing: Slicing, groups: Groups, axis: AxisLike) -> int:
     if slicing.dtype.kind == "c":
         raise TypeError(f"groups is for real input, not {slicing.dtype}")
     if isinstance(axis, tuple):
