@@ -1,1 +1,1 @@
-"""`python -m numkern check`. It sits above the public API, and its cases also feed tests and benchmarks."""
+"""The commands of `python -m numkern`, and the cases that they and the tests run."""

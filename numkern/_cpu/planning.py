@@ -1,4 +1,4 @@
-"""The CPU back end's one entrance."""
+"""Plan any kind of work for the CPU. This is the way into the back end."""
 
 from __future__ import annotations
 

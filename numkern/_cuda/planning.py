@@ -1,4 +1,4 @@
-"""The CUDA back end's one entrance."""
+"""Plan any kind of work for a GPU. This is the way into the back end."""
 
 from __future__ import annotations
 

@@ -82,7 +82,8 @@ class _BagPooling(NamedTuple):
 def _bounds(length: int, starts: np.ndarray, ends: np.ndarray, first_bag: Any) -> np.ndarray:
     """Where some neighbouring bags start, and where the last of them ends."""
     check_offsets(starts, length, first := np.asarray(first_bag).item())
-    if ends[-1] < starts[-1]:  # the next bag's start is for its own block to check, apart from this
+    # Only this order is checked here. The next block checks its own first offset otherwise.
+    if ends[-1] < starts[-1]:
         check_offsets(np.append(starts.astype(np.int64), ends[-1]), length, first)
     return np.append(starts.astype(np.int64), ends[-1])
 

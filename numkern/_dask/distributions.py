@@ -71,7 +71,7 @@ class Gaussian(Frozen):
         dtype, shape = _examined(examine_parameters, parameters)
         parameters = _with_cores(parameters, dtype)
         if not any(isinstance(array, da.Array) for array in parameters.values()):
-            plain(**parameters)  # their values can be checked at once too
+            plain(**parameters)  # nothing is lazy, so the values can be checked at once
         vars(self).update(
             _batch=Batch(plain, parameters, shape, dtype), _batch_shape=shape, _d=parameters["loc"].shape[-1]
         )
@@ -292,7 +292,8 @@ def _as_lazy(side: str, given: Any) -> Gaussian:
     if twin is None:
         refuse_side(side, given)
     options = {"allow_singular": True} if given._allow_singular else {}
-    lazy: Gaussian = as_stored(twin, *given._arguments(), **options)  # they have passed before
+    # The arguments were checked when `given` was made.
+    lazy: Gaussian = as_stored(twin, *given._arguments(), **options)
     return lazy._as_stored()._with_origins(given._origins()).expand(given.batch_shape)
 
 

@@ -24,8 +24,8 @@ from .._distributions.fitting.fit import (
 from .arguments import Chunks, chunked_as, common_chunks, read, require_sizes, shape_of, stand_ins
 from .graphs import Placed, collapsed, merge_blocks, per_block, without
 
-# Of some consecutive points: their `count`, and their `moments` or else the first `bad` weight and its index.
-# That counts from their first point, because a chunk's place is not known until the ones before it are.
+# A summary of consecutive points: their `count`, and their `moments` or else the first `bad` weight and its
+# index. The index counts from the first of them, because the lengths of earlier chunks may be unknown.
 State = dict[str, Any]
 
 

@@ -129,7 +129,7 @@ class Gpu:
 
     @contextlib.contextmanager
     def computing(self) -> Iterator[None]:
-        with adapter().selected(self.number), NoWarnings():  # for what is read back
+        with adapter().selected(self.number), NoWarnings():  # NumPy computes on what is read back
             yield
 
     def convert(self, array: Array, dtype: np.dtype) -> Array:
@@ -156,7 +156,7 @@ class Gpu:
             return adapter().export(self.number, array, namespace.from_dlpack)
         with self.computing():
             distinct = array[tuple(slice(None if stride else 1) for stride in array.strides)]
-            if namespace is not sys.modules.get("torch"):  # which keeps any order
+            if namespace is not sys.modules.get("torch"):  # PyTorch takes any strides
                 distinct = distinct.copy(order="C")
         exported = adapter().export(self.number, distinct, namespace.from_dlpack)
         return exported if distinct.shape == array.shape else namespace.broadcast_to(exported, array.shape)
@@ -185,7 +185,7 @@ class Gpu:
         adapter().launch(self.number, function, blocks, threads, arguments)
 
 
-def converted(array: Array, dtype: np.dtype) -> Array:
+def converted(array: Array, dtype: np.dtype | type) -> Array:
     """`astype` for NumPy's or CuPy's array. CuPy's own would widen a float32 subnormal to 0."""
     if isinstance(array, np.ndarray | np.generic) or (array.dtype, dtype) != (np.float32, np.float64):
         return array.astype(dtype, copy=False)

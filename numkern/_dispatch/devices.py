@@ -30,7 +30,10 @@ _SURELY_AVAILABLE_BYTES = 2**28
 
 
 class Device(Protocol):
-    """Its arrays have `shape`, `strides` in bytes and a NumPy `dtype`. Its `str` is for messages."""
+    """The CPU, or one GPU.
+
+    Its arrays have `shape`, `strides` in bytes and a NumPy `dtype`. Its `str` is for messages.
+    """
 
     def __hash__(self) -> int: ...
 
@@ -86,7 +89,7 @@ def empty(device: Device, shape: Shape, dtype: np.dtype) -> Array:
 
 def filled(device: Device, number: float, shape: Shape, dtype: np.dtype) -> Array:
     """A constant array that takes no memory."""
-    if device is CPU:  # in a fifth of the time
+    if device is CPU:  # this takes a fifth of the time of `broadcast_to`
         return constant(np.ndarray(shape, dtype, dtype.type(number).tobytes(), 0, (0,) * len(shape)))
     return np.broadcast_to(device.upload(np.full((), number, dtype)), shape)
 

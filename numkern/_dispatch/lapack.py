@@ -9,7 +9,7 @@ import numpy as np
 
 from .._runtime.first_use import undisturbed
 
-_REFLECTIONS = 32  # that are applied together
+_REFLECTIONS = 32  # how many are applied together
 _STRIP = 64  # rows that are transposed at a time, which stay in the cache
 
 

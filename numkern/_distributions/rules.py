@@ -250,7 +250,7 @@ class Sample(_MethodRule):
     def _gradients(self, g: Array, careful: bool) -> Gradients:
         def gradient(name: str) -> Array:
             if name == "loc":
-                return sum_to(g, self._loc.shape).copy()  # if nothing is summed, that is the user's array
+                return sum_to(g, self._loc.shape).copy()  # `g` may be the user's own array
             by_name, draws = (
                 functools.partial(self._factor.unwhiten_gradient, name),
                 self._call.input("noise"),

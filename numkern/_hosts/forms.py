@@ -59,7 +59,10 @@ def derivative(linear: Linear, g: Any, tangents: Sequence[tuple[Any, ...]], out:
 
 @dataclass(frozen=True)
 class Form:
-    """Its operands are the function's arrays, and then those of each filled slot."""
+    """A function, or one of its derivatives.
+
+    Its operands are the function's arrays, and then those of each filled slot.
+    """
 
     function: Function
     slots: tuple[Names, ...] = (COTANGENT,)  # a tangent's slot names the arrays that it moves

@@ -84,7 +84,10 @@ def whole_shapes(batching: Batching) -> dict[str, Shape]:
 
 @dataclass(frozen=True)
 class Function(abc.ABC):
-    """Equal functions give equal results, so a host may key its compiled code by them."""
+    """A function of arrays alone.
+
+    Equal functions give equal results, so a host may key its compiled code by them.
+    """
 
     name: str
     names: Names  # of its arrays

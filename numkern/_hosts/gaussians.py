@@ -26,7 +26,9 @@ _CORES = {
     "value": "(coordinates)",
 }
 _COSTLY_COORDINATES = (
-    32  # from which factoring a covariance again costs more than keeping a copy of the arrays
+    # From this many coordinates on, factoring a covariance again costs more than keeping a copy of the
+    # arrays.
+    32
 )
 
 
@@ -103,7 +105,10 @@ class _Spoilt:
 
 @dataclass(frozen=True)
 class GaussianFunction(Function):
-    """Its name is that of a method of one Gaussian, or `kl_divergence` for two."""
+    """A function of Gaussians' parameters.
+
+    Its name is that of a method of one Gaussian, or `kl_divergence` for two.
+    """
 
     recipes: tuple[Recipe, ...]
 

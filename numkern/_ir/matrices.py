@@ -16,7 +16,7 @@ import numpy as np
 
 Shape = tuple[int, ...]
 
-WIDE_BYTES = 64  # of a row, that the CPU's wide form of a kernel takes at a time
+WIDE_BYTES = 64  # the CPU's wide form of a kernel takes this much of a row at a time
 PADDED_BYTES = 32  # the same for a `padded` kernel, whose rows are often short
 
 

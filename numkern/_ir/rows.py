@@ -26,7 +26,7 @@ class Constants(NamedTuple):
     In a small CPU call all but `columns` may be placeholders, so the plan must not depend on their values.
     """
 
-    items: Any  # that the kernel runs over
+    items: Any  # how many the kernel runs over
     columns: Any = 1
     entries: Any = 0
     segments: Any = 0  # at most, if the operand `found` counts them
@@ -69,7 +69,7 @@ class Thread(Protocol):
 
     zero: Vector  # of the kernel's precision and lanes
     tile_vectors: int  # the most vectors of columns in a tile
-    plain_terms: int  # that a sum may add without compensation; 0, or a power of two
+    plain_terms: int  # how many terms a sum may add without compensation; 0, or a power of two
 
     def items(self, count: Word | None = None) -> Iterator[Word]:
         """Its items, of the first `count` if only those have work."""
@@ -93,7 +93,9 @@ class Thread(Protocol):
 
 
 class RowKernel:
-    """A subclass annotates its operands as `Rows` or `Numbers`, with a default of None if it can do without.
+    """A kernel on the rows of tables.
+
+    A subclass annotates its operands as `Rows` or `Numbers`, with a default of None if it can do without.
 
     `run` is traced once for each device and set of operands, so `if self.operand` costs nothing later.
     """

@@ -35,7 +35,10 @@ class RunPass(NamedTuple):
 
 
 class RunWork(NamedTuple):
-    """Its arrays are the `RunTables`, then the operands. At -inf, the first operand drops an entry."""
+    """One kernel on runs of known layout.
+
+    Its arrays are the `RunTables`, then the operands. At -inf, the first operand drops an entry.
+    """
 
     kernel: Kernel
     precision: np.dtype

@@ -1,4 +1,4 @@
-"""What a back end is asked to do. Both back ends and the dispatcher import this; it imports none of them.
+"""Work on the slices of arrays, as a back end is asked to do it: operands, axes and strides.
 
 A kernel sees *entries* grouped into *slices*. Reduced axes run along a slice and the others tell slices
 apart. Adjacent axes arrive merged, so contiguous input is at most `(outer, length, inner)`.

@@ -15,8 +15,8 @@ from .._ir.runs import RunTables
 from .._ir.typing import ArrayLike
 from .slices.groups.buckets import Buckets
 
-_SMALL = 2**11  # entries and groups, up to which a call is mostly Python
-_BYTES_PER_GROUP = 64  # that a call needs, about
+_SMALL = 2**11  # with no more entries and groups than this, a call is mostly Python
+_BYTES_PER_GROUP = 64  # about how much memory a call needs for each group
 
 
 def _integers(name: str, given: Any) -> np.ndarray:

@@ -66,7 +66,7 @@ class BatchedCall(TypedCall):
             check_groups(self.kinds["groups"])
             runs = self.op.runs, 1
         stand_ins = layouts | self.options | {"groups": runs and Groups([0])}
-        self.op.sort(tuple(map(stand_ins.get, self.op.places)))  # which may refuse some of them together
+        self.op.sort(tuple(map(stand_ins.get, self.op.places)))  # it may refuse a combination of them
         cores = self.op.cores(*self.options.values()).inputs
         fitted = {name: _fitted(name, layout, cores[name]) for name, layout in layouts.items()}
         self.batching = self.op.examine(fitted, *self.options.values())
@@ -156,7 +156,8 @@ class _BatchedEmitter(Emitter):
         frame, shape, kept = self.frame, self.arrays[name].shape, len(self._batching.kept[name])
         missing, self._left_out[name] = frame.zero + (len(core.axes) - kept), []
         optional = sum(axis.optional for axis in core.axes)
-        for axis in core.axes:  # it leaves out the first that can have length 1, and the last if it must
+        # An array that lacks optional axes lacks the first that can have length 1, or else the last.
+        for axis in core.axes:
             may = self._extent(axis).equals(1) | ~(missing < optional)
             self._left_out[name].append(left_out := may & (missing > 0) & may.like(axis.optional))
             missing, optional = missing - select(left_out, 1, frame.zero), optional - axis.optional

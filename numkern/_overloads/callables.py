@@ -30,7 +30,10 @@ def bound(name: str, signature: inspect.Signature, args: Any, keywords: Any) -> 
 
 
 class Callee(types.Callable):
-    """A subclass types a call, and writes its instructions from the types of the parameters in order."""
+    """Something that `@njit` code can call.
+
+    A subclass types a call, and writes its instructions from the types of the parameters in order.
+    """
 
     def typed(self, args: Any, keywords: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
         """The type of the result, and of each parameter."""
@@ -74,7 +77,7 @@ def lowering(callee_of: Callable[[Any], Callee]) -> Callable[..., ir.Value]:
 
 
 class KnownFunction(Callee, types.Dummy):
-    """One that is known while compiling, and so has no value."""
+    """A function that is known while compiling, and so has no value at run time."""
 
     def register(self) -> None:
         register_model(type(self))(models.OpaqueModel)

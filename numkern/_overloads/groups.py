@@ -21,7 +21,7 @@ _IN_ORDER = np.empty(0, np.int64)
 
 
 class GroupsType(types.Type):
-    """It is held as the tuple that `_parts` gives."""
+    """Numba's type for a `Groups`. It is held as the tuple that `_parts` gives."""
 
     def __init__(self) -> None:
         super().__init__("numkern.Groups")

@@ -32,12 +32,13 @@ from .callables import Callee, KnownFunction, bound, lowering
 from .ops import OpType, declare
 from .results import new_results, stored_results
 
-_STATE = types.Array(types.int64, 1, "C")  # whether the value has been computed, and then what it has left
+# It holds whether the value has been computed, and then what that has left for the derivatives.
+_STATE = types.Array(types.int64, 1, "C")
 _METHODS = {name: inspect.signature(getattr(Linearization, name)) for name in ("vjp", "jvp", "hvp")}
 
 
 class LinearizationType(types.Type):
-    """`kinds` are the types of the op's parameters."""
+    """Numba's type for a `Linearization`. `kinds` are the types of the op's parameters."""
 
     def __init__(self, callee: OpType, kinds: tuple[Any, ...], wrt: str | tuple[str, ...]) -> None:
         self.callee, self.kinds, self.wrt = callee, kinds, wrt
@@ -69,7 +70,8 @@ class LinearizationType(types.Type):
     def unpacked(self, frame: Frame, value: ir.Value) -> tuple[Emitter, ir.Value, Words]:
         """The op at its arguments, the room for the value, and the state."""
         *values, kept, state = unpack_tuple(frame.builder, frame.builder.extract_value(value, 0))
-        frame.checks_shapes = False  # `linearize` has, and in compiled code no array changes its shape
+        # `linearize` has checked them, and in compiled code no array changes its shape.
+        frame.checks_shapes = False
         point = self.call.at(frame, dict(zip(self.call.kinds, values, strict=True)))
         frame.checks_shapes = True
         words = Words(frame.array(_STATE, state).address)
@@ -119,7 +121,7 @@ def _value(kind: LinearizationType, frame: Frame, value: ir.Value) -> ir.Value:
     (point, kept, computed), result = kind.unpacked(frame, value), kind.call.results[0]
     array = frame.array(result.array_type, kept)
     with when(computed[0].equals(0)), frame.scope():
-        if kind.call.has("groups"):  # whose labels settle the shape, and may have changed
+        if kind.call.has("groups"):  # the labels settle the shape, and they may have changed
             frame.check_shape("value", array.shape, "groups now needs", point.shapes[0])
         point.value([array])
         computed[0] = 1

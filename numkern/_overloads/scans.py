@@ -1,4 +1,4 @@
-"""A scan in `@njit` code. Kernels know only the inclusive scan from the front, so the arrays are turned."""
+"""A scan in `@njit` code. Kernels know only the inclusive scan from the front, so arrays may be reversed."""
 
 from __future__ import annotations
 

@@ -88,7 +88,10 @@ class _TracedSegments:
 
 
 class _TableEmitter(Emitter):
-    """Every use checks the indices, and goes on with a copy that no other thread can change."""
+    """Writes the code of an op on a table.
+
+    Every use checks the indices, and goes on with a copy that no other thread can change.
+    """
 
     def __init__(self, call: TableCall, frame: Frame, values: dict[str, ir.Value]) -> None:
         super().__init__(call, frame, values)

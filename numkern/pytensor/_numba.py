@@ -57,7 +57,7 @@ def _body(form: Form, function: OpFunction, operands: list[str]) -> list[str]:
 def _compile(op: FormOp, node: Any, **options: Any) -> tuple[Any, str | None]:
     form, function, count = op.form, op.function, len(node.outputs)
     is_complex = any("complex" in x.dtype for x in node.inputs)
-    if is_complex or (form.order, form.open) == (2, 0):  # which `@njit` code lacks
+    if is_complex or (form.order, form.open) == (2, 0):  # `@njit` code can do neither
         return generate_fallback_impl(op, node, **options), None
     operands = [f"x{k}" for k in range(len(node.inputs))]
     results = ", ".join(f"np.asarray(found{f'[{k}]' * (count > 1)})" for k in range(count))

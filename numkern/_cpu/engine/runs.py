@@ -40,7 +40,7 @@ class _RunJob(NamedTuple):
 
 
 class _Variant(NamedTuple):
-    """All of a `RunWork` that shapes the code."""
+    """Everything about a `RunWork` that the code depends on."""
 
     kernel: Kernel
     precision: np.dtype

@@ -169,7 +169,10 @@ def _with_sign(value: np.ndarray) -> dict[str, np.ndarray]:
 
 
 class ComplexKernel(Kernel):
-    """It has no stages, and plans itself. `finish` names the results, given what `rows` made."""
+    """A kernel on complex numbers.
+
+    It has no stages, and plans itself. `finish` names the results, given what `rows` made.
+    """
 
     def __init__(
         self, rows: Callable[..., None], finish: Callable[[np.ndarray], dict[str, np.ndarray]]

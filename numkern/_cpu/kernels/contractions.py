@@ -42,11 +42,12 @@ from ..runtime.native import (
 
 PANEL_BYTES = max(2 * REGISTER_BYTES, 64)  # of one term of a panel
 _SUMS = {16: 3, 32: 6, 64: 12}[REGISTER_BYTES]  # vectors of sums that leave registers for a term's operands
-_MOST_RUNS = 32  # whose sums are added in order
+_MOST_RUNS = 32  # in one span, since the sums of its runs are added in order
 _SHORTEST_SPAN = _DEEPEST = 512
 _PACKED_BYTES = 128 * 1024  # a piece's panels stay in the second-level cache
-_MOST_ROWS, _FEWEST_ROWS = 264, 32  # of a piece, which share the cost of filling its panels
-_PIECES = 4 * parallel.CORES  # enough that an odd one out costs little
+# The rows of a piece share the cost of filling its panels.
+_MOST_ROWS, _FEWEST_ROWS = 264, 32
+_PIECES = 4 * parallel.CORES  # enough that a piece which is left over costs little
 
 Add = Callable[[Vector, Vector, Vector], Vector]  # `a * b + total`
 
@@ -98,7 +99,7 @@ class _ContractionJob(NamedTuple):
 
 
 class _Variant(NamedTuple):
-    """All that shapes the code. The last operand is the result."""
+    """Everything that the code depends on. The last operand is the result."""
 
     factors: Stage
     weighted: bool
@@ -112,7 +113,7 @@ class _TermRun(NamedTuple):
 
     start: Word
     length: Word
-    place: Word  # of the first, in the panels
+    place: Word  # where the first term is in the panels
 
 
 class _Piece:
@@ -329,7 +330,7 @@ def plan(
     )
     line_bytes, run = piece.columns * size, contraction.run
     depth = min(max(_PACKED_BYTES // line_bytes // run, 1) * run, _DEEPEST, piece.terms, max(whole.terms, 1))
-    panel_bytes = depth * line_bytes + PANEL_BYTES  # with room behind for the mover's orders
+    panel_bytes = depth * line_bytes + PANEL_BYTES  # and room for a `CoreRuns`
     sums_stride = line_bytes if min(piece.terms, whole.terms) > depth else 0
     packed = sum(operand.role is Indexing.COLUMNS for operand in operands)
     space_bytes = packed * panel_bytes + max(piece.rows * sums_stride, height * line_bytes)

@@ -20,11 +20,12 @@ from numkern._lanes.values import branch
 
 from ..engine.parts import Entries, Part
 
-_LEAST_MARGIN, _MOST_MARGIN = 0.5, 12.0  # the latter leaves tangents and cotangents nearly their whole range
+# The larger margin still leaves tangents and cotangents nearly their whole range.
+_LEAST_MARGIN, _MOST_MARGIN = 0.5, 12.0
 
 
 class _Running(abc.ABC):
-    """`state` is what a step goes on from, and what it leaves for the next."""
+    """The running sums of a scan. `state` is what a step goes on from, and what it leaves for the next."""
 
     def __init__(self, part: Part, carry: State) -> None:
         self._part, self.state = part, carry

@@ -17,7 +17,7 @@ from numkern._formulas.gaussians.rotations import copy, find_rotations, rotate
 from numkern._formulas.matrices import Variable, View, Word, each, matrix_kernel, sum_of_logs, when
 from numkern._lanes import Mask, Vector, any_lane, fma, maximum, minimum, select
 
-_NONE = -1  # in place of an index
+_NONE = -1  # stands for no index
 _MOST_DOUBT = 2.0**-10
 
 

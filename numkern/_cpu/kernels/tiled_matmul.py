@@ -34,14 +34,14 @@ from ..runtime.native import Table, Words, array_data, invoke, read_fields, rele
 
 # A tile's sums fill half of the registers.
 _TILE_ROWS, _TILE_PANELS = (8, 2) if REGISTER_BYTES == 64 else (4, 1)
-_ROWS = 32  # of `a`, that a thread takes through all of `b`
+_ROWS = 32  # a thread multiplies this many rows of `a` by all of `b`
 _SUMS_BYTES = _ROWS * _TILE_PANELS * ENTRY_BYTES
 
 _A, _B, _PANELS, _OUT, _DOUBT = range(5)  # the arrays of a launch
 
 
 class _MatrixStack(NamedTuple):
-    """Its *lines* are the rows of `a`, or the columns of `b`."""
+    """One side of a batch of products. Its *lines* are the rows of `a`, or the columns of `b`."""
 
     lines: Any
     line_stride: Any
@@ -51,7 +51,7 @@ class _MatrixStack(NamedTuple):
 
 class _ProductJob(NamedTuple):
     terms: Any
-    block: Any  # of terms, that a tile adds in order
+    block: Any  # how many terms a tile adds in order
     mover: Any
     left: Any
     right: Any

@@ -24,7 +24,7 @@ from .entry import Launch, entry, run
 from .memory import on_stack
 from .native import WORD, Table, read_fields, write_fields
 
-_WORK_SPACES = 16  # that a call may hold at once
+_WORK_SPACES = 16  # the most that a call may hold at once
 _STACK_BYTES = 256 * 1024  # more than a call uses, and less than a thread has
 
 

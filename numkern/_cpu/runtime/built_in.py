@@ -30,7 +30,8 @@ class _MethodDefinition(ctypes.Structure):
 def built_in(emit: Callable[[Word, Word, Word], Word]) -> Callable[..., Any]:
     """`emit` takes the object None, an array of the arguments and their count, and gives an object."""
     definition = _MethodDefinition(emit.__name__.encode(), traced_routine(emit).address, _METH_FASTCALL, None)
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(definition))  # the function reads it up to its own end
+    # The function reads its definition for as long as it lives, so that is never freed.
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(definition))
     create = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)
     function: Callable[..., Any] = create(("PyCFunction_NewEx", ctypes.pythonapi))(
         ctypes.addressof(definition), None, None

@@ -30,18 +30,18 @@ class Launch(NamedTuple):
     pieces: Any
 
 
-# The index, among a launch's numbers, of the address of the template's copy. A table that has placeholders is
-# copied too, so the pointer to it is itself a placeholder: this address plus the table's offset.
+# Each launch copies the template, with every table that has placeholders. A pointer to such a table is itself
+# a placeholder: the copy's address plus an offset. That address has this index among the launch's numbers.
 _COPY_ADDRESS = -1
 
 
 class _Template(NamedTuple):
     words: Any  # a `Launch`, and after it each table that has placeholders
     word_count: Any
-    places: Any  # of the placeholders among the words
+    places: Any  # the index of each placeholder among the words
     substitutions: Any  # one for each placeholder
     placeholder_count: Any
-    main_thread: Any  # the address of its identity
+    main_thread: Any  # the address at which the main thread's identifier is kept
 
 
 def _template(launch: Table) -> Table:
@@ -116,7 +116,7 @@ def _enter(none: Word, arguments: Word, count: Word) -> Word:
 
 
 class _Address(int):
-    """Of a table, which it keeps alive."""
+    """The address of a table, which it keeps alive."""
 
     table: Table
 

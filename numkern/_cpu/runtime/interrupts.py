@@ -26,9 +26,12 @@ from .memory import on_stack
 from .native import WORD, Watcher, Words, release, write_fields
 
 _TURNS_BETWEEN_LOOKS = 2**14
-_TURNS_OF_A_CALL = 64  # what a call of another routine counts as, whose own loops are not counted
-_LONG_BODY = 400  # instructions, beside which the test for a look costs nothing
-_MILLISECONDS_BETWEEN_CHECKS = 100  # taking the GIL from a busy thread takes 5
+# A call of another routine counts as this many turns, since its own loops are not counted.
+_TURNS_OF_A_CALL = 64
+# In a loop of this many instructions, the test for whether to check for Ctrl-C costs nothing.
+_LONG_BODY = 400
+# Taking the GIL from a busy thread takes 5 ms, so checks must be much rarer than that.
+_MILLISECONDS_BETWEEN_CHECKS = 100
 
 _main_thread = ctypes.c_uint64(threading.main_thread().ident or 0)
 MAIN_THREAD_ADDRESS = ctypes.addressof(_main_thread)
@@ -43,7 +46,7 @@ class _Header(NamedTuple):
 
     main_thread: Any
     thread_state: Any  # CPython's, with which the caller takes the GIL back
-    next_check: Any  # in milliseconds, or 0 before the first look
+    next_check: Any  # a time in milliseconds, or 0 before the first check
     interrupted: Any
 
 

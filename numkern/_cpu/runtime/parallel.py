@@ -1,4 +1,4 @@
-"""The only place that decides between serial and threaded.
+"""Launch a task on one thread or on several. Nothing else makes that choice.
 
 A *task routine* `(job, arrays, start, stop)` does the pieces `start` to `stop` of a job and returns 0,
 or 1 if it ran out of memory or was interrupted. What a piece computes never depends on who runs it, so

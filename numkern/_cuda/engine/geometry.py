@@ -15,12 +15,13 @@ from numkern._ir.slices import Axis, Work, ceil_div
 
 WARP = 32
 BLOCK, LARGEST_BLOCK = 256, 512
-FRAGMENT_BYTES = 64  # of one or two operands in a thread, and half as many of more: 128-bit loads in flight
+# A thread loads this much of each operand at once, or half as much if there are more than two inputs.
+FRAGMENT_BYTES = 64
 # By the size of a number: how many a thread can hold before the assembler spills registers to memory.
 MOST_HELD = {4: 64, 8: 26}
 ENOUGH_BLOCKS = 1024  # a few for each multiprocessor of the largest GPUs
 TREE_LEVELS = 16  # a thread combines at most 2**TREE_LEVELS chunks
-PARTS_PER_THREAD = 32  # every block combines all its slice's parts again
+PARTS_PER_THREAD = 32  # a limit, since every block combines all its slice's parts again
 LARGEST_GRID = 2**31 - 1
 _PACK_BYTES = 16
 
@@ -32,7 +33,7 @@ class Grid(NamedTuple):
     signals: Any  # address of the zeros through which a scan's blocks tell each other how far they are
     first_block: Any
     phase: Any  # the reduction that this launch works on; later ones are skipped
-    slice_blocks: Any  # that take one part of every slice
+    slice_blocks: Any  # how many blocks it takes to cover one part of every slice
     slices: Any
     length: Any  # of the run, the reduced axis that fragments lie along
     run_chunks: Any

@@ -25,7 +25,8 @@ from .thread_groups import Assignment, Group, StateVariable
 
 # The first signal counts the blocks that have started, and each of the others says that a node is published.
 SIGNAL = np.dtype(np.uint32)
-_NAP_NANOSECONDS = 64  # between looks at a signal, to leave the memory system to the blocks that work
+# A block sleeps between reads of a signal, to leave the memory system to the blocks that work.
+_NAP_NANOSECONDS = 64
 
 
 def scratch_sizes(grid: Grid, fields: int) -> tuple[int, int]:

@@ -24,7 +24,7 @@ from .instructions import block_count, block_index, global_pointer, in_precision
 from .wide import ThreadBlock, block_size
 
 _THREADS = 128
-_MOST_BLOCKS = 1024  # they fill any GPU, and bound the scratch memory
+_MOST_BLOCKS = 1024  # enough to fill any GPU, and a bound on the scratch memory
 _MOST_SCRATCH_BYTES = 2**32  # unless one block needs more
 _LEAST_RANK = 3  # batches are padded to this many axes, so that nearly all share their code
 _SHORT_LOOP = 20  # instructions, as in a dot product. Such a loop is unrolled once, and others not at all.
@@ -34,7 +34,7 @@ _loaded: dict[tuple[Any, ...], Any] = {}
 
 @dataclass(frozen=True)
 class _CoreStorage(Storage):
-    """All of an operand or a scratch core that shapes the code."""
+    """Everything about an operand or a scratch core that the code depends on."""
 
     rows = block = 1  # other threads hide a sum's latency, and registers are scarce
 

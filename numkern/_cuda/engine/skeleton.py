@@ -35,7 +35,7 @@ class _SliceThread:
         self._shared_memory = States.shared(wiring.zero, LARGEST_BLOCK * fields)
         self._stack = States.local(wiring.zero, TREE_LEVELS * fields)
         self.phase = 0  # how many reductions have been written
-        self._earlier_fields = 0  # in their states
+        self._earlier_fields = 0  # how many numbers those reductions' states hold
 
     def reduce(self, stage: Stage) -> None:
         """A launch for an earlier phase skips it, and never reads the zeros that it then gives."""

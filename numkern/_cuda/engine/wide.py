@@ -17,7 +17,7 @@ from .geometry import LARGEST_BLOCK, WARP
 from .instructions import States, barrier, thread_index
 from .thread_groups import exchange
 
-_LOADS = 8  # that a thread waits for together
+_LOADS = 8  # a thread starts this many loads before it waits for any
 
 
 def block_size(row_length: int) -> int:

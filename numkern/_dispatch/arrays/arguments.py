@@ -38,7 +38,10 @@ def examined(check: Callable[..., Any], options: tuple[Any, ...], *described: tu
 
 
 class Arguments:
-    """`required` names the arguments for which None is an error; any other None is left out."""
+    """The arrays of one call, by name, on one device.
+
+    `required` names the arguments for which None is an error; any other None is left out.
+    """
 
     # Defaults on the class, because a small call has no microsecond to spare for setting them.
     device = CPU

@@ -12,7 +12,10 @@ FLOAT32, FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
 
 
 class ComplexInputError(TypeError):
-    """`linearize` tells this apart, because for it complex input is a missing derivative."""
+    """Complex numbers where real ones are needed.
+
+    `linearize` tells this apart, because for it complex input is a missing derivative.
+    """
 
 
 def is_floating(dtype: np.dtype) -> bool:

@@ -69,9 +69,9 @@ def _from_objects(name: str, array: np.ndarray) -> np.ndarray:
             _refuse_special(name, item)
             raise TypeError(f"{name} must hold numbers, not {type(item).__name__}")
     if array.size and all(isinstance(item, bool | np.bool_) for item in array.flat):
-        return array.astype(bool)  # they may be a `where`, and are no indices
+        return array.astype(bool)  # these can serve as `where`, but not as indices
     if all(isinstance(item, int | np.integer) and abs(int(item)) < 2**63 for item in array.flat):
-        return array.astype(np.int64)  # they may be indices
+        return array.astype(np.int64)  # these can serve as indices
     is_complex = any(isinstance(item, complex | np.complexfloating) for item in array.flat)
     try:
         return array.astype(complex if is_complex else float)

@@ -59,7 +59,7 @@ def _makers(layout: Layout, extents: Shape) -> Callable[[Shape], Maker]:
 
 
 class Plans:
-    """Of the task `describe(layouts, *options)`, learnt from the `arrays` of one call and its `extents`.
+    """Plans of the task `describe(layouts, *options)`, learnt from one call's `arrays` and `extents`.
 
     Of its constants, only the `share` of a mean may depend on the extents.
     """

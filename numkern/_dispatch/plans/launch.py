@@ -26,7 +26,7 @@ class _Plan(NamedTuple):
     launch: Launcher
     pick: Callable[[dict[str, Any]], Arrays]  # the inputs, from the named arrays
     run: Callable[[dict[str, Any]], Arrays]  # from the named arrays to new results
-    makers: list[Callable[[], Any]]  # of the results, apart from `out`
+    makers: list[Callable[[], Any]]  # each allocates one of the results, apart from `out`
     in_place: bool  # whether the first result may replace an input entry for entry
 
 

@@ -60,7 +60,7 @@ def _holding(array: ndarray, slots: Slots) -> None:
 
 class Recording:
     def __init__(self) -> None:
-        self._slots: Slots = []  # which keep the arrays alive, so that no address is used twice
+        self._slots: Slots = []  # they keep the arrays alive, so that no address is used twice
         self._by_address: dict[int, int] = {}
         self._steps: list[Callable[[Slots], None]] = []
         self._given: list[tuple[Any, int]] = []  # what the user got, and the slot that it came from

@@ -34,11 +34,14 @@ class RowResult(NamedTuple):
     zeroed: bool = False  # the kernel writes only part of it
 
 
-_NO_RESULT = RowResult("", (), _FAULT.dtype)  # stands for the first of a task that only checks
+_NO_RESULT = RowResult("", (), _FAULT.dtype)  # the result of a task that only checks
 
 
 class RowTask(NamedTuple):
-    """Every array that the task is run on is an operand of the kernel, by default under its own name."""
+    """One launch of a `RowKernel`.
+
+    Every array that the task is run on is an operand of the kernel, by default under its own name.
+    """
 
     kernel: type[RowKernel]
     precision: np.dtype

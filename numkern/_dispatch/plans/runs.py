@@ -13,7 +13,7 @@ from ..._ir.stages import Kernel
 from ..arrays.arguments import PLANS_KEPT
 from .recording import constant, launched
 
-_PIECE_ENTRIES = 2**13  # that a thread takes at a time, about
+_PIECE_ENTRIES = 2**13  # a thread takes about this many at a time
 _LONGEST = 2**16  # a run stays on one thread, so a longer one would keep the others waiting
 
 _plan = functools.lru_cache(PLANS_KEPT)(planning.plan_runs)

@@ -33,7 +33,7 @@ class Folded(NamedTuple):
 
 
 class Conditional(NamedTuple):
-    """Of one vector given another: its mean moves by `gain @ inv(seen) @ (value - mean)`."""
+    """One vector given another. Its mean moves by `gain @ inv(seen) @ (value - mean)`."""
 
     seen: Array  # the factor of the vector that is given
     gain: Array

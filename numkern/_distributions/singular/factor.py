@@ -21,7 +21,7 @@ from . import detection, support
 from .support import Support
 
 Origins = dict[str, np.ndarray]
-_ULPS = 4  # by which a coordinate of a point on the support may have been rounded
+_ULPS = 4  # how far rounding may have moved a coordinate of a point on the support
 
 
 def _refuse(what: str) -> NoReturn:
@@ -59,7 +59,9 @@ def find_support(device: Device, matrices: Array, tolerance: float, stored: np.d
 
 
 class Degenerate(Factor):
-    """Its algebra is in float64. It has no derivative for the matrix, and no KL.
+    """The factor of covariances of which some are singular.
+
+    Its algebra is in float64. It has no derivative for the matrix, and no KL.
 
     The `origins` of a result are the parts of its `roots.Reduced`, which its pickle stores.
     """

@@ -21,9 +21,12 @@ from ..factors.factor import Factor
 from .factor import Degenerate
 from .support import left_inverse, lost_in_rounding, row_lengths
 
-_STEPS_WITHIN_TOLERANCE = 16  # of an elimination. The rounding of more is allowed for in proportion.
-_SHARP_TILT = 0.01  # of a support, as a share of its narrowest direction. One with more is blurred.
-_SOLVER_ERROR = 2.0**-44  # of an entry of a root that was found in float64, as a share of its row
+# The tolerance covers the rounding of this many steps of an elimination, and grows in proportion to more.
+_STEPS_WITHIN_TOLERANCE = 16
+# A support is blurred if it may tilt by more than this share of its narrowest direction.
+_SHARP_TILT = 0.01
+# The error in an entry of a root that was found in float64, as a share of its row.
+_SOLVER_ERROR = 2.0**-44
 
 
 def tolerance_for(lost: float, d: int) -> float:

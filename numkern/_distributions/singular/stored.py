@@ -19,7 +19,7 @@ AS_STORED = ContextVar("as_stored", default=False)
 
 class Refusal(NamedTuple):
     message: str
-    fields: dict[str, Any]  # of the Gaussian, should it turn out to come from a pickle
+    fields: dict[str, Any]  # what the Gaussian is to hold, if it turns out to come from a pickle
 
 
 def as_stored(make: Callable[..., Any], /, *arguments: Any, **options: Any) -> Any:

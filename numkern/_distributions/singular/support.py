@@ -18,7 +18,8 @@ from ..factors.batches import diagonal
 from .detection import MARGIN
 
 _SOLVER_ERROR = 8 * np.finfo(float).eps  # of a computed eigenvalue, relative to the largest
-_DEVIATIONS = 6  # that a point may lie along a direction whose variance was lost in rounding
+# A point may lie this many deviations along a direction whose variance was lost in rounding.
+_DEVIATIONS = 6
 
 
 def lost_in_rounding(precision: np.dtype) -> float:
@@ -31,7 +32,7 @@ def row_lengths(matrix: np.ndarray) -> np.ndarray:
 
 
 class Support(NamedTuple):
-    """For each matrix. The matrices here are `d x d`, with zeros where the rank leaves them short."""
+    """The subspace that each covariance spans. The matrices are `d x d`, with zeros beyond the rank."""
 
     rank: Array
     half_logdet: Array  # of the product of the eigenvalues that are not 0
@@ -116,7 +117,7 @@ def of_reduced(root: np.ndarray, basis: np.ndarray, leeway: np.ndarray, stored: 
 
 
 class _Spectrum(NamedTuple):
-    """Of the correlation matrices, in rising order. A coordinate of no variance has a vector of zeros."""
+    """The correlation matrices' eigenpairs, rising. A coordinate of no variance has a vector of zeros."""
 
     deviations: np.ndarray
     values: np.ndarray

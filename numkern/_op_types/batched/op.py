@@ -17,7 +17,9 @@ _SMALL_NUMBERS = 1024
 
 
 class BatchedOp(Op):
-    """Its `cores` are a signature as `signature.py` describes it, for its `arrays` in their order.
+    """An op on batches of matrices.
+
+    Its `cores` are a signature as `signature.py` describes it, for its `arrays` in their order.
 
     `cores` and `kernels` may be functions of the options. An array that is not given stands for its number in
     `fills`. Small calls run the `kernels` and nothing else, and so does compiled code. For other calls,

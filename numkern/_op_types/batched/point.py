@@ -27,7 +27,9 @@ class Fault(NamedTuple):
 
 
 class Kernels(NamedTuple):
-    """Each is complete for one item of any size, and takes all the op's arrays first, in their order.
+    """An op's matrix kernels.
+
+    Each is complete for one item of any size, and takes all the op's arrays first, in their order.
 
     `vjp` then takes `g`, `jvp` a tangent for each differentiable array, and `hvp` both. The gradients are
     for every differentiable array. Any further results are work space. If there are `faults`, each kernel's

@@ -27,7 +27,9 @@ class Drawing(NamedTuple):
 
 
 class SamplingOp(Op):
-    """It draws numbers from [0, 1), and hands them to the op `drawn` as its array `uniform`.
+    """An op that draws samples.
+
+    It draws numbers from [0, 1), and hands them to the op `drawn` as its array `uniform`.
 
     `function` has the other parameters of that op, and also `sample_shape` and `rng`.
     """

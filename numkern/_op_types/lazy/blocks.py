@@ -28,12 +28,13 @@ from .work_space import WorkSpace
 
 # A tile stays in the CPU's last cache, and is enough work to hide the Python around it. A GPU needs more.
 CPU_TILE_BYTES, GPU_TILE_BYTES = min(CORES, 8) * 2**22, 2**27
-# Each block reads all of the other side's rows. With as many slices as those have entries, within these
-# limits, that costs little and the tile is still no larger than they are.
+# Each block reads the whole of the other side of the matrix. So a block has as many slices as that side has
+# columns, within these limits. The reading then costs little, and the tile is no larger than that side.
 _FEWEST_SLICES, _ENOUGH_SLICES = 4, 256
 _SHORT_SLICE_BYTES = 1024  # under this, the lanes run across the slices
 _NARROW = 8  # entries in a table's row
-_ADDITIONS = 16  # to a total in its own precision, before they are set aside in float64
+# A total takes this many additions in its own precision before it is set aside in float64.
+_ADDITIONS = 16
 
 Bounds = tuple[tuple[int, int], ...]  # where a block starts and stops on each axis
 
@@ -104,7 +105,9 @@ class _Total:
 
 
 class Pass:
-    """`shape` is the matrix's behind the stack's length, and the slices run along `axis`, -1 or -2.
+    """One pass over a matrix, a block at a time.
+
+    `shape` is the matrix's behind the stack's length, and the slices run along `axis`, -1 or -2.
 
     `width` is the length of the longest rows that a tile is multiplied with.
     """

@@ -34,7 +34,8 @@ Arrays = dict[str, Array]
 
 # With fewer coordinates, the passes around a GPU's product cost more than taking differences.
 _FEWEST_EXPANDED = 32
-_MOST_CANCELLING = 3  # this many times a product's rounding is within an entry's allowance
+# An entry can bear this many times the rounding of a product of its own size.
+_MOST_CANCELLING = 3
 
 
 class Along(enum.IntEnum):

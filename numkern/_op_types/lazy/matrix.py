@@ -82,7 +82,8 @@ class LazyMatrix:
     """An integration finds the arrays with `_parts`, and puts others in their place with `_with_parts`."""
 
     _pairing: ClassVar[Pairing]
-    _diagonal = 0  # as in `numpy.diagonal`: a piece of a matrix has the whole's somewhere else
+    # Which diagonal to skip, as in `numpy.diagonal`. For a piece of a matrix it is not the main one.
+    _diagonal = 0
 
     def __init__(
         self,

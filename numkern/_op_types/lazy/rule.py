@@ -60,7 +60,10 @@ def _delivered(arguments: Arguments, gradients: list[Array], outs: Outs) -> Grad
 
 
 class LazyRule(Rule):
-    """`arrays` are as the user gave them, and `derived` gives what the op makes of them for its kernel."""
+    """The rule of an op that has a lazy matrix among its arguments.
+
+    `arrays` are as the user gave them, and `derived` gives what the op makes of them for its kernel.
+    """
 
     def __init__(
         self,

@@ -140,7 +140,10 @@ class SoftmaxMatmulRule(LazyRule):
 
 
 class SoftmaxMatmulOp(BatchedOp):
-    """Its kernels for one item serve compiled code and small arrays. Any other call goes through blocks."""
+    """The declaration of `softmax_matmul`.
+
+    Its kernels for one item serve compiled code and small arrays. Any other call goes through blocks.
+    """
 
     lazy = ("x",)
 

@@ -50,7 +50,9 @@ def _describe(
 
 
 class BlockStages:
-    """`slicing` is that of the whole op, and `operands` go by the kernel's names.
+    """Runs an op's stages on one block.
+
+    `slicing` is that of the whole op, and `operands` go by the kernel's names.
 
     The op keeps `state` for this block from one pass to the next. It starts empty.
     """

@@ -44,7 +44,7 @@ SQUARED_DISTANCE = Pairing(
 
 
 class Tiles(abc.ABC):
-    """Of one argument of an op. `placings` has the arrays that they are made from."""
+    """The tiles of one argument of an op. `placings` has the arrays that they are made from."""
 
     placings: dict[str, Placing]
 
@@ -87,7 +87,7 @@ class Tiles(abc.ABC):
 
 
 class StoredTiles(Tiles):
-    """Those of an ordinary array."""
+    """The tiles of an ordinary array."""
 
     def __init__(self, name: str, placing: Placing) -> None:
         self._name, self.placings = name, {name: placing}
@@ -153,7 +153,10 @@ def add_weighted(
 
 
 class LazyTiles(Tiles):
-    """`diagonal` is the one to leave out, if any, counted as by `numpy.diagonal`."""
+    """The tiles of a lazy matrix.
+
+    `diagonal` is the one to leave out, if any, counted as by `numpy.diagonal`.
+    """
 
     def __init__(self, prefix: str, pairing: Pairing, diagonal: int | None) -> None:
         self._prefix, self._pairing, self.diagonal = prefix, pairing, diagonal

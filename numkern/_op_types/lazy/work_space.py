@@ -28,7 +28,9 @@ def _memory(nbytes: int) -> np.ndarray:
 
 
 class WorkSpace:
-    """Each block asks for the same tiles in turn, and gets the memory that the last one had.
+    """The memory for tiles.
+
+    Each block asks for the same tiles in turn, and gets the memory that the last one had.
 
     On the CPU a tile's rows are its *lines*, or else its columns are.
     """

@@ -1,4 +1,4 @@
-"""A new array on the CPU is dropped if an index is bad, so one launch can both check and look up."""
+"""Check and look up in one launch on the CPU. That is safe for a new result, which a bad index discards."""
 
 from __future__ import annotations
 

@@ -30,7 +30,10 @@ def _as_offsets(groups: Groups, indices: Any) -> Portable:
 
 
 class TableOp(Op):
-    """Its options are fields of `TableOptions`, and a call has them all. With a `mode`, it pools bags."""
+    """An op on the rows of a table.
+
+    Its options are fields of `TableOptions`, and a call has them all. With a `mode`, it pools bags.
+    """
 
     examine = staticmethod(examine)
 

@@ -17,7 +17,8 @@ from ..._ir.rows import CHUNK, Constants
 from ..._ir.typing import Array
 from .lookups import answer, run
 
-_SEGMENTS_FOR_A_CORE = 8  # with so many of the longest, whole segments keep all cores busy
+# Whole segments keep all cores busy if each core's share is this many times the longest segment.
+_SEGMENTS_FOR_A_CORE = 8
 
 
 def needs_chunks(entries: int, length: int, starts: Any = None, device: Device = CPU) -> bool:

@@ -68,7 +68,7 @@ def gaussian_of(name: str, kind: Any) -> Layout:
 
 
 class PromotedKernels:
-    """In the precision that some arguments promote to."""
+    """Gives kernels in the precision that some arguments promote to."""
 
     def __init__(self, *arguments: Layout) -> None:
         self.dtype: np.dtype = promote(list(arguments))

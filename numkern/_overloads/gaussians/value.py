@@ -40,7 +40,10 @@ _FIELDS = "loc", "_spread", "_half_logdet", "_kind"
 
 
 class GaussianType(types.Type):
-    """Only code that has a Gaussian which `may_be_singular` compiles the algebra for that."""
+    """Numba's type for a Gaussian.
+
+    Only code that has a Gaussian which `may_be_singular` compiles the algebra for that.
+    """
 
     def __init__(self, dtype: np.dtype, may_be_singular: bool = False) -> None:
         self.precision, self.may_be_singular, number = dtype, may_be_singular, numba.from_dtype(dtype)

@@ -65,7 +65,7 @@ class SweepJob(NamedTuple):
 
 
 class _AxesLeft:
-    """An axis that has been taken has an extent of 1."""
+    """The axes that the driver has yet to use. An axis that has been taken has an extent of 1."""
 
     def __init__(self, job: SweepJob) -> None:
         self._job, self._extents = job, Words(job.extents)

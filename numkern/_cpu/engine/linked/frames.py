@@ -55,7 +55,7 @@ class Frame:
 
     def __init__(self, context: Any, builder: ir.IRBuilder) -> None:
         self.context, self.builder, self.zero = context, builder, Word(builder, INT64(0))
-        self.checks_shapes = True  # until it meets arguments that an earlier call has checked
+        self.checks_shapes = True  # off while it reads arguments that an earlier call has checked
         self._cleanups: list[Callable[[], None]] = []
         self._new_arrays: list[tuple[Any, ir.Value]] = []
 
@@ -70,7 +70,7 @@ class Frame:
 
     def array(self, kind: Any, value: ir.Value | NdArray) -> NdArray:
         """Of an array, or of a number, which has no dimensions."""
-        if isinstance(value, NdArray):  # that another op has made
+        if isinstance(value, NdArray):  # another op in this function has made it
             return value
         if not isinstance(kind, types.Array):
             plain = types.unliteral(kind)

@@ -34,7 +34,8 @@ from .linking import linked_routine
 from .strided import convert
 
 _STACK_BYTES = 4096
-_MOST_BYTES = 2**25  # of buffers for the lanes, unless a kernel does enough with each number to be worth more
+# The limit on the lanes' buffers, unless a kernel does enough with each number to be worth more.
+_MOST_BYTES = 2**25
 _MOST_EXTENT = 2**24  # kernels count in their own precision, and float32 holds no more than this exactly
 NO_MEMORY, DECLINED = 1, 2
 
@@ -46,11 +47,11 @@ class ResultUse(enum.IntEnum):
 
 
 class ItemsVariant(NamedTuple):
-    """All that shapes a routine."""
+    """Everything that the code of a routine depends on."""
 
     kernel: MatrixKernel
     precision: np.dtype
-    inputs: tuple[np.dtype, ...]  # and then the constants
+    inputs: tuple[np.dtype, ...]  # the constants' dtypes follow the arrays'
     results: tuple[np.dtype, ...]
     shared: tuple[bool, ...] | None  # for each input, whether all items have one core; None for one at a time
 
@@ -108,7 +109,10 @@ def _store(source: NdArray, target: NdArray, role: Word) -> None:
 
 
 class _BufferedItems:
-    """Each result, and each input that the lanes do not share, has a buffer in the work space."""
+    """Runs a kernel on items in the lanes.
+
+    Each result, and each input that the lanes do not share, has a buffer in the work space.
+    """
 
     def __init__(self, form: ItemsVariant, table: Word) -> None:
         self._form, kernel, cells = form, form.kernel, map(Words(table).__getitem__, itertools.count())

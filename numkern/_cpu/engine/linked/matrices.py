@@ -22,7 +22,7 @@ from .frames import Frame, call_in_frame
 from .items import DECLINED, ItemsVariant, ResultUse, items_routine
 from .slices import converted
 
-_LEAST_ITEMS = 3  # that are quicker in the lanes than one at a time
+_LEAST_ITEMS = 3  # from this many on, items are quicker side by side than one at a time
 
 
 class Target(NamedTuple):

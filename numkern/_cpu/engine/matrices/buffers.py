@@ -18,7 +18,8 @@ from numkern._lanes.values import Word, each, shuffle
 
 from ..formats import read_as, with_precision, write_as
 
-_ITEMS = 8  # that move together: more addresses would not stay in registers
+# This many items are moved together. More addresses would not stay in registers.
+_ITEMS = 8
 _PART_BYTES = 16  # shuffles are cheap inside this much of a register
 
 

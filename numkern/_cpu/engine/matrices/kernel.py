@@ -24,7 +24,7 @@ from .wide import AlongRows
 
 
 class _CoreFormat(NamedTuple):
-    """All of an operand or a scratch core that shapes the code."""
+    """Everything about an operand or a scratch core that the code depends on."""
 
     storage: InLanes
     ndim: int

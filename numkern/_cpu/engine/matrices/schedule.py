@@ -23,9 +23,11 @@ from .storage import ENTRY_BYTES
 _MOST_BUFFER_BYTES = 2**22  # beyond this, lanes are left idle instead
 _MOST_SCRATCH_BYTES = 2**25  # the same for a padded kernel, whose wide form needs no scratch for each lane
 _MOST_STEPPED_BYTES = 2**20  # every piece reads all of this again, so it must stay in a cache
-_LEAST_PAIRED_NUMBERS, _MOST_PAIRED_BYTES = 2**20, 2**19  # that a job uses, and in its buffers
+# A job has entries of twice the width only if it uses this many numbers and its buffers fit these bytes.
+_LEAST_PAIRED_NUMBERS, _MOST_PAIRED_BYTES = 2**20, 2**19
 ALONE_BYTES = 16  # a short vector is as quick as one number, and its `select` never becomes a branch
-_BUFFERING_COST = 3  # of a number, in units of using it once in every lane
+# Copying a number into a buffer costs as much as using it this many times in every lane.
+_BUFFERING_COST = 3
 
 
 class BatchJob(NamedTuple):

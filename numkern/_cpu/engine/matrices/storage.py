@@ -71,7 +71,8 @@ class InLanes(Storage):
 
     def add_outer_products(self, matrix: View, rows: View, weights: View, count: Word) -> None:
         """A register's lanes at a time, which leaves room for a tile of sums that share their loads."""
-        registers = self.entry_bytes // REGISTER_BYTES if self.shared is None else 1  # or one item for all
+        # Shared: all lanes are alike.
+        registers = self.entry_bytes // REGISTER_BYTES if self.shared is None else 1
 
         def add_tile(corner: Word, first: Word, tile: list[tuple[int, int]]) -> None:
             for register in rolled(count.like(registers)):  # the second finds its entries in the cache

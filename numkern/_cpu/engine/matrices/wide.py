@@ -18,7 +18,8 @@ from ..formats import write_as
 from .schedule import ALONE_BYTES
 from .storage import InLanes
 
-_ROWS = 8 if REGISTER_BYTES == 64 else 4  # whose sums wait for each other least and still fit in registers
+# With this many, the sums wait for each other least and still fit in registers.
+_ROWS = 8 if REGISTER_BYTES == 64 else 4
 
 
 def _pair_sums(x: Vector, y: Vector, count: int) -> Vector:

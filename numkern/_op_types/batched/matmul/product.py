@@ -17,10 +17,11 @@ from .multiplying import in_tiles, log_product, staged
 
 KERNELS = Kernels(small.small_product, small.small_vjp, small.small_jvp, small.small_hvp)
 
-_SMALL_SIDE = 32  # matrices with no longer side go in our lanes, several at a time
-_FEW = 4  # of them, which would leave most of the CPU's lanes idle
+_SMALL_SIDE = 32  # matrices with no side longer than this go in the lanes, several at a time
+_FEW = 4  # this few matrices would leave most of the CPU's lanes idle
 _EXP = 16  # multiply-adds that take as long as an exp or a log
-_SMALL_WORK = 2**15  # multiply-adds in one lane, that take as long as the large products' Python
+# This many multiply-adds in one lane take as long as the Python around a large product.
+_SMALL_WORK = 2**15
 
 
 def is_small(batching: Batching) -> bool:

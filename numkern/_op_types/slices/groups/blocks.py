@@ -27,7 +27,7 @@ from .packed import PackedRule
 
 # Entries that a block may always have: what fits the CPU's cache, or keeps a GPU busy.
 _CPU_BLOCK, _GPU_BLOCK = 2**17, 2**23
-_SHARE_OF_LARGEST = 8  # a block may also be this many times smaller than the largest argument
+_SHARE_OF_LARGEST = 8  # or the largest argument's size over this, if that is more
 
 Arrays = dict[str, Array]
 

@@ -40,7 +40,7 @@ def grouped_axis(slicing: Slicing, groups: Groups, axis: AxisLike) -> int:
 
 
 class GroupedRule(SeparateGradients):
-    """`dense` makes the op's rule for dense slices."""
+    """The rule of an op on groups. `dense` makes the op's rule for dense slices."""
 
     def __init__(
         self,

@@ -44,7 +44,10 @@ def _spread(shape: Shape, dtype: np.dtype, array: np.ndarray) -> np.ndarray:
 
 
 class RunsRule(GroupedRule):
-    """It keeps nothing: a short run's maximum and sum are found again sooner than they are read."""
+    """The rule of an op on consecutive runs.
+
+    It keeps nothing: a short run's maximum and sum are found again sooner than they are read.
+    """
 
     def _laid_out(self, array: np.ndarray, per_group: bool) -> np.ndarray:
         shape = self._shape(per_group)
