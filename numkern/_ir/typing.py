@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from typing import Any, SupportsIndex, TypeAlias
 
-import numpy as np
+from numpy.random import BitGenerator, Generator, RandomState, SeedSequence
 
 # An array of NumPy's or of a GPU's. The two share no base class, and CuPy has no types to check against.
 Array: TypeAlias = Any
@@ -13,8 +13,7 @@ ArrayLike: TypeAlias = Any
 
 ShapeLike: TypeAlias = SupportsIndex | Iterable[SupportsIndex]
 
-# What `numpy.random.default_rng` takes. It is quoted so that `numpy.random` is not imported here.
+# What `numpy.random.default_rng` takes.
 RngLike: TypeAlias = (
-    "SupportsIndex | Sequence[int] | np.random.SeedSequence | np.random.BitGenerator | np.random.Generator"
-    " | np.random.RandomState | None"
+    SupportsIndex | Sequence[int] | SeedSequence | BitGenerator | Generator | RandomState | None
 )

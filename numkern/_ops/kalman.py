@@ -115,7 +115,7 @@ def kalman_filter(
     >>> mean.ravel().round(3), cov.ravel().round(3)
     (array([1., 1., 1.]), array([0.5, 1.5, 2.5]))
     """
-    return _FILTER.call(
+    means, covariances = _FILTER.call(
         y,
         transition,
         transition_cov,
@@ -127,6 +127,7 @@ def kalman_filter(
         observation_offset,
         time_varying,
     )
+    return means, covariances
 
 
 def kalman_smooth(
@@ -158,7 +159,7 @@ def kalman_smooth(
     >>> mean.ravel().round(3)
     array([1.571, 2.714, 3.857])
     """
-    return _SMOOTH.call(
+    means, covariances = _SMOOTH.call(
         y,
         transition,
         transition_cov,
@@ -170,6 +171,7 @@ def kalman_smooth(
         observation_offset,
         time_varying,
     )
+    return means, covariances
 
 
 _STATES = "(steps,states),(steps,states,states)"
