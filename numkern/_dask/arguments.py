@@ -14,7 +14,7 @@ from dask.array.utils import meta_from_array
 from dask.base import is_dask_collection
 
 from .._dispatch.arrays.dtypes import check_numeric
-from .._dispatch.arrays.kinds import identify, stand_in
+from .._dispatch.arrays.kinds import PYTHON_NUMBERS, identify, stand_in
 from .._dispatch.devices import CPU
 from .._op_types.options import as_generator
 
@@ -40,7 +40,7 @@ def _is_lazy(value: Any) -> bool:
 
 
 def _read(name: str, value: Any, has_where: bool, on_any_device: bool = False) -> Any:
-    if type(value) in (float, int, bool, complex):  # as an array it would take part in promotion
+    if type(value) in PYTHON_NUMBERS:  # as an array it would take part in promotion
         return value
     if not _is_lazy(value):
         return _in_memory(name, value, has_where)

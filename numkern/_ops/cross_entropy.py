@@ -9,7 +9,14 @@ import numpy as np
 from numpy.exceptions import AxisError
 
 from .._dispatch import Layouts, Slicing
-from .._dispatch.arrays.dtypes import FLOAT64, check_real, is_floating, precision_for, promote
+from .._dispatch.arrays.dtypes import (
+    FLOAT32_INTEGERS,
+    FLOAT64,
+    check_real,
+    is_floating,
+    precision_for,
+    promote,
+)
 from .._dispatch.plans.task import Shape
 from .._formulas.slices.cross_entropy import CROSS_ENTROPY, LABEL_CROSS_ENTROPY
 from .._ir.typing import Array, ArrayLike
@@ -19,7 +26,6 @@ from .._op_types.slices.loss import LossOp
 
 _OPERANDS = {"input": "x", "target": "p", "weight": "weight"}
 _REDUCTIONS = "none", "sum", "mean"
-_FLOAT32_INTEGERS = 2**24  # kernels compare labels as floats, and float32 holds no more than these exactly
 _SMOOTHING = NumberOption(
     "label_smoothing",
     "trust",
@@ -57,7 +63,7 @@ def _examine(
     if "weight" in layouts and layouts["weight"].shape != (classes,):
         raise ValueError(f"weight has shape {layouts['weight'].shape}, but there are {classes} classes")
     dtype = promote([layout for name, layout in layouts.items() if not (labels and name == "target")])
-    precision = FLOAT64 if labels and classes > _FLOAT32_INTEGERS else precision_for(dtype)
+    precision = FLOAT64 if labels and classes > FLOAT32_INTEGERS else precision_for(dtype)
     targets = (("target", "label"), ("position", "position")) if labels else (("target", "p"),)
     operands = ("input", "x"), *targets, ("share", "share")
     slicing = Slicing(LABEL_CROSS_ENTROPY, operands, shape, (axis,), dtype, precision, reduces=True)

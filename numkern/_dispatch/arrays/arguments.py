@@ -14,7 +14,7 @@ from ..devices import CPU
 from ..plans.recording import active
 from ..plans.task import Layout, Layouts, Shape
 from .dtypes import check_numeric
-from .kinds import Found, Restore, identify
+from .kinds import PYTHON_NUMBERS, Found, Restore, identify
 
 PLANS_KEPT = 2048
 
@@ -85,7 +85,7 @@ class Arguments:
         for name in loose:
             check_numeric(name, self.arrays[name].dtype)
             self.arrays[name] = self.device.upload(self.arrays[name])
-            if type(given[name]) in (float, int, bool, complex):
+            if type(given[name]) in PYTHON_NUMBERS:
                 self.weak += (name,)
 
     def _identify(self, name: str, value: Any, has_where: bool) -> Found:

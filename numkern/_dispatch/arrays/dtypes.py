@@ -8,7 +8,8 @@ import numpy as np
 
 from ..plans.task import Layout
 
-FLOAT32, FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
+FLOAT32, FLOAT64, INT64 = np.dtype(np.float32), np.dtype(np.float64), np.dtype(np.int64)
+FLOAT32_INTEGERS = 2**24  # kernels hold integers as floats, and float32 holds no more than these exactly
 
 
 class ComplexInputError(TypeError):

@@ -18,9 +18,9 @@ from .peers import is_a
 
 Restore = Callable[[Any], Any]
 
-_NUMBERS = float, int, bool, complex
+PYTHON_NUMBERS = float, int, bool, complex
 _NESTED = list, tuple, collections.deque
-_MOST_AXES = 64  # NumPy's limit
+MOST_AXES = 64  # NumPy's limit
 
 
 class Found(NamedTuple):
@@ -35,10 +35,10 @@ class Found(NamedTuple):
 def _refuse_special(name: str, value: Any, has_where: bool = False, depth: int = 0) -> None:
     """Refuse an array that would lose something in being read as plain numbers, also inside a list."""
     if isinstance(value, _NESTED):
-        if depth == _MOST_AXES:
-            raise ValueError(f"{name} is not a regular array: it is nested more than {_MOST_AXES} deep")
+        if depth == MOST_AXES:
+            raise ValueError(f"{name} is not a regular array: it is nested more than {MOST_AXES} deep")
         # Looking at the types first keeps a long list of numbers quick.
-        if not all(issubclass(kind, (*_NUMBERS, np.generic)) for kind in set(map(type, value))):
+        if not all(issubclass(kind, (*PYTHON_NUMBERS, np.generic)) for kind in set(map(type, value))):
             for item in value:
                 _refuse_special(name, item, has_where, depth + 1)
     elif is_a(value, "numpy.ma", "MaskedArray"):
@@ -140,7 +140,7 @@ def identify(name: str, value: Any, has_where: bool = False) -> Found:
     """`has_where` says whether the op has that argument, for a message to point to."""
     if type(value) is np.ndarray and value.dtype.kind == "f":  # the commonest, which needs no probing
         return Found(value, CPU, is_view=True)
-    if type(value) in (*_NUMBERS, range) or isinstance(value, np.generic):
+    if type(value) in (*PYTHON_NUMBERS, range) or isinstance(value, np.generic):
         return Found(_numpy_array(name, value), None)
     if type(value) is Portable:
         return Found(value.array, None)

@@ -17,11 +17,16 @@ import numpy as np
 
 from ..._dispatch import Layout, Layouts
 from ..._dispatch.arrays.axes import broadcasts_to, common_shape
-from ..._dispatch.arrays.dtypes import FLOAT64, check_integers, check_real, precision_for, promote
+from ..._dispatch.arrays.dtypes import (
+    FLOAT32_INTEGERS,
+    FLOAT64,
+    INT64,
+    check_integers,
+    check_real,
+    precision_for,
+    promote,
+)
 from ..._dispatch.plans.task import Shape
-
-_INT64 = np.dtype(np.int64)
-_FLOAT32_INTEGERS = 2**24  # kernels hold integers as floats, and float32 holds no more than these exactly
 
 
 class CoreAxis(NamedTuple):
@@ -104,7 +109,7 @@ class Batching(NamedTuple):
             axes = self.result_axes(core)
             by_run = runs[1:] if runs and all(axis.name != runs[0] for axis in axes) else ()
             shape = (*self.batch, *by_run, *(axis.extent(self.sizes) for axis in axes))
-            layouts.append(Layout(shape, (), _INT64 if core.integers else self.dtype))
+            layouts.append(Layout(shape, (), INT64 if core.integers else self.dtype))
         return layouts
 
 
@@ -160,6 +165,6 @@ def batching_of(signature: Signature, layouts: Layouts, hints: dict[str, str]) -
         raise ValueError(f"the batches do not broadcast: {found}")
     dtype = promote([layouts[name] for name in batches if not signature.inputs[name].integers])
     counts = any(core.integers for core in (*signature.inputs.values(), *signature.results))
-    precision = FLOAT64 if counts and max(sizes.values()) >= _FLOAT32_INTEGERS else precision_for(dtype)
+    precision = FLOAT64 if counts and max(sizes.values()) >= FLOAT32_INTEGERS else precision_for(dtype)
     shapes = {name: batches.get(name, ()) + core.shape(sizes) for name, core in signature.inputs.items()}
     return Batching(signature, dtype, precision, batch, sizes, kept, shapes)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ..._dispatch import Arguments
-from ..._dispatch.arrays.dtypes import FLOAT32
+from ..._dispatch.arrays.dtypes import FLOAT32, INT64
 from ..._dispatch.plans.rows import FaultError, RowResult, RowTask
 from ..._dispatch.plans.task import Shape
 from ..._formulas.tables.indices import Check, CheckOffsets, Count, Own, Share, Sort
@@ -15,13 +15,11 @@ from ..._ir.rows import Constants
 from ..._ir.typing import Array
 from .lookups import Lookups, remembered, run
 
-_INT64 = np.dtype(np.int64)
-
 
 @remembered
 def _integer_task(kernel: Any, n: Constants, items: int, checks: bool = False) -> RowTask:
     """A kernel that gives an integer for each item."""
-    out = RowResult("out", (items,), _INT64)
+    out = RowResult("out", (items,), INT64)
     return RowTask(kernel, FLOAT32, n._replace(items=items, columns=1), (out,), checks=checks)
 
 
@@ -30,10 +28,10 @@ def _sort_task(n: Constants) -> tuple[RowTask, Constants]:
     """With the constants of the runs that it finds."""
     most = min(n.entries, n.rows)
     results = (
-        RowResult("order", (n.entries,), _INT64),
-        RowResult("starts", (most,), _INT64),
-        RowResult("targets", (most,), _INT64),
-        RowResult("found", (1,), _INT64, zeroed=True),
+        RowResult("order", (n.entries,), INT64),
+        RowResult("starts", (most,), INT64),
+        RowResult("targets", (most,), INT64),
+        RowResult("found", (1,), INT64, zeroed=True),
     )
     task = RowTask(Sort, FLOAT32, n._replace(items=n.entries, columns=1), results)
     return task, Constants(most, n.columns, n.entries, most)

@@ -11,13 +11,13 @@ import numpy as np
 from ..._dispatch import Arguments, Layouts, Operands
 from ..._dispatch.arrays.arguments import PLANS_KEPT
 from ..._dispatch.arrays.dtypes import check_integers, check_real, precision_for, promote
+from ..._dispatch.arrays.kinds import MOST_AXES
 from ..._dispatch.plans.rows import RowResult, RowTask
 from ..._dispatch.plans.task import Shape
 from ..._ir.rows import PADDING, Constants, RowKernel
 
 SAMPLE = "per_sample_weights"
 remembered = functools.lru_cache(PLANS_KEPT)  # building a task costs as much as a small launch
-_MOST_AXES = 64  # of a NumPy array
 _OPERAND_OF = ("weight", "table"), ("indices", "ids"), ("offsets", "starts"), (SAMPLE, "factors")
 
 
@@ -90,8 +90,8 @@ def lookups_of(layouts: Layouts, padding: int | None) -> Lookups:
     for name in floats:
         check_real(name, layouts[name].dtype)
     check_integers("indices", layouts["indices"])
-    if len(layouts["indices"].shape) == _MOST_AXES:
-        raise ValueError(f"indices has {_MOST_AXES} dimensions, which leaves none for the table's columns")
+    if len(layouts["indices"].shape) == MOST_AXES:
+        raise ValueError(f"indices has {MOST_AXES} dimensions, which leaves none for the table's columns")
     table = layouts["weight"].shape
     if len(table) != 2:
         raise ValueError(f"weight must be 2-D, but it has shape {table}")
