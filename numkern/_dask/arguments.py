@@ -66,12 +66,9 @@ def read(given: dict[str, Any], required: tuple[str, ...], on_any_device: bool =
 
 def stand_ins(arrays: dict[str, Any]) -> dict[str, Any]:
     """Arrays of the same shapes and dtypes that take no memory, for the plain ops' checks."""
-    return {
-        name: stand_in([1 if math.isnan(n) else n for n in x.shape], x.dtype)
-        if isinstance(x, da.Array)
-        else x
-        for name, x in arrays.items()
-    }
+    lazy = {name: x for name, x in arrays.items() if isinstance(x, da.Array)}
+    shapes = {name: [1 if math.isnan(n) else n for n in x.shape] for name, x in lazy.items()}
+    return arrays | {name: stand_in(shapes[name], x.dtype) for name, x in lazy.items()}
 
 
 def random_array(distribution: str, rng: Any, shape: tuple[int, ...], dtype: np.dtype) -> Any:

@@ -77,7 +77,7 @@ class BatchedCall(TypedCall):
         return _BatchedEmitter(self, frame, values)
 
 
-class _ArrayWithAxes(NamedTuple):
+class _Labelled(NamedTuple):
     """An array that ends in all the `axes` of its core."""
 
     array: NdArray
@@ -89,7 +89,7 @@ class _ArrayWithAxes(NamedTuple):
         ]
         return places[0] if places else None
 
-    def cut(self, name: str, start: Word, length: Word) -> _ArrayWithAxes:
+    def cut(self, name: str, start: Word, length: Word) -> _Labelled:
         """The part for `length` places from `start` on, along the axis of this name if it has one."""
         if (k := self.place(name)) is None:
             return self
@@ -97,15 +97,15 @@ class _ArrayWithAxes(NamedTuple):
         shape = *array.shape[:k], extent, *array.shape[k + 1 :]
         return self._replace(array=array.viewed(shape, array.strides, start * array.strides[k]))
 
-    def at(self, name: str, index: Word) -> _ArrayWithAxes:
+    def at(self, name: str, index: Word) -> _Labelled:
         """Without the axis of this name, if it has one."""
         if (k := self.place(name)) is None:
             return self
         array, axes = self.array, tuple(axis for axis in self.axes if axis.name != name)
         shape, strides = ((*each[:k], *each[k + 1 :]) for each in (array.shape, array.strides))
-        return _ArrayWithAxes(array.viewed(shape, strides, index * array.strides[k]), axes)
+        return _Labelled(array.viewed(shape, strides, index * array.strides[k]), axes)
 
-    def tiled(self, name: str, start: Word, width: Word, count: Word) -> _ArrayWithAxes:
+    def tiled(self, name: str, start: Word, width: Word, count: Word) -> _Labelled:
         """With `count` such parts as the last axis of its batch. One that lacks the axis broadcasts there."""
         array, split = self.cut(name, start, width).array, self.array.ndim - len(self.axes)
         if (k := self.place(name)) is None:
@@ -115,18 +115,16 @@ class _ArrayWithAxes(NamedTuple):
         return self._replace(array=array.viewed(shape, strides))
 
 
-class _LaunchOperands(NamedTuple):
+class _LaunchArgs(NamedTuple):
     """One launch's operands. `results` are those that are wanted, by their places among the kernel's."""
 
-    inputs: list[_ArrayWithAxes]
-    results: dict[int, _ArrayWithAxes]
+    inputs: list[_Labelled]
+    results: dict[int, _Labelled]
     batch: Extents
 
-    def each(self, change: Callable[..., _ArrayWithAxes], *arguments: object) -> _LaunchOperands:
+    def each(self, change: Callable[..., _Labelled], *arguments: object) -> _LaunchArgs:
         inputs = [change(each, *arguments) for each in self.inputs]
-        return _LaunchOperands(
-            inputs, {k: change(x, *arguments) for k, x in self.results.items()}, self.batch
-        )
+        return _LaunchArgs(inputs, {k: change(x, *arguments) for k, x in self.results.items()}, self.batch)
 
 
 class _BatchedEmitter(Emitter):
@@ -175,12 +173,12 @@ class _BatchedEmitter(Emitter):
             self._sources.setdefault(axis.name, name)
         return shape[: len(shape) - kept]
 
-    def _whole(self, name: str, array: NdArray) -> _ArrayWithAxes:
+    def _whole(self, name: str, array: NdArray) -> _Labelled:
         """An array like the argument of this name, with the axes that it leaves out."""
         axes, zero = self._cores[name].axes, self.frame.zero
         split = array.ndim - len(self._batching.kept[name])
         if array.ndim - split == len(axes):
-            return _ArrayWithAxes(array, axes)
+            return _Labelled(array, axes)
         shape, strides = list(array.shape[:split]), list(array.strides[:split])
         for found, own, filler in (
             (shape, array.shape[split:], zero + 1),
@@ -190,7 +188,7 @@ class _BatchedEmitter(Emitter):
             for left_out in self._left_out[name]:  # each axis that is present takes the first that is left
                 found.append(select(left_out, filler, left[0]))
                 left = [select(left_out, *pair) for pair in zip(left, [*left[1:], filler], strict=True)]
-        return _ArrayWithAxes(array.viewed(shape, strides), axes)
+        return _Labelled(array.viewed(shape, strides), axes)
 
     def _is_by_run(self, core: Core) -> bool:
         return self._grouping is not None and all(axis.name != self._op.runs for axis in core.axes)
@@ -199,26 +197,26 @@ class _BatchedEmitter(Emitter):
         by_run = (self._grouping.count,) if self._grouping and self._is_by_run(core) else ()
         return *self._batch, *by_run, *map(self._extent, self._batching.result_axes(core))
 
-    def _like_result(self, core: Core, array: NdArray) -> _ArrayWithAxes:
+    def _like_result(self, core: Core, array: NdArray) -> _Labelled:
         """With the axes that the result leaves out. An axis over the runs counts as the core's first."""
         axes = (CoreAxis(_RUN),) * self._is_by_run(core) + core.axes
         for k, axis in enumerate(axes, len(self._batch)):
             if axis.name != _RUN and axis not in self._batching.result_axes(core):
                 array = array.with_axis(k)
-        return _ArrayWithAxes(array, axes)
+        return _Labelled(array, axes)
 
-    def _input(self, name: str, array: NdArray | None, fill: float, precision: np.dtype) -> _ArrayWithAxes:
+    def _input(self, name: str, array: NdArray | None, fill: float, precision: np.dtype) -> _Labelled:
         """An argument or its tangent. One that was not given is its `fill` everywhere."""
         precision = FLOAT64 if self._cores[name].integers else precision
         if array is None:
             axes = self._cores[name].axes
-            return _ArrayWithAxes(
+            return _Labelled(
                 self.frame.number(precision, fill).broadcast_to(tuple(map(self._extent, axes))), axes
             )
         is_read_in_place = array.dtype.kind == "f" and name in self._op.judged
         return self._whole(name, array if is_read_in_place else converted(self.frame, array, precision))
 
-    def _inputs(self, g: NdArray | None, v: Arrays | None, precision: np.dtype) -> list[_ArrayWithAxes]:
+    def _inputs(self, g: NdArray | None, v: Arrays | None, precision: np.dtype) -> list[_Labelled]:
         op, first = self._op, self._batching.signature.results[0]
         inputs = [
             self._input(name, self.arrays.get(name), op.fills.get(name, 0), precision) for name in op.arrays
@@ -242,16 +240,14 @@ class _BatchedEmitter(Emitter):
         least = select(items < self._lanes // 2, _LEAST_TILED, items.like(self._lanes * _MOST_IN_TILE))
         return ~(self._sizes[self._separable[-1]] < least)
 
-    def _in_runs(self, work: _LaunchOperands) -> Iterator[_LaunchOperands]:
+    def _in_runs(self, work: _LaunchArgs) -> Iterator[_LaunchArgs]:
         if self._grouping is None or self._op.runs is None:
             yield work
             return
         for group, start, length in self._grouping.runs():
-            yield work.each(_ArrayWithAxes.cut, self._op.runs, start, length).each(
-                _ArrayWithAxes.at, _RUN, group
-            )
+            yield work.each(_Labelled.cut, self._op.runs, start, length).each(_Labelled.at, _RUN, group)
 
-    def _in_strips(self, work: _LaunchOperands, names: list[str]) -> Iterator[_LaunchOperands]:
+    def _in_strips(self, work: _LaunchArgs, names: list[str]) -> Iterator[_LaunchArgs]:
         if not names:
             yield work
             return
@@ -259,10 +255,10 @@ class _BatchedEmitter(Emitter):
         most = select(self._is_tiled(), _MOST_IN_STRIP, larger(size, 1))
         for k in rolled(larger(_ceil_div(size, most), 1)):
             yield from self._in_strips(
-                work.each(_ArrayWithAxes.cut, names[0], k * most, (size - k * most).minimum(most)), names[1:]
+                work.each(_Labelled.cut, names[0], k * most, (size - k * most).minimum(most)), names[1:]
             )
 
-    def _in_tiles(self, work: _LaunchOperands) -> Iterator[_LaunchOperands]:
+    def _in_tiles(self, work: _LaunchArgs) -> Iterator[_LaunchArgs]:
         """Tiles of one width, and then what is left over as tiles of width 1."""
         if not self._separable:
             yield work
@@ -277,7 +273,7 @@ class _BatchedEmitter(Emitter):
             for turn in rolled(select(rest > 0, 2, rest.like(1))):
                 tiles = select(turn > 0, rest, count)
                 tiled = strip.each(
-                    _ArrayWithAxes.tiled, name, turn * count * width, select(turn > 0, 1, width), tiles
+                    _Labelled.tiled, name, turn * count * width, select(turn > 0, 1, width), tiles
                 )
                 yield tiled._replace(batch=(*strip.batch, tiles))
 
@@ -304,7 +300,7 @@ class _BatchedEmitter(Emitter):
     def _launch(
         self,
         kernel: MatrixKernel | None,
-        whole: _LaunchOperands,
+        whole: _LaunchArgs,
         precision: np.dtype,
         roles: dict[int, Word] | None = None,
         constants: tuple[NdArray, ...] = (),
@@ -346,11 +342,11 @@ class _BatchedEmitter(Emitter):
         )
         self._launch(
             kernel,
-            _LaunchOperands(self._inputs(None, v, precision), dict(enumerate(wholes)), self._batch),
+            _LaunchArgs(self._inputs(None, v, precision), dict(enumerate(wholes)), self._batch),
             precision,
         )
 
-    def _is_summed(self, gradient: _ArrayWithAxes) -> Mask:
+    def _is_summed(self, gradient: _Labelled) -> Mask:
         """Whether several items, runs or tiles have a part in each of its entries."""
         zero, own = self.frame.zero, gradient.array.shape[: gradient.array.ndim - len(gradient.axes)]
         summed = differ((zero + 1,) * (len(self._batch) - len(own)) + own, self._batch, zero)
@@ -375,7 +371,7 @@ class _BatchedEmitter(Emitter):
         wanted = (
             () if v else tuple(frame.number(precision, float(name in results)) for name in kernels.optional)
         )
-        work = _LaunchOperands(self._inputs(g, v, precision), wholes, self._batch)
+        work = _LaunchArgs(self._inputs(g, v, precision), wholes, self._batch)
         self._launch(kernels.hvp if v else kernels.vjp, work, precision, roles, wanted)
         for is_summed, total, result in sums:
             with when(is_summed):

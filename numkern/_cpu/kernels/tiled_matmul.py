@@ -198,9 +198,8 @@ def plan(
     def operand(x: Any, lines: int, axis: int, shape: tuple[int, ...]) -> Table:
         line_stride, stride = x.strides[axis], x.strides[-3 - axis]
         offsets = _table_of_axes(x.shape[:-2], x.strides[:-2], shape)
-        return Table(
-            [_MatrixStack(lines, line_stride, Table([CoreRuns(line_stride, 1, 0, k, stride)]), offsets)]
-        )
+        runs = Table([CoreRuns(line_stride, 1, 0, k, stride)])
+        return Table([_MatrixStack(lines, line_stride, runs, offsets)])
 
     left, right = operand(a, n, -2, batch), operand(b, m, -1, own)
     rights = _table_of_axes(own, packed_strides(own, 1), batch)

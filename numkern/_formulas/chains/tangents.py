@@ -72,10 +72,8 @@ def curvature(
                 v_earlier[i] = carried(earlier[i], v_scores[t, i] - centre)
         for j in rolled(later.length):
             with when(any_lane((later[j] != 0) | (v_later[j] != 0))):
-                moves, v_moves = (
-                    IncomingMoves(at_step(chain.arriving, t), chain.band, j),
-                    at_step(v.arriving, t)[j],
-                )
+                moves = IncomingMoves(at_step(chain.arriving, t), chain.band, j)
+                v_moves = at_step(v.arriving, t)[j]
                 weigh(scores[t], moves, weights)
                 centre = mean(weights, v_scores[t], v_moves, moves.sources)
                 for i in along(later, within=moves.sources):

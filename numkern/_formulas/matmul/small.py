@@ -98,7 +98,7 @@ def small_product(a: View, b: View, c: View, row: View, columns: View, shifts: V
                 )
 
 
-class _FactoredView(NamedTuple):
+class _SideView(NamedTuple):
     """`a` or the transpose of `b`, with room for its factors. With a tangent `v`, they have one too."""
 
     x: View
@@ -125,7 +125,7 @@ class _FactoredView(NamedTuple):
 
 
 def _totals(
-    left: _FactoredView, right: _FactoredView, totals: View, moved_totals: View | None
+    left: _SideView, right: _SideView, totals: View, moved_totals: View | None
 ) -> Iterator[tuple[Word, Word, Vector, Vector | None]]:
     """For a `for` statement over the entries, with the product of the factors and its tangent."""
     left.find_factors()
@@ -148,7 +148,7 @@ def _if_doubted(doubt: Mask, row: Line, column: Line, weights: View) -> Iterator
 @matrix_kernel("(n,k),(k,m),(n,k),(k,m)->(n,m)", scratch="(n,k),(m,k),(n,k),(m,k),(n,m),(k)")
 def small_jvp(a: View, b: View, v_a: View, v_b: View, v_c: View, *work: View) -> None:
     rows, columns, moved_rows, moved_columns, totals, weights = work
-    left, right = _FactoredView(a, rows, v_a, moved_rows), _FactoredView(b.T, columns, v_b.T, moved_columns)
+    left, right = _SideView(a, rows, v_a, moved_rows), _SideView(b.T, columns, v_b.T, moved_columns)
     for i, j, total, moved_total in _totals(left, right, totals, v_c):
         tangent, doubt = quick_tangent(total, moved_total)
         v_c[i, j] = select(doubt, 0, tangent)
@@ -157,12 +157,7 @@ def small_jvp(a: View, b: View, v_a: View, v_b: View, v_c: View, *work: View) ->
 
 
 def _quick_gradient(
-    own: _FactoredView,
-    other: _FactoredView,
-    shares: View,
-    moved_shares: View | None,
-    gradient: View,
-    spare: View,
+    own: _SideView, other: _SideView, shares: View, moved_shares: View | None, gradient: View, spare: View
 ) -> None:
     for i in each(own.x.length):
         if other.moved and moved_shares:
@@ -174,12 +169,7 @@ def _quick_gradient(
 
 
 def _add_exact_terms(
-    left: _FactoredView,
-    right: _FactoredView,
-    g: View,
-    doubts: View,
-    gradients: tuple[View, View],
-    weights: View,
+    left: _SideView, right: _SideView, g: View, doubts: View, gradients: tuple[View, View], weights: View
 ) -> None:
     """The factors are no longer needed, so their room takes what rounding takes from the sums."""
     (for_left, for_right), errors = gradients, (left.factors, right.factors)
@@ -199,8 +189,8 @@ def _add_exact_terms(
 
 
 def _gradients(
-    left: _FactoredView,
-    right: _FactoredView,
+    left: _SideView,
+    right: _SideView,
     g: View,
     for_a: View,
     for_b: View,
@@ -230,7 +220,7 @@ _GRADIENT_WORK = "(n,m),(n,m),(k)"
 def small_vjp(
     a: View, b: View, g: View, for_a: View, for_b: View, rows: View, columns: View, *work: View
 ) -> None:
-    _gradients(_FactoredView(a, rows), _FactoredView(b.T, columns), g, for_a, for_b, None, *work)
+    _gradients(_SideView(a, rows), _SideView(b.T, columns), g, for_a, for_b, None, *work)
 
 
 @matrix_kernel(
@@ -238,5 +228,5 @@ def small_vjp(
 )
 def small_hvp(a: View, b: View, g: View, v_a: View, v_b: View, for_a: View, for_b: View, *work: View) -> None:
     rows, columns, moved_rows, moved_columns, *others = work
-    left, right = _FactoredView(a, rows, v_a, moved_rows), _FactoredView(b.T, columns, v_b.T, moved_columns)
+    left, right = _SideView(a, rows, v_a, moved_rows), _SideView(b.T, columns, v_b.T, moved_columns)
     _gradients(left, right, g, for_a, for_b, *others)

@@ -23,7 +23,7 @@ Tangents = tuple[Array, ...]  # of `a` and of `b`, or nothing for a vjp
 _COST_OF_DOUBT = 16
 
 
-class _FactoredArray(NamedTuple):
+class _SideArray(NamedTuple):
     """`a` or the transpose of `b`, and its factors. With a tangent `v`, they have one too."""
 
     x: Array
@@ -80,16 +80,16 @@ class Derivatives:
         """What is out of float32's range is seldom out of float64's."""
         return self._a.dtype != FLOAT64 and doubted * _COST_OF_DOUBT > 1
 
-    def _moving(self, v: Tangents) -> tuple[_FactoredArray, _FactoredArray, dict[str, Array]]:
+    def _moving(self, v: Tangents) -> tuple[_SideArray, _SideArray, dict[str, Array]]:
         """Both operands, and the totals with the two parts of their tangents."""
         device, a, b, left, right = self._device, self._a, self._b, self._left, self._right
         if not v:
-            return _FactoredArray(a, left), _FactoredArray(transposed(b), transposed(right)), self._totals
+            return _SideArray(a, left), _SideArray(transposed(b), transposed(right)), self._totals
         (moved_left,) = staged(formulas.MOVED_FACTORS, ("moved",), x=a, factor=left, v=v[0])
         (moved_right,) = staged(formulas.MOVED_FACTORS, ("moved",), x=b, factor=right, v=v[1])
         parts = {"by_left": matmul(device, moved_left, right), "by_right": matmul(device, left, moved_right)}
-        columns = _FactoredArray(*map(transposed, (b, right, v[1], moved_right)))
-        return _FactoredArray(a, left, v[0], moved_left), columns, self._totals | parts
+        columns = _SideArray(*map(transposed, (b, right, v[1], moved_right)))
+        return _SideArray(a, left, v[0], moved_left), columns, self._totals | parts
 
     def jvp(self, v: Tangents) -> Array:
         rows, columns, totals = self._moving(v)
@@ -120,7 +120,7 @@ class Derivatives:
         return found
 
     def _gradient(
-        self, own: _FactoredArray, other: _FactoredArray, entries: _EntryWeights, is_transposed: bool
+        self, own: _SideArray, other: _SideArray, entries: _EntryWeights, is_transposed: bool
     ) -> Array:
         def times(x: Array, y: Array) -> Array:
             """`x @ y`, in the order of `own` in memory. Arithmetic between the two orders is slow."""
@@ -132,7 +132,7 @@ class Derivatives:
         extents = (1,) * (ndim - own.x.ndim) + own.x.shape
         if shared := [axis for axis in range(ndim - 2) if extents[axis] != shape[axis]]:
             # The matrices that share this operand are more lines of one other, so the product sums over them.
-            other = _FactoredArray(*_each(lambda x: _folded(x, shared, ndim, -2), other))
+            other = _SideArray(*_each(lambda x: _folded(x, shared, ndim, -2), other))
             entries = _EntryWeights(*_each(lambda x: _folded(x, shared, ndim, -1), entries))
         arrays = {"factor": own.factor, "shares": times(entries.share, other.factor)}
         if own.v is not None:
@@ -145,12 +145,12 @@ class Derivatives:
         return run(self._device, kernel, *_lines(own, other), entries.doubt, entries.g, quick)
 
 
-def _without_nans(operand: _FactoredArray) -> _FactoredArray:
+def _without_nans(operand: _SideArray) -> _SideArray:
     factor, moved = _each(lambda x: np.where(np.isfinite(x), x, 0), (operand.factor, operand.moved))
     return operand._replace(factor=factor, moved=moved)
 
 
-def _lines(own: _FactoredArray, other: _FactoredArray) -> list[Array]:
+def _lines(own: _SideArray, other: _SideArray) -> list[Array]:
     """For a kernel whose item is one line of `own`, with all the lines of `other`."""
     arrays = [own.x, other.x[..., None, :, :]]
     return arrays if other.v is None else [*arrays, own.v, other.v[..., None, :, :]]
