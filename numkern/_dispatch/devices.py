@@ -28,6 +28,11 @@ AnyWork = Work | RowWork | MatrixWork
 
 _SURELY_AVAILABLE_BYTES = 2**28
 
+# glibc returns freed memory to the system once it has twice the largest block that it ever freed. So a loop
+# that makes a value and a gradient of one size would wait for new pages each time, which takes longer than
+# the kernels do. Freeing this block, which is never touched, raises that limit to its greatest.
+np.empty(2**25 - 2**16, np.uint8)
+
 
 class Device(Protocol):
     """The CPU, or one GPU.
