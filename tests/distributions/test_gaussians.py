@@ -177,6 +177,14 @@ def test_any_kind_of_array(kind, form, rng):
     )
 
 
+@pytest.mark.parametrize("points", [1, 5])
+def test_low_rank_factors_too_large_for_the_lanes(points, dtype, rng):
+    p, q = (random_parameters(rng, "low_rank", 500, (2,), dtype=dtype, rank=70) for _ in range(2))
+    x = rng.standard_normal((points, 2, 500)).astype(dtype)
+    assert_close(build(**p).log_prob(x), reference.log_prob(p, x), 64)
+    assert_close(divergence(**pair(p, q)), reference.kl(p, q), 64)
+
+
 def test_parameters_from_lists_follow_the_points_and_arrays_do_not():
     gpu, x = Gpu(), np.ones((3, 2))
     listed = nk.MultivariateNormal([0.0, 0], [[1, 0], [0, 1]])

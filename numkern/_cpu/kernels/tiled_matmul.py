@@ -52,6 +52,7 @@ class _MatrixStack(NamedTuple):
 class _ProductJob(NamedTuple):
     terms: Any
     block: Any  # how many terms a tile adds in order
+    reach: Any  # how many columns past the diagonal are wanted
     mover: Any
     left: Any
     right: Any
@@ -156,7 +157,8 @@ class _Product:
         )
         out = array_data(self.arrays, _OUT) + (item * self.left.lines + first) * width * self.itemsize
         earlier = _offset(self.job.rights, item) * self.right_panels
-        for panel in steps(0, self.right_panels, _TILE_PANELS):
+        wanted = width.minimum(first + count + self.job.reach)
+        for panel in steps(0, _ceil_div(wanted, self.lanes), _TILE_PANELS):
             numbers = [earlier + (panel + j).minimum(self.right_panels - 1) for j in range(_TILE_PANELS)]
             columns = [self._entries(self.vectors, self._right_panel(number)) for number in numbers]
             View(self.vectors, sums.address, (count.like(_SUMS_BYTES // ENTRY_BYTES),), (ENTRY_BYTES,)).fill(
@@ -189,9 +191,12 @@ def _tasks(precision: np.dtype, in_logs: bool) -> tuple[int, int]:
 
 
 def plan(
-    a: Any, b: Any, batch: tuple[int, ...], in_logs: bool
+    a: Any, b: Any, batch: tuple[int, ...], in_logs: bool, lower: bool
 ) -> Callable[[np.ndarray, np.ndarray], tuple[np.ndarray, bool]]:
-    """For the layouts `a` and `b`, neither empty. It gives the product, and whether any is in doubt."""
+    """For the layouts `a` and `b`, neither empty. It gives the product, and whether any is in doubt.
+
+    With `lower`, only the lower triangle is sure to be right.
+    """
     (n, k), m, precision = a.shape[-2:], b.shape[-1], a.dtype
     lanes, items, own = ENTRY_BYTES // precision.itemsize, math.prod(batch), b.shape[:-2]
 
@@ -204,7 +209,19 @@ def plan(
     left, right = operand(a, n, -2, batch), operand(b, m, -1, own)
     rights = _table_of_axes(own, packed_strides(own, 1), batch)
     block = 64 if k < 512 else 128  # its rounding must stay under `sqrt(k)` eps, and its panels in the cache
-    job = Table([_ProductJob(k, block, mover(precision, precision, True, ENTRY_BYTES), left, right, rights)])
+    job = Table(
+        [
+            _ProductJob(
+                k,
+                block,
+                0 if lower else m,
+                mover(precision, precision, True, ENTRY_BYTES),
+                left,
+                right,
+                rights,
+            )
+        ]
+    )
     panels = math.prod(own) * ceil_div(m, lanes)
     panel_bytes = panels * (k + 1) * ENTRY_BYTES
     # An exp, which the launcher counts in, takes about as long as 16 multiply-adds.
@@ -214,7 +231,7 @@ def plan(
     multiply = parallel.launcher(multiply_task, job, items * ceil_div(n, _ROWS), work)
 
     def product(a: np.ndarray, b: np.ndarray) -> tuple[np.ndarray, bool]:
-        out, doubt = np.empty((*batch, n, m), precision), np.zeros(1, np.int64)
+        out, doubt = (np.zeros if lower else np.empty)((*batch, n, m), precision), np.zeros(1, np.int64)
         arrays = a, b, np.empty(panel_bytes + ENTRY_BYTES, np.uint8), out, doubt
         fill(arrays)
         multiply(arrays)

@@ -9,6 +9,7 @@ from __future__ import annotations
 import copy
 import functools
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -26,6 +27,7 @@ from ..caching import cached_property
 from . import cholesky, crossovers
 from .batches import apply, diagonal, row_sums, sum_of_logs, wide
 from .factor import all_finite, density_at, half_gap, split_logdet
+from .multiplying import large_product
 from .slabs import LEAST_NUMBERS, Slabs
 
 # No density or solve loses more than a factor `trace(K)`, and float64 has this much to spare for float32.
@@ -35,6 +37,14 @@ _MOST_SINGLE_TRACE = 2.0**26
 # `1 / (diag(P) * D)`.
 _MOST_TRACE = {FLOAT32: 2.0**20, FLOAT64: 2.0**40}
 _MOST_LOSS_PER_DIMENSION, _MOST_SOLVING_LOSS = 8.0, 16
+
+
+_Product = Callable[[Array, Array], Array]
+
+
+def _without_blas(matrices: Array, points: Array) -> Array:
+    """`apply` in the matrices' precision. BLAS would wake its threads for too little work."""
+    return row_sums(matrices, converted(points, matrices.dtype)[..., None, :])
 
 
 @functools.cache
@@ -78,12 +88,15 @@ class Capacitance:
             self._factor.shape[-2:],
             converted(1 / np.sqrt(self._wide_noise), self._precision)[..., None],
         )
-        step = max(4 * rank, LEAST_NUMBERS // max(matrices * rank, 1))  # rows, which stay in the cache
+        step = max(8 * rank, LEAST_NUMBERS // max(matrices * rank, 1))  # rows, which stay in the cache
         matrix = np.diag(filled(self._device, 1, (rank,), self._precision))
         for start in range(0, max(d, 1), step):
             scaled = self._factor[..., start : start + step, :] * scales[..., start : start + step, :]
-            matrix = matrix + transposed(scaled) @ scaled
-        tril, half_logdet = cholesky.factorise(self._device, matrix, math.inf, amid_products=True)
+            matrix = matrix + large_product(self._device, transposed(scaled), scaled, lower=True)
+        if crossovers.tiles_multiply(self._device, rank, min(d, step), rank):
+            tril, half_logdet = run(self._device, kernels.factorise_capacitance, matrix)
+        else:
+            tril, half_logdet = cholesky.factorise(self._device, matrix, math.inf, amid_products=True)
         root = cholesky.inverse(self._device, tril).copy(order="C")
         loss = row_sums(diagonal(matrix), (root * root).sum(-2))
         trusted = (diagonal(matrix).sum(-1) <= most_trace) & (loss <= most_loss)
@@ -119,41 +132,47 @@ class Capacitance:
     def _wide_noise(self) -> Array:
         return wide(self._noise)
 
-    def _latent(self, gap: Array) -> Array:
-        projected = apply(transposed(self._wide_factor), gap / self._wide_noise)
-        return apply(transposed(self._root), apply(self._root, projected))
+    def _latent(self, gap: Array, factor: Array, times: _Product = apply) -> Array:
+        projected = times(transposed(factor), gap / self._wide_noise)
+        return times(transposed(self._root), times(self._root, projected))
 
-    def _residuals(self, gap: Array) -> tuple[Array, Array]:
+    def _residuals(self, gap: Array, factor: Array, times: _Product = apply) -> tuple[Array, Array]:
         """`gap - W @ a` and `a`, for the most likely latent factors `a`."""
-        latent = self._latent(gap)
-        return gap - apply(self._wide_factor, latent), latent
+        latent = self._latent(gap, factor, times)
+        return gap - times(factor, latent), latent
 
     def density(self, x: Array, loc: Array, half_logdet: Array, shift: float) -> Array:
-        if self._kernel_applies:
+        batch = self._root.shape[:-2]
+        points = math.prod(common_shape(batch, x.shape[:-1], loc.shape[:-1])) // max(math.prod(batch), 1)
+        are_few = crossovers.leaves_lanes_idle(self._device, *self._factor.shape[-2:], points)
+        if self._kernel_applies and not are_few:
             operands = self._factor, self._noise, self._root, x, loc, half_logdet
             return run(self._device, self._own(kernels.log_density), *operands, constants=(shift,))
+        factor = converted(self._factor, self._precision) if are_few else self._wide_factor
 
         def by_library(x: Array, loc: Array) -> Array:
             gap = half_gap(wide(x), loc)
-            residuals, latent = self._residuals(gap)
-            distance = row_sums(residuals / self._wide_noise, residuals) + row_sums(latent, latent)
+            residuals, latent = self._residuals(gap, factor, _without_blas if are_few else apply)
+            distance = row_sums(residuals / self._wide_noise, residuals) + row_sums(
+                wide(latent), wide(latent)
+            )
             return density_at(distance, gap, half_logdet + shift)
 
-        return Slabs(self._root.shape[:-2], self._factor.size, x, loc).numbers(by_library, x, loc)
+        return Slabs(batch, self._factor.size, x, loc).numbers(by_library, x, loc)
 
     def solve(self, x: Array, loc: Array) -> tuple[Array, Array]:
         """`u = P @ (x - loc)`, and `W.T @ u`."""
         if self._kernel_applies:
             solved, latent = run(self._device, kernels.solve, self._factor, self._noise, self._root, x, loc)
             return solved, latent
-        residuals, latent = self._residuals(wide(x) - loc)
+        residuals, latent = self._residuals(wide(x) - loc, self._wide_factor)
         return residuals / self._wide_noise, latent
 
     def latent(self, x: Array, loc: Array) -> Array:
         """`W.T @ P @ (x - loc)`, the likeliest latent factors."""
         if self._kernel_applies:
             return run(self._device, kernels.latent, self._factor, self._noise, self._root, x, loc)
-        return self._latent(wide(x) - loc)
+        return self._latent(wide(x) - loc, self._wide_factor)
 
     @cached_property
     def precision_diagonal(self) -> Array:
@@ -161,7 +180,9 @@ class Capacitance:
             return run(
                 self._device, self._own(kernels.precision_diagonal), self._factor, self._noise, self._root
             )
-        loadings = converted(self._factor, self._precision) @ transposed(self._root)
+        loadings = large_product(
+            self._device, converted(self._factor, self._precision), transposed(self._root)
+        )
         return (1 - row_sums(loadings, loadings) / self._wide_noise) / self._wide_noise
 
     def logdet_gradients(self, g: Array) -> LowRankGradients:

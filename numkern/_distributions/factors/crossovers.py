@@ -69,6 +69,11 @@ def kernel_applies_factor(device: Device, d: int, rank: int) -> bool:
     return rank <= 128 or d * rank <= 2**20
 
 
+def leaves_lanes_idle(device: Device, d: int, rank: int, points_per_matrix: int) -> bool:
+    """Low-rank factors this large cannot lie side by side in the lanes, so only their points can."""
+    return device is CPU and d * rank > 2**15 and points_per_matrix <= 2
+
+
 def kernel_sums_logs(device: Device, d: int) -> bool:
     return device is CPU or d <= _GPU_FACTOR_ENTRIES
 
@@ -78,6 +83,12 @@ def kernel_multiplies(device: Device, rows: int, inner: int, columns: int, matri
     if device is not CPU:
         return matrices >= _FULL_LANES and rows * inner * columns <= _GPU_SIDE**3
     return matrices >= _FULL_LANES and inner * columns <= 16**2 and rows * (inner + columns) <= 2**14
+
+
+def tiles_multiply(device: Device, rows: int, inner: int, columns: int) -> bool:
+    """For matrices that our kernels factor. BLAS would leave threads spinning on the cores that ours need."""
+    is_threaded = rows * inner * columns >= 64**3
+    return device is CPU and is_threaded and kernel_factorises(device, min(inner, columns), _MOST_LANES)
 
 
 def kernel_sums_moments(device: Device, d: int, points: int, gaussians: int) -> bool:

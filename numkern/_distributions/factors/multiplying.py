@@ -12,6 +12,7 @@ from ..._dispatch.plans.matrices import run
 from ..._dispatch.plans.task import Shape
 from ..._formulas.gaussians import dense_products as kernels
 from ..._ir.typing import Array
+from ..._op_types.batched.matmul.multiplying import matmul
 from . import crossovers
 from .batches import SHORT_SUM, by_matrix, mirrored, outer_sum
 
@@ -30,10 +31,21 @@ def _scaled(matrices: Array, scale: float) -> Array:
     return matrices if scale == 1 else scale * matrices
 
 
+def large_product(device: Device, a: Array, b: Array, lower: bool = False) -> Array:
+    """`a @ b`, or only its `lower` triangle, one matrix after another."""
+    in_tiles = (
+        a.dtype == b.dtype
+        and a.size
+        and b.size
+        and crossovers.tiles_multiply(device, *a.shape[-2:], b.shape[-1])
+    )
+    return matmul(device, a, b, lower) if in_tiles else a @ b
+
+
 def product(device: Device, a: Array, b: Array, scale: float = 1.0) -> Array:
     """`scale * a @ b`."""
     if not _by_kernel(device, a, b):
-        return _scaled(a @ b, scale)
+        return _scaled(large_product(device, a, b), scale)
     if _is_transposed(a):
         return run(device, kernels.of_columns, transposed(a), b, constants=(scale,))
     return run(device, kernels.product, a, b, constants=(scale,))
@@ -41,7 +53,7 @@ def product(device: Device, a: Array, b: Array, scale: float = 1.0) -> Array:
 
 def _triangle(device: Device, a: Array, b: Array, scale: float, mirrors: bool) -> Array:
     if not _by_kernel(device, a, b):
-        return (mirrored if mirrors else np.tril)(_scaled(a @ b, scale))
+        return (mirrored if mirrors else np.tril)(_scaled(large_product(device, a, b, lower=True), scale))
     constants = scale, float(mirrors)
     if _is_transposed(a):
         return run(device, kernels.lower_of_columns, transposed(a), b, constants=constants)

@@ -59,6 +59,13 @@ def capacitance(
     return select((trace.value <= most_trace) & (loss.value <= most_loss), half_logdet, nan)
 
 
+@matrix_kernel("(r,r)->(r,r),()")
+def factorise_capacitance(matrix: View, tril: View) -> Vector:
+    """From its lower triangle. Gives half its log-determinant."""
+    factorise(matrix, tril)
+    return sum_of_logs(tril.diagonal())
+
+
 def _project(factor: View, noise: View, root: View, gap: Gap, y: View, a: View, b: View) -> Vector:
     """Set `b = root @ factor.T @ y` for `y = gap / noise`, and return `gap @ y`."""
     total = Variable(y.zero)

@@ -33,14 +33,14 @@ def _described(x: Array) -> tuple[Any, ...]:
 
 
 @functools.lru_cache(PLANS_KEPT)
-def _tiling(left: tuple[Any, ...], right: tuple[Any, ...], in_logs: bool) -> Any:
+def _tiling(left: tuple[Any, ...], right: tuple[Any, ...], in_logs: bool, lower: bool = False) -> Any:
     a, b = Layout(*left), Layout(*right)
-    return tiled.plan(a, b, common_shape(a.shape[:-2], b.shape[:-2]), in_logs)
+    return tiled.plan(a, b, common_shape(a.shape[:-2], b.shape[:-2]), in_logs, lower)
 
 
-def matmul(device: Device, a: Array, b: Array) -> Array:
-    """`a @ b`, for arrays of one precision that are not empty."""
-    return _tiling(_described(a), _described(b), False)(a, b)[0] if in_tiles(device, a, b) else a @ b
+def matmul(device: Device, a: Array, b: Array, lower: bool = False) -> Array:
+    """`a @ b`, or only its `lower` triangle, for arrays of one precision that are not empty."""
+    return _tiling(_described(a), _described(b), False, lower)(a, b)[0] if in_tiles(device, a, b) else a @ b
 
 
 def _describe_stages(
