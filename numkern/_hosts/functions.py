@@ -207,8 +207,8 @@ class OpFunction(Function):
         return Linearization(self.op.tolerant.linearized(**self._keywords(arrays)), wrt)
 
     def shares_work(self, arrays: Arrays) -> bool:
-        if isinstance(self.op, BatchedOp):  # a small call's kernels keep nothing
-            return not self.op.can_repeat(self.call(arrays))
+        if isinstance(self.op, BatchedOp):
+            return self.op.shares_work(self.call(arrays))
         return bool(self.lazy) or isinstance(self.op, ScanOp)
 
     def over_batch(self, arrays: Arrays) -> Folding | None:

@@ -2,13 +2,14 @@
 
 from math import inf
 
-from numkern._op_types.batched.chains import op, sequences, sweeps
+from numkern._op_types.batched.chains import op, points, sequences, sweeps
 
 ROUTES = "small", "whole", "pieces", "wide"
 
 
 def take_route(route, monkeypatch):
     monkeypatch.setattr(op, "_SMALL_WORK", inf if route == "small" else 0)
+    monkeypatch.setattr(points, "_UNROLLED_STEPS", 0)
     if route == "pieces":
         monkeypatch.setattr(sequences, "piece_steps", lambda device, count, steps, states: min(steps, 2))
     if route == "wide":

@@ -12,7 +12,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import numkern as nk
 import numkern.autograd
 import numkern.dask
-from numkern._op_types.batched.chains import runs, sequences, sweeps
+from numkern._op_types.batched.chains import points, runs, sequences, sweeps
 
 from ..kit.derivatives import check_op
 from ..kit.devices import Cpu
@@ -113,8 +113,10 @@ def test_long_chain_in_float32_keeps_its_accuracy(way, rng, monkeypatch):
     assert_close(results(arrays), want, 1e-6)
 
 
+@pytest.mark.parametrize("unrolled_steps", [0, 6000], ids=["pieces", "unrolled"])
 @pytest.mark.parametrize("stay", [0, 1, 2, 3, 30])
-def test_chains_that_forget_their_start_ever_more_slowly(stay, rng):
+def test_chains_that_forget_their_start_ever_more_slowly(stay, unrolled_steps, rng, monkeypatch):
+    monkeypatch.setattr(points, "_UNROLLED_STEPS", unrolled_steps)
     emission, _, initial = model(rng, 6000, 2, 0.3)
     arrays = emission, stay * (np.eye(2) - 1), initial
     assert_close(results(arrays), in_logs(*arrays), 1e-13)

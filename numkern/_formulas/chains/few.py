@@ -24,7 +24,8 @@ from .chain import Chain, at_step, backwards, is_varying, matrices_of
 from .logs import rebase
 from .scaled import is_moderate, trusted
 
-_STATES = 2, 3, 4
+STATES = 2, 3, 4
+_STRETCH = 16  # steps whose counts are added plainly, before they join a compensated sum
 
 
 class Swept(NamedTuple):
@@ -37,7 +38,7 @@ class Swept(NamedTuple):
 
 def _unrolled(chain: Chain) -> Iterator[range]:
     """For a `for` statement that is traced for each number of states, and runs for the chain's own."""
-    for count in _STATES:
+    for count in STATES:
         with when(chain.band.side.equals(count)):
             yield range(count)
 
@@ -101,7 +102,7 @@ def forward(chain: Chain, swept: Swept) -> tuple[Vector, Mask]:
     zero, steps, states = chain.emission.zero, chain.length.longest, chain.band.side
     evidence, served = empty_sum(zero), Variable(steps < 0)
     if swept.likelihoods.storage.is_alone:
-        with when((states > _STATES[0] - 1) & (states < _STATES[-1] + 1) & (steps > 0)):
+        with when((states > STATES[0] - 1) & (states < STATES[-1] + 1) & (steps > 0)):
             entering = swept.entering.rows_before(steps - 1) if is_varying(swept.entering) else swept.entering
             swept = Swept(swept.likelihoods.rows_before(steps), entering, swept.filtered)
             own = chain._replace(emission=chain.emission.rows_before(steps))
@@ -118,20 +119,25 @@ def _backward(states: range, last: Word, swept: Swept, g: Vector, posterior: Vie
     sums = {pair: empty_sum(g.like(0)) for pair in itertools.product(states, states)}
     for j in states:
         posterior[last, j] = filtered[last, j] * g
-    for t in backwards(last):
-        ratios = [likelihoods[t + 1, j] * beta[j].value for j in states]
-        moved = {(j, i): at_step(entering, t)[j, i] * ratios[j] for j, i in sums}
-        for i in states:
-            beta[i].value = functools.reduce(operator.add, (moved[j, i] for j in states))
-        row = [filtered[t, i] for i in states]
-        scale = g / _dot(row, (x.value for x in beta))  # or rounding would add up along the chain
-        for i in states:
-            posterior[t, i] = (weight := row[i] * scale) * beta[i].value
-            for j in states:
-                if is_varying(counts):
-                    counts[t, j, i] = weight * moved[j, i]
-                else:
-                    sums[j, i].add(weight * moved[j, i])
+    for stretch in backwards(divmod(last + (_STRETCH - 1), _STRETCH)[0]):
+        first, recent = stretch * _STRETCH, {pair: Variable(g.like(0)) for pair in sums}
+        for k in backwards((last - first).minimum(_STRETCH)):
+            t = first + k
+            ratios, moves = [likelihoods[t + 1, j] * beta[j].value for j in states], at_step(entering, t)
+            for i in states:
+                beta[i].value = _dot((moves[j, i] for j in states), ratios)
+            row = [filtered[t, i] for i in states]
+            scale = g / _dot(row, (x.value for x in beta))  # or rounding would add up along the chain
+            for i in states:
+                posterior[t, i] = (weight := row[i] * scale) * beta[i].value
+                for j in states:
+                    if is_varying(counts):
+                        counts[t, j, i] = weight * (moves[j, i] * ratios[j])
+                    else:
+                        recent[j, i].value = fma(weight, ratios[j], recent[j, i].value)
+        if not is_varying(counts):
+            for pair, total in sums.items():
+                total.add(recent[pair].value * entering[pair])
     if not is_varying(counts):
         for pair, total in sums.items():
             counts[pair] = total.rounded()

@@ -75,3 +75,7 @@ class BatchedOp(Op):
 
     def can_repeat(self, call: Call) -> bool:
         return call.groups is None and self.is_small(self.rule(call).batching)
+
+    def shares_work(self, call: Call) -> bool:
+        """Whether the value leaves behind something that is costly for a derivative to find again."""
+        return not self.can_repeat(call)

@@ -33,6 +33,7 @@ _CORES = {
 _BAD_LENGTH = Fault("lengths must be from 0 to the number of steps, {step}", is_numerical=False)
 # Multiply-adds that one lane does in about the time that a large call takes to set up. An exp counts as 20.
 _SMALL_WORK, _EXP = 250_000, 20
+_SHARED_STEPS = 512  # of one sequence, whose forward sweep then costs more than keeping it does
 
 
 def _is_empty(batching: Batching) -> bool:
@@ -90,6 +91,10 @@ class ChainOp(BatchedOp):
         if self.order and site.groups is None and site.batching.items == 1 and _is_small(site.batching):
             return SummedAlone(site)
         return super().point_at(site)
+
+    def shares_work(self, call: Call) -> bool:
+        batching = self.rule(call).batching
+        return super().shares_work(call) or (batching.items == 1 and batching.sizes["steps"] >= _SHARED_STEPS)
 
     def sort(self, values: Values) -> Call:
         call = super().sort(values)

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import functools
+
 import numpy as np
 
 from numkern._dispatch.devices import CPU, sum_to
 from numkern._dispatch.plans.matrices import run
-from numkern._formulas.chains import whole
+from numkern._formulas.chains import few, whole
 from numkern._formulas.chains.sweeps import normalised
 from numkern._ir.typing import Array
 
@@ -15,9 +17,12 @@ from .runs import launches_of
 from .sequences import piece_steps
 from .sweeps import MANY_STATES, Moves, band_of, is_wide
 
+_UNROLLED_STEPS = 2**15  # beyond these, pieces side by side are as quick
+_MIXING_SPREAD = 25  # of the moves' scores, within which no state becomes too faint for the unrolled sweeps
+
 
 class SummedAlone(Point):
-    """chain_logsumexp for one short sequence, whose vjp goes on from the value's forward sweep."""
+    """chain_logsumexp for one sequence, whose vjp goes on from the value's forward sweep."""
 
     _swept: tuple[Array, ...] = ()
 
@@ -30,6 +35,17 @@ class SummedAlone(Point):
         if not self._swept:
             self.results()
         return self._by_name(self.launch(whole.vjp_after_value[self.site.options[0]], g, *self._swept))
+
+
+class SummedUnrolled(SummedAlone):
+    """The same for a long one with few states. Only its second derivative has no unrolled code."""
+
+    @functools.cached_property
+    def _in_pieces(self) -> Summed:
+        return Summed(self.site)
+
+    def hvp(self, g: Array, v: Arrays, names: tuple[str, ...]) -> Arrays:
+        return self._in_pieces.hvp(g, v, names)
 
 
 class Summed(Point):
@@ -76,6 +92,9 @@ def summed(site: Site) -> Point:
     """If each of the CPU's lanes has moves of its own, preparing them beforehand only costs memory."""
     device, batching, transition = site.device, site.batching, site.arrays["transition"]
     items, steps, states = batching.items, batching.sizes["steps"], batching.sizes["states"]
+    is_alone = device is CPU and site.groups is None and items == 1
+    if is_alone and states in few.STATES and steps <= _UNROLLED_STEPS and np.ptp(transition) < _MIXING_SPREAD:
+        return SummedUnrolled(site)
     core = batching.signature.inputs["transition"].shape(batching.sizes)
     is_plain = (
         device is CPU
