@@ -10,7 +10,7 @@ from .._ir.runs import RunWork
 from .._ir.slices import Launcher, Work
 from .engine import matrices, runs
 from .engine.rows import plan_rows
-from .engine.tiles import any_size, jobs
+from .engine.tiles import any_size, jobs, tiling
 from .kernels.complex_logsumexp import ComplexKernel
 from .kernels.indices import plan_sort
 from .runtime.fingerprint import fingerprinter
@@ -33,3 +33,7 @@ def plan_runs(work: RunWork) -> Launcher:
 
 def plan_any_size(work: Work) -> AnySize | None:
     return None if isinstance(work.kernel, ComplexKernel) else any_size.launchers(work)
+
+
+def can_keep_terms(work: Work) -> bool:
+    return tiling.choose(work, scanning=False).can_keep_terms

@@ -10,7 +10,6 @@ from __future__ import annotations
 import enum
 import functools
 import inspect
-import itertools
 import sys
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
@@ -22,6 +21,7 @@ Formula = Callable[..., Any]
 State = tuple[Vector, ...]
 Entries = Any  # one operand's entries in a `Part`, which only the part's methods can read
 
+KEPT = "kept"  # each entry's exp, where one stage or launch has stored it for a later one
 LOWEST = -sys.float_info.max  # in an identity, the lowest finite number of the kernel's precision
 
 
@@ -121,10 +121,11 @@ def _stage(kind: Kind, makes: tuple[str, ...], **details: Any) -> Callable[[Form
 
         def formula(*values: Any) -> Any:
             left = iter(values)
-            pairs = zip(classes, fields, strict=True)
-            return function(
-                *(make(*itertools.islice(left, len(own))) if own else next(left) for make, own in pairs)
-            )
+
+            def argument(make: Any, own: list[inspect.Parameter]) -> Any:
+                return make(**{field.name: next(left) for field in own}) if own else next(left)
+
+            return function(*map(argument, classes, fields))
 
         flat = [each for one, own in zip(parameters, fields, strict=True) for each in own or [one]][supplied:]
         optional = frozenset(each.name for each in flat if each.default is None)
@@ -208,9 +209,11 @@ class Kernel:
 
     `state` is what the derivatives keep of the value's work. With a `summary`, chunks need only one pass.
 
-    The CPU has quicker stages for some results, which store what the others compute twice. `whole` and
-    `in_passes` are for those `Way`s, and lead from the arguments to what they write. `whole_from_state` lead
-    from the state to what they make.
+    The CPU has quicker lists of stages for some results, which store what the others compute twice. Those in
+    `whole` and `in_passes` are for those `Way`s and start from the arguments, and `whole_from_state` starts
+    from the state. A launch takes the first that makes all it wants, and writes nothing else.
+
+    Once there is `KEPT`, a stage that can take it gets it in place of `x` too.
     """
 
     def __init__(
@@ -220,14 +223,14 @@ class Kernel:
         inputs: tuple[str, ...],
         per_slice: tuple[str, ...] = (),
         state: tuple[str, ...] = (),
-        whole: tuple[Stage, ...] = (),
+        whole: tuple[tuple[Stage, ...], ...] = (),
         whole_from_state: tuple[Stage, ...] = (),
-        in_passes: tuple[Stage, ...] = (),
+        in_passes: tuple[tuple[Stage, ...], ...] = (),
         summary: Summary | None = None,
     ) -> None:
         self.name, self.state, self.summary, self._stages = name, state, summary, stages
-        self._whole, self._whole_from_state, self._in_passes = whole, whole_from_state, in_passes
-        self.names = {"g", *inputs, *(f"v_{each}" for each in inputs)}
+        self._quicker, self._whole_from_state = {Way.WHOLE: whole, Way.IN_PASSES: in_passes}, whole_from_state
+        self.names = {"g", KEPT, *inputs, *(f"v_{each}" for each in inputs)}
         for stage in stages:
             if unknown := {name for name in stage.takes if name} - self.names:
                 raise NameError(f"{stage.label} reads {', '.join(unknown)}, which nothing in {name} makes")
@@ -239,6 +242,10 @@ class Kernel:
 
     def __repr__(self) -> str:
         return f"Kernel({self.name})"
+
+    def stores(self, name: str, way: Way = Way.WHOLE) -> bool:
+        """Whether, in this way, the reduction that takes the exps can store them in this result."""
+        return any(name in stage.writes for stages in self._quicker.get(way, ()) for stage in stages)
 
     @functools.cached_property
     def _resolved(self) -> dict[tuple[Any, ...], list[Stage]]:
@@ -257,14 +264,15 @@ class Kernel:
         return self._resolved[key].copy()
 
     def _quickest(self, given: Collection[str], wanted: Collection[str], way: Way) -> tuple[Stage, ...]:
-        if way is Way.GENERAL:
-            return self._stages
         if set(self.state).isdisjoint(given):
-            stages = self._whole if way is Way.WHOLE else self._in_passes
+            lists = self._quicker.get(way, ())
+        else:
+            lists = (self._whole_from_state,) if way is Way.WHOLE else ()
+        for stages in lists:
             written = {name for stage in stages for name in stage.writes}
-            return stages if written and written.issubset(wanted) else self._stages
-        made = {name for stage in self._whole_from_state for name in stage.makes}
-        return self._whole_from_state if way is Way.WHOLE and made.issuperset(wanted) else self._stages
+            if written <= set(wanted) <= written.union(*(stage.makes for stage in stages)):
+                return stages
+        return self._stages
 
     def _resolve(
         self, given: Collection[str], wanted: Collection[str], entries: Collection[str], way: Way
@@ -273,6 +281,8 @@ class Kernel:
             raise NameError(f"{self.name} has no operand {', '.join(unknown)}")
         known, possible = set(given), []
         for stage in self._quickest(given, wanted, way):
+            if KEPT in known and KEPT in stage.optional:
+                stage = stage.renamed(x=KEPT)
             if all(name in known or name in stage.optional for name in stage.takes):
                 takes = tuple(name if name in known else None for name in stage.takes)
                 possible.append(replace(stage, takes=takes))

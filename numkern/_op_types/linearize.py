@@ -8,6 +8,8 @@ from collections.abc import Callable, Container
 from types import MethodType
 from typing import Any, TypeVar
 
+import numpy as np
+
 from .._dispatch import Arguments, Out, as_flag
 from .._dispatch.arrays.axes import broadcasts_to
 from .._dispatch.arrays.dtypes import ComplexInputError, check_numeric, floating
@@ -40,6 +42,11 @@ def _check_real(name: str, array: Any) -> None:
             )
 
 
+def _is_one(g: Any) -> bool:
+    is_number = isinstance(g, float | int | np.floating) or (type(g) is np.ndarray and g.shape == ())
+    return g is None or (is_number and np.asarray(g).dtype.kind in "fi" and bool(g == 1))
+
+
 def _split_stack(shapes: dict[str, Shape]) -> Shape:
     """Take the first axis off the tangents' shapes, or off `g`'s if it is alone."""
     names = [name for name in shapes if name != "g"] or ["g"]
@@ -59,6 +66,8 @@ class Linearization:
     was a tuple, then tangents, gradients and the `out` of a gradient are tuples in that order.
     """
 
+    _is_used = False  # whether a derivative has been asked for
+
     def __init__(self, rule: Rule, wrt: str | tuple[str, ...]) -> None:
         self._rule = rule
         self._several = isinstance(wrt, tuple)
@@ -77,6 +86,8 @@ class Linearization:
         """The op's result. Writing to it does not affect the derivatives."""
         if self._value is None:
             self._check_unchanged()
+            if self._rule.gradient_gives_value and not self._is_used:
+                self._ahead = self.vjp()
             self._value = self._rule.value_before(self._names)
         return self._value
 
@@ -88,6 +99,10 @@ class Linearization:
         """
         if stacked is False and out is None:
             self._check_unchanged()
+            self._is_used = True
+            # Taken in one step, because the arrays are handed over and two threads must not both get them.
+            if (ahead := vars(self).pop("_ahead", None)) is not None and _is_one(g):
+                return ahead
             if gradients := self._rule.plain_vjp(g, self._names):
                 return gradients if self._several else gradients[0]
         rule, arguments, stack = self._with({"g": 1.0 if g is None else g}, stacked)
@@ -124,6 +139,7 @@ class Linearization:
     def _with(self, directions: dict[str, Any], stacked: bool) -> tuple[Rule, Arguments, Shape]:
         """The rule to ask, its arguments with the checked directions, and the stack's shape."""
         self._check_unchanged()
+        self._is_used = True
         rule, arguments = self._rule, self._rule.arguments.including(directions)
         arrays, shapes = arguments.arrays, {}
         for name in directions:

@@ -21,7 +21,6 @@ from .plain_rule import PlainOp
 from .repeats import RepeatedRule, from_second_call, repeated_value
 from .rule import Rule
 
-_SMALL_BYTES = 2**18  # of arguments, beyond which Python is a small part of a call
 DECLARED: dict[str, Op] = {}
 OPS: dict[str, Op] = {}  # those of them that are public
 
@@ -54,6 +53,7 @@ class Op(abc.ABC):
 
     differentiable: tuple[str, ...]
     order = 2  # of its highest derivative
+    small_bytes = 2**18  # of arguments, beyond which Python is a small part of a call
     _is_tolerant = False
     lazy: tuple[str, ...] = ()  # the arrays that may be lazy matrices
 
@@ -78,7 +78,9 @@ class Op(abc.ABC):
 
     def _start_shortcuts(self) -> None:
         self._values = Shortcuts(lambda values: self.evaluate(self.sort(values)), self._value_family)
-        self._rules = Shortcuts(lambda values: self.rule(self.sort(values)), self._rule_family)
+        self._rules = Shortcuts(
+            lambda values: self.rule(self.sort(values)), self._rule_family, only_checks=True
+        )
 
     @functools.cached_property
     def tolerant(self) -> Op:
@@ -137,7 +139,7 @@ class Op(abc.ABC):
         return False
 
     def _repeats(self, values: Values, places: dict[str, int]) -> bool:
-        is_small = sum(values[k].nbytes for k in places.values()) <= _SMALL_BYTES
+        is_small = sum(values[k].nbytes for k in places.values()) <= self.small_bytes
         return is_small and self.can_repeat(self.sort(values))
 
     def _value_family(self, values: Values) -> Family | None:
@@ -159,7 +161,7 @@ class Op(abc.ABC):
             if not self._repeats(values, places):
                 return general
             rule = general(values)
-            op = PlainOp(general, tuple(places.items()), rule.differentiable)
+            op = PlainOp(general, tuple(places.items()), rule.differentiable, rule.gradient_gives_value)
             return partial(RepeatedRule, {}, op, rule.value_shape)
 
         return from_second_call(self._rules, shortcut_for)

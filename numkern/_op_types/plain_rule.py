@@ -25,6 +25,7 @@ class PlainOp(NamedTuple):
     general: Callable[[Values], Rule]
     places: tuple[tuple[str, int], ...]  # of the arrays, among the values
     differentiable: tuple[str, ...]
+    gradient_gives_value: bool = False
 
 
 class PlainRule(Rule):
@@ -36,6 +37,7 @@ class PlainRule(Rule):
         self._op, self._values = op, values
         self.arguments = Arguments.of_numpy({name: values[k] for name, k in op.places})
         self.differentiable, self.value_shape = op.differentiable, value_shape
+        self.gradient_gives_value = op.gradient_gives_value
 
     @abc.abstractmethod
     def _plain_gradients(self, g: Array, names: tuple[str, ...]) -> Gradients:

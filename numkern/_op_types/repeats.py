@@ -90,6 +90,7 @@ class RepeatedRule(PlainRule):
         is_aligned = len(recording) == slots
         recording.add_inputs(*(g,) if request else ())
         result, script = recording.run(partial(_answer, rule, request, g))
+        self._general = rule  # which has the state for any later request
         return result, script if is_aligned else None
 
     def _repeat(self, request: Request, g: Array | None) -> Any:

@@ -29,6 +29,8 @@ class Rule(abc.ABC):
 
     differentiable: tuple[str, ...]
     has_default = True  # whether the first of those is the default `wrt`
+    # Whether the gradient's launch leaves the value all but known, and a `g` of 1 is the likely one.
+    gradient_gives_value = False
     arguments: Arguments
     value_shape: Shape
 

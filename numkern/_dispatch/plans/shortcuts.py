@@ -83,10 +83,13 @@ class Shortcuts:
     """Quick ways to `general(values)`, from the family that `family_of` finds once a pattern has worked.
 
     A caller runs `known.get(key_of(values), find)(values)`, written out because a method would cost a frame.
+    If `general` `only_checks`, the first call takes the shortcut too, and so compiles what later ones launch.
     """
 
-    def __init__(self, general: Shortcut, family_of: Callable[[Values], Family | None]) -> None:
-        self.general, self._family_of = general, family_of
+    def __init__(
+        self, general: Shortcut, family_of: Callable[[Values], Family | None], only_checks: bool = False
+    ) -> None:
+        self.general, self._family_of, self._only_checks = general, family_of, only_checks
         self.known: dict[bytes | None, Shortcut] = {}
         self.key_of: Callable[[Values], bytes | None] = _no_key  # nothing is compiled until there is a family
         self._families: dict[tuple[Any, ...], Family | None] = {}
@@ -101,7 +104,8 @@ class Shortcuts:
                 remember(self._families, pattern, family := self._family_of(values))
                 if family:
                     self.key_of = fingerprinter()
-            return result
+            if not (family and self._only_checks):
+                return result
         return self.keep(values, family(values, extents))(values)
 
     def keep(self, values: Values, shortcut: Shortcut) -> Shortcut:

@@ -6,14 +6,13 @@ a mean's denominator, or 0 if it is ignored. That goes into each term, so that n
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import dataclass, replace
-from math import inf, nan
+from dataclasses import dataclass
+from math import inf
 
 from ..._ir.stages import LOWEST, Entries, Kernel, Part, State, elementwise, reduction, slicewise, summed
-from ..._lanes import Mask, Vector, exp_nonpositive, fma, if_any, log1p_moderate, maximum, product, select
+from ..._lanes import Mask, Vector, fma, if_any, log1p_moderate, maximum, product, select
 from . import normaliser
-from .normaliser import Tangent, Terms, Weights, anchor, normalise, offset, reciprocal_total
+from .normaliser import Tangent, Terms, Weights, anchor, normalise, offset, reciprocal_total, storing
 
 _STATE = "x_max", "rest", "loss"
 _PER_SLICE = "label", "share"
@@ -74,43 +73,17 @@ class _Labelled(Weights):
         left_out = (self.share == 0) | (self.dropped & (self.position != self.label))
         return select(left_out, 0, self.slope(self.times(self.x.like(1))) * (self.share * factor))
 
-    def gradient(self, g: Vector, term: Callable[[], Vector]) -> Vector:
-        """`term()` is `exp(x - x_max)` where all is finite."""
-        factor = self.share * g * self.scale
-
-        def finite() -> Vector:
-            """At the label the total `1 + rest` comes off in two steps, so that nothing cancels."""
-            own = term()
-            return select(self.position == self.label, (own - 1) - self.rest, own) * factor
-
-        return if_any(~(abs(factor * self.x_max) < inf), lambda: self.slope_times(g), finite)
-
 
 @elementwise("vjp_x")
 def _label_vjp(at: _Labelled, g: Vector) -> Vector:
-    return at.gradient(g, lambda: exp_nonpositive(at.x - at.x_max))
+    factor = at.share * g * at.scale
 
+    def finite() -> Vector:
+        """At the label the total `1 + rest` comes off in two steps, so that nothing cancels."""
+        own = at.finite_term
+        return select(at.position == at.label, (own - 1) - at.rest, own) * factor
 
-@dataclass
-class _Kept(_Labelled):
-    """Where `x` holds what `Terms` kept of each entry, so that no exp is taken twice."""
-
-    @property
-    def dropped(self) -> Mask:
-        return (self.x < 0) | ((self.x == 0) & (self.x_max == inf) & (self.rest == self.rest))
-
-    @property
-    def dominates(self) -> Mask:
-        return self.x == select(self.rest < 1, self.rest.like(1), nan)
-
-    @property
-    def term(self) -> Vector:
-        return maximum(self.x, 0)
-
-
-@elementwise("vjp_x")
-def _kept_label_vjp(at: _Kept, g: Vector) -> Vector:
-    return at.gradient(g, lambda: at.term)
+    return if_any(~(abs(factor * at.x_max) < inf), lambda: at.slope_times(g), finite)
 
 
 @summed("jvp")
@@ -127,12 +100,14 @@ LABEL_CROSS_ENTROPY = Kernel(
     "label_cross_entropy",
     *(_normalise_and_pick, _log_of_total, _label_loss, _value),
     *(reciprocal_total, _label_vjp, _label_jvp, anchor, offset, _label_hvp),
-    inputs=("x", "position", "kept", *_PER_SLICE),
+    inputs=("x", "position", *_PER_SLICE),
     per_slice=_PER_SLICE,
     state=_STATE,
     whole=(
-        replace(_normalise_and_pick.renamed(kept="vjp_x"), writes=("vjp_x",)),
-        *(_log_of_total, _label_loss, _value, reciprocal_total, _kept_label_vjp.renamed(x="vjp_x")),
+        (
+            *(storing(_normalise_and_pick, "vjp_x"), _log_of_total, _label_loss, _value),
+            *(reciprocal_total, _label_vjp.renamed(x="vjp_x", kept="vjp_x")),
+        ),
     ),
 )
 

@@ -2,38 +2,43 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
 from math import inf
 
-from ..._ir.stages import LOWEST, Entries, Kernel, Part, State, elementwise, reduction, slicewise, summed
+from ..._ir.stages import (
+    KEPT,
+    Kernel,
+    State,
+    elementwise,
+    slicewise,
+    summed,
+)
 from ..._lanes import (
     Vector,
-    exp_nonpositive,
     expm1,
     if_any,
     log,
     log1p,
     log1p_moderate,
-    maximum,
-    minimum,
     select,
 )
 from .inputs import BY_BIAS, INPUTS, add_bias, biased, joint_tangent, masked
 from .normaliser import (
     Tangent,
-    Terms,
     Weights,
     anchor,
-    combine,
+    in_passes,
+    keep_term,
     log_of_total,
     nonpositive_gap,
     normalise_biased,
+    normalise_into,
     offset,
     reciprocal_total,
 )
 
 _STATE = "x_max", "rest"
 _WEIGHTS = masked, normalise_biased, biased, joint_tangent, reciprocal_total
+_KEEPING = masked, normalise_into(KEPT)
 
 
 @slicewise("value", "log_size", "sign")
@@ -45,11 +50,8 @@ def _logsumexp(x_max: Vector, rest: Vector) -> State:
 @elementwise("vjp_x")
 def _logsumexp_vjp(g: Vector, weights: Weights) -> Vector:
     factor = g * weights.scale
-    return if_any(
-        ~(abs(factor * weights.x_max) < inf),
-        lambda: weights.times(g),
-        lambda: exp_nonpositive(weights.x - weights.x_max) * factor,  # with all of it finite, -inf gives 0
-    )
+    is_unusual = ~(abs(factor * weights.x_max) < inf)
+    return if_any(is_unusual, lambda: weights.times(g), lambda: weights.finite_term * factor)
 
 
 @summed("jvp")
@@ -64,7 +66,13 @@ def _logsumexp_hvp(g: Vector, v: Tangent, weights: Weights) -> Vector:
 
 _DERIVATIVES = _logsumexp_vjp, _logsumexp_jvp, anchor, offset, _logsumexp_hvp, *BY_BIAS
 
-LOGSUMEXP = Kernel("logsumexp", *_WEIGHTS, _logsumexp, *_DERIVATIVES, inputs=INPUTS, state=_STATE)
+LOGSUMEXP = Kernel(
+    "logsumexp",
+    *(*_WEIGHTS, _logsumexp, *_DERIVATIVES, keep_term),
+    inputs=INPUTS,
+    state=_STATE,
+    whole=((*_KEEPING, _logsumexp),),
+)
 
 
 def _if_kept(term: Vector, where: Vector | None) -> Vector:
@@ -95,12 +103,7 @@ def _logmeanexp(estimate: Vector, near_zero: Vector, excess: Vector, count: Vect
 
 LOGMEANEXP = Kernel(
     "logmeanexp",
-    *_WEIGHTS,
-    _count,
-    _estimate,
-    _excess,
-    _logmeanexp,
-    *_DERIVATIVES,
+    *(*_WEIGHTS, _count, _estimate, _excess, _logmeanexp, *_DERIVATIVES),
     inputs=INPUTS,
     state=_STATE,
 )
@@ -111,40 +114,13 @@ def _softmax(weights: Weights) -> Vector:
     return select(weights.x == -inf, 0, weights.unmasked())
 
 
-@reduction(*_STATE, combine=combine, identity=(LOWEST, -1))
-def _normalise_keeping_terms(
-    part: Part, x: Entries, bias: Entries | None = None, value: Entries | None = None
-) -> State:
-    """Each exp is stored, so that it is taken only once."""
-    return Terms(part, x, bias, kept=value).state()
-
-
 @elementwise("value")
-def _rescale(value: Vector, scale: Vector) -> Vector:
-    return select(value < 0, 0, value * scale)
+def _rescale(kept: Vector, scale: Vector) -> Vector:
+    return select(kept < 0, 0, kept * scale)
 
 
-# A long slice can store its exps too, if a pass of its own first finds the maximum.
-
-
-@reduction("x_max", combine=lambda earlier, later: (maximum(*earlier, *later),), identity=(LOWEST,))
-def _largest(part: Part, x: Entries) -> State:
-    return (part.max(lambda x: x, x),)
-
-
-def _join_terms(earlier: State, later: State) -> State:
-    (top, others), (later_top, later_others) = earlier, later
-    return maximum(top, later_top), others + later_others + minimum(top, later_top)
-
-
-@reduction("top", "others", combine=_join_terms, identity=(0, 0))
-def _keep_terms(part: Part, x: Entries, x_max: Vector, value: Entries | None = None) -> State:
-    return Terms(part, x, kept=value).largest_and_others(x_max)
-
-
-@slicewise("rest")
-def _rest(top: Vector, others: Vector) -> Vector:
-    return others + (top - 1)
+_RESCALED = reciprocal_total, _rescale
+_RESCALED_IN_PLACE = reciprocal_total, _rescale.renamed(kept="value")
 
 
 @elementwise("jvp")
@@ -175,50 +151,17 @@ def _softmax_hvp(
 
 # softmax's Jacobian is symmetric, so its vjp is its jvp along `g`.
 _ALONG_G = {"v_x": "g", "v_anchor": "g_anchor", "v_offset": "g_offset", "jvp": "vjp_x"}
-
-
-# The same from stored exps, which are -1 for a dropped entry.
-
-
-@elementwise("term")
-def _term(weights: Weights) -> Vector:
-    return select(weights.dropped, -1, weights.term)
-
-
-@summed("v_offset")
-def _offset_of_terms(v_x: Vector, v_anchor: Vector, term: Vector, scale: Vector) -> Vector:
-    return select(term < 0, 0, term * (scale * (v_x - v_anchor)))
-
-
-@elementwise("jvp")
-def _jvp_of_terms(v: Tangent, term: Vector, scale: Vector) -> Vector:
-    return select(term < 0, 0, term * (scale * v.centred))
-
-
-_OF_TERMS = anchor, _offset_of_terms, _jvp_of_terms
+_JVP = anchor, offset, _softmax_jvp
+_JVP_AND_VJP = *_JVP, *(stage.renamed(**_ALONG_G) for stage in _JVP)
 
 SOFTMAX = Kernel(
     "softmax",
-    *(*_WEIGHTS, _softmax, anchor, offset, _softmax_jvp),
-    *(stage.renamed(**_ALONG_G) for stage in (anchor, offset, _softmax_jvp)),
-    *(_moments, _softmax_hvp),
-    *BY_BIAS,
+    *(*_WEIGHTS, _softmax, *_JVP_AND_VJP, _moments, _softmax_hvp, *BY_BIAS, keep_term),
     inputs=INPUTS,
     state=_STATE,
-    whole=(masked, replace(_normalise_keeping_terms, writes=("value",)), reciprocal_total, _rescale),
-    whole_from_state=(
-        masked,
-        biased,
-        joint_tangent,
-        reciprocal_total,
-        _term,
-        *_OF_TERMS,
-        *(each.renamed(**_ALONG_G) for each in _OF_TERMS),
-    ),
-    in_passes=(
-        *(masked, biased, _largest, replace(_keep_terms, writes=("value",))),
-        *(_rest, reciprocal_total, _rescale),
-    ),
+    whole=((*_KEEPING, *_RESCALED), (masked, normalise_into("value"), *_RESCALED_IN_PLACE)),
+    whole_from_state=(masked, biased, joint_tangent, reciprocal_total, keep_term, *_JVP_AND_VJP),
+    in_passes=((*in_passes(KEPT), *_RESCALED), (*in_passes("value"), *_RESCALED_IN_PLACE), in_passes()),
 )
 
 
@@ -253,12 +196,14 @@ def _log_softmax_hvp(g_anchor: Vector, g_others: Vector, v: Tangent, weights: We
     return weights.times(v.centred * -(g_anchor + g_others))
 
 
+_LOGS = log_of_total, _log_softmax
+
 LOG_SOFTMAX = Kernel(
     "log_softmax",
-    *(masked, normalise_biased, log_of_total, _log_softmax),
+    *(masked, normalise_biased, *_LOGS),
     *(biased, joint_tangent, reciprocal_total, anchor, offset, _log_softmax_jvp),
-    *(_cotangent_sums, _log_softmax_vjp, _log_softmax_hvp),
-    *BY_BIAS,
+    *(_cotangent_sums, _log_softmax_vjp, _log_softmax_hvp, *BY_BIAS, keep_term),
     inputs=INPUTS,
     state=_STATE,
+    whole=((*_KEEPING, *_LOGS),),
 )

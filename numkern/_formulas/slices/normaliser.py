@@ -7,14 +7,25 @@ nothing in it has the lowest finite number as its maximum, and a rest of -1.
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import partial
 from math import inf, nan
 from operator import add, sub
 
-from ..._ir.stages import LOWEST, Entries, Formula, Part, State, reduction, slicewise, summed
-from ..._lanes import Mask, Vector, exp_nonpositive, largest_like, log1p_moderate, minimum, select
-from .inputs import add_bias
+from ..._ir.stages import (
+    LOWEST,
+    Entries,
+    Formula,
+    Part,
+    Stage,
+    State,
+    elementwise,
+    reduction,
+    slicewise,
+    summed,
+)
+from ..._lanes import Mask, Vector, exp_nonpositive, largest_like, log1p_moderate, maximum, minimum, select
+from .inputs import add_bias, masked
 
 
 def gap(x: Vector, x_max: Vector) -> Vector:
@@ -94,6 +105,52 @@ def normalise_biased(part: Part, x: Entries, bias: Entries | None = None) -> Sta
     return Terms(part, x, bias).state()
 
 
+@reduction("x_max", "rest", combine=combine, identity=(LOWEST, -1))
+def _normalise_keeping_terms(
+    part: Part, x: Entries, bias: Entries | None = None, kept: Entries | None = None
+) -> State:
+    return Terms(part, x, bias, kept).state()
+
+
+def storing(stage: Stage, name: str) -> Stage:
+    """A reduction that writes each exp to the result of this name, so that it is taken only once."""
+    return replace(stage.renamed(kept=name), writes=(name,))
+
+
+def normalise_into(name: str) -> Stage:
+    return storing(_normalise_keeping_terms, name)
+
+
+# A long slice can store its exps too, if a pass of its own first finds the maximum.
+
+
+@reduction("x_max", combine=lambda earlier, later: (maximum(*earlier, *later),), identity=(LOWEST,))
+def _largest(part: Part, x: Entries, bias: Entries | None = None) -> State:
+    return (part.max(lambda x: x, x) if bias is None else part.max(add_bias, x, bias),)
+
+
+def _join_terms(earlier: State, later: State) -> State:
+    (top, others), (later_top, later_others) = earlier, later
+    return maximum(top, later_top), others + later_others + minimum(top, later_top)
+
+
+@reduction("top", "others", combine=_join_terms, identity=(0, 0))
+def _sum_terms(
+    part: Part, x: Entries, x_max: Vector, bias: Entries | None = None, kept: Entries | None = None
+) -> State:
+    return Terms(part, x, bias, kept).largest_and_others(x_max)
+
+
+@slicewise("rest")
+def _rest(top: Vector, others: Vector) -> Vector:
+    return others + (top - 1)
+
+
+def in_passes(into: str | None = None) -> tuple[Stage, ...]:
+    """The stages that lead to `x_max` and `rest` in that way, and may store the exps."""
+    return masked, _largest, storing(_sum_terms, into) if into else _sum_terms, _rest
+
+
 @slicewise("scale")
 def reciprocal_total(rest: Vector) -> Vector:
     return 1 / (1 + rest)
@@ -106,28 +163,40 @@ def log_of_total(rest: Vector) -> Vector:
 
 @dataclass
 class Weights:
-    """An entry's share of its slice: `softmax(x)`."""
+    """An entry's share of its slice: `softmax(x)`. It comes from what `Terms` has `kept`, if there is any."""
 
     x: Vector
     x_max: Vector
     rest: Vector
     scale: Vector
+    kept: Vector | None = field(default=None, kw_only=True)
 
     @property
     def dropped(self) -> Mask:
         """With NaN in the slice, even +inf does not settle the other entries' weights."""
-        return is_dropped(self.x, select(self.rest == self.rest, self.x_max, nan))
+        x_max = select(self.rest == self.rest, self.x_max, nan)
+        if self.kept is None:
+            return is_dropped(self.x, x_max)
+        return self.kept <= select(x_max == inf, x_max.like(0), -1)
 
     @property
     def dominates(self) -> Mask:
         """Whether the entry has over half the weight."""
-        return self.x == select(self.rest < 1, self.x_max, nan)
+        own, largest = (self.x, self.x_max) if self.kept is None else (self.kept, self.rest.like(1))
+        return own == select(self.rest < 1, largest, nan)
 
     @property
     def term(self) -> Vector:
         """`exp(x - x_max)` of an entry that is not dropped."""
+        if self.kept is not None:
+            return self.kept
         # As `nonpositive_gap`, but LLVM spends two instructions on a minimum with 0, and one on this.
         return exp_nonpositive(minimum(self.x.like(-1e-30), self.x - self.x_max))
+
+    @property
+    def finite_term(self) -> Vector:
+        """The same of any entry, in a slice whose maximum and total are finite."""
+        return exp_nonpositive(self.x - self.x_max) if self.kept is None else maximum(self.kept, 0)
 
     def unmasked(self, factor: Vector | float = 1) -> Vector:
         """`factor` times the weight of an entry that is not dropped."""
@@ -136,6 +205,12 @@ class Weights:
     def times(self, term: Vector) -> Vector:
         """A dropped entry gives 0 whatever the term is."""
         return select(self.dropped, 0, self.unmasked(term))
+
+
+@elementwise("kept")
+def keep_term(weights: Weights) -> Vector:
+    """What `Terms` would have kept."""
+    return select(weights.dropped, -1, weights.term)
 
 
 # Where one weight is nearly 1, `v - mean(v)` at that entry is tiny and would cancel to nothing. So a

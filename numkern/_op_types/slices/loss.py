@@ -9,7 +9,7 @@ import numpy as np
 
 from ..._dispatch import Arguments, Layout, Layouts, Out, Slicing
 from ..._dispatch.arrays.dtypes import FLOAT64
-from ..._dispatch.devices import Device
+from ..._dispatch.devices import CPU, Device
 from ..._dispatch.plans.launch import run_on
 from ..._dispatch.plans.recording import constant, step
 from ..._dispatch.plans.rows import FaultError, RowResult, RowTask
@@ -21,6 +21,9 @@ from .op import SliceOp
 from .rule import SliceRule, describe_gradient, describe_results, summed_to
 
 _INT64 = np.dtype(np.int64)
+# Logits whose gradient is made along with the value. Fewer gain nothing, and more may have no room for it.
+_EAGER_BYTES = range(2**16, 2**25)
+_MOST_RECORDED_CLASSES = 2**14  # a recording keeps the classes' numbers
 
 
 class LossOptions(NamedTuple):
@@ -118,6 +121,9 @@ class LossRule(SliceRule):
         super().__init__(arguments, slicing, ("input",) if reads(slicing, "label") else ("input", "target"))
         self._options = options
         self._derived: dict[str, Any] = {}
+        is_total = slicing.total is not None and slicing.kernel.stores("vjp_x")
+        logit_bytes = math.prod(slicing.shape) * slicing.precision.itemsize
+        self.gradient_gives_value = is_total and arguments.device is CPU and logit_bytes in _EAGER_BYTES
 
     def derived(self) -> dict[str, Any]:
         if not self._derived:
@@ -184,8 +190,11 @@ class LossOp(SliceOp):
     Its kernels also take `position`, the classes' numbers, and `share`, what each slice counts for.
     """
 
+    small_bytes = 2**23  # it has several launches, and quick ones
+
     def can_repeat(self, call: Call) -> bool:
-        return True
+        slicing = Arguments(call.arrays, self.required).examine(self.examine, *call.options)
+        return bool(slicing.length <= _MOST_RECORDED_CLASSES)
 
     def is_one_task(self, options: tuple[Any, ...]) -> bool:
         return False

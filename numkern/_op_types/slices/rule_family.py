@@ -6,10 +6,14 @@ from collections.abc import Callable, Hashable
 from functools import partial
 from typing import Any
 
+from ..._cpu.planning import SERIAL_BYTES, can_keep_terms
 from ..._dispatch import Layouts, Slicing, Task
+from ..._dispatch.arrays.arguments import layouts_from, layouts_key
 from ..._dispatch.plans.families import Plans
+from ..._dispatch.plans.lowering import lower
 from ..._dispatch.plans.shortcuts import Shortcut, Values, like
 from ..._dispatch.plans.task import Shape
+from ..._ir.stages import KEPT
 from ..._ir.typing import Array
 from ..plain_rule import PlainOp, PlainRule
 from ..rule import Gradients, Rule
@@ -26,7 +30,7 @@ def _describe(
     argument: str = "",
     *_: Any,
 ) -> Task:
-    """With an `argument`, for its gradient. What follows that only tells the plans for each `g` apart."""
+    """With an `argument`, for its gradient. What follows that only tells the plans for other arrays apart."""
     slicing = examine(layouts, *options)
     return (
         slicing.gradient_task(layouts, wanted[0], layouts[argument])
@@ -53,6 +57,9 @@ class RuleFamily:
             if arrays[name].shape == slicing.shape and arrays[name].dtype == slicing.precision
             if f"vjp_{own}" in slicing.kernel.names  # a scan has none of its own for `bias`
         }
+        first = slicing.operands[0][0]
+        # The gradient that can be made in place, from the exps that the value's launch keeps.
+        self.from_kept = first if slicing.kernel.stores(KEPT) and first in self.gradients else None
         self.plans: dict[Hashable, Plans] = {}
 
     def __call__(self, values: Values, extents: Shape) -> Shortcut:
@@ -80,18 +87,36 @@ class _OneTaskRule(PlainRule):
                 plans = family.plans[task] = Plans(_describe, options, arrays, self._extents)
             planned = self._planned[task] = plans.inputs, *plans.at(arrays, self._extents)
         inputs, launch, makers = planned
-        results = [make() for make in makers]
+        results = [arrays["out"]] if "out" in arrays else [make() for make in makers]
         launch((*map(arrays.__getitem__, inputs), *results))
         return results
 
+    def _value(self, *also: str) -> tuple[Any, list[Array]]:
+        """With the further results of these names."""
+        names = self._family.state if self._state is None else ()
+        value, *others = self._run(self.arguments.arrays, ("value", *names, *also))
+        if names:
+            self._state = dict(zip(names, others, strict=False))
+        return value if value.ndim else value[()], others[len(names) :]
+
     def value(self) -> Any:
-        if self._general:
-            return self._general.value()
-        kept = self._family.state if self._state is None else ()
-        value, *state = self._run(self.arguments.arrays, ("value", *kept))
-        if kept:
-            self._state = dict(zip(kept, state, strict=True))
-        return value if value.ndim else value[()]
+        return self._general.value() if self._general else self._value()[0]
+
+    def _can_keep_terms(self) -> bool:
+        if KEPT not in self._planned:
+            family, layouts = self._family, layouts_from((), layouts_key(self.arguments.arrays))
+            task = _describe(layouts, family.examine, family.options, ("value",))
+            self._planned[KEPT] = can_keep_terms(lower(task, layouts).work)
+        return bool(self._planned[KEPT])
+
+    def value_before(self, names: tuple[str, ...]) -> Any:
+        name = self._family.from_kept
+        is_first = self._state is None and not self._general
+        is_large = name in names and self.arguments.arrays[name].nbytes > 2 * SERIAL_BYTES
+        if not (is_first and is_large and self._can_keep_terms()):
+            return self.value()
+        value, (self._kept,) = self._value(KEPT)
+        return value
 
     def _plain_gradients(self, g: Array, names: tuple[str, ...]) -> Gradients:
         family, arrays = self._family, self.arguments.arrays
@@ -105,7 +130,12 @@ class _OneTaskRule(PlainRule):
         arrays = {**arrays, "g": g, **self._state}
         gradients: tuple[Any, ...] = ()
         for name in names:
-            (gradient,) = self._run(arrays, family.gradients[name], name, g.dtype, g.ndim)
+            task: tuple[Any, ...] = family.gradients[name], name, g.dtype, g.ndim
+            own = arrays
+            # Taken in one step, because the array is handed over and two threads must not both get it.
+            if name == family.from_kept and (kept := vars(self).pop("_kept", None)) is not None:
+                task, own = (*task, KEPT), arrays | {KEPT: kept, "out": kept}
+            (gradient,) = self._run(own, *task)
             gradients += (gradient if gradient.ndim else gradient[()],)
         return gradients
 

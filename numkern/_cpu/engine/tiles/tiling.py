@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from numkern._cpu.runtime.parallel import CORES, SERIAL_BYTES
 from numkern._ir.placeholders import Placeholder, count_pieces
 from numkern._ir.slices import Axis, Work, ceil_div
-from numkern._ir.stages import Way
+from numkern._ir.stages import KEPT, Way
 from numkern._lanes.target import VECTOR_BYTES, lanes
 
 KIB = 1024
@@ -18,6 +18,7 @@ TILE_BYTES = 16 * KIB
 WHOLE_SLICE_BYTES = 256 * KIB  # a slice that the second-level cache holds between two passes
 WHOLE_STRIDED_BYTES = 128 * KIB  # and as much of strided slices, side by side
 ROW_TILE_BYTES = 8 * KIB * KIB  # that the last-level cache holds between two passes, beside the result
+KEPT_BYTES = 16 * KIB * KIB  # of exps, beyond which they come back from memory no sooner than they are made
 STRIDED_LINES = 32  # enough to pay for combining
 CROWDED_STRIDE, CROWDED_LINES = 2 * KIB, 16  # lines this far apart compete for the same few cache sets
 SCANNED_LINES = 8
@@ -75,6 +76,13 @@ class Tiling:
         is_cached = row_tile_bytes <= ROW_TILE_BYTES and all(map(self.is_direct, stored))
         # In float32 an exp costs no more than the pass that saves it.
         return Way.IN_PASSES if is_cached and work.precision.itemsize == 8 else Way.GENERAL
+
+    @property
+    def can_keep_terms(self) -> bool:
+        """Whether storing each exp, and reading it back, costs less than taking it again."""
+        size, way = self.work.precision.itemsize, self.way
+        is_cheap = self.is_direct(0) or (size == 8 and way is Way.WHOLE)
+        return is_cheap and self.work.kernel.stores(KEPT, way) and self.work.size * size <= KEPT_BYTES
 
     def is_crowded(self, operand: int) -> bool:
         stride = self.strides(operand)[0]
@@ -156,7 +164,8 @@ def choose(work: Work, scanning: bool) -> Tiling:
     elif interleaved:
         line = _even(slices, (STRIDED_LINE_BYTES if direct else SHORTEST_LINE_BYTES) // size, per_vector)
         room, narrowest = WHOLE_STRIDED_BYTES, SHORTEST_LINE_BYTES
-        if any(stage.writes for stage in work.stages(Way.WHOLE)):  # a whole slice then saves every other exp
+        # Narrow strips are slow to come from memory, but a whole slice saves every other exp of such a value.
+        if work.kernel.stores("value") and any(stage.writes for stage in work.stages(Way.WHOLE)):
             room, narrowest = WHOLE_SLICE_BYTES, VECTOR_BYTES
         if direct and length > STRIDED_LINES and any(map(uncut.is_crowded, varying)):
             length = _even(length, CROWDED_LINES, 1)

@@ -1,0 +1,93 @@
+"""Reading a large `value` also does some of the gradient's work, and that changes no result."""
+
+import numpy as np
+import pytest
+from numpy import inf, nan
+from numpy.testing import assert_allclose, assert_array_equal
+from scipy import special
+
+import numkern as nk
+from numkern._cpu.runtime import compiler
+
+GRADIENTS = {
+    nk.logsumexp: lambda p, g, axis: p * np.expand_dims(g, axis),
+    nk.softmax: lambda p, g, axis: p * (g - (p * g).sum(axis, keepdims=True)),
+    nk.log_softmax: lambda p, g, axis: g - p * g.sum(axis, keepdims=True),
+}
+LAYOUTS = [("f4", (300, 400), 1), ("f8", (100, 500), 0), ("f8", (9000, 7), 1), ("f8", (2500, 40), 0)]
+
+
+def after_value(op, *arrays, **options):
+    linear = nk.linearize(op, *arrays, **options)
+    assert_array_equal(linear.value, op(*arrays, **options))
+    return linear
+
+
+@pytest.mark.parametrize(("dtype", "shape", "axis"), LAYOUTS)
+@pytest.mark.parametrize("op", GRADIENTS)
+def test_kept_exps_give_the_same_bits(op, dtype, shape, axis, rng):
+    x = (9 * rng.standard_normal(shape)).astype(dtype)
+    g = rng.standard_normal(op(x, axis).shape).astype(dtype)
+    want = GRADIENTS[op](special.softmax(x.astype(float), axis), g, axis)
+    assert_allclose(after_value(op, x, axis=axis).vjp(g), want, atol=200 * np.finfo(dtype).eps)
+
+    slices = np.moveaxis(x, axis, 1)
+    slices[0], slices[1, :2], slices[2, :3], slices[3, 1], slices[4, 2] = (
+        -inf,
+        inf,
+        (nan, inf, -inf),
+        -inf,
+        99,
+    )
+    alone, linear = nk.linearize(op, x, axis=axis).vjp(g), after_value(op, x, axis=axis)
+    if linear.value.ndim == 2:
+        linear.value[...] = 0
+    first, second = linear.vjp(g), linear.vjp(g)
+    assert not np.shares_memory(first, second)
+    assert_array_equal([first, second], [alone, alone])
+
+
+@pytest.mark.parametrize("op", GRADIENTS)
+def test_kept_exps_with_a_bias_and_a_mask(op, rng):
+    x, bias = rng.standard_normal((2, 300, 400), "f4")
+    options = {
+        "axis": 1,
+        "bias": bias[0],
+        "where": bias > -1,
+        "wrt": ("bias", "a" if op is nk.logsumexp else "x"),
+    }
+    linear, alone = nk.linearize(op, x, **options), nk.linearize(op, x, **options)
+    g = rng.standard_normal(linear.value.shape, "f4")
+    for found, want in zip(linear.vjp(g), alone.vjp(g), strict=True):
+        assert_array_equal(found, want)
+    options["wrt"] = options["wrt"][1]
+    linear = nk.linearize(op, x, **options)
+    assert linear.value.shape == g.shape
+    assert_array_equal(linear.vjp(g), want)
+
+
+@pytest.mark.parametrize("g", [None, 1, np.ones((), "f4"), 0.3])
+def test_a_mean_loss_hands_its_gradient_over_once(g, rng):
+    x, labels = rng.standard_normal((300, 100), "f4"), rng.integers(100, size=300)
+    want = (special.softmax(x.astype(float), 1) - np.eye(100)[labels]) / 300 * (1 if g is None else g)
+    for _ in range(5):  # the later calls repeat a recording
+        linear = after_value(nk.cross_entropy, x, labels)
+        assert_allclose(first := linear.vjp(g), want, 1e-5)
+        assert_array_equal(first, nk.linearize(nk.cross_entropy, x, labels).vjp(g))
+        first[...] = 0
+        assert_allclose(linear.vjp(g), want, 1e-5)
+
+
+@pytest.mark.parametrize("op", [nk.logsumexp, nk.cross_entropy])
+def test_later_calls_need_no_code_that_the_first_did_not(op, rng, monkeypatch):
+    arrays = (
+        rng.standard_normal((300, 400), "f4"),
+        rng.integers(400, size=300) if op is nk.cross_entropy else 1,
+    )
+    monkeypatch.setattr(compiler, "_traced", {})
+    counts = []
+    for _ in range(5):
+        linear = nk.linearize(op, *arrays)
+        linear.value, linear.vjp()
+        counts.append(len(compiler._traced))
+    assert counts == counts[:1] * 5
