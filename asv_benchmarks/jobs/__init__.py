@@ -8,7 +8,18 @@ from __future__ import annotations
 from typing import ClassVar
 
 from ..skipping import skips_what_is_missing
-from . import classifier, cox, gaussian_process, hidden_markov, kalman, mixture, ranking, transport
+from . import (
+    classifier,
+    cox,
+    density,
+    gaussian_process,
+    hidden_markov,
+    kalman,
+    mixture,
+    ranking,
+    tagger,
+    transport,
+)
 
 JOBS = {
     "Gaussian mixture": mixture.JOB,
@@ -18,6 +29,8 @@ JOBS = {
     "Transport, sharp": transport.SHARP,
     "Transport, blurred": transport.BLURRED,
     "Classifier": classifier.JOB,
+    "Kernel density": density.JOB,
+    "Tagger": tagger.JOB,
     "Gaussian process": gaussian_process.JOB,
     "Kalman, tracking": kalman.TRACKING,
     "Kalman, seasonal": kalman.SEASONAL,

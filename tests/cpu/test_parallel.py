@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 import signal
+import sys
 
 import pytest
 
@@ -33,7 +34,7 @@ def test_the_bits_do_not_depend_on_the_number_of_threads():
     assert run_script(DIGEST + script, NUMBA_NUM_THREADS=7).split() == [serial] * 4
 
 
-linux = pytest.mark.skipif(not os.path.isdir("/proc/self/task"), reason="threads are counted through /proc")
+linux = pytest.mark.skipif(sys.platform != "linux", reason="threads are counted through /proc")
 forks = pytest.mark.skipif(not hasattr(os, "fork"), reason="no fork here")
 
 WORKERS = """
