@@ -19,11 +19,12 @@ from .arguments import (
     shape_of,
     stand_ins,
 )
-from .graphs import Placed, per_block
+from .graphs import Placed, corners, per_block
 
 
-def _on_blocks(op: str, call: Call, **blocks: Any) -> Any:
-    return DECLARED[op].evaluate(call._replace(arrays=call.arrays | blocks))
+def _on_blocks(op: str, call: Call, starts: tuple[str, ...], **blocks: Any) -> Any:
+    corner = tuple(int(blocks.pop(name)[0]) for name in starts)
+    return DECLARED[op].evaluate(call._replace(arrays=call.arrays | blocks, corner=corner))
 
 
 def _picked(results: tuple[Any, ...], number: int) -> Any:
@@ -68,7 +69,8 @@ def batched_results(op: BatchedOp, call: Call) -> Any:
         core = [separable.get(axis.name, (n,)) for axis, n in zip(axes, shape[own:], strict=True)]
         inner = [places[axis.name] if axis.name in places else next(elsewhere) for axis in axes]
         placed[name] = chunked_as(array, (*batch, *core)), (*range(len(batch) - own, len(batch)), *inner)
-    task = partial(_on_blocks, op.name, call._replace(arrays=numbers))
+    starts = corners(batch) if op.kernels(*call.options).faults else {}
+    task, placed = partial(_on_blocks, op.name, call._replace(arrays=numbers), tuple(starts)), placed | starts
     if not several:
         return per_block(task, placed, chunks, rule.layouts[0].dtype)
     together: Placed = {"results": (per_block(task, placed, chunks), range(len(batch)))}

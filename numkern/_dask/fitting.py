@@ -5,7 +5,6 @@ from __future__ import annotations
 from functools import partial
 from typing import Any
 
-import dask.array as da
 import numpy as np
 
 from .._dispatch import Arguments
@@ -21,8 +20,8 @@ from .._distributions.fitting.fit import (
     parameters_from,
     rounding_hides_ridge,
 )
-from .arguments import Chunks, chunked_as, common_chunks, read, require_sizes, shape_of, stand_ins
-from .graphs import Placed, collapsed, merge_blocks, per_block, without
+from .arguments import chunked_as, common_chunks, read, require_sizes, shape_of, stand_ins
+from .graphs import collapsed, corners, merge_blocks, per_block, without
 
 # A summary of consecutive points: their `count`, and their `moments` or else the first `bad` weight and its
 # index. The index counts from the first of them, because the lengths of earlier chunks may be unknown.
@@ -48,14 +47,6 @@ def _merge_moments(first: State, second: State) -> State:
         found, (point, *others) = second["bad"]
         return count | {"bad": (found, (first["count"] + point, *others))}
     return count | {"moments": pooling.merged_in_range(first["moments"], second["moments"])}
-
-
-def _corners(chunks: Chunks) -> Placed:
-    """For each axis of the batch, where each block starts on it."""
-    return {
-        f"axis{k}": (da.from_array(np.cumsum((0, *sizes[:-1])), 1), (k,))
-        for k, sizes in enumerate(chunks[1:], 1)
-    }
 
 
 def _parameters(ridge: float, dtype: np.dtype, weights: Shape | None, state: State, **starts: Any) -> State:
@@ -91,7 +82,7 @@ def fit(x: Any, weights: Any, ridge: Any, full: bool) -> tuple[Any, Any]:
     chunks = ((1,), *chunks[1:])
     whole = merge_blocks(states, _merge_moments, (0,))
     finish = partial(_parameters, ridge, dtype, weights_batch)
-    fitted = per_block(finish, {"state": (whole, range(ndim))} | _corners(chunks), chunks)
+    fitted = per_block(finish, {"state": (whole, range(ndim))} | corners(chunks, first=1), chunks)
 
     def parameter(name: str, core_ndim: int) -> Any:
         shape = chunks + ((d,),) * core_ndim

@@ -49,6 +49,14 @@ def trailing(arrays: dict[str, Any], ndim: int) -> Placed:
     return {name: (array, range(ndim - array.ndim, ndim)) for name, array in arrays.items()}
 
 
+def corners(chunks: Chunks, first: int = 0) -> Placed:
+    """For each axis from the `first` on, where each block starts on it, for the index in an error."""
+    return {
+        f"axis{k}": (da.from_array(np.cumsum((0, *sizes[:-1])), 1), (k,))
+        for k, sizes in enumerate(chunks[first:], first)
+    }
+
+
 def per_block(
     f: Callable[..., Any],
     placed: Placed,

@@ -34,6 +34,7 @@ class Call(NamedTuple):
     out: Any = None
     # Whether a numerical failure gives NaN instead of raising, as a sampler needs in order to go on.
     tolerant: bool = False
+    corner: tuple[int, ...] = ()  # if its batch is a block of a larger one, the index there of its first item
 
 
 def _in_order(name: str, signature: inspect.Signature) -> Callable[..., Values]:

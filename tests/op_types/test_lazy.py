@@ -9,6 +9,7 @@ import numba
 import numpy as np
 import pandas as pd
 import pytest
+import scipy.sparse
 import scipy.special
 from numpy import inf, nan
 from numpy.exceptions import AxisError
@@ -273,6 +274,7 @@ LAZY = nk.DotProducts(X, Y)
         (lambda: nk.DotProducts(X, Y, bias=np.ones(4)), ValueError, r"bias has shape \(4,\)"),
         (lambda: nk.DotProducts([X] * 2, [Y] * 3), ValueError, "batches of x .* and y"),
         (lambda: nk.DotProducts(X, 1j * Y), TypeError, "y must be real"),
+        (lambda: nk.DotProducts(scipy.sparse.csr_array(X), Y), TypeError, "x is a sparse matrix"),
         (lambda: nk.DotProducts(X, Y, scale=None), TypeError, "scale must hold numbers"),
         (lambda: nk.DotProducts(X, Y, skip_diagonal="no"), ValueError, "skip_diagonal"),
         (lambda: nk.logsumexp(LAZY), ValueError, "axis must be one of a lazy matrix's last two"),

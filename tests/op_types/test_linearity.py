@@ -7,12 +7,13 @@ import pytest
 from hypothesis import given, note
 from hypothesis import strategies as st
 
-from numkern import SparseRows
+from numkern import SparseRows, linearize
 from numkern._commands.cases import WARMED
 from numkern._op_types.op import OPS
 from numkern._op_types.slices.scan import ScanOp
 
 from ..checked.drawing import examples
+from ..kit.gaussians import FORMS, build, random_parameters
 
 # `make test-properties` and CI run these.
 pytestmark = pytest.mark.slow
@@ -91,3 +92,22 @@ def test_derivatives_scale_with_their_direction(name, data):
         note("hvp")
         check(lambda own: linear.hvp(g, own), v)
         check(lambda own: linear.hvp(*own, v), (g,))
+
+
+@pytest.mark.parametrize("form", FORMS)
+@examples
+@given(data=st.data())
+def test_a_gaussians_forward_and_second_derivatives_do_too(form, data):
+    rng, dtype = (
+        np.random.default_rng(data.draw(st.integers(0, 2**32))),
+        data.draw(st.sampled_from(["f4", "f8"])),
+    )
+    parameters, x = (
+        random_parameters(rng, form, 5, (9,), dtype=dtype),
+        rng.standard_normal((4, 1, 5)).astype(dtype),
+    )
+    linear = linearize(build(**parameters).log_prob, x, wrt=("value", "loc"))
+    v, (g,) = draw_directions(data, rng, [x, parameters["loc"]]), draw_directions(data, rng, [linear.value])
+    assert_linear(data, linear.jvp, v, HEADROOM)
+    assert_linear(data, lambda own: linear.hvp(g, own), v, HEADROOM)
+    assert_linear(data, lambda own: linear.hvp(*own, v), (g,), HEADROOM)

@@ -271,7 +271,7 @@ def test_results_are_the_users_own(route, rng):
         ([(3,), (3, 3)], None, "emission must have shape"),
         ([(4, 3), (3, 2)], None, r"transition must end in \(3, 3\)"),
         ([(4, 3), (3, 3), ()], None, r"initial must end in \(3,\)"),
-        ([(2, 4, 3), (3, 3, 3)], None, "batches do not broadcast"),
+        ([(2, 4, 3), (3, 3, 3)], None, "batches do not broadcast.*time_varying=True"),
         ([(3, 2), (2, 2)], [0, 1, 0], "groups must be consecutive runs"),
         ([(3, 2), (2, 2)], [0, 1], "groups is for 2 entries"),
     ],

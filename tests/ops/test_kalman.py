@@ -1,11 +1,13 @@
 """kalman_log_prob, kalman_filter and kalman_smooth."""
 
+import dask.array as da
 import numpy as np
 import pandas as pd
 import pytest
 from numpy import inf, nan
 
 import numkern as nk
+import numkern.dask
 from numkern._op_types.op import OPS
 
 from ..kit.devices import Cpu, Gpu
@@ -325,6 +327,11 @@ def test_input_as_users_hold_it():
     want = nk.kalman_log_prob(np.array([[2.0], [nan], [5.0]]), *np.ones((4, 1, 1)), np.zeros(1), np.eye(1))
     for y in [2, nan, 5], pd.Series([2, nan, 5], index=[7, 1, 3]), pd.DataFrame({"a": [2, nan, 5]}):
         np.testing.assert_array_equal(nk.kalman_log_prob(y, 1, 1, 1, 1, 0, 1), want)
+    nullable = pd.DataFrame({"a": [2, None, 5], "b": [None, 1, 1]}, dtype="Float64")
+    both = 1, 1, [1, 1], np.eye(2), 0, 1
+    np.testing.assert_array_equal(
+        nk.kalman_log_prob(nullable, *both), nk.kalman_log_prob([[2, nan], [nan, 1], [5, 1]], *both)
+    )
     out = np.empty(6)[::2]
     assert nk.kalman_log_prob([2, nan, 5], **LEVEL, out=out) is out
     np.testing.assert_array_equal(out, want)
@@ -413,13 +420,21 @@ def test_variances_far_apart_are_not_singular(error):
         (
             {"initial_mean": np.ones((2, 3)), "initial_cov": np.ones((4, 3, 3))},
             ValueError,
-            "do not broadcast",
+            "do not broadcast.*time_varying",
         ),
     ],
 )
 def test_bad_shapes_and_options(change, error, message, rng):
     with pytest.raises(error, match=message):
         nk.kalman_log_prob(**random_model(rng, 4, 3, 2) | change)
+
+
+def test_dask_names_the_series_in_the_whole_batch():
+    noise = np.ones((6, 1, 1))
+    noise[4] = -1
+    lazy = numkern.dask.kalman_log_prob([2.0, 5.0], 1, da.from_array(noise, 3), 1, 1, 0, 1)
+    with pytest.raises(ValueError, match=r"transition_cov .* at batch index \(4,\)"):
+        lazy.compute(scheduler="sync")
 
 
 def test_missing_derivatives_are_refused():

@@ -43,6 +43,10 @@ def _refuse_special(name: str, value: Any, has_where: bool = False, depth: int =
                 _refuse_special(name, item, has_where, depth + 1)
     elif is_a(value, "numpy.ma", "MaskedArray"):
         raise _masked(name, has_where)
+    elif is_a(value, "scipy.sparse", "sparray") or is_a(value, "scipy.sparse", "spmatrix"):
+        raise TypeError(
+            f"{name} is a sparse matrix; make it dense with toarray(), or pass its rows as groups"
+        )
     elif is_a(value, "dask.array", "Array"):
         raise TypeError(f"{name} is a Dask array; use the functions in numkern.dask")
     elif is_a(value, "autograd.tracer", "Box"):
@@ -90,6 +94,8 @@ def _numpy_array(name: str, value: Any) -> np.ndarray:
         raise ValueError(f"{name} is not a regular array: {error}") from None
     except (RuntimeError, TypeError) as error:
         raise _unreadable(name, error) from None
+    if array.dtype.kind == "O" and is_a(value, "pandas", "DataFrame"):  # as a Series does with its gaps
+        array = value.to_numpy(object, na_value=np.nan)
     return _from_objects(name, array) if array.dtype.kind == "O" else array
 
 

@@ -56,14 +56,17 @@ class Site(NamedTuple):
     groups: Groups | None
     tolerant: bool
     kernels: Kernels
+    corner: tuple[int, ...]  # as in `Call`
 
 
 def raise_first_fault(site: Site, codes: Array) -> None:
     """`codes` is a kernel's last result, of the batch's shape."""
-    step(partial(_raise_first, site.kernels.faults, site.tolerant), site.device.download(codes))
+    step(partial(_raise_first, site.kernels.faults, site.tolerant, site.corner), site.device.download(codes))
 
 
-def _raise_first(faults: tuple[Fault, ...], tolerant: bool, found: np.ndarray) -> None:
+def _raise_first(
+    faults: tuple[Fault, ...], tolerant: bool, corner: tuple[int, ...], found: np.ndarray
+) -> None:
     if not np.count_nonzero(found):
         return
     steps, kinds = np.divmod(found.astype(np.int64) - 1, len(faults))
@@ -72,7 +75,8 @@ def _raise_first(faults: tuple[Fault, ...], tolerant: bool, found: np.ndarray) -
         raised &= ~np.array([fault.is_numerical for fault in faults])[kinds]
     if raised.any():
         item = np.unravel_index(np.argmax(raised), found.shape)
-        fault, place = faults[kinds[item]], f", at batch index {tuple(map(int, item))}" if item else ""
+        index = tuple(np.add(item, corner or 0).tolist())
+        fault, place = faults[kinds[item]], f", at batch index {index}" if item else ""
         raise fault.error(fault.message.format(step=steps[item]) + place)
 
 
@@ -91,7 +95,13 @@ class Point:
     ) -> tuple[Array, ...]:
         assert kernel is not None
         site = self.site
-        found = run(site.device, kernel, *site.arrays.values(), *directions, constants=constants)
+        try:
+            found = run(site.device, kernel, *site.arrays.values(), *directions, constants=constants)
+        except MemoryError as error:
+            sizes = ", ".join(f"{name} = {size}" for name, size in site.batching.sizes.items())
+            raise MemoryError(
+                f"there is no memory to work on a batch of {site.batching.batch} with {sizes}"
+            ) from error
         results = found if isinstance(found, tuple) else (found,)
         if site.kernels.faults:
             raise_first_fault(site, results[-1])

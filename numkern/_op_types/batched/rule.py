@@ -65,7 +65,15 @@ class BatchedRule(Rule):
                     arrays[name] = self._whole(name, given, 0, own)
             kernels = op.kernels(*call.options)
             site = Site(
-                device, arrays, precision, batching, call.options, call.groups, call.tolerant, kernels
+                device,
+                arrays,
+                precision,
+                batching,
+                call.options,
+                call.groups,
+                call.tolerant,
+                kernels,
+                call.corner,
             )
             self._points[precision] = op.point_at(site)
         return self._points[precision]

@@ -113,6 +113,9 @@ class Batching(NamedTuple):
         return layouts
 
 
+BATCHES = "batches"  # among an op's hints, the key of that for batches that do not broadcast
+
+
 def _spelt(extents: list[object]) -> str:
     return f"({', '.join(map(str, extents))}{',' * (len(extents) == 1)})"
 
@@ -162,7 +165,8 @@ def batching_of(signature: Signature, layouts: Layouts, hints: dict[str, str]) -
     batch = common_shape(*batches.values())
     if not all(broadcasts_to(each, batch) for each in batches.values()):
         found = ", ".join(f"{name} has shape {layouts[name].shape}" for name in batches)
-        raise ValueError(f"the batches do not broadcast: {found}")
+        hint = f"; {hints[BATCHES]}" if BATCHES in hints else ""
+        raise ValueError(f"the batches do not broadcast: {found}{hint}")
     dtype = promote([layouts[name] for name in batches if not signature.inputs[name].integers])
     counts = any(core.integers for core in (*signature.inputs.values(), *signature.results))
     precision = FLOAT64 if counts and max(sizes.values()) >= FLOAT32_INTEGERS else precision_for(dtype)

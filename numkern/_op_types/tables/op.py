@@ -48,10 +48,10 @@ class TableOp(Op):
         self.differentiable = tuple(name for name in self.arrays if name in ("weight", SAMPLE))
 
     def sort(self, values: Values) -> Call:
-        arrays, options, _, out, _ = super().sort(values)
+        arrays = (call := super().sort(values)).arrays
         if isinstance(offsets := arrays.get("offsets"), Groups):
             arrays["offsets"] = _as_offsets(offsets, arrays["indices"])
-        return Call(arrays, TableOptions(**dict(zip(self.options, options, strict=True))), None, out)
+        return call._replace(options=TableOptions(**dict(zip(self.options, call.options, strict=True))))
 
     def rule(self, call: Call) -> TableRule:
         options = TableOptions(*call.options)

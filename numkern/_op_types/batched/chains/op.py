@@ -18,7 +18,7 @@ from ...op import Call
 from ...options import as_flag
 from ..op import BatchedOp
 from ..point import Fault, Kernels, Point, Site
-from ..signature import Batching
+from ..signature import BATCHES, Batching
 from .points import SummedAlone
 from .sweeps import FEW_STATES
 
@@ -80,6 +80,7 @@ class ChainOp(BatchedOp):
             point=point,
             is_small=_is_small,
             runs="steps",
+            hints={BATCHES: "a transition with an axis of time needs time_varying=True"},
         )
 
     def point_at(self, site: Site) -> Point:

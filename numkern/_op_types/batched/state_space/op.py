@@ -13,12 +13,14 @@ from ...._ir.matrices import MatrixKernel
 from ...examples import Example
 from ..op import BatchedOp
 from ..point import Fault, Kernels
+from ..signature import BATCHES
 
 # The kernels' axes as messages name them. An unbatched array may leave out those that are marked.
 _WORDS = {"t": "steps", "u": "steps-1", "d": "states?", "m": "measurements?"}
 _MAY_VARY = tuple(name for name, axes in AXES.items() if axes.time)
-_HINTS = dict.fromkeys(COVARIANCES, "for a multiple of the identity, use np.eye") | {
-    "observation": "a batch of scalar series needs y[..., None]"
+_HINTS = dict.fromkeys(COVARIANCES, "for one variance use np.eye, and for one in each coordinate np.diag") | {
+    "observation": "a batch of scalar series needs y[..., None]",
+    BATCHES: "an array with an axis of time must be named in time_varying",
 }
 
 Maker = Callable[[Names], MatrixKernel]  # takes the names that vary with time
