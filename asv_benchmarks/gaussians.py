@@ -171,6 +171,37 @@ class Fit(_Benchmark):
         self.call()
 
 
+def _diagonal_step(jax: Any, x: Any, loc: Any, variance: Any) -> Any:
+    """By expanded squares, which is quickest and cancels far from the origin."""
+    constant = 0.5 * (loc**2 / variance + jax.numpy.log(variance)).sum(1)
+    weights = jax.nn.softmax(x @ (loc / variance).T - (x * x) @ (0.5 / variance).T - constant, axis=1)
+    totals = weights.sum(0)[:, None]
+    means = weights.T @ x / totals
+    return means, weights.T @ (x * x) / totals - means**2
+
+
+class DiagonalMixtureStep:
+    """One step of EM."""
+
+    param_names: ClassVar = ["dtype", "library"]
+    params: ClassVar = [["float32", "float64"], ["numkern", "jax"]]
+
+    @skips_what_is_missing
+    def setup(self, dtype: str, library: str) -> None:
+        x, given = _arrays("diagonal mixture", dtype)
+
+        def step() -> object:
+            return nk.DiagonalNormal.fit(x, nk.softmax(nk.DiagonalNormal(**given).log_prob(x), axis=1))
+
+        self.call = (
+            framework_call("jax", _diagonal_step, x[:, 0], *given.values()) if library == "jax" else step
+        )
+        self.call()
+
+    def time_step(self, dtype: str, library: str) -> None:
+        self.call()
+
+
 class CompiledLogProb:
     """100,000 points under one Gaussian in 4 dimensions, from `@njit` code and from Python."""
 

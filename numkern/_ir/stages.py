@@ -235,6 +235,7 @@ class Kernel:
             if unknown := {name for name in stage.takes if name} - self.names:
                 raise NameError(f"{stage.label} reads {', '.join(unknown)}, which nothing in {name} makes")
             self.names.update(stage.makes)
+        self.gradients = {f"{derivative}_{each}" for derivative in ("vjp", "hvp") for each in inputs}
         slicing = (Kind.SLICEWISE, Kind.REDUCTION)
         self.per_slice = {name for stage in stages if stage.kind in slicing for name in stage.makes}
         self.per_slice.update(per_slice)

@@ -14,7 +14,13 @@ GRADIENTS = {
     nk.softmax: lambda p, g, axis: p * (g - (p * g).sum(axis, keepdims=True)),
     nk.log_softmax: lambda p, g, axis: g - p * g.sum(axis, keepdims=True),
 }
-LAYOUTS = [("f4", (300, 400), 1), ("f8", (100, 500), 0), ("f8", (9000, 7), 1), ("f8", (2500, 40), 0)]
+LAYOUTS = [
+    ("f4", (300, 400), 1),
+    ("f4", (300, 600), 0),
+    ("f8", (100, 500), 0),
+    ("f8", (9000, 7), 1),
+    ("f8", (2500, 40), 0),
+]
 
 
 def after_value(op, *arrays, **options):

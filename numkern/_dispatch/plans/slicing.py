@@ -139,7 +139,7 @@ class Slicing(NamedTuple):
     def _task(self, layouts: Layouts, results: tuple[Result, ...], axes: Shape | None, sliced: bool) -> Task:
         inputs, span = self._inputs(layouts, tuple(each.name for each in results), sliced), None
         if self.scan:
-            backward = results[0].name.startswith(("vjp", "hvp"))
+            backward = results[0].name in self.kernel.gradients
             span = Span(max(self.length - self.scan.exclusive, 0), backward != self.scan.reverse)
         averaged = self.averaged or ()
         return Task(

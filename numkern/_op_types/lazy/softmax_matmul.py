@@ -111,7 +111,7 @@ class SoftmaxMatmulRule(LazyRule):
 
     def _value_step(self, stages: BlockStages) -> None:
         _spread_nan(stages, "value")
-        weights = stages.fill("value", stages.spare_tile(stages.shape))
+        weights = stages.summarise_into("value", stages.spare_tile(stages.shape))
         add_weighted(stages.block, "value", AVERAGED_ROWS, weights, stages.block["values"])
 
     def _jvp_step(self, stages: BlockStages) -> None:

@@ -118,12 +118,15 @@ class BlockStages:
             self._state |= self.run(self._summary_names)
         return self._state
 
-    def _summarise_into(self, wanted: str, target: Array, **others: Array) -> None:
-        """`fill`, in a launch that makes the summary too, while each slice is in the cache."""
+    def summarise_into(self, wanted: str, target: Array, **others: Array) -> Array:
+        """`fill`. The same launch makes the summary, unless that is known, while each slice is cached."""
+        if self._state:
+            return self.fill(wanted, target, **others, **self.state)
         operands, names = on_device(self.block.device, self._tiles | others), self._summary_names
         options = self._options(self.shape, (wanted, *names))
         _, *made = operands.run_into(_describe, options, Out(operands.arguments, target))
         self._state |= zip(names, made, strict=True)
+        return target
 
     @property
     def state(self) -> Arrays:
@@ -139,9 +142,8 @@ class BlockStages:
         wanted, block = self.wanted(), self.block
         for number, (name, operand) in enumerate(wanted.items(), 1):
             spare = self._spare(block.shape) if number == len(wanted) else None
-            if spare is not None and not self._state and self._whole.reduces:
-                self._summarise_into(f"vjp_{name}", spare, g=g)
-                operand.take(block, spare)
+            if spare is not None and self._whole.reduces:
+                operand.take(block, self.summarise_into(f"vjp_{name}", spare, g=g))
             else:
                 state, target = self.state, block.new_tile(block.shape) if spare is None else spare
                 operand.take(block, self.fill(f"vjp_{name}", target, g=g, **state))

@@ -165,7 +165,9 @@ def choose(work: Work, scanning: bool) -> Tiling:
         line = _even(slices, (STRIDED_LINE_BYTES if direct else SHORTEST_LINE_BYTES) // size, per_vector)
         room, narrowest = WHOLE_STRIDED_BYTES, SHORTEST_LINE_BYTES
         # Narrow strips are slow to come from memory, but a whole slice saves every other exp of such a value.
-        if work.kernel.stores("value") and any(stage.writes for stage in work.stages(Way.WHOLE)):
+        # A launch for the state alone follows suit, so that it gives the same bits.
+        made = {name for stage in work.stages() for name in stage.makes}
+        if work.kernel.stores("value") and made.issuperset(work.kernel.state):
             room, narrowest = WHOLE_SLICE_BYTES, VECTOR_BYTES
         if direct and length > STRIDED_LINES and any(map(uncut.is_crowded, varying)):
             length = _even(length, CROWDED_LINES, 1)
