@@ -84,7 +84,7 @@ answers: $(VENV)/test.installed
 
 # Emulation is 15 times as slow. So each op has one example, most in one precision, and few tests start a process.
 ARM_TESTS = (same_answers and not further and (float32 or log_softmax)) or within_two_ulp or half_precision
-ARM_TESTS += or flushing_caller_started or eight_python_threads or (long_call and kernel) or second_process
+ARM_TESTS += or flushing_caller_started or eight_python_threads or (long_call and many) or second_process
 
 test-arm: answers
 	PYTHON=$(BIN)/python tools/on_arm.sh $(ELSEWHERE) -k "$(ARM_TESTS)" $(ARGS)
