@@ -198,6 +198,7 @@ class Way(enum.Enum):
 
     GENERAL = enum.auto()
     WHOLE = enum.auto()  # each slice is one part, which the cache holds
+    APART = enum.auto()  # the same, and the result overlaps no direction, so it may be written first
     IN_PASSES = enum.auto()  # slices have many parts, but a pass may store entries in the result for the next
 
 
@@ -210,8 +211,8 @@ class Kernel:
     `state` is what the derivatives keep of the value's work. With a `summary`, chunks need only one pass.
 
     The CPU has quicker lists of stages for some results, which store what the others compute twice. Those in
-    `whole` and `in_passes` are for those `Way`s and start from the arguments, and `whole_from_state` starts
-    from the state. A launch takes the first that makes all it wants, and writes nothing else.
+    `whole`, `apart` and `in_passes` are for those `Way`s and start from the arguments. `whole_from_state`
+    starts from the state. A launch takes the first list that makes all it wants, and writes nothing else.
 
     Once there is `KEPT`, a stage that can take it gets it in place of `x` too.
     """
@@ -224,12 +225,14 @@ class Kernel:
         per_slice: tuple[str, ...] = (),
         state: tuple[str, ...] = (),
         whole: tuple[tuple[Stage, ...], ...] = (),
+        apart: tuple[tuple[Stage, ...], ...] = (),
         whole_from_state: tuple[Stage, ...] = (),
         in_passes: tuple[tuple[Stage, ...], ...] = (),
         summary: Summary | None = None,
     ) -> None:
         self.name, self.state, self.summary, self._stages = name, state, summary, stages
-        self._quicker, self._whole_from_state = {Way.WHOLE: whole, Way.IN_PASSES: in_passes}, whole_from_state
+        self._quicker = {Way.WHOLE: whole, Way.APART: whole + apart, Way.IN_PASSES: in_passes}
+        self._whole_from_state = whole_from_state
         self.names = {"g", KEPT, *inputs, *(f"v_{each}" for each in inputs)}
         for stage in stages:
             if unknown := {name for name in stage.takes if name} - self.names:
@@ -268,7 +271,7 @@ class Kernel:
         if set(self.state).isdisjoint(given):
             lists = self._quicker.get(way, ())
         else:
-            lists = (self._whole_from_state,) if way is Way.WHOLE else ()
+            lists = (self._whole_from_state,) if way is Way.WHOLE and KEPT not in given else ()
         for stages in lists:
             written = {name for stage in stages for name in stage.writes}
             if written <= set(wanted) <= written.union(*(stage.makes for stage in stages)):

@@ -61,7 +61,7 @@ class _Stages:
         entries = [each.name for each in work.operands if not each.per_run] + self.kept
         given = [each.name for each in self._inputs]
         for each in work.passes:
-            self._passes.append((each, work.kernel.resolve(given, each.makes, entries, Way.WHOLE)))
+            self._passes.append((each, work.kernel.resolve(given, each.makes, entries, Way.APART)))
             given += each.makes
 
     def _run(

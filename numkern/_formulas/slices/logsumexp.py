@@ -7,6 +7,7 @@ from math import inf
 from ..._ir.stages import (
     KEPT,
     Kernel,
+    Stage,
     State,
     elementwise,
     slicewise,
@@ -41,6 +42,12 @@ _WEIGHTS = masked, normalise_biased, biased, joint_tangent, reciprocal_total
 _KEEPING = masked, normalise_into(KEPT)
 
 
+def _in_the_gradient(*stages: Stage) -> tuple[Stage, ...]:
+    """A list of stages that keeps the exps where the gradient will be, and goes on with these."""
+    from_kept = (stage.renamed(x="vjp_x", kept="vjp_x") for stage in stages)
+    return masked, normalise_into("vjp_x"), reciprocal_total, *from_kept
+
+
 @slicewise("value", "log_size", "sign")
 def _logsumexp(x_max: Vector, rest: Vector) -> State:
     value = select(rest < 0, -inf, x_max + log1p_moderate(rest))
@@ -71,7 +78,7 @@ LOGSUMEXP = Kernel(
     *(*_WEIGHTS, _logsumexp, *_DERIVATIVES, keep_term),
     inputs=INPUTS,
     state=_STATE,
-    whole=((*_KEEPING, _logsumexp),),
+    whole=((*_KEEPING, _logsumexp), _in_the_gradient(_logsumexp, _logsumexp_vjp)),
 )
 
 
@@ -152,15 +159,16 @@ def _softmax_hvp(
 # softmax's Jacobian is symmetric, so its vjp is its jvp along `g`.
 _ALONG_G = {"v_x": "g", "v_anchor": "g_anchor", "v_offset": "g_offset", "jvp": "vjp_x"}
 _JVP = anchor, offset, _softmax_jvp
-_JVP_AND_VJP = *_JVP, *(stage.renamed(**_ALONG_G) for stage in _JVP)
+_VJP = tuple(stage.renamed(**_ALONG_G) for stage in _JVP)
 
 SOFTMAX = Kernel(
     "softmax",
-    *(*_WEIGHTS, _softmax, *_JVP_AND_VJP, _moments, _softmax_hvp, *BY_BIAS, keep_term),
+    *(*_WEIGHTS, _softmax, *_JVP, *_VJP, _moments, _softmax_hvp, *BY_BIAS, keep_term),
     inputs=INPUTS,
     state=_STATE,
     whole=((*_KEEPING, *_RESCALED), (masked, normalise_into("value"), *_RESCALED_IN_PLACE)),
-    whole_from_state=(masked, biased, joint_tangent, reciprocal_total, keep_term, *_JVP_AND_VJP),
+    apart=(_in_the_gradient(*_VJP),),
+    whole_from_state=(masked, biased, joint_tangent, reciprocal_total, keep_term, *_JVP, *_VJP),
     in_passes=((*in_passes(KEPT), *_RESCALED), (*in_passes("value"), *_RESCALED_IN_PLACE), in_passes()),
 )
 
@@ -206,4 +214,5 @@ LOG_SOFTMAX = Kernel(
     inputs=INPUTS,
     state=_STATE,
     whole=((*_KEEPING, *_LOGS),),
+    apart=(_in_the_gradient(_cotangent_sums, _log_softmax_vjp),),
 )
