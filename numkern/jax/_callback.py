@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from .._dispatch import Layout
+from .._dispatch.arrays.arguments import PLANS_KEPT
 from .._dispatch.arrays.kinds import stand_in
+from .._dispatch.plans.task import Shape
 from .._hosts.forms import Form, Slots
 from .._hosts.functions import Arrays, Folding, Function, Linear, Names
 from .._runtime.float_mode import default_mode
@@ -53,10 +56,16 @@ def _linearization(function: Function, arrays: Arrays, wrt: Names) -> Linear:
     return function.linearize(arrays, wrt)
 
 
+@lru_cache(PLANS_KEPT)
+def _layouts(form: Form, arrays: tuple[tuple[Shape, np.dtype], ...]) -> list[Layout]:
+    """From the shape and dtype of each of the function's arrays."""
+    return form.layouts({name: stand_in(*x) for name, x in zip(form.function.names, arrays, strict=True)})
+
+
 def _fill(binding: Binding, arrays: Arrays, slots: Slots, targets: Sequence[np.ndarray]) -> None:
     form, function, outs = binding.form, binding.form.function, None
     if targets[0].nbytes >= _DIRECT_BYTES and all(x.dtype.kind == "f" for x in targets):
-        layouts = form.layouts(arrays)
+        layouts = _layouts(form, tuple([(x.shape, x.dtype) for x in arrays.values()]))
         if [(x.size, x.dtype) for x in targets] == [(math.prod(x.shape), x.dtype) for x in layouts]:
             outs = [x.reshape(like.shape) for x, like in zip(targets, layouts, strict=True)]
     if form.order:

@@ -17,7 +17,7 @@ import numpy as np
 from ..._dispatch.arrays.axes import common_shape
 from ..._dispatch.arrays.dtypes import FLOAT32, FLOAT64
 from ..._dispatch.cuda import converted
-from ..._dispatch.devices import Device, filled, transposed
+from ..._dispatch.devices import Device, copy_by_kernel, empty, filled, transposed
 from ..._dispatch.plans.matrices import run
 from ..._formulas.gaussians import low_rank as kernels
 from ..._formulas.gaussians import low_rank_gradients
@@ -97,7 +97,9 @@ class Capacitance:
             tril, half_logdet = run(self._device, kernels.factorise_capacitance, matrix)
         else:
             tril, half_logdet = cholesky.factorise(self._device, matrix, math.inf, amid_products=True)
-        root = cholesky.inverse(self._device, tril).copy(order="C")
+        root = empty(self._device, tril.shape, tril.dtype)
+        if root.size:
+            copy_by_kernel(self._device, cholesky.inverse(self._device, tril), root)
         loss = row_sums(diagonal(matrix), (root * root).sum(-2))
         trusted = (diagonal(matrix).sum(-1) <= most_trace) & (loss <= most_loss)
         return root, np.where(trusted, half_logdet + 0.5 * sum_of_logs(self._wide_noise), np.nan)
