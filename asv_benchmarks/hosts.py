@@ -24,6 +24,7 @@ POINTS = {
         0.9 * np.linalg.qr(_RNG.standard_normal((STATES, STATES)))[0],
         covariances(_RNG, 1, STATES)[0],
     ],
+    "long chain": [_RNG.standard_normal((20_000, 8)), np.log(_RNG.dirichlet(np.ones(8), 8))],
 }
 Losses = dict[str, Callable[..., Any]]
 
@@ -33,6 +34,7 @@ def _with_numkern(ops: Any) -> Losses:
         "logcumsumexp": lambda x: (ops.logcumsumexp(x) ** 2).sum(),
         "small softmax": lambda x: (ops.softmax(x) ** 2).sum(),
         "chain": ops.chain_logsumexp,
+        "long chain": ops.chain_logsumexp,
         "kalman": lambda moves, drift: ops.kalman_log_prob(_Y, moves, drift, _SEEN, _NOISE, *_START).sum(),
     }
 
@@ -67,6 +69,7 @@ def _with_jax(jax: Any) -> Losses:
         "logcumsumexp": lambda x: (jax.lax.cumlogsumexp(x) ** 2).sum(),
         "small softmax": lambda x: (jax.nn.softmax(x) ** 2).sum(),
         "chain": chain,
+        "long chain": chain,
         "kalman": kalman,
     }
 

@@ -77,6 +77,15 @@ class Slicing(NamedTuple):
     def length(self) -> int:
         return math.prod(self.shape[k] for k in self.axes)
 
+    @property
+    def counts_entries(self) -> bool:
+        """Whether the op tells an entry that `where` leaves out from one at -inf, as a mean does."""
+        if "where" not in self.kernel.names:
+            return False
+        given = [*(name for _, name in self.operands), *dict(self.constants), "where"]
+        stages = self.kernel.resolve(given, self.results)
+        return any(stage.kind is Kind.REDUCTION and "where" in stage.takes for stage in stages)
+
     def averaging(self, axes: Shape) -> Slicing:
         count = math.prod(self.shape[k] for k in axes)
         constants = (("share", 1 / count),) if count else (("share", 1), ("mean_of_nothing", math.nan))

@@ -9,20 +9,11 @@ import numpy as np
 
 from ..._dispatch import Layouts, Out, Slicing, Task
 from ..._dispatch.plans.task import Shape
-from ..._ir.stages import Kernel, Kind
+from ..._ir.stages import Kernel
 from ..._ir.typing import Array
 from .blocks import Block
 from .contracting import Arrays, on_device
 from .tiles import LazyTiles, Tiles
-
-
-def counts_entries(slicing: Slicing) -> bool:
-    """Whether the op tells an entry that `where` leaves out from one at -inf, as a mean does."""
-    if "where" not in slicing.kernel.names:
-        return False
-    given = [*(name for _, name in slicing.operands), *dict(slicing.constants), "where"]
-    stages = slicing.kernel.resolve(given, slicing.results)
-    return any(stage.kind is Kind.REDUCTION and "where" in stage.takes for stage in stages)
 
 
 def _describe(
@@ -65,7 +56,7 @@ class BlockStages:
     def _tiles(self) -> Arrays:
         tiles = {name: each.tile(self.block) for name, each in self._operands.items()}
         for each in self._operands.values():
-            if isinstance(each, LazyTiles) and each.diagonal is not None and counts_entries(self._whole):
+            if isinstance(each, LazyTiles) and each.diagonal is not None and self._whole.counts_entries:
                 kept = each.kept(self.block)
                 tiles["where"] = (
                     kept & self.block.device.convert(tiles["where"], kept.dtype) if "where" in tiles else kept

@@ -79,7 +79,7 @@ class GroupedRule(SeparateGradients):
 
     def _needs_a_mask(self) -> bool:
         """A mean must not count the padding, which only `where` can tell from an entry at -inf."""
-        return "count" in self._slicing.kernel.names and "where" not in self.arguments.arrays
+        return self._slicing.counts_entries and "where" not in self.arguments.arrays
 
     def _derived_dtype(self, *name: str) -> np.dtype:
         """A gradient that is still to be summed keeps all its digits."""
