@@ -9,7 +9,6 @@ from typing import Any
 from .._dispatch import Arguments
 from .._dispatch.arrays.arguments import layouts_key
 from .._op_types.lazy.rule import slice_axis
-from .._op_types.lazy.stages import counts_entries
 from .._op_types.slices.loss import LossOp
 from .._op_types.slices.op import SliceOp
 from .arguments import chunked_as, common_chunks, read, require_sizes, stand_ins
@@ -40,7 +39,7 @@ class Slices:
         if matrices:
             slice_axis(self.slicing)
             skips = any(each.skip_diagonal for each in matrices.values())
-            self.worker = self.worker._replace(masked=skips and counts_entries(self.slicing))
+            self.worker = self.worker._replace(masked=skips and self.slicing.counts_entries)
         if isinstance(op, LossOp):
             arrays = loss_operands(arrays, self.slicing, options)
         self.chunks = common_chunks(arrays)

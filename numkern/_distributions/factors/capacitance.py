@@ -144,9 +144,9 @@ class Capacitance:
         return gap - times(factor, latent), latent
 
     def density(self, x: Array, loc: Array, half_logdet: Array, shift: float) -> Array:
-        batch = self._root.shape[:-2]
+        batch, (d, rank) = self._root.shape[:-2], self._factor.shape[-2:]
         points = math.prod(common_shape(batch, x.shape[:-1], loc.shape[:-1])) // max(math.prod(batch), 1)
-        are_few = crossovers.leaves_lanes_idle(self._device, *self._factor.shape[-2:], points)
+        are_few = crossovers.leaves_lanes_idle(self._device, d, rank, points)
         if self._kernel_applies and not are_few:
             operands = self._factor, self._noise, self._root, x, loc, half_logdet
             return run(self._device, self._own(kernels.log_density), *operands, constants=(shift,))

@@ -33,13 +33,9 @@ def _scaled(matrices: Array, scale: float) -> Array:
 
 def large_product(device: Device, a: Array, b: Array, lower: bool = False) -> Array:
     """`a @ b`, or only its `lower` triangle, one matrix after another."""
-    in_tiles = (
-        a.dtype == b.dtype
-        and a.size
-        and b.size
-        and crossovers.tiles_multiply(device, *a.shape[-2:], b.shape[-1])
-    )
-    return matmul(device, a, b, lower) if in_tiles else a @ b
+    rows, inner = a.shape[-2:]
+    in_tiles = a.dtype == b.dtype and crossovers.tiles_multiply(device, rows, inner, b.shape[-1])
+    return matmul(device, a, b, lower) if in_tiles and a.size and b.size else a @ b
 
 
 def product(device: Device, a: Array, b: Array, scale: float = 1.0) -> Array:
