@@ -21,16 +21,18 @@ _LAYOUTS: tuple[tuple[Shape, int], ...] = (
     ((300_000,), 0),  # threads share one slice
     ((100, 1000), 1),
     ((3, 100_000), 1),  # slices of several tiles
-    ((2000, 5), 1),  # short slices are transposed
-    ((5, 2000), 0),
-    ((3000, 100), 0),  # a strided axis of several tiles
-    ((3000, 40), 0),  # the same in half vectors
+    ((200, 5), 1),  # short slices are transposed
+    ((20_000, 5), 1),  # and so many that their exps are kept
+    ((5, 20_000), 0),
+    ((100, 1024), 0),  # a strided axis of several tiles
+    ((40_000, 6), 0),  # the same in half vectors of float64, and shared by threads
+    ((40_000, 20), 0),  # and in those of float32
     ((20, 100, 40), 1),  # and whole slices in those
     ((100_000, 3), 0),  # too few slices to fill the lanes
 )
 _THREADED_NUMBERS = 2**20
 # Few lookups and enough to be summed in chunks, at each width of vector.
-_TABLES = tuple(itertools.product((70, 4096), (7, 12, 30, 64)))
+_TABLES = tuple(itertools.product((70, 4096), (1, 3, 7, 12, 16, 24, 32, 48, 64)))
 
 
 def _layouts(case: Case) -> list[tuple[Shape, int]]:
@@ -52,9 +54,10 @@ def _exercise(name: str, precision: str) -> str:
         for names in dict.fromkeys([tuple(arrays), *((name,) for name in arrays)]):
             moving = {name: arrays[name] for name in names}
             held = {name: array for name, array in arrays.items() if name not in names}
-            if case.order and case.order:
-                _ = case.linearize(moving, settings | held).value  # it may keep more than the plain op
             for cotangent in (g, None):
+                if case.order:  # a value that is read first may keep more, for the gradient to go on from
+                    linear = case.linearize(moving, settings | held)
+                    _ = linear.value, linear.vjp(cotangent)
                 for call in case.calls(moving, cotangent, settings | held).values():
                     call()
     return f"{name:28}{precision:8}{time.perf_counter() - start:6.1f} s"

@@ -61,7 +61,8 @@ def embedding_bag(
 
 
 def _offsets(rng: np.random.Generator, shape: Shape) -> np.ndarray:
-    return np.append(0, np.sort(rng.integers(shape[0], size=shape[0] // 8)))
+    """The last bag has half the entries, so in a large table threads share it."""
+    return np.append(0, np.sort(rng.integers(shape[0] // 2, size=shape[0] // 8)))
 
 
 def _sample_weights(rng: np.random.Generator, shape: Shape) -> np.ndarray:

@@ -56,20 +56,10 @@ def test_kept_exps_give_the_same_bits(op, dtype, shape, axis, rng):
 @pytest.mark.parametrize("op", GRADIENTS)
 def test_kept_exps_with_a_bias_and_a_mask(op, rng):
     x, bias = rng.standard_normal((2, 300, 400), "f4")
-    options = {
-        "axis": 1,
-        "bias": bias[0],
-        "where": bias > -1,
-        "wrt": ("bias", "a" if op is nk.logsumexp else "x"),
-    }
-    linear, alone = nk.linearize(op, x, **options), nk.linearize(op, x, **options)
+    options = {"axis": 1, "bias": bias[0], "where": bias > -1}
+    linear = after_value(op, x, **options)
     g = rng.standard_normal(linear.value.shape, "f4")
-    for found, want in zip(linear.vjp(g), alone.vjp(g), strict=True):
-        assert_array_equal(found, want)
-    options["wrt"] = options["wrt"][1]
-    linear = nk.linearize(op, x, **options)
-    assert linear.value.shape == g.shape
-    assert_array_equal(linear.vjp(g), want)
+    assert_array_equal(linear.vjp(g), nk.linearize(op, x, **options).vjp(g))
 
 
 @pytest.mark.parametrize("g", [None, 1, np.ones((), "f4"), 0.3])

@@ -110,10 +110,10 @@ class _OneTaskRule(PlainRule):
         return bool(self._planned[KEPT])
 
     def value_before(self, names: tuple[str, ...]) -> Any:
-        name = self._family.from_kept
+        family, name = self._family, self._family.from_kept
         is_first = self._state is None and not self._general
         is_large = name in names and self.arguments.arrays[name].nbytes > 2 * SERIAL_BYTES
-        if not (is_first and is_large and self._can_keep_terms()):
+        if not (is_first and is_large and family.gradients.keys() >= {*names} and self._can_keep_terms()):
             return self.value()
         value, (self._kept,) = self._value(KEPT)
         return value
