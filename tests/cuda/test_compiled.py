@@ -72,6 +72,7 @@ def test_every_kernel_is_reached(binaries):
     shared = {"logmeanexp_vjp_x", "logmeanexp_jvp", "logmeanexp_hvp_x"}  # these are logsumexp's kernels
     unreached = {label for value in members for label in labels_of(value)} - reached
     unreached -= {"dense_sums_about", "diagonal_sums_about"}  # only the CPU fits in one pass
+    unreached -= {"low_rank_factorise_capacitance"}  # and only it multiplies in tiles
     # A GPU runs the kernels for a whole call on a chain only if there is nothing to do.
     assert {label for label in unreached if not label.startswith("whole_")} == shared
 
