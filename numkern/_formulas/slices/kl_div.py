@@ -77,7 +77,9 @@ KL_DIV = Kernel(
 )
 
 
-def _times_p(target: Vector, input: Vector | None, *terms: tuple[Vector | None, ...]) -> Vector:
+def _times_p(
+    target: Vector, input: Vector | None, *terms: tuple[Vector | None, ...], is_value: bool = False
+) -> Vector:
     """`exp(target)` times a sum of products, right also where a part of it would leave the range.
 
     A term that has an absent tangent among its factors is left out. `input` is None if no factor has it.
@@ -89,10 +91,16 @@ def _times_p(target: Vector, input: Vector | None, *terms: tuple[Vector | None, 
     def in_full_range() -> Vector:
         return select(target == -inf, 0, reduce(add, (exp_times(target, *each) for each in products)))
 
-    ordinary: Vector = exp_nonpositive(target) * reduce(add, (reduce(mul, each) for each in products))
+    def ordinary() -> Vector:
+        result: Vector = exp_nonpositive(target) * reduce(add, (reduce(mul, each) for each in products))
+        return result
+
     size = abs(target) if input is None else fma(abs(input), _ORDINARY / _HUGE, abs(target))
-    # `0 * ordinary` is NaN where a huge tangent or cotangent overflowed before `p` could bring it down.
-    return if_any(~(fma(ordinary, 0, size) < _ORDINARY), in_full_range, lambda: ordinary)
+    if is_value:  # its test need not wait for the exp
+        return if_any(~(size < _ORDINARY), in_full_range, ordinary)
+    # `0 * found` is NaN where a huge tangent or cotangent overflowed before `p` could bring it down.
+    found = ordinary()
+    return if_any(~(fma(found, 0, size) < _ORDINARY), in_full_range, lambda: found)
 
 
 def _log_ratio(input: Vector, target: Vector, plus: float, share: Vector) -> State:
@@ -103,7 +111,7 @@ def _log_ratio(input: Vector, target: Vector, plus: float, share: Vector) -> Sta
 
 @elementwise("value")
 def _log_value(input: Vector, target: Vector, share: Vector) -> Vector:
-    return _times_p(target, input, _log_ratio(input, target, 0, share))
+    return _times_p(target, input, _log_ratio(input, target, 0, share), is_value=True)
 
 
 @elementwise("vjp_input")
