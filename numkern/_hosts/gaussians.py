@@ -25,11 +25,8 @@ _CORES = {
     "cov_diag": "(coordinates?)",
     "value": "(coordinates)",
 }
-_COSTLY_COORDINATES = (
-    # From this many coordinates on, factoring a covariance again costs more than keeping a copy of the
-    # arrays.
-    32
-)
+# From this many coordinates on, factoring a covariance again costs more than keeping a copy of the arrays.
+_COSTLY_COORDINATES = 32
 
 
 def batching_for(arrays: Arrays) -> Batching:

@@ -73,9 +73,8 @@ def add_rows(root: View, rows: View, rounding: Vector | None = None, turns: Turn
         for k in rolled(rows.length):
             gathering.take(k, rows[k].rows_before(j), rows[k, j], rounding)
         root[j, j] = gathering.length.value
-        if (
-            root.storage.lane_group
-        ):  # a vector reaches past the diagonal, and leaves the rounding of zeros there
+        # A vector reaches past the diagonal, and leaves the rounding of zeros there.
+        if root.storage.lane_group:
             for i in between(j + 1, root.length.minimum(j + root.zero.lanes - 1)):
                 root[j, i] = 0
 

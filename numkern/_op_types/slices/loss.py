@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, NoReturn
 import numpy as np
 
 from ..._dispatch import Arguments, Layout, Layouts, Out, Slicing
-from ..._dispatch.arrays.dtypes import FLOAT64
+from ..._dispatch.arrays.dtypes import FLOAT64, INT64
 from ..._dispatch.devices import CPU, Device
 from ..._dispatch.plans.launch import run_on
 from ..._dispatch.plans.recording import constant, step
@@ -20,7 +20,6 @@ from ..op import Call
 from .op import SliceOp
 from .rule import SliceRule, describe_gradient, describe_results, summed_to
 
-_INT64 = np.dtype(np.int64)
 # Logits whose gradient is made along with the value. Fewer gain nothing, and more may have no room for it.
 _EAGER_BYTES = range(2**16, 2**25)
 _MOST_RECORDED_CLASSES = 2**14  # a recording keeps the classes' numbers
@@ -49,7 +48,7 @@ def positions(slicing: Slicing) -> Any:
 
 
 def _can_hold(dtype: np.dtype, label: int) -> bool:
-    limits = np.iinfo(dtype if dtype.kind in "iu" else _INT64)
+    limits = np.iinfo(dtype if dtype.kind in "iu" else INT64)
     return limits.min <= label <= limits.max
 
 
