@@ -50,10 +50,12 @@ def when(condition: Mask, likely: bool | None = None) -> AbstractContextManager[
     return body
 
 
-def set_unrolling(jump_back: ir.Branch, turns: int) -> None:
-    """Have the compiler put this many turns of a loop in its body."""
+def set_unrolling(jump_back: ir.Branch, turns: int | None) -> None:
+    """Have the compiler put this many turns of a loop in its body. With None it may unroll a fixed count."""
     module = jump_back.module
-    hint = ["llvm.loop.unroll.count", INT32(turns)] if turns > 1 else ["llvm.loop.unroll.disable"]
+    hint: list[Any] = ["llvm.loop.unroll.runtime.disable"]
+    if turns is not None:
+        hint = ["llvm.loop.unroll.count", INT32(turns)] if turns > 1 else ["llvm.loop.unroll.disable"]
     loop = ir.MDValue(module, [], name=str(len(module.metadata)))
     loop.operands = loop, module.add_metadata(hint)  # LLVM tells a loop by a node that holds itself
     jump_back.set_metadata("llvm.loop", loop)

@@ -24,6 +24,7 @@ TREE_LEVELS = 16  # a thread combines at most 2**TREE_LEVELS chunks
 PARTS_PER_THREAD = 32  # a limit, since every block combines all its slice's parts again
 LARGEST_GRID = 2**31 - 1
 _PACK_BYTES = 16
+LARGE = 2**21  # entries
 
 
 class Grid(NamedTuple):
@@ -66,6 +67,11 @@ class Geometry(NamedTuple):
     threads: int  # in a block
 
 
+def is_large(work: Work) -> bool:
+    """Whether it takes longer than its launch does, and so is worth a kernel compiled for its geometry."""
+    return math.prod(axis.extent for axis in work.axes) >= LARGE
+
+
 def _power_of_two(least: int) -> int:
     return 1 << max(least - 1, 0).bit_length()
 
@@ -91,6 +97,16 @@ def _fragment_size(work: Work, length: int, columns: int, passes: int, values: i
     return needed if passes > 1 and usual < needed <= most else min(usual, most), pack
 
 
+def _share_out(work: Work, length: int, neighbours: int, passes: int, values: int) -> tuple[int, ...]:
+    """A fragment's entries, a pack's, a group's threads, the groups side by side, and a block's threads."""
+    columns = 1 if work.axes[0].reduced else min(WARP, _power_of_two(neighbours))
+    count, pack = _fragment_size(work, length, columns, passes, values)
+    group_size = _power_of_two(ceil_div(length, count))
+    if group_size * columns > LARGEST_BLOCK or (passes == 1 and group_size * columns > BLOCK):
+        group_size = BLOCK // columns
+    return count, pack, group_size, columns, max(BLOCK, group_size * columns)
+
+
 def choose(work: Work, passes: int, values: int, scanning: bool) -> Geometry:
     """`passes` counts how often the kernel goes over a slice, and `values` what a slice has one of."""
     operands = len(work.operands)
@@ -100,12 +116,7 @@ def choose(work: Work, passes: int, values: int, scanning: bool) -> Geometry:
     reduced.remove(run)
     outer = _padded(reduced, 1, operands)
 
-    columns = 1 if work.axes[0].reduced else min(WARP, _power_of_two(kept[0].extent))
-    count, pack = _fragment_size(work, run.extent, columns, passes, values)
-    group_size = _power_of_two(ceil_div(run.extent, count))
-    if group_size * columns > LARGEST_BLOCK or (passes == 1 and group_size * columns > BLOCK):
-        group_size = BLOCK // columns
-    threads = max(BLOCK, group_size * columns)
+    count, pack, group_size, columns, threads = _share_out(work, run.extent, kept[0].extent, passes, values)
     slice_blocks = ceil_div(work.slices, threads // group_size)
 
     run_chunks = max(1, ceil_div(run.extent, group_size * count))

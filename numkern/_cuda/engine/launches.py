@@ -9,8 +9,9 @@ from numkern._ir.slices import Launcher, Work
 from numkern._ir.stages import Kind, Stage
 
 from ..runtime import toolkit
+from ..runtime.toolkit import Fixed
 from . import geometry, look_back, skeleton
-from .geometry import Geometry, Grid
+from .geometry import Access, Geometry, Grid
 from .wiring import identity_of
 
 
@@ -38,7 +39,30 @@ def _launches(shape: Geometry, reductions: int, writes_entries: bool) -> list[tu
     return launches
 
 
-_loaded: dict[tuple[Any, ...], Any] = {}
+def _fixed(work: Work, shape: Geometry, reductions: int) -> tuple[Grid, tuple[Access, ...]]:
+    """The kernel's arguments, with those fixed that take few values, so that many shapes share the code."""
+
+    def among(number: int, *usual: int) -> Fixed | int:
+        return Fixed(number) if number in usual else number
+
+    grid = shape.grid
+    counts = {
+        name: among(getattr(grid, name), 1) for name in ("run_chunks", "chunks", "parts", "part_chunks")
+    }
+    powers_of_two = "chunk_length", "group_size", "columns", "member_step", "pack_step", "entry_step"
+    grid = grid._replace(
+        first_block=Fixed(0) if grid.slice_blocks * grid.parts <= geometry.LARGEST_GRID else 0,
+        phase=Fixed(reductions) if grid.parts == 1 else 0,
+        kept_extents=tuple(among(extent, 1) for extent in grid.kept_extents),
+        outer_extents=tuple(among(extent, 1) for extent in grid.outer_extents),
+        **counts,
+        **{name: Fixed(getattr(grid, name)) for name in powers_of_two},
+    )
+    sizes = (operand.dtype.itemsize for operand in work.operands)
+    return grid, tuple(
+        access._replace(run_stride=among(access.run_stride, 0, size, -size))
+        for access, size in zip(shape.accesses, sizes, strict=True)
+    )
 
 
 def _function(work: Work, stages: list[Stage], shape: Geometry, gpu: Any) -> Any:
@@ -54,14 +78,15 @@ def _function(work: Work, stages: list[Stage], shape: Geometry, gpu: Any) -> Any
         shape.mirrored,
         ranks,
     )
-    if (gpu, variant) not in _loaded:
-        result = next(operand.name for operand in work.operands if operand.written)
-        label = f"{work.kernel.name}_{result}_{work.precision}"
-        write = functools.partial(skeleton.write_kernel, work, stages, shape)
-        arguments = shape.grid, shape.accesses, _constants(work)
-        binary = toolkit.build(label, variant, write, arguments, geometry.LARGEST_BLOCK, gpu.capability())
-        _loaded[gpu, variant] = gpu.load(binary)
-    return _loaded[gpu, variant]
+    result = next(operand.name for operand in work.operands if operand.written)
+    label = f"{work.kernel.name}_{result}_{work.precision}"
+    write = functools.partial(skeleton.write_kernel, work, stages, shape)
+    layout = shape.grid, shape.accesses
+    if geometry.is_large(work):
+        layout = _fixed(work, shape, len(skeleton.reductions(stages)))
+    return toolkit.function_on(
+        gpu, label, variant, write, (*layout, _constants(work)), geometry.LARGEST_BLOCK
+    )
 
 
 def _scratch_sizes(stages: list[Stage], grid: Grid) -> tuple[int, int]:

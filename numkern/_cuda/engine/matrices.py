@@ -3,24 +3,25 @@
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from typing import Any
 
-import numpy as np
 from llvmlite import ir
 
-from numkern._formulas.matrices import Storage, View
-from numkern._ir.matrices import MatrixWork, packed_strides
+from numkern._formulas.matrices import View
+from numkern._ir.matrices import MatrixWork
+from numkern._ir.placeholders import picker
 from numkern._ir.slices import Launcher, ceil_div
 from numkern._lanes import Vector
 from numkern._lanes.statements import Variable, repeat_while, set_unrolling
-from numkern._lanes.values import FLOAT_TYPES, Number, Scalar, Word, branch
+from numkern._lanes.values import Number, Word, branch
 
 from ..runtime import toolkit
-from .geometry import LARGEST_BLOCK
-from .instructions import block_count, block_index, global_pointer, in_precision, thread_index
+from ..runtime.toolkit import Fixed
+from .cores import Cores, CoreStorage
+from .geometry import LARGEST_BLOCK, LARGEST_GRID, WARP
+from .instructions import States, block_count, block_index, in_precision, thread_index
 from .wide import ThreadBlock, block_size
 
 _THREADS = 128
@@ -28,34 +29,6 @@ _MOST_BLOCKS = 1024  # enough to fill any GPU, and a bound on the scratch memory
 _MOST_SCRATCH_BYTES = 2**32  # unless one block needs more
 _LEAST_RANK = 3  # batches are padded to this many axes, so that nearly all share their code
 _SHORT_LOOP = 20  # instructions, as in a dot product. Such a loop is unrolled once, and others not at all.
-
-_loaded: dict[tuple[Any, ...], Any] = {}
-
-
-@dataclass(frozen=True)
-class _CoreStorage(Storage):
-    """Everything about an operand or a scratch core that the code depends on."""
-
-    rows = block = 1  # other threads hide a sum's latency, and registers are scarce
-
-    precision: np.dtype
-    dtype: np.dtype  # in memory
-    widened: bool
-    ndim: int
-    written: bool
-    lane_group: ThreadBlock | None = field(default=None, repr=False)  # while a wide form is traced
-
-    def _pointer(self, address: Word) -> ir.Value:
-        return global_pointer(address, FLOAT_TYPES[self.dtype])
-
-    def zero(self, builder: ir.IRBuilder) -> Vector:
-        return Scalar(builder, FLOAT_TYPES[self.precision](0))
-
-    def read(self, address: Word) -> Vector:
-        return in_precision(address.builder, address.builder.load(self._pointer(address)), self.precision)
-
-    def write(self, address: Word, x: Vector) -> None:
-        address.builder.store(x.llvm, self._pointer(address))
 
 
 def _position(item: Word, extents: Sequence[Word]) -> list[Word]:
@@ -66,8 +39,11 @@ def _position(item: Word, extents: Sequence[Word]) -> list[Word]:
     return [*_position(rest, extents[:-1]), index]
 
 
-def _limit_unrolling(function: ir.Function) -> None:
-    """Left alone, the compilers unroll until the multiples of each stride take half of the registers."""
+def _limit_unrolling(function: ir.Function, fixed: bool) -> None:
+    """Left alone, the compilers unroll until the multiples of each stride take half of the registers.
+
+    Strides that are `fixed` take none.
+    """
     order = {block: k for k, block in enumerate(function.blocks)}
     loops = [
         (order[block.terminator.operands[0]], k, block.terminator)
@@ -76,12 +52,12 @@ def _limit_unrolling(function: ir.Function) -> None:
     ]
     for first, last, jump_back in loops:
         short = sum(len(block.instructions) for block in function.blocks[first : last + 1]) <= _SHORT_LOOP
-        set_unrolling(jump_back, 2 if short else 1)
+        set_unrolling(jump_back, None if fixed else 2 if short else 1)
 
 
 def _run_item(
     work: MatrixWork,
-    cores: Sequence[_CoreStorage],
+    cores: Sequence[CoreStorage],
     layouts: Sequence[Sequence[Word]],
     constants: list[Vector],
     position: list[Word],
@@ -107,8 +83,9 @@ def _run_item(
 
 def _write_kernel(
     work: MatrixWork,
-    cores: Sequence[_CoreStorage],
+    cores: Sequence[CoreStorage],
     block_threads: int,
+    fixed: bool,
     items: Word,
     extents: Sequence[Word],
     layouts: Sequence[Sequence[Word]],
@@ -123,52 +100,61 @@ def _write_kernel(
     else:
         slot = block_index(builder) * block_threads + thread_index(builder)
         slots = block_count(builder) * block_threads
+        zero = cores[0].zero(builder)
+        cores = [
+            replace(core, local=States.local(zero, core.local_size)) if core.local_size else core
+            for core in cores
+        ]
     item = Variable(slot)
     for _ in repeat_while(builder, lambda: item.value < items):
         numbers: list[Vector] = [in_precision(builder, each.llvm, work.precision) for each in constants]
         _run_item(work, cores, layouts, numbers, _position(item.value, extents), slot)
-        _limit_unrolling(builder.function)
+        _limit_unrolling(builder.function, fixed)
         item.value += slots
 
 
+def _reordered(work: MatrixWork) -> MatrixWork:
+    """The batch's last axis becomes that along which least changes. A warp reads a shared core in one go."""
+
+    def unshared_entries(axis: int) -> int:
+        return sum(operand.size for operand in work.operands if operand.strides[axis])
+
+    axes = range(len(work.extents))
+    long_enough = [axis for axis in reversed(axes) if axis == axes[-1] or work.extents[axis] >= WARP]
+    last = min(long_enough, key=unshared_entries, default=None)
+    pick = picker(sorted(axes, key=lambda axis: axis == last))
+    operands = tuple(each._replace(strides=pick(each.strides)) for each in work.operands)
+    return work._replace(extents=pick(work.extents), operands=operands)
+
+
 def plan(work: MatrixWork, gpu: Any) -> Launcher:
-    wide, precision = work.kernel.is_wide, work.precision
+    work = _reordered(work)
+    cores, wide = Cores(work), work.kernel.is_wide
     block_threads = block_size(work.operands[0].core[-1]) if wide else _THREADS
     block_slots = 1 if wide else block_threads
-    padding, scratch = max(_LEAST_RANK - len(work.extents), 0), work.scratch_shapes(_CoreStorage.block)
-    block_bytes = block_slots * sum(map(math.prod, scratch)) * precision.itemsize
-    blocks = min(
-        ceil_div(work.items, block_slots), _MOST_BLOCKS, ceil_div(_MOST_SCRATCH_BYTES, block_bytes or 1)
-    )
-    extents = (1,) * padding + work.extents
-    cores = tuple(
-        _CoreStorage(precision, each.dtype, each.dtype != precision, len(each.core), each.written)
-        for each in work.operands
-    ) + tuple(_CoreStorage(precision, precision, False, len(shape), True) for shape in scratch)
-    layouts = [(*each.core, *each.core_strides, *(0,) * padding, *each.strides) for each in work.operands]
-    # Neighbouring threads' scratch numbers are neighbours in memory.
-    slots, itemsize = min(work.items, blocks * block_slots), precision.itemsize
-    for shape in scratch:
-        entry, slot_stride = (itemsize, math.prod(shape) * itemsize) if wide else (slots * itemsize, itemsize)
-        layouts.append((*shape, *packed_strides(shape, entry), slot_stride))
-    constants = tuple(map(float, work.constants))
+    blocks = min(ceil_div(work.items, block_slots), LARGEST_GRID)
+    if block_bytes := block_slots * sum(cores.global_sizes) * work.precision.itemsize:
+        blocks = min(blocks, _MOST_BLOCKS, ceil_div(_MOST_SCRATCH_BYTES, block_bytes))
+    slots, padding = min(work.items, blocks * block_slots), max(_LEAST_RANK - len(work.extents), 0)
+    extents = (*(Fixed(1) if cores.is_large else 1,) * padding, *work.extents)
+    storages, layouts, constants = cores.storages(), cores.layouts(padding, slots), cores.constants()
 
-    variant = work.kernel, block_threads, cores, len(extents), len(constants)
-    if (gpu, variant) not in _loaded:
-        label, write = (
-            f"{work.kernel.name}_{precision}",
-            functools.partial(_write_kernel, work, cores, block_threads),
-        )
-        like = 0, extents, tuple((0, *each) for each in layouts), constants
-        bound = LARGEST_BLOCK if wide else _THREADS  # for a small block the assembler squanders registers
-        _loaded[gpu, variant] = gpu.load(toolkit.build(label, variant, write, like, bound, gpu.capability()))
-    function = _loaded[gpu, variant]
+    function = toolkit.function_on(
+        gpu,
+        f"{work.kernel.name}_{work.precision}",
+        (work.kernel, block_threads, cores.is_large, storages, len(extents), len(constants)),
+        functools.partial(_write_kernel, work, storages, block_threads, cores.is_large),
+        (0, extents, layouts, constants),
+        LARGEST_BLOCK if wide else _THREADS,  # for a small block the assembler squanders registers
+    )
+    first, last = toolkit.numbers((work.items, extents)), toolkit.numbers(constants)
+    after_addresses = [toolkit.numbers(layout[1:]) for layout in layouts]
 
     def launch(arrays: tuple[Any, ...]) -> None:
-        spaces = [gpu.scratch(math.prod(shape) * slots, precision) for shape in scratch]
-        arguments: tuple[int | float, ...] = work.items, *extents
-        for array, layout in zip((*arrays, *spaces), layouts, strict=True):
-            arguments += (gpu.address(array), *layout)
-        gpu.launch(function, blocks, block_threads, arguments + constants)
+        spaces = [gpu.scratch(size * slots, work.precision) if size else None for size in cores.global_sizes]
+        arguments = first
+        for array, fields in zip((*arrays, *spaces), after_addresses, strict=True):
+            arguments += (0 if array is None else gpu.address(array), *fields)
+        gpu.launch(function, blocks, block_threads, arguments + last)
 
     return launch

@@ -20,7 +20,6 @@ from .instructions import block_index, divide, thread_index
 from .memory import PACK_BYTES, Format, StoredFragment, Walk
 
 _THREADS = 128
-_loaded: dict[tuple[Any, ...], Any] = {}
 
 
 def _lanes_of(x: Vector | Mask) -> list[ir.Value]:
@@ -126,13 +125,9 @@ def _function(work: RowWork, pack: int, gpu: Any) -> Any:
         work.precision,
         tuple((each.name, each.dtype, len(each.strides)) for each in work.operands),
     )
-    if (gpu, variant) not in _loaded:
-        arguments = 0, work.n, tuple((0, *operand.fields) for operand in work.operands)
-        write = functools.partial(_write_kernel, work, pack)
-        _loaded[gpu, variant] = gpu.load(
-            toolkit.build(label, variant, write, arguments, _THREADS, gpu.capability())
-        )
-    return _loaded[gpu, variant]
+    arguments = 0, work.n, tuple((0, *operand.fields) for operand in work.operands)
+    write = functools.partial(_write_kernel, work, pack)
+    return toolkit.function_on(gpu, label, variant, write, arguments, _THREADS)
 
 
 def plan_rows(work: RowWork, gpu: Any) -> Launcher:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -59,17 +60,26 @@ class StateVariable:
             field.value = number
 
 
+def _split(index: Word, extent: Word, laps: Word) -> tuple[Word, Word]:
+    """`divide`, of an index under `laps * extent`. It takes no code if `laps` is fixed at 1."""
+    pair: tuple[Word, Word] = branch(
+        laps.equals(1), lambda: (index.like(0), index), lambda: divide(index, extent)
+    )
+    return pair
+
+
 def _unravel(index: Word, extents: Sequence[Word]) -> list[Word]:
+    """Any extents of 1 come last."""
     position = []
-    for extent in extents[:-1]:
-        index, place = divide(index, extent)
+    for extent, following in itertools.pairwise(extents):
+        index, place = _split(index, extent, following)
         position.append(place)
     return [*position, index]
 
 
 def assign(grid: Grid, block: Word) -> Assignment:
     thread, group_shift, column_shift = thread_index(block.builder), log2(grid.group_size), log2(grid.columns)
-    part, slice_block = divide(block, grid.slice_blocks)
+    part, slice_block = _split(block, grid.slice_blocks, grid.parts)
     row = thread >> (column_shift + group_shift)
     earlier = slice_block * (threads_per_block(block.builder) >> group_shift)
     index = earlier + (row << column_shift) + (thread & (grid.columns - 1))
@@ -81,7 +91,7 @@ def assign(grid: Grid, block: Word) -> Assignment:
 
 def open_window(shape: Geometry, grid: Grid, own: Assignment, chunk: Word | int) -> Window:
     """`chunk` counts from the start of the thread's part."""
-    outer, along = divide(own.part * grid.part_chunks + chunk, grid.run_chunks)
+    outer, along = _split(own.part * grid.part_chunks + chunk, grid.run_chunks, grid.outer_extents[0])
     first = along * grid.chunk_length + own.member * grid.member_step
     left = select(own.active & (first < grid.length), (grid.length - first).minimum(_FAR), 0)
     # Both steps are powers of two.

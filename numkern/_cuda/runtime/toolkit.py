@@ -16,6 +16,7 @@ import tempfile
 import time
 import warnings
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -67,10 +68,22 @@ class Binary(NamedTuple):
         return cubin
 
 
+@dataclass(frozen=True)
+class Fixed:
+    """An argument that is compiled into the kernel. A launch still passes it, and it is not read."""
+
+    number: int | float
+
+
 def flat(nested: Any) -> Iterator[Any]:
     """The numbers in nested tuples, in the order of a kernel's parameters."""
     for item in nested:
         yield from flat(item) if isinstance(item, tuple) else (item,)
+
+
+def numbers(nested: Any) -> tuple[int | float, ...]:
+    """What a launch passes for these arguments."""
+    return tuple(each.number if isinstance(each, Fixed) else each for each in flat(nested))
 
 
 def _shaped(like: Any, values: Iterator[Value]) -> Any:
@@ -84,12 +97,14 @@ def _shaped(like: Any, values: Iterator[Value]) -> Any:
 def _to_ptx(name: str, write_kernel: Callable[..., None], like: tuple[Any, ...], most_threads: int) -> str:
     module = ir.Module(name)
     module.triple, module.data_layout = "nvptx64-nvidia-cuda", nvvm.NVVM().data_layout
-    types = [ir.DoubleType() if isinstance(number, float) else INT64 for number in flat(like)]
+    types = [ir.DoubleType() if isinstance(number, float) else INT64 for number in numbers(like)]
     kernel = ir.Function(module, ir.FunctionType(ir.VoidType(), types), name)
     builder = ir.IRBuilder(kernel.append_basic_block())
-    write_kernel(
-        *_shaped(like, ((Word if each.type == INT64 else Number)(builder, each) for each in kernel.args))
+    values = (
+        parameter.type(given.number) if isinstance(given, Fixed) else parameter
+        for given, parameter in zip(flat(like), kernel.args, strict=True)
     )
+    write_kernel(*_shaped(like, ((Word if each.type == INT64 else Number)(builder, each) for each in values)))
     builder.ret_void()
     nvvm.add_ir_version(module)
     nvvm.set_cuda_kernel(kernel)
@@ -154,3 +169,22 @@ def build(
         _log.info("compiled %s for the GPU in %.2f s", name, time.perf_counter() - start)
         _CACHE.save(name, ptx.encode())
     return Binary(name, ptx, capability)
+
+
+_loaded: dict[tuple[Any, ...], Any] = {}
+
+
+def function_on(
+    gpu: Any,
+    label: str,
+    variant: object,
+    write_kernel: Callable[..., None],
+    arguments: tuple[Any, ...],
+    most_threads: int,
+) -> Any:
+    """What `build` makes, loaded on the GPU. `variant` need not hold the arguments that are `Fixed`."""
+    variant = variant, tuple((k, each) for k, each in enumerate(flat(arguments)) if isinstance(each, Fixed))
+    if (gpu, variant) not in _loaded:
+        binary = build(label, variant, write_kernel, arguments, most_threads, gpu.capability())
+        _loaded[gpu, variant] = gpu.load(binary)
+    return _loaded[gpu, variant]
