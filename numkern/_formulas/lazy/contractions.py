@@ -15,7 +15,7 @@ import functools
 from typing import NamedTuple
 
 from ..._ir.stages import Kernel, Stage, State, elementwise, slicewise
-from ..._lanes import Vector, product, select
+from ..._lanes import Vector, fma, product, select
 from ..slices.inputs import add_bias
 
 LEFT, RIGHT = ("left", "v_left"), ("right", "v_right")
@@ -100,3 +100,20 @@ def kernel_of(contraction: Contraction | None, summed: bool) -> Kernel:
     term = _term if contraction and not contraction.weighted else weighted_term
     inputs = *LEFT, *RIGHT, "a", "b", *LIKE_OUT
     return Kernel("contraction", *factors, term.added_up() if summed else term, finish, inputs=inputs)
+
+
+@elementwise("total")
+def _add_term(a: Vector, b: Vector, so_far: Vector) -> Vector:
+    return fma(a, b, so_far)
+
+
+@functools.cache
+def unrolled_kernel_of(contraction: Contraction, terms: int) -> Kernel:
+    """A contraction without weights, whose terms come apart: `left0`, `right0`, `left1` and so on."""
+    stages: list[Stage] = []
+    for k in range(terms):
+        own = {name: f"{name}{k}" for name in (*LEFT, *RIGHT, "a", "b", "total")}
+        adding = _add_term.renamed(so_far=f"total{k - 1}") if k else _term
+        stages += contraction.factors.renamed(**own), adding.renamed(**own)
+    inputs = *(f"{name}{k}" for name in LEFT + RIGHT for k in range(terms)), *LIKE_OUT
+    return Kernel("unrolled_contraction", *stages, finish.renamed(total=f"total{terms - 1}"), inputs=inputs)

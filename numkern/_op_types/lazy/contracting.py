@@ -25,6 +25,7 @@ from ..._formulas.lazy.contractions import (
     Contraction,
     finish,
     kernel_of,
+    unrolled_kernel_of,
 )
 from ..._ir.matrices import packed_strides
 from ..._ir.slices import ceil_div
@@ -36,6 +37,7 @@ Arrays = dict[str, Array]
 _FEWEST_EXPANDED = 32
 # An entry can bear this many times the rounding of a product of its own size.
 _MOST_CANCELLING = 3
+_MOST_UNROLLED = 8  # numbers of a row of `right` and of its tangent, which a GPU's thread then holds
 
 
 class Along(enum.IntEnum):
@@ -92,9 +94,34 @@ def _by_library(device: Device, contraction: Contraction, arrays: Arrays) -> Arr
     return None if contraction.weighted and device.download(np.isnan(product).any()) else product
 
 
+def _describe_unrolled(layouts: Layouts, contraction: Contraction, terms: int) -> Task:
+    out = layouts["out"]
+    inputs = tuple(
+        Input(name, name, per_slice=x.shape[-1] == 1) for name, x in layouts.items() if name != "out"
+    )
+    result = Result("value", out.shape, out.dtype)
+    return Task(
+        unrolled_kernel_of(contraction, terms), out.shape, (len(out.shape) - 1,), out.dtype, inputs, (result,)
+    )
+
+
+def _unrolled(device: Device, contraction: Contraction, out: Array, arrays: Arrays) -> None:
+    """A sum of a few terms is too short to be a slice. So each row of `out` is one."""
+    terms, apart = arrays["left"].shape[-1], {name: x for name, x in arrays.items() if name in LIKE_OUT}
+    for name in (name for name in LEFT if name in arrays):
+        apart |= {f"{name}{k}": arrays[name][..., k : k + 1] for k in range(terms)}
+    for name in (name for name in RIGHT if name in arrays):
+        columns = transposed(arrays[name]).copy()
+        apart |= {f"{name}{k}": columns[..., k : k + 1, :] for k in range(terms)}
+    on_device(device, apart).fill(_describe_unrolled, (contraction, terms), out)
+
+
 def _on_gpu(device: Device, contraction: Contraction, out: Array, arrays: Arrays) -> None:
     if (sums := _by_library(device, contraction, arrays)) is not None:
         return sum_into(device, out, sums, **{name: arrays.get(name) for name in LIKE_OUT})
+    held = arrays["left"].shape[-1] * len(arrays.keys() & RIGHT)
+    if not contraction.weighted and 0 < held <= _MOST_UNROLLED and out.shape[-1] >= 32:
+        return _unrolled(device, contraction, out, arrays)
     spread = {
         name: x[..., None, :] if name in LEFT else x[..., None, :, :] if name in RIGHT else x[..., None]
         for name, x in arrays.items()
