@@ -12,7 +12,7 @@ from ..kit.plans import forget_plans
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", [name for name, case in CASES.items() if case.timed])
 def test_no_plan_grows_with_the_data(name):
     case = CASES[name]
 

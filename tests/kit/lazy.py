@@ -121,6 +121,13 @@ class Reference:
         moves = {name: self._moves(v, name) for name in self._whole}
         return tuple(own[""] if "" in own else self._arguments[k].tangent(own) for k, own in moves.items())
 
+    def largest_terms(self, g, v):
+        """That the vjp and hvp sum for the bias and the scale of the first argument, or 1."""
+        name, cotangents = self._whole[0], (self._linear.vjp(g), self._linear.hvp(g, self._tangents(v)))
+        sizes = np.abs([each[0] for each in cotangents])
+        terms = {"bias": sizes, "scale": sizes * np.abs(self._arguments[name]._pairs())}
+        return {f"{name}.{part}": x.max(initial=1) for part, x in terms.items()}
+
     def jvp(self, v):
         return self._linear.jvp(self._tangents(v))
 
@@ -137,8 +144,12 @@ class Reference:
         )
 
 
-def assert_like_reference(device, op, arguments, wrt, tolerance=1e-12, stack=None):
-    """The value and every derivative, to a tolerance relative to the largest entry of each or to 1."""
+def assert_like_reference(device, op, arguments, wrt, tolerance=1e-12, stack=None, cancels=False):
+    """The value and every derivative, to a tolerance relative to the largest entry of each or to 1.
+
+    Along a long slice that shares one bias and one scale, the gradient of each `cancels`, in the reference
+    too: the bias's may be exactly 0. Their error is then relative to the largest term, as in the contract.
+    """
     rng, want = np.random.default_rng(1), Reference(op, arguments, wrt)
     got = device.linearize(op, **on_device(device.put, arguments), wrt=wrt)
     point, value = point_of(arguments, wrt), got.value
@@ -146,7 +157,7 @@ def assert_like_reference(device, op, arguments, wrt, tolerance=1e-12, stack=Non
     def same(results, wanted, dtypes):
         for name, result, exact, dtype in zip(wrt * 2, results, wanted, dtypes, strict=False):
             assert (np.shape(result), result.dtype) == (np.shape(exact), dtype), name
-            size = np.abs(exact)[np.isfinite(exact)].max(initial=1)
+            size = np.abs(exact)[np.isfinite(exact)].max(initial=least.get(name, 1))
             np.testing.assert_allclose(result, exact, rtol=0, atol=tolerance * size, err_msg=name)
 
     def directions(*stack):
@@ -154,6 +165,7 @@ def assert_like_reference(device, op, arguments, wrt, tolerance=1e-12, stack=Non
         return g, tuple(np.asarray(rng.standard_normal((*stack, *x.shape)), x.dtype) for x in point)
 
     (g, v), dtypes = directions(), [x.dtype for x in point]
+    least = want.largest_terms(g, v) if cancels else {}
     same([value, got.jvp(v)], [want.value, want.jvp(v)], [value.dtype] * 2)
     same(got.vjp(g), want.vjp(g), dtypes)
     same(got.hvp(g, v), want.hvp(g, v), dtypes)

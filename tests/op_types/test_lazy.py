@@ -55,7 +55,13 @@ def test_every_op_in_blocks(name, lazy, axis, rng, small_blocks):
 @each_kind
 def test_every_op_at_every_shape(name, lazy, axis, shape, dtype, rng):
     matrix = random_matrix(rng, lazy, *shape, per_column=axis == -1, dtype=dtype)
-    assert_like_reference(Cpu(), *calls(rng, matrix, axis)[name], tolerance=400 * eps(dtype), stack=3)
+    assert_like_reference(
+        Cpu(),
+        *calls(rng, matrix, axis)[name],
+        tolerance=400 * eps(dtype),
+        stack=3,
+        cancels=axis == -2 and name in ("smoothed", "log_softmax"),
+    )
 
 
 @pytest.mark.slow_if_emulated
