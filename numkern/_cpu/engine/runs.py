@@ -17,8 +17,8 @@ from llvmlite import ir
 from numkern._ir.runs import SHORT_RUN, RunOperand, RunPass, RunTables, RunWork
 from numkern._ir.slices import Launcher
 from numkern._ir.stages import Kernel, Way
-from numkern._lanes import Vector
-from numkern._lanes.statements import Variable, repeat_while, steps, when
+from numkern._lanes import Mask, Vector, select
+from numkern._lanes.statements import Variable, repeat_while, rolled, steps, when
 from numkern._lanes.values import Word, branch, zeros
 
 from ..runtime import parallel
@@ -51,6 +51,11 @@ class _Variant(NamedTuple):
 class _Run(NamedTuple):
     addresses: list[Word]  # for each operand
     length: Word
+
+
+def _are_tiny(runs: list[_Run]) -> Mask:
+    """Whether to move their entries one by one, which needs no masks if all have one length."""
+    return runs[0].length.equals(runs[-1].length) & (runs[0].length < _SIDE)
 
 
 class _Stages:
@@ -115,15 +120,26 @@ class _Stages:
         for run in runs:
             yield run.addresses[operand] + step * self._precision.itemsize, run.length - step
 
+    def _singly(self, runs: list[_Run], operand: int) -> Iterator[tuple[Word, tuple[Word, ...]]]:
+        """For a `for` statement over the steps of runs of one length, with each run's address there."""
+        for step in rolled(runs[0].length):
+            yield step, tuple(run.addresses[operand] + step * self._precision.itemsize for run in runs)
+
     def _move_in(self, part: Part, runs: list[_Run], operand: int, buffer: Adjacent, padding: float) -> None:
+        with when(are_tiny := _are_tiny(runs)):
+            for step, addresses in self._singly(runs, operand):
+                buffer.write(part, step, gather(addresses, self._precision, self._precision))
         fill = part.zero.pick(range(_SIDE)).like(padding)
-        for step in steps(0, part.steps, _SIDE):
+        for step in steps(0, select(are_tiny, 0, part.steps), _SIDE):
             rows = [load_first(*stretch, fill) for stretch in self._stretches(runs, operand, step)]
             for k, x in enumerate(transpose_parts([joined(rows[k::_SIDE]) for k in range(_SIDE)])):
                 buffer.write(part, step + k, x)
 
     def _move_out(self, part: Part, runs: list[_Run], buffer: Adjacent) -> None:
-        for step in steps(0, part.steps, _SIDE):
+        with when(are_tiny := _are_tiny(runs)):
+            for step, addresses in self._singly(runs, -1):
+                scatter(addresses, buffer.read(part, step), self._precision)
+        for step in steps(0, select(are_tiny, 0, part.steps), _SIDE):
             rows = transpose_parts([buffer.read(part, step + k) for k in range(_SIDE)])
             for lane, stretch in enumerate(self._stretches(runs, -1, step)):
                 first = lane - lane % _SIDE
