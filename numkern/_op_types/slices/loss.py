@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from typing import Any, NamedTuple, NoReturn
 
@@ -14,6 +15,7 @@ from ..._dispatch.plans.launch import run_on
 from ..._dispatch.plans.recording import constant, step
 from ..._dispatch.plans.rows import FaultError, RowResult, RowTask
 from ..._formulas.slices.labels import WeighLabels
+from ..._ir.placeholders import power_of_two_from
 from ..._ir.rows import Constants
 from ..._ir.typing import Array
 from ..op import Call
@@ -22,7 +24,7 @@ from .rule import SliceRule, describe_gradient, describe_results, summed_to
 
 # Logits whose gradient is made along with the value. Fewer gain nothing, and more may have no room for it.
 _EAGER_BYTES = range(2**16, 2**25)
-_MOST_RECORDED_CLASSES = 2**14  # a recording keeps the classes' numbers
+_MOST_KEPT_CLASSES = 2**18  # whose numbers are made once, and shared by all calls and recordings
 
 
 class LossOptions(NamedTuple):
@@ -42,9 +44,17 @@ def along_classes(array: Any, slicing: Slicing) -> Any:
     return array.reshape((slicing.length,) + (1,) * (len(slicing.shape) - 1 - slicing.axes[0]))
 
 
+@functools.cache
+def _kept_numbers(count: int, dtype: np.dtype) -> np.ndarray:
+    return np.arange(count, dtype=dtype)
+
+
 def positions(slicing: Slicing) -> Any:
     """The classes' numbers, which kernels compare with the label."""
-    return along_classes(np.arange(slicing.length).astype(slicing.precision), slicing)
+    classes, dtype = slicing.length, slicing.precision
+    if classes > _MOST_KEPT_CLASSES:
+        return along_classes(np.arange(classes).astype(dtype), slicing)
+    return along_classes(_kept_numbers(power_of_two_from(classes), dtype)[:classes], slicing)
 
 
 def _can_hold(dtype: np.dtype, label: int) -> bool:
@@ -193,7 +203,7 @@ class LossOp(SliceOp):
 
     def can_repeat(self, call: Call) -> bool:
         slicing = Arguments(call.arrays, self.required).examine(self.examine, *call.options)
-        return bool(slicing.length <= _MOST_RECORDED_CLASSES)
+        return bool(slicing.length <= _MOST_KEPT_CLASSES)
 
     def is_one_task(self, options: tuple[Any, ...]) -> bool:
         return False
