@@ -23,7 +23,7 @@ from ..runtime.compiler import traced_task
 from ..runtime.memory import read, write
 from ..runtime.native import WORD, Table, array_data
 from .formats import read_as, write_as
-from .matrices.buffers import joined
+from .transposing import joined
 
 _STEP_BYTES = 96  # finding a row costs as much as reading this much of it
 # The bytes of the two parts of a tiled kernel's vector. Up to eight registers of sums stay in registers.

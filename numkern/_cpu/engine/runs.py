@@ -26,8 +26,9 @@ from ..runtime.compiler import traced_task
 from ..runtime.memory import CACHE_LINE, load_first, load_splat, on_stack, prefetch_line, store_first
 from ..runtime.native import Table, Words, array_data, read_fields, release, work_space
 from .linked.whole import run_stages
-from .matrices.buffers import gather, joined, scatter, transpose_parts
+from .matrices.buffers import gather, scatter
 from .parts import Adjacent, Entries, Mirrored, Part
+from .transposing import joined, transpose_parts
 
 _LANES, _SIDE = 16, 8  # short runs at a time, and entries of each that are transposed at a time
 

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from numkern._cpu.runtime.memory import read_word
 from numkern._cpu.runtime.native import WORD
+from numkern._lanes import select
 
 # An origin is an address that moves with the tile. The arrays' origins come after these two.
 SCRATCH, EARLIER, FIRST_ARRAY = range(3)
@@ -70,10 +71,16 @@ class OperandRecord(NamedTuple):
     line_stride: Any
     lane_stride: Any  # 0 if each line is one vector of equal lanes
     ahead: Any = 0  # how far ahead to prefetch
+    # Unless it is `SCRATCH`, `ahead` counts from this origin, so a stage on a buffer can fetch from an array.
+    fetched_origin: Any = SCRATCH
 
 
 def read_view(origins: Any, views: Any, index: int) -> tuple[Any, OperandRecord]:
     """A step's operand number `index` and its address in this tile, in traced code."""
     fields = len(OperandRecord._fields)
     view = OperandRecord(*(read_word(views + (index * fields + field) * WORD) for field in range(fields)))
-    return read_word(origins + view.origin * WORD) + view.offset, view
+    address = read_word(origins + view.origin * WORD) + view.offset
+    away = select(
+        view.fetched_origin.equals(SCRATCH), 0, read_word(origins + view.fetched_origin * WORD) - address
+    )
+    return address, view._replace(ahead=view.ahead + away)

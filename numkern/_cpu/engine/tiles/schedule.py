@@ -153,6 +153,18 @@ class Schedule:
             FIRST_ARRAY + operand, self._work.offsets[operand], line_stride, lane_stride, ahead
         )
 
+    def _is_one_block(self, operand: int) -> bool:
+        """Whether each of its tiles has no gaps in memory, and is transposed on its way to a buffer."""
+        tiling, (line_stride, lane_stride) = self._tiling, self._tiling.strides(operand)
+        is_dense = (line_stride, lane_stride) == (self._size, tiling.lines * self._size)
+        return is_dense and tiling.lines > 1 and not isinstance(lane_stride, Placeholder)
+
+    def _fetching(self, buffer: OperandRecord, operand: int) -> OperandRecord:
+        """A copy is too quick to hide the wait for memory, so the stages that use its buffer prefetch."""
+        if not self._is_one_block(operand):
+            return buffer
+        return buffer._replace(ahead=self._tiling.next_tile(operand), fetched_origin=FIRST_ARRAY + operand)
+
     def _copy(
         self, operand: int, array: OperandRecord, buffer: OperandRecord, shape: tuple[int, int]
     ) -> Step:
@@ -165,6 +177,8 @@ class Schedule:
             pattern, step = Pattern.TRANSPOSED, array.line_stride
         else:
             pattern, step = Pattern.SCATTERED, 0
+        if self._is_one_block(operand):
+            array = array._replace(ahead=0)
         address = copy_routine(pattern, dtype, self._work.precision, not written, step < 0)
         return Step(address, (buffer, array) if written else (array, buffer), *shape)
 
@@ -192,14 +206,19 @@ class Schedule:
             buffer, width = buffer._replace(lane_stride=0), ONE
         if not array.line_stride and tiling.lines:
             lines = ONE
-        return _Value(buffer, Role.ENTRIES, (self._copy(operand, array, buffer, (lines, width)),))
+        return _Value(
+            self._fetching(buffer, operand),
+            Role.ENTRIES,
+            (self._copy(operand, array, buffer, (lines, width)),),
+        )
 
     def _entry_target(self, name: str) -> OperandRecord:
         if name in self._outputs and name in self._values:  # a later stage finishes it in place
             return self._values[name].view
         if name in self._outputs and self._tiling.is_direct(self._outputs[name]):
             return self._entry_array(self._outputs[name])
-        return self._buffer(self._tiling.lines, self._tiling.width)
+        buffer = self._buffer(self._tiling.lines, self._tiling.width)
+        return self._fetching(buffer, self._outputs[name]) if name in self._outputs else buffer
 
     def _slice_target(self, name: str, stage: Stage) -> OperandRecord:
         final = self._whole or stage.kind is Kind.SLICEWISE  # partial results must stay in scratch
