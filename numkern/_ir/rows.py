@@ -101,7 +101,9 @@ class RowKernel:
     """
 
     whole_rows = False  # whether it steps through all of a row itself, rather than asking the thread
-    tiled = False  # whether it walks the columns by tiles
+    fitted = (
+        False  # whether the CPU compiles it for a few widths of vector, and picks the one that fits a row
+    )
 
     def __init__(self, thread: Thread, n: Constants, operands: dict[str, Any]) -> None:
         self.thread, self.n = thread, n

@@ -422,11 +422,20 @@ def test_indices_may_be_integer_objects():
     assert nk.embedding(np.array([1, 0], object), [[1.0], [2.0]]).tolist() == [[2], [1]]
 
 
-@pytest.mark.parametrize("columns", [3, 4, 7, 9, 17, 24, 25, 33, 48, 49, 65, 1100])
-def test_every_way_to_split_a_vector_of_sums(columns, rng):
+@pytest.mark.parametrize("columns", [1, 2, 3, 4, 7, 9, 17, 24, 25, 33, 48, 49, 65, 1100])
+def test_every_way_to_split_a_vector(columns, rng):
     """Whole numbers add up exactly. The last bag overflows on the way, and so is summed again."""
     table, offsets = rng.integers(-9, 9, (12, columns)).astype("f4"), np.array([0, 0, 3, 19, 36, 90])
     table[10:, -1] = 2.0**127, -(2.0**127)
     indices = np.r_[rng.integers(10, size=90), 10, 10, 11]
     want = [table[bag].sum(0, dtype=float) for bag in np.split(indices, offsets[1:])]
     np.testing.assert_array_equal(nk.embedding_bag(indices, table, offsets, mode="sum"), np.float32(want))
+    np.testing.assert_array_equal(nk.embedding(indices, table, 3), table[indices] * (indices != 3)[:, None])
+
+
+def test_rows_and_entries_whose_numbers_do_not_fit_one_word_together(rng):
+    table, rows = np.broadcast_to(np.float32(1), (2**58, 1)), np.array([5, 2**57, 2**57 + 5, 2**58 - 1])
+    picks = rng.integers(4, size=1000)
+    gradient = nk.linearize(nk.embedding, rows[picks], table, sparse=True).vjp()
+    np.testing.assert_array_equal(gradient.rows, rows)
+    np.testing.assert_array_equal(gradient.values[:, 0], np.bincount(picks))

@@ -26,10 +26,10 @@ from .formats import read_as, write_as
 from .transposing import joined
 
 _STEP_BYTES = 96  # finding a row costs as much as reading this much of it
-# The bytes of the two parts of a tiled kernel's vector. Up to eight registers of sums stay in registers.
+# The bytes of the two parts of a fitted kernel's vector. Up to eight registers of sums stay in registers.
 _SPLITS = [
     split
-    for split in [(16, 16), (32, 32), (64, 32), (64, 64), (128, 64), (128, 128)]
+    for split in [(4, 4), (8, 8), (16, 16), (32, 32), (64, 32), (64, 64), (128, 64), (128, 128)]
     if sum(split) <= 8 * REGISTER_BYTES
 ]
 _STRIPES = 16  # items that are dealt out in turn reach up to this many threads
@@ -248,11 +248,11 @@ def _compiled(kernel: type[RowKernel], *variant: Any) -> int:
 def _vector_for(work: RowWork) -> tuple[int, Shape]:
     """Its lanes, and those of its two parts if it is split."""
     size = work.precision.itemsize
-    if not work.kernel.tiled:
+    if not work.kernel.fitted:
         return VECTOR_BYTES // size, ()
     row_bytes = work.n.columns * size
-    if not (fitting := [split for split in _SPLITS if split[0] <= row_bytes]):
-        return _SPLITS[0][0] // size, ()
+    if not (fitting := [split for split in _SPLITS if size <= split[0] <= row_bytes]):
+        return 1, ()  # the rows are empty
     first, second = min(
         fitting, key=lambda split: ceil_div(row_bytes, sum(split)) * (sum(split) + _STEP_BYTES)
     )

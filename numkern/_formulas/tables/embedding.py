@@ -48,6 +48,7 @@ class Clear(RowKernel):
 class Gather(OverEntries):
     """`factors * table[ids]`, and zeros for padding."""
 
+    fitted = True
     table: Rows
     ids: Numbers
     factors: Numbers | None = None
@@ -70,7 +71,7 @@ class Gather(OverEntries):
 class _Pooling(OverSegments):
     """Sums of `factors * table[ids] + other_factors * other[ids]` over entries."""
 
-    tiled = True
+    fitted = True
     table: Rows
     ids: Numbers | None = None  # without them, each entry has a row of its own
     factors: Numbers | None = None

@@ -67,7 +67,7 @@ def copy_routine(
             for lane in _overlapping(width, count):
                 in_array, in_buffer = addresses(ends, line, lane)[ends_in_order]
                 prefetch_line(in_array + array.ahead, level=2)
-                source, target = (lowest(in_array, count), in_buffer)[ends_in_order]
+                source, target = [lowest(in_array, count), in_buffer][ends_in_order]
                 numbers = read_as(source, count, source_dtype, precision)
                 write_as(target, numbers.pick(range(count)[order]), target_dtype)
 
