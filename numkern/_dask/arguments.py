@@ -31,8 +31,7 @@ def _in_memory(name: str, value: Any, has_where: bool) -> np.ndarray:
     found = identify(name, value, has_where)
     if found.device not in (None, CPU):
         raise TypeError(f"{name} is on {found.device}, but here numkern.dask takes only arrays on the CPU")
-    array: np.ndarray = found.array
-    return array
+    return found.array
 
 
 def _is_lazy(value: Any) -> bool:

@@ -184,7 +184,7 @@ class Gaussian(Frozen):
         d: int,
         dtype: np.dtype,
         batch: Shape,
-    ) -> tuple[Any, Array]:
+    ) -> tuple[Any, Any]:
         """A method's Gaussian, and its log evidence if it has one.
 
         Whether a result is singular is not known yet, so one that may be has a covariance and origins.

@@ -54,8 +54,7 @@ class Worker(NamedTuple):
     @property
     def slicing(self) -> Slicing:
         """Of the whole arrays."""
-        whole: Slicing = examined(cast(SliceOp, OPS[self.op]).examine, self.options, self.weak, self.layouts)
-        return whole
+        return examined(cast(SliceOp, OPS[self.op]).examine, self.options, self.weak, self.layouts)
 
     @property
     def entries(self) -> dict[str, str]:

@@ -14,7 +14,7 @@ import numpy as np
 
 from .._ir.matrices import packed_strides
 from .._ir.slices import Launcher
-from .._ir.typing import Array
+from .._ir.typing import Array, ArrayOrScalar
 from .._runtime.first_use import undisturbed
 from .._runtime.numpy_warnings import NoWarnings
 from .arrays.dtypes import floating
@@ -103,14 +103,14 @@ class Gpu:
     def zeros(self, layout: Layout) -> Callable[[], Any]:
         return lambda: adapter().zeros(self.number, layout.shape, layout.dtype)
 
-    def download(self, array: Array) -> np.ndarray:
+    def download(self, array: ArrayOrScalar) -> np.ndarray:
         return np.asarray(adapter().download(array))
 
     def upload(self, array: np.ndarray) -> Any:
         return adapter().upload(self.number, array)
 
-    def address(self, array: Array) -> int:
-        return array.address if type(array) is ForeignArray else int(adapter().address(array))
+    def address(self, array: Array | ForeignArray) -> int:
+        return array.address if isinstance(array, ForeignArray) else int(adapter().address(array))
 
     def _bounds(self, array: Array) -> tuple[int, int]:
         reaches = [stride * (extent - 1) for extent, stride in zip(array.shape, array.strides, strict=True)]
@@ -123,7 +123,7 @@ class Gpu:
         (start, stop), (other_start, other_stop) = self._bounds(first), self._bounds(second)
         return start < other_stop and other_start < stop
 
-    def copy(self, source: Array, target: Array) -> None:
+    def copy(self, source: Any, target: Array) -> None:
         if 0 not in source.shape:
             copy_by_kernel(self, source, target)
 
@@ -132,14 +132,15 @@ class Gpu:
         with adapter().selected(self.number), NoWarnings():  # NumPy computes on what is read back
             yield
 
-    def convert(self, array: Array, dtype: np.dtype) -> Array:
-        if type(array) is ForeignArray:
-            foreign, array = array, adapter().zeros(self.number, array.shape, floating(array.dtype))
-            self.copy(foreign, array)
-        return converted(array, dtype)
+    def convert(self, array: Array | ForeignArray, dtype: np.dtype) -> Array:
+        if not isinstance(array, ForeignArray):
+            return converted(array, dtype)
+        own = adapter().zeros(self.number, array.shape, floating(array.dtype))
+        self.copy(array, own)
+        return converted(own, dtype)
 
-    def snapshot(self, array: Array) -> Array:
-        return self.convert(array, array.dtype) if type(array) is ForeignArray else array.copy(order="C")
+    def snapshot(self, array: Array | ForeignArray) -> Array:
+        return self.convert(array, array.dtype) if isinstance(array, ForeignArray) else array.copy(order="C")
 
     def standard_normal(self, rng: np.random.Generator, shape: Shape, dtype: np.dtype) -> Any:
         return adapter().standard_normal(self.number, int(rng.integers(2**64, dtype=np.uint64)), shape, dtype)

@@ -16,7 +16,7 @@ from .._formulas.slices.inputs import COPY
 from .._ir.matrices import MatrixWork, packed_strides
 from .._ir.rows import RowWork
 from .._ir.slices import Launcher, Work
-from .._ir.typing import Array
+from .._ir.typing import Array, ArrayOrScalar
 from .._runtime.numpy_warnings import NoWarnings
 from . import lapack
 from .arrays.axes import padded
@@ -50,7 +50,7 @@ class Device(Protocol):
 
     def upload(self, array: np.ndarray) -> Any: ...
 
-    def download(self, array: Array) -> np.ndarray: ...
+    def download(self, array: ArrayOrScalar) -> np.ndarray: ...
 
     def address(self, array: Array) -> int: ...
 
@@ -153,7 +153,7 @@ class _Cpu:
     def upload(self, array: np.ndarray) -> np.ndarray:
         return array
 
-    def download(self, array: np.ndarray) -> np.ndarray:
+    def download(self, array: Any) -> np.ndarray:
         return array
 
     def address(self, array: np.ndarray) -> int:

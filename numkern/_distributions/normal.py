@@ -10,7 +10,7 @@ import numpy as np
 from .._dispatch import Arguments
 from .._dispatch.arrays.axes import common_shape
 from .._dispatch.plans.task import Shape
-from .._ir.typing import Array, ArrayLike, RngLike, ShapeLike
+from .._ir.typing import ArrayLike, RngLike, ShapeLike, UserArray
 from . import values
 from .algebra import coordinates, linear, results
 from .algebra.results import Batched
@@ -76,17 +76,17 @@ class Gaussian(Frozen):
         """The same distributions, broadcast to `batch_shape`. Nothing is copied or factored."""
         return self._replaced(_batch_shape=values.expanded_shape(self._batch_shape, batch_shape))
 
-    def log_prob(self, value: ArrayLike) -> Array:
+    def log_prob(self, value: ArrayLike) -> UserArray:
         """The log density at points of shape ``(..., d)``, whose other axes broadcast with the batch."""
         return values.evaluated_log_prob(self._parameters, self._batch_shape, value)
 
-    def entropy(self) -> Array:
+    def entropy(self) -> UserArray:
         """The differential entropy in nats, of shape `batch_shape`."""
         return values.entropy(self._parameters, values.own_call(self._parameters, self._batch_shape))
 
     def rsample(
         self, sample_shape: ShapeLike = (), *, rng: RngLike = None, noise: ArrayLike | None = None
-    ) -> Array:
+    ) -> UserArray:
         """Draws of shape ``sample_shape + batch_shape + (d,)``.
 
         Parameters
@@ -154,7 +154,7 @@ class Gaussian(Frozen):
 
     def observe(
         self, matrix: ArrayLike, error: Gaussian | None, value: ArrayLike
-    ) -> tuple[MultivariateNormal, Array]:
+    ) -> tuple[MultivariateNormal, UserArray]:
         """Bayes' rule once ``matrix @ x + e`` is seen to be `value`: a Kalman filter's update.
 
         `matrix` and `error` are as in `transform`, and `value` has the shape ``(..., m)``, or is a number.
@@ -180,12 +180,12 @@ class Gaussian(Frozen):
     def _batched(self) -> Batched:
         return Batched(self._parameters, self._batch_shape)
 
-    def _rank(self) -> Array:
+    def _rank(self) -> UserArray:
         arguments, rank = self._parameters.arguments, self._parameters.own.factor.rank
         ranks = arguments.device.upload(np.array(rank, np.int64)) if isinstance(rank, int) else rank
         return arguments.give_view(ranks, self._batch_shape)
 
-    def _property(self, name: str) -> Array:
+    def _property(self, name: str) -> UserArray:
         if name == "rank":
             return self._rank()
         parameters, core_ndim = self._parameters, len(CORES[name])
@@ -200,7 +200,7 @@ def _made(cls: type[G], result: Batched) -> G:
     return gaussian
 
 
-def from_origins(loc: Array, origins: Origins) -> MultivariateNormal:
+def from_origins(loc: UserArray, origins: Origins) -> MultivariateNormal:
     """A result of the algebra from its parts on the host, which Dask and compiled code keep apart."""
     batch = common_shape(loc.shape[:-1], origins["root"].shape[:-2])
     call = values.CheckedCall(Arguments({"loc": loc}, ("loc",)), loc.dtype, batch)

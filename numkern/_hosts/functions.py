@@ -15,7 +15,7 @@ from .._dispatch.arrays.axes import padded
 from .._dispatch.arrays.dtypes import check_numeric
 from .._dispatch.arrays.kinds import Portable, identify, stand_in
 from .._dispatch.plans.task import Shape
-from .._ir.typing import Array
+from .._ir.typing import Array, UserArray
 from .._op_types.batched.op import BatchedOp
 from .._op_types.batched.sampling import SamplingOp
 from .._op_types.batched.signature import Batching
@@ -26,9 +26,8 @@ from .._op_types.op import OPS, Call, Op
 from .._op_types.slices.loss import LossOp
 from .._op_types.slices.op import SliceOp
 from .._op_types.slices.scan import ScanOp
-from .._op_types.tables.lookups import TableOptions
 
-Arrays = dict[str, Array]
+Arrays = dict[str, UserArray]  # NumPy's, or a host's traced ones
 Names = tuple[str, ...]
 
 
@@ -144,11 +143,7 @@ class OpFunction(Function):
     def of(op: Op, arguments: dict[str, Any]) -> tuple[OpFunction, Arrays]:
         """With the arrays as they were given. The `arguments` are by name."""
         call = op.bind(**arguments)
-        checked = (
-            call.options._asdict()
-            if isinstance(call.options, TableOptions)
-            else dict(zip(op.options, call.options, strict=True))
-        )
+        checked = op.options_by_name(call)
         # The hosts' gradients are dense.
         settings = tuple((name, checked[name]) for name in op.options if name != "sparse")
         given = {name: x for name, x in call.arrays.items() if x is not None or name in op.required}

@@ -27,8 +27,7 @@ def largest_like(x: Vector) -> Vector:
 def select(condition: Mask, if_true: V | float, if_false: V | float) -> V:
     model: Any = if_true if isinstance(if_true, Vector) or not isinstance(if_false, Value) else if_false
     chosen = condition.builder.select(condition.llvm, model.like(if_true).llvm, model.like(if_false).llvm)
-    result: V = type(model)(condition.builder, chosen)
-    return result
+    return type(model)(condition.builder, chosen)
 
 
 def maximum(x: Vector, bound: Vector | float) -> Vector:
@@ -90,8 +89,7 @@ def if_any(condition: Mask, general: Callable[[], T], quick: Callable[[], T]) ->
     """
     if not isinstance(condition.llvm.type, ir.VectorType):
         return general()
-    result: T = branch(any_lane(condition), general, quick, likely=False)
-    return result
+    return branch(any_lane(condition), general, quick, likely=False)
 
 
 def _reduced(x: Vector, combine: Callable[[Vector, Vector], Vector], width: int) -> Vector:

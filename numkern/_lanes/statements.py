@@ -46,8 +46,7 @@ class Variables(Generic[V]):
 
 def when(condition: Mask, likely: bool | None = None) -> AbstractContextManager[Any]:
     """For a `with` statement whose body runs only if the condition, a single truth value, holds."""
-    body: AbstractContextManager[Any] = condition.builder.if_then(condition.llvm, likely)
-    return body
+    return condition.builder.if_then(condition.llvm, likely)
 
 
 def set_unrolling(jump_back: ir.Branch, turns: int | None) -> None:

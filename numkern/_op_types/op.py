@@ -99,8 +99,7 @@ class Op(abc.ABC):
     def linearized(self, *args: Any, **keywords: Any) -> Rule:
         """`rule`, or a shortcut to one, from arguments as the public function takes them."""
         values, shortcuts = self.values_of(*args, **keywords), self._rules
-        rule: Rule = shortcuts.known.get(shortcuts.key_of(values), shortcuts.find)(values)
-        return rule
+        return shortcuts.known.get(shortcuts.key_of(values), shortcuts.find)(values)
 
     def sort(self, values: Values) -> Call:
         places = self.places
@@ -113,6 +112,9 @@ class Op(abc.ABC):
             values[places["out"]] if "out" in places else None,
             self._is_tolerant,
         )
+
+    def options_by_name(self, call: Call) -> dict[str, Any]:
+        return dict(zip(self.options, call.options, strict=True))
 
     def bind(self, *args: Any, **keywords: Any) -> Call:
         """From arguments as the public function takes them."""

@@ -118,5 +118,4 @@ class RepeatedRule(PlainRule):
         return self._repeat((), None)
 
     def _plain_gradients(self, g: Array, names: tuple[str, ...]) -> Gradients:
-        gradients: Gradients = self._repeat((names, g.dtype, g.ndim), g)
-        return gradients
+        return self._repeat((names, g.dtype, g.ndim), g)

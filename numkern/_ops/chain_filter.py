@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from .._formulas.chains import whole
-from .._ir.typing import Array, ArrayLike
+from .._ir.typing import ArrayLike, UserArray
 from .._op_types.batched.chains.op import ChainOp, examples
 from .._op_types.batched.chains.points import Filtered
 from .._op_types.groups import Groups
@@ -17,8 +17,8 @@ def chain_filter(
     lengths: ArrayLike | None = None,
     time_varying: bool = False,
     groups: Groups | ArrayLike | None = None,
-    out: Array | None = None,
-) -> Array:
+    out: UserArray | None = None,
+) -> UserArray:
     """The log-probability of each state of a chain, given the steps up to and including its own.
 
     The arguments are those of `chain_logsumexp`, whose gradient gives the probabilities given all the steps.

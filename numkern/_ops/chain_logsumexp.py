@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from .._formulas.chains import whole
-from .._ir.typing import Array, ArrayLike
+from .._ir.typing import ArrayLike, UserArray
 from .._op_types.batched.chains.op import ChainOp, examples
 from .._op_types.batched.chains.points import summed
 from .._op_types.groups import Groups
@@ -18,8 +18,8 @@ def chain_logsumexp(
     lengths: ArrayLike | None = None,
     time_varying: bool = False,
     groups: Groups | ArrayLike | None = None,
-    out: Array | None = None,
-) -> Array:
+    out: UserArray | None = None,
+) -> UserArray:
     """The logsumexp over all paths through a chain of states.
 
     That is a hidden Markov model's log-likelihood, or a linear CRF's log-partition function. A path scores

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from .._formulas.chains import whole
-from .._ir.typing import Array, ArrayLike, RngLike, ShapeLike
+from .._ir.typing import ArrayLike, RngLike, ShapeLike, UserArray
 from .._op_types.batched.chains.op import ChainOp, examples
 from .._op_types.batched.chains.points import Drawn
 from .._op_types.batched.sampling import SamplingOp
@@ -21,7 +21,7 @@ def chain_sample(
     time_varying: bool = False,
     groups: Groups | ArrayLike | None = None,
     rng: RngLike = None,
-) -> Array:
+) -> UserArray:
     """Paths through a chain of states, drawn in proportion to the exps of their scores.
 
     For a hidden Markov model, these are draws of the hidden states given all the observations. The other
@@ -61,7 +61,7 @@ def _chain_draw(
     time_varying: bool = False,
     groups: Groups | ArrayLike | None = None,
     uniform: ArrayLike | None = None,
-) -> Array:
+) -> UserArray:
     """`chain_sample`, given a number from [0, 1) for each step of each path."""
     return _CHAIN_DRAW.call(emission, transition, initial, final, lengths, time_varying, groups, uniform)
 

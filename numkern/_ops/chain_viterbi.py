@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from .._formulas.chains import whole
-from .._ir.typing import Array, ArrayLike
+from .._ir.typing import ArrayLike, UserArray
 from .._op_types.batched.chains.op import ChainOp, examples
 from .._op_types.batched.chains.points import Decoded
 from .._op_types.groups import Groups
@@ -18,7 +18,7 @@ def chain_viterbi(
     lengths: ArrayLike | None = None,
     time_varying: bool = False,
     groups: Groups | ArrayLike | None = None,
-) -> tuple[Array, Array]:
+) -> tuple[UserArray, UserArray]:
     """The best path through a chain of states, and its score.
 
     The arguments and a path's score are those of `chain_logsumexp`. Unlike each step's most likely state, the

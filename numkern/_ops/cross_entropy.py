@@ -19,7 +19,7 @@ from .._dispatch.arrays.dtypes import (
 )
 from .._dispatch.plans.task import Shape
 from .._formulas.slices.cross_entropy import CROSS_ENTROPY, LABEL_CROSS_ENTROPY
-from .._ir.typing import Array, ArrayLike
+from .._ir.typing import ArrayLike, UserArray
 from .._op_types.examples import Build, Example, logits, probabilities, row_weights
 from .._op_types.options import Choice, NumberOption, as_integer, as_integer_or_none
 from .._op_types.slices.loss import LossOp
@@ -98,8 +98,8 @@ def cross_entropy(
     ignore_index: int | None = None,
     label_smoothing: float = 0.0,
     reduction: str = "mean",
-    out: Array | None = None,
-) -> Array:
+    out: UserArray | None = None,
+) -> UserArray:
     """The cross-entropy of `target` with ``softmax(input)``, as in ``torch.nn.functional.cross_entropy``.
 
     .. warning::

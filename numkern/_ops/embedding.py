@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from .._ir.typing import Array, ArrayLike
+from .._ir.typing import ArrayLike, UserArray
 from .._op_types.examples import Example, logits, row_indices
 from .._op_types.options import as_flag, as_integer_or_none
 from .._op_types.tables.op import TableOp
@@ -16,8 +16,8 @@ def embedding(
     zero_padding: bool = True,
     scale_grad_by_freq: bool = False,
     sparse: bool = False,
-    out: Array | None = None,
-) -> Array:
+    out: UserArray | None = None,
+) -> UserArray:
     """``weight[indices]``, with every index checked. A bad one leaves `out` as it was.
 
     Parameters

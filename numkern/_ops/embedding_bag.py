@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from .._dispatch.plans.task import Shape
-from .._ir.typing import Array, ArrayLike
+from .._ir.typing import ArrayLike, UserArray
 from .._op_types.examples import Build, Example, logits, row_indices
 from .._op_types.groups import Groups
 from .._op_types.options import Choice, as_flag, as_integer_or_none
@@ -22,8 +22,8 @@ def embedding_bag(
     padding_idx: int | None = None,
     scale_grad_by_freq: bool = False,
     sparse: bool = False,
-    out: Array | None = None,
-) -> Array:
+    out: UserArray | None = None,
+) -> UserArray:
     """Pool bags of a table's rows, without building the lookup.
 
     Parameters

@@ -5,7 +5,7 @@ from __future__ import annotations
 from .._dispatch import Layouts, Slicing, slicing_of
 from .._dispatch.arrays.axes import AxisLike
 from .._formulas.slices.entropy_logits import ENTROPY_LOGITS
-from .._ir.typing import Array, ArrayLike
+from .._ir.typing import ArrayLike, UserArray
 from .._op_types.examples import Example, logits
 from .._op_types.options import as_axes, as_flag
 from .._op_types.slices.op import SliceOp
@@ -23,8 +23,8 @@ def entropy_logits(
     *,
     keepdims: bool = False,
     where: ArrayLike | None = None,
-    out: Array | None = None,
-) -> Array:
+    out: UserArray | None = None,
+) -> UserArray:
     """The entropy of ``softmax(x)`` in nats, accurate also when one class has nearly all the mass.
 
     Parameters

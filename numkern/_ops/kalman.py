@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from .._formulas.state_space import kernels
-from .._ir.typing import Array, ArrayLike
+from .._ir.typing import ArrayLike, UserArray
 from .._op_types.batched.state_space import examples
 from .._op_types.batched.state_space.op import KalmanOp
 
@@ -20,8 +20,8 @@ def kalman_log_prob(
     transition_offset: ArrayLike | None = None,
     observation_offset: ArrayLike | None = None,
     time_varying: str | tuple[str, ...] = (),
-    out: Array | None = None,
-) -> Array:
+    out: UserArray | None = None,
+) -> UserArray:
     """Each step's log-density, given the earlier steps, in a linear Gaussian state-space model.
 
     Their sum is the log-likelihood. The state at the first step is ``N(initial_mean, initial_cov)``. The next
@@ -98,7 +98,7 @@ def kalman_filter(
     transition_offset: ArrayLike | None = None,
     observation_offset: ArrayLike | None = None,
     time_varying: str | tuple[str, ...] = (),
-) -> tuple[Array, Array]:
+) -> tuple[UserArray, UserArray]:
     """The mean and covariance of each state, given the steps up to and including its own.
 
     The arguments are those of `kalman_log_prob`. Rows of NaN at the end of `y` make a forecast.
@@ -142,7 +142,7 @@ def kalman_smooth(
     transition_offset: ArrayLike | None = None,
     observation_offset: ArrayLike | None = None,
     time_varying: str | tuple[str, ...] = (),
-) -> tuple[Array, Array]:
+) -> tuple[UserArray, UserArray]:
     """The mean and covariance of each state, given all the steps.
 
     The arguments are those of `kalman_log_prob`.

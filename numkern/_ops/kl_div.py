@@ -5,7 +5,7 @@ from __future__ import annotations
 from .._dispatch import Layouts, Slicing, slicing_of
 from .._dispatch.arrays.axes import AxisLike
 from .._formulas.slices.kl_div import KL_DIV, LOG_KL_DIV
-from .._ir.typing import Array, ArrayLike
+from .._ir.typing import ArrayLike, UserArray
 from .._op_types.examples import Example, log_probabilities, probabilities
 from .._op_types.options import Choice, as_axes, as_flag
 from .._op_types.slices.op import SliceOp
@@ -30,8 +30,8 @@ def kl_div(
     reduction: str = "mean",
     log_target: bool = False,
     axis: AxisLike = None,
-    out: Array | None = None,
-) -> Array:
+    out: UserArray | None = None,
+) -> UserArray:
     """The terms ``p * (log(p) - input)`` of KL(target || input), as in ``torch.nn.functional.kl_div``.
 
     .. warning::

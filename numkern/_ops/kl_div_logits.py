@@ -7,7 +7,7 @@ from math import nan
 from .._dispatch import Layouts, Slicing, slicing_of
 from .._dispatch.arrays.axes import AxisLike
 from .._formulas.slices.kl_div_logits import KL_DIV_LOGITS
-from .._ir.typing import Array, ArrayLike
+from .._ir.typing import ArrayLike, UserArray
 from .._op_types.examples import Example, logits
 from .._op_types.options import NumberOption, as_axes, as_flag
 from .._op_types.slices.op import SliceOp
@@ -34,8 +34,8 @@ def kl_div_logits(
     *,
     temperature: float = 1.0,
     keepdims: bool = False,
-    out: Array | None = None,
-) -> Array:
+    out: UserArray | None = None,
+) -> UserArray:
     """``KL(softmax(target / T) || softmax(input / T))``, accurate also when the two nearly agree.
 
     Parameters

@@ -5,13 +5,13 @@ from __future__ import annotations
 import numpy as np
 
 from .._dispatch.plans.task import Shape
-from .._ir.typing import Array, ArrayLike
+from .._ir.typing import ArrayLike, UserArray
 from .._op_types.batched.matmul.product import KERNELS, MatmulPoint, is_small
 from .._op_types.batched.op import BatchedOp
 from .._op_types.examples import Example
 
 
-def log_matmul(a: ArrayLike, b: ArrayLike, *, out: Array | None = None) -> Array:
+def log_matmul(a: ArrayLike, b: ArrayLike, *, out: UserArray | None = None) -> UserArray:
     """``log(exp(a) @ exp(b))``, right however far an entry lies below its row's and column's maxima.
 
     Parameters

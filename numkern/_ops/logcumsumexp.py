@@ -6,7 +6,7 @@ from .._dispatch import Layouts, Slicing, slicing_of
 from .._dispatch.arrays.axes import AxisLike
 from .._dispatch.plans.slicing import Scan
 from .._formulas.slices.logcumsumexp import LOGCUMSUMEXP
-from .._ir.typing import Array, ArrayLike
+from .._ir.typing import ArrayLike, UserArray
 from .._op_types.examples import Example, in_runs, logits
 from .._op_types.groups import Groups
 from .._op_types.options import as_axes, as_flag
@@ -33,8 +33,8 @@ def logcumsumexp(
     bias: ArrayLike | None = None,
     groups: Groups | ArrayLike | None = None,
     where: ArrayLike | None = None,
-    out: Array | None = None,
-) -> Array:
+    out: UserArray | None = None,
+) -> UserArray:
     """The running logsumexp: ``log(cumsum(exp(x)))``, with every prefix accurate.
 
     Parameters

@@ -10,7 +10,7 @@ import numpy as np
 from .._dispatch import slicing_of
 from .._dispatch.plans.task import Shape
 from .._formulas.slices.logdiffexp import LOGDIFFEXP
-from .._ir.typing import Array, ArrayLike
+from .._ir.typing import ArrayLike, UserArray
 from .._op_types.examples import Example
 from .._op_types.slices.op import SliceOp
 
@@ -23,11 +23,11 @@ def _negative(rng: np.random.Generator, shape: Shape) -> np.ndarray:
     return -_positive(rng, shape)
 
 
-def _elementwise(function: Callable[..., Array], operands: dict[str, str], example: Example) -> SliceOp:
+def _elementwise(function: Callable[..., UserArray], operands: dict[str, str], example: Example) -> SliceOp:
     return SliceOp(function, partial(slicing_of, LOGDIFFEXP, operands, axis=()), operands, {}, [example])
 
 
-def logdiffexp(a: ArrayLike, b: ArrayLike, *, out: Array | None = None) -> Array:
+def logdiffexp(a: ArrayLike, b: ArrayLike, *, out: UserArray | None = None) -> UserArray:
     """``log(exp(a) - exp(b))``, entry by entry.
 
     It is ``-inf`` at a finite ``a == b``, `a` where `b` is ``-inf``, and NaN where ``a < b`` or both
@@ -45,7 +45,7 @@ def logdiffexp(a: ArrayLike, b: ArrayLike, *, out: Array | None = None) -> Array
 _LOGDIFFEXP = _elementwise(logdiffexp, {"a": "a", "b": "b"}, Example({"a": _positive, "b": _negative}))
 
 
-def log1mexp(x: ArrayLike, *, out: Array | None = None) -> Array:
+def log1mexp(x: ArrayLike, *, out: UserArray | None = None) -> UserArray:
     """``log(1 - exp(x))`` for ``x <= 0``, and NaN above: the logarithm of a probability's complement.
 
     .. warning::

@@ -11,7 +11,7 @@ from .._dispatch.arrays.axes import AxisLike
 from .._formulas.slices.logsumexp import LOG_SOFTMAX, LOGMEANEXP, LOGSUMEXP, SOFTMAX
 from .._formulas.slices.weighted_logsumexp import WEIGHTED_LOGSUMEXP
 from .._ir.stages import Kernel
-from .._ir.typing import Array, ArrayLike
+from .._ir.typing import ArrayLike, UserArray
 from .._op_types.examples import Example, group_labels, in_runs, logits, row_weights
 from .._op_types.groups import Groups
 from .._op_types.options import as_axes, as_flag
@@ -40,8 +40,8 @@ def logsumexp(
     bias: ArrayLike | None = None,
     groups: Groups | ArrayLike | None = None,
     where: ArrayLike | None = None,
-    out: Array | None = None,
-) -> Array:
+    out: UserArray | None = None,
+) -> UserArray:
     """``log(sum(b * exp(a)))``, without overflow and accurate near zero.
 
     Parameters
@@ -112,8 +112,8 @@ def logmeanexp(
     bias: ArrayLike | None = None,
     groups: Groups | ArrayLike | None = None,
     where: ArrayLike | None = None,
-    out: Array | None = None,
-) -> Array:
+    out: UserArray | None = None,
+) -> UserArray:
     """``log(mean(exp(a)))``, accurate also near zero.
 
     The parameters are those of `logsumexp`. The mean is over the entries that `where` keeps, those at
@@ -143,7 +143,7 @@ def _examine_shares(real: Kernel, if_complex: Kernel, layouts: Layouts, axis: Ax
     return slicing._replace(kernel=if_complex) if slicing.dtype.kind == "c" else slicing
 
 
-def _normalising(function: Callable[..., Array], real: Kernel, if_complex: Kernel) -> SliceOp:
+def _normalising(function: Callable[..., UserArray], real: Kernel, if_complex: Kernel) -> SliceOp:
     examine, examples = (
         functools.partial(_examine_shares, real, if_complex),
         [Example({"x": logits}), in_runs("x")],
@@ -158,8 +158,8 @@ def softmax(
     bias: ArrayLike | None = None,
     groups: Groups | ArrayLike | None = None,
     where: ArrayLike | None = None,
-    out: Array | None = None,
-) -> Array:
+    out: UserArray | None = None,
+) -> UserArray:
     """``exp(x) / sum(exp(x))``, without overflow.
 
     Parameters
@@ -202,8 +202,8 @@ def log_softmax(
     bias: ArrayLike | None = None,
     groups: Groups | ArrayLike | None = None,
     where: ArrayLike | None = None,
-    out: Array | None = None,
-) -> Array:
+    out: UserArray | None = None,
+) -> UserArray:
     """``x - logsumexp(x)``, accurate also where it is nearly zero.
 
     The parameters are those of `softmax`. Entries that are dropped or ``-inf`` give ``-inf``.

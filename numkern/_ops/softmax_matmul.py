@@ -6,7 +6,7 @@ import numpy as np
 
 from .._dispatch.plans.task import Shape
 from .._formulas.lazy.softmax_matmul import hvp, jvp, value, vjp
-from .._ir.typing import Array, ArrayLike
+from .._ir.typing import ArrayLike, UserArray
 from .._op_types.batched.point import Fault, Kernels
 from .._op_types.examples import Example, logits, row_weights
 from .._op_types.lazy.softmax_matmul import SoftmaxMatmulOp
@@ -18,8 +18,8 @@ def softmax_matmul(
     *,
     bias: ArrayLike | None = None,
     where: ArrayLike | None = None,
-    out: Array | None = None,
-) -> Array:
+    out: UserArray | None = None,
+) -> UserArray:
     """``softmax(x, -1) @ values``: averages of the rows of `values`, without storing their weights.
 
     Parameters

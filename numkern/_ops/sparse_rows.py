@@ -15,7 +15,7 @@ from .._dispatch.devices import empty
 from .._dispatch.plans.rows import RowResult, RowTask
 from .._dispatch.plans.task import Layout, Shape
 from .._formulas.tables.embedding import Pool
-from .._ir.typing import Array
+from .._ir.typing import UserArray
 from .._op_types.tables.entries import CheckedIndices, first_integers
 from .._op_types.tables.lookups import Lookups
 from .._op_types.tables.pooling import pooled
@@ -59,7 +59,7 @@ def _with_unique_rows(arguments: Arguments, lookups: Lookups) -> SparseRows:
     result = RowResult("out", (count, lookups.table[1]), lookups.dtype)
     task = RowTask(Pool, precision_for(lookups.dtype), runs.n._replace(items=count), (result,))
     values = pooled(arguments, task, None, table=arguments.arrays["values"], **runs.bounds)
-    return SparseRows(arguments.give(first_integers(arguments, runs.targets, count)), values, lookups.table)
+    return SparseRows(arguments.give(runs.first_targets(count)), values, lookups.table)
 
 
 @dataclass(frozen=True, eq=False)
@@ -80,8 +80,8 @@ class SparseRows:
     __module__ = "numkern"  # the first release's pickles name this file instead, so the class must stay here
     __array_ufunc__ = None  # so that a NumPy number on the left of `*` leaves the product to this class
 
-    rows: Array
-    values: Array
+    rows: UserArray
+    values: UserArray
     shape: tuple[int, ...]
 
     def __array__(self, *args: Any, **options: Any) -> NoReturn:
@@ -92,7 +92,7 @@ class SparseRows:
         lookups = arguments.examine(_lookups, _as_shape(self.shape))
         return arguments, lookups, CheckedIndices(arguments, lookups, "rows")
 
-    def toarray(self) -> Array:
+    def toarray(self) -> UserArray:
         """The whole table, as the same kind of array as `values`. Repeated rows are summed."""
         arguments, lookups, entries = self._checked()
         runs, result = entries.runs(), RowResult("out", lookups.table, lookups.dtype, zeroed=True)

@@ -40,8 +40,7 @@ def known(option: Any) -> Any:
 
 
 def refusal(name: str, message: str) -> Exception:
-    error: Exception = TypingError(f"numkern.{name} in @njit code: {message}")
-    return error
+    return TypingError(f"numkern.{name} in @njit code: {message}")
 
 
 class ResultType(NamedTuple):

@@ -13,13 +13,13 @@ import numkern as nk
 
 from .._distributions.frozen import DiagonalProperties, Frozen, LowRankProperties
 from .._distributions.singular.stored import opens_old_pickles
-from .._ir.typing import Array, ArrayLike, RngLike, ShapeLike
+from .._ir.typing import ArrayLike, RngLike, ShapeLike, UserArray
 from ._tracing import call, traced_among, untraced
 
 G = TypeVar("G", bound="_Gaussian")
 
 
-def _turned(matrices: Any) -> Array:
+def _turned(matrices: Any) -> UserArray:
     return anp.swapaxes(matrices, -1, -2)
 
 
@@ -76,15 +76,15 @@ class _Gaussian(Frozen):
         plain = self._plain.expand(batch_shape)
         return self._replaced(_plain=plain, _batch_shape=plain.batch_shape)
 
-    def log_prob(self, value: ArrayLike) -> Array:
+    def log_prob(self, value: ArrayLike) -> UserArray:
         return call(self._plain.log_prob, {"value": value}, self._traced)
 
-    def entropy(self) -> Array:
+    def entropy(self) -> UserArray:
         return call(self._plain.entropy, {}, self._traced)
 
     def rsample(
         self, sample_shape: ShapeLike = (), *, rng: RngLike = None, noise: ArrayLike | None = None
-    ) -> Array:
+    ) -> UserArray:
         return call(
             self._plain.rsample, {"sample_shape": sample_shape, "rng": rng, "noise": noise}, self._traced
         )
@@ -109,25 +109,27 @@ class _Gaussian(Frozen):
     def transform(self, matrix: ArrayLike, error: Any = None) -> MultivariateNormal:
         return _wrapped(MultivariateNormal, self._derived("transform", matrix=matrix, error=error))
 
-    def observe(self, matrix: ArrayLike, error: Any, value: ArrayLike) -> tuple[MultivariateNormal, Array]:
+    def observe(
+        self, matrix: ArrayLike, error: Any, value: ArrayLike
+    ) -> tuple[MultivariateNormal, UserArray]:
         posterior, log_evidence = self._derived("observe", matrix=matrix, error=error, value=value)
         return _wrapped(MultivariateNormal, posterior), log_evidence
 
-    def _parameter(self, name: str) -> Array:
+    def _parameter(self, name: str) -> UserArray:
         """Broadcast to the batch by a sum, which autograd can differentiate in both modes."""
         plain = getattr(self._plain, name)
         return self._traced[name] + np.zeros_like(plain) if name in self._traced else plain
 
-    def _stddev(self, root: Any, noise: Any = 0) -> Array:
+    def _stddev(self, root: Any, noise: Any = 0) -> UserArray:
         """For `root @ root.T + diag(noise)`, in units of the answer so that no square leaves the range."""
         unit = self._plain.stddev
         return unit * anp.sqrt(anp.sum((root / unit[..., None]) ** 2, axis=-1) + noise / unit / unit)
 
     @abc.abstractmethod
-    def _traced_spread(self, name: str) -> Array:
+    def _traced_spread(self, name: str) -> UserArray:
         """The property `name` in autograd's ops, or None if that would take a factorisation."""
 
-    def _property(self, name: str) -> Array:
+    def _property(self, name: str) -> UserArray:
         if name in ("loc", "cov_factor", "cov_diag"):
             return self._parameter(name)
         if name == "rank" or not (traced := [each for each in self._traced if each != "loc"]):
@@ -168,7 +170,7 @@ class MultivariateNormal(_Gaussian):
         """`numkern.MultivariateNormal.fit`. It has no derivatives."""
         return cls._fitted(nk.MultivariateNormal, x, weights, ridge)
 
-    def _traced_spread(self, name: str) -> Array:
+    def _traced_spread(self, name: str) -> UserArray:
         (d,) = self.event_shape
         if name in self._traced:  # written so that its gradient is triangular or symmetric, like the methods'
             matrix = self._parameter(name)
@@ -192,7 +194,7 @@ class LowRankMultivariateNormal(_Gaussian, LowRankProperties):
     def __init__(self, loc: ArrayLike, cov_factor: ArrayLike, cov_diag: ArrayLike) -> None:
         super().__init__(nk.LowRankMultivariateNormal, loc=loc, cov_factor=cov_factor, cov_diag=cov_diag)
 
-    def _traced_spread(self, name: str) -> Array:
+    def _traced_spread(self, name: str) -> UserArray:
         factor, diagonal, (d,) = self.cov_factor, self.cov_diag, self.event_shape
         if name == "covariance_matrix":
             return anp.matmul(factor, _turned(factor)) + diagonal[..., None] * np.eye(d, dtype=bool)
@@ -214,7 +216,7 @@ class DiagonalNormal(_Gaussian, DiagonalProperties):
         """`numkern.DiagonalNormal.fit`. It has no derivatives."""
         return cls._fitted(nk.DiagonalNormal, x, weights, ridge)
 
-    def _traced_spread(self, name: str) -> Array:
+    def _traced_spread(self, name: str) -> UserArray:
         entries = self.cov_diag
         if name in ("stddev", "scale_tril"):
             entries = anp.sqrt(entries)
@@ -225,7 +227,7 @@ class DiagonalNormal(_Gaussian, DiagonalProperties):
         return entries[..., None] * np.eye(self._d, dtype=bool)
 
 
-def kl_divergence(p: Any, q: Any) -> Array:
+def kl_divergence(p: Any, q: Any) -> UserArray:
     """`numkern.kl_divergence`, differentiable by the parameters of both. Either may be a plain Gaussian."""
     arguments = {"p": p, "q": q}
     traced: dict[str, Any] = {}

@@ -75,7 +75,7 @@ def _fill(binding: Binding, arrays: Arrays, slots: Slots, targets: Sequence[np.n
     elif len(targets) > 1:
         results = function.results(arrays, None)
     else:
-        results = [function.results(arrays, outs and outs[0])]
+        results = [function.results(arrays, outs[0] if outs else None)]
     for k, (target, result) in enumerate(zip(targets, results, strict=True)):
         if not (outs and result is outs[k]):
             target[...] = result if result.shape == target.shape else result.reshape(target.shape)

@@ -80,8 +80,7 @@ def _accumulate(running: Sequence[Vector], step: Word, term: Vector) -> State:
         return total, select(abs(total) < inf, (settled - total) + recent, 0)
 
     due = (step & (_STRETCH - 1)).equals(_STRETCH - 1)
-    state: State = branch(due, settle, lambda: (settled, recent))
-    return state
+    return branch(due, settle, lambda: (settled, recent))
 
 
 class Part:
@@ -153,8 +152,7 @@ class Part:
             present = ~first_lanes(lanes - left, self.zero) if self.backward else first_lanes(left, self.zero)
             return tuple(select(present, term, identity) for term in terms)
 
-        result: State = branch(left < lanes, trimmed, lambda: terms, likely=False)
-        return result
+        return branch(left < lanes, trimmed, lambda: terms, likely=False)
 
     def _count(self, formula: Formula, operands: Sequence[Any]) -> int:
         """How many results it has, by a call whose code the compiler drops."""

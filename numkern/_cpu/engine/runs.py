@@ -190,8 +190,7 @@ def _task(variant: _Variant) -> int:
                 return last + 1
 
             last = (place + _LANES).minimum(end) - 1
-            after: Word = branch(run_at(row, last).length > SHORT_RUN, long, short)
-            return after
+            return branch(run_at(row, last).length > SHORT_RUN, long, short)
 
         for number in steps(start, stop):
             row, piece = divmod(number, job.pieces)

@@ -132,10 +132,9 @@ class _LaunchArrays:
 
 
 def _wrapped(angle: Vector) -> Vector:
-    wrapped: Vector = branch(
+    return branch(
         _libm("fabs", angle) <= pi, lambda: angle, lambda: _Complex(angle.like(0), angle).exp().phase()
     )
-    return wrapped
 
 
 def _logsumexp(job: Word, arrays: Word, start: Word, stop: Word) -> None:

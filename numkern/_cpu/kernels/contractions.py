@@ -151,8 +151,7 @@ class _Piece:
         return {name: origin.value for name, origin in zip(self.roles, origins, strict=True)}
 
     def _panel(self, name: str, column: Word) -> Word:
-        panel: Word = self.panels[name] + column * self.size * self.job.depth
-        return panel
+        return self.panels[name] + column * self.size * self.job.depth
 
     def _pack(self, name: str, first: Word, count: Word) -> None:
         """Copy `count` terms, from `first` on."""
@@ -175,8 +174,7 @@ class _Piece:
         return Vector(address.builder, memory.read(address, self.zero.llvm.type))
 
     def _address(self, name: str, row: Word, column: Word | int) -> Word:
-        address: Word = self.origins[name] + row * self.strides[name].row + column * self.size
-        return address
+        return self.origins[name] + row * self.strides[name].row + column * self.size
 
     def _entry(self, name: str | None, row: Word, column: Word, width: Word) -> Vector | None:
         """Of an operand that is like the result."""

@@ -52,8 +52,7 @@ def sort_entries(job: Word, arrays: Word, start: Word, stop: Word) -> None:
     def key_of(tagged: Word) -> Word:
         """0 for padding. A row that is too large for its tag is looked up after all."""
         is_cut = entry_bits + passes * bits > 64
-        key: Word = branch(is_cut, lambda: ids[tagged & entry_mask] - PADDING, lambda: tagged >> entry_bits)
-        return key
+        return branch(is_cut, lambda: ids[tagged & entry_mask] - PADDING, lambda: tagged >> entry_bits)
 
     def digit_of(shift: Word, tagged: Word) -> Word:
         return (key_of(tagged) >> shift) & (digits - 1)

@@ -42,8 +42,7 @@ class _Elimination:
         self._column_weights, self._row, self._row_errors = (by_column[k] for k in range(3))
 
     def real_entry(self, i: Word, j: Word) -> Vector:
-        entry: Vector = select(abs(self.basis[i, j]) > self.errors[i, j], self.basis[i, j], 0)
-        return entry
+        return select(abs(self.basis[i, j]) > self.errors[i, j], self.basis[i, j], 0)
 
     def run(self, units: View, tolerance: Vector | None = None) -> None:
         """Rows are compared in their `units`, and those whose unit is 0 take no part.

@@ -105,8 +105,7 @@ class _Product:
             entries[self.job.terms] = factors_of(entries, entries)
 
     def _right_panel(self, number: Word) -> Word:
-        panel: Word = _aligned(array_data(self.arrays, _PANELS)) + number * self.panel_bytes
-        return panel
+        return _aligned(array_data(self.arrays, _PANELS)) + number * self.panel_bytes
 
     def fill_right(self, number: Word) -> None:
         matrix, panel = divmod(number, self.right_panels)

@@ -65,8 +65,7 @@ def _answer(checker_address: Word, action: Word, address: Word, size: Word) -> W
             address.builder.ret(INT64(1))
 
     def lies_between(low: Word, high: Word) -> Mask:
-        inside: Mask = ~(address < low) & ~(address + size > high)
-        return inside
+        return ~(address < low) & ~(address + size > high)
 
     depth = checker.stack_top - stack
     allow_if(~((depth > 0) & (depth < _STACK_BYTES)))  # another thread, in a user's own @njit code

@@ -33,10 +33,7 @@ def built_in(emit: Callable[[Word, Word, Word], Word]) -> Callable[..., Any]:
     # The function reads its definition for as long as it lives, so that is never freed.
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(definition))
     create = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)
-    function: Callable[..., Any] = create(("PyCFunction_NewEx", ctypes.pythonapi))(
-        ctypes.addressof(definition), None, None
-    )
-    return function
+    return create(("PyCFunction_NewEx", ctypes.pythonapi))(ctypes.addressof(definition), None, None)
 
 
 def call_python(builder: ir.IRBuilder, name: str, *words: Word) -> Word:

@@ -58,8 +58,7 @@ def _template(launch: Table) -> Table:
 
 def _quotient(number: Word, divisor: Word) -> Word:
     """Most placeholders need no division, which is slow."""
-    quotient: Word = branch(divisor > 1, lambda: divmod(number, divisor)[0], lambda: number)
-    return quotient
+    return branch(divisor > 1, lambda: divmod(number, divisor)[0], lambda: number)
 
 
 def _filled(template: _Template, numbers: Words) -> Launch:
@@ -75,12 +74,11 @@ def _filled(template: _Template, numbers: Words) -> Launch:
 
 def run(launch: Launch, arrays: Word) -> Word:
     routine, team, threads, task, job, pieces = launch
-    status: Word = branch(
+    return branch(
         routine.equals(0),
         lambda: invoke(task, (job, arrays, 0, pieces)),
         lambda: invoke(routine, (team, threads, task, job, arrays, pieces)),
     )
-    return status
 
 
 def _addresses(arrays: Word) -> Word:
@@ -109,10 +107,9 @@ def _enter(none: Word, arguments: Word, count: Word) -> Word:
     restore_mode(builder, callers_mode)
     with when(was_interrupted(arrays), likely=False):
         builder.ret(none.like(0).llvm)
-    result: Word = branch(
+    return branch(
         status.equals(0), lambda: new_reference(none), lambda: call_python(builder, "PyErr_NoMemory")
     )
-    return result
 
 
 class _Address(int):

@@ -76,8 +76,7 @@ def _milliseconds(builder: ir.IRBuilder) -> Word:
         return Word(builder, call_llvm(builder, "GetTickCount64", INT64))
     now = Words(on_stack(builder, ir.ArrayType(INT64, 2)))
     call_llvm(builder, "clock_gettime", INT32, INT32(time.CLOCK_MONOTONIC), now.address.llvm)
-    total: Word = now[0] * 1000 + divmod(now[1], 10**6)[0]
-    return total
+    return now[0] * 1000 + divmod(now[1], 10**6)[0]
 
 
 def _check_signals_if_due(arrays: Word) -> None:

@@ -57,8 +57,7 @@ def _load(address: Word, count: Word, fill: Vector, wanted: Callable[[], Mask]) 
             builder, call_llvm(builder, f"llvm.masked.load.{llvm_suffix(vector)}.p0", vector, *arguments)
         )
 
-    loaded: Vector = branch(count < fill.lanes, masked, lambda: Vector(builder, read(address, vector)))
-    return loaded
+    return branch(count < fill.lanes, masked, lambda: Vector(builder, read(address, vector)))
 
 
 def _store_masked(address: Word, x: Vector, wanted: Mask) -> None:

@@ -32,8 +32,7 @@ CORES = os.cpu_count() or 1
 
 def _alone(team: Word, threads: Word, task: Word, job: Word, arrays: Word, pieces: Word) -> Word:
     """Stands in for `pool.spread`, which a call on one thread need not compile."""
-    status: Word = invoke(task, (job, arrays, 0, pieces))
-    return status
+    return invoke(task, (job, arrays, 0, pieces))
 
 
 def most_threads(nbytes: int) -> int:

@@ -122,8 +122,7 @@ def _mailbox(pool: Word, number: Word) -> Word:
 
 
 def _share_start(order: _Order, share: Word) -> Word:
-    start: Word = divmod(share * order.pieces, order.threads)[0]
-    return start
+    return divmod(share * order.pieces, order.threads)[0]
 
 
 def _take_pieces(pool: Word, own: Word) -> None:
@@ -209,5 +208,4 @@ def spread(team_address: Word, threads: Word, task: Word, job: Word, arrays: Wor
         return failures
 
     taken = branch(threads > 1, lambda: _swap(pool + _TAKEN, 1), lambda: pool.like(1))
-    status: Word = branch(taken.equals(0), together, lambda: invoke(task, (job, arrays, 0, pieces)))
-    return status
+    return branch(taken.equals(0), together, lambda: invoke(task, (job, arrays, 0, pieces)))

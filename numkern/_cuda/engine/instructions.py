@@ -67,12 +67,11 @@ def log2(power_of_two: Word) -> Word:
 def divide(number: Word, divisor: Word) -> tuple[Word, Word]:
     """`divmod`. A GPU divides slowly, so the usual cases go round it."""
     builder, zero = number.builder, number.like(0)
-    result: tuple[Word, Word] = branch(
+    return branch(
         Mask(builder, builder.icmp_unsigned("<", number.llvm, divisor.llvm)),
         lambda: (zero, number),
         lambda: branch(divisor.equals(1), lambda: (number, zero), lambda: divmod(number, divisor)),
     )
-    return result
 
 
 def in_precision(builder: ir.IRBuilder, number: ir.Value, precision: np.dtype) -> Scalar:

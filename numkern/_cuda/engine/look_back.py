@@ -43,8 +43,7 @@ def _on_signal(instruction: str, address: Word) -> Word:
 
 
 def _signal_of(grid: Grid, node: Word) -> Word:
-    address: Word = grid.signals + (1 + node) * SIGNAL.itemsize
-    return address
+    return grid.signals + (1 + node) * SIGNAL.itemsize
 
 
 def block_by_arrival(grid: Grid) -> Word:
@@ -60,8 +59,7 @@ def block_by_arrival(grid: Grid) -> Word:
         barrier(builder)
         return Word(builder, builder.load(ticket))
 
-    block: Word = branch(grid.parts > 1, take_ticket, lambda: grid.first_block + block_index(builder))
-    return block
+    return branch(grid.parts > 1, take_ticket, lambda: grid.first_block + block_index(builder))
 
 
 def _publish(grid: Grid, node: Word, total: State) -> None:
@@ -89,8 +87,7 @@ def earlier_parts(group: Group, own: Assignment, total: State, identity: State) 
     level_start, level_nodes, place = Variable(own.part.like(0)), Variable(grid.parts), Variable(own.part)
 
     def node_at(index: Word) -> Word:
-        node: Word = (level_start.value + index) * grid.slices + own.slice
-        return node
+        return (level_start.value + index) * grid.slices + own.slice
 
     def publish_and_go_on() -> Mask:
         with when(has_last_leaf.value & own.leads):

@@ -66,12 +66,11 @@ class _SliceThread:
 
         def of_part(item: Word) -> State:
             part = own.member * items + item
-            state: State = branch(
+            return branch(
                 own.active & (part < grid.parts),
                 lambda: partials.read(first_partial + part, field_stride, len(identity)),
                 lambda: identity,
             )
-            return state
 
         total = StateVariable(identity)
         for item in steps(0, items):

@@ -62,10 +62,7 @@ class StateVariable:
 
 def _split(index: Word, extent: Word, laps: Word) -> tuple[Word, Word]:
     """`divide`, of an index under `laps * extent`. It takes no code if `laps` is fixed at 1."""
-    pair: tuple[Word, Word] = branch(
-        laps.equals(1), lambda: (index.like(0), index), lambda: divide(index, extent)
-    )
-    return pair
+    return branch(laps.equals(1), lambda: (index.like(0), index), lambda: divide(index, extent))
 
 
 def _unravel(index: Word, extents: Sequence[Word]) -> list[Word]:
@@ -114,10 +111,9 @@ def exchange(shared_memory: States, state: State, distance: Word) -> State:
         barrier(builder)
         return other
 
-    other: State = branch(
+    return branch(
         distance < WARP, lambda: tuple(shuffle_xor(number, distance) for number in state), between_warps
     )
-    return other
 
 
 def push(combine: Combine, stack: States, state: State, earlier: Word, last: Mask) -> State:

@@ -72,8 +72,7 @@ class Wiring:
                 (window.first, access.run_stride),
                 *zip(window.position, access.outer_strides, strict=True),
             ]
-        address: Word = sum((index * stride for index, stride in steps), access.address)
-        return address
+        return sum((index * stride for index, stride in steps), access.address)
 
     def _stored(self, k: int, window: Window) -> StoredFragment:
         address, stride = self._address(k, window), self._accesses[k].run_stride

@@ -11,6 +11,7 @@ import numpy as np
 from numpy.exceptions import AxisError
 
 from ..._ir.slices import Axis
+from ..._ir.typing import Array
 from ..plans.task import Layouts, Shape
 
 AxisLike = int | tuple[int, ...] | None
@@ -103,3 +104,9 @@ def broadcast_shape(layouts: Layouts, names: list[str]) -> Shape:
         found = " and ".join(f"{name} of shape {shape}" for name, shape in zip(names, shapes, strict=True))
         raise ValueError(f"{found} do not broadcast together")
     return common
+
+
+def before_last(array: Array, count: int, index: slice | None) -> Array:
+    """Index the axis that comes before the last `count`."""
+    whole: Any = ..., index, *(slice(None),) * count
+    return array[whole]

@@ -104,7 +104,8 @@ def given(call: CheckedCall, loc: Array, whole: Root, surprise: Array) -> tuple[
     """
     device, surprise = call.arguments.device, call.arguments.device.download(surprise)
     seen, gain, rest = _split(call, whole, surprise.shape[-1])
-    found, origin = rotations.Conditional(seen.triangle(), gain, None, None), np.zeros(surprise.shape[-1])
+    unused, origin = np.empty(0), np.zeros(surprise.shape[-1])
+    found = rotations.Conditional(seen.triangle(), gain, rest=unused, half_logdet=unused)
     shift, _ = rotations.update(CPU, found, seen.at_pivots(surprise), origin, np.zeros(gain.shape[-2]))
     return from_root(call, wide(loc) + device.upload(shift), rest), seen
 

@@ -19,7 +19,7 @@ from ..._dispatch.plans.matrices import run
 from ..._formulas.gaussians import rotations as kernels
 from ..._ir.typing import Array
 from ..factors import cholesky, crossovers
-from ..factors.batches import apply, diagonal, row_sums, sum_of_logs, wide
+from ..factors.batches import apply, diagonal, qr_triangle, row_sums, sum_of_logs, wide
 from ..factors.factor import HALF_LOG_TAU, density_at
 
 # Reflections find an entry only to within float64's rounding of the row that it was in. These are the least
@@ -53,7 +53,7 @@ def _reflected(device: Device, *blocks: Array) -> tuple[Array, Array, Array]:
     if device is CPU:
         return lapack.fold_columns(tril, columns, gain, rest)
     whole = np.concatenate([np.concatenate(pair, -1) for pair in ((tril, columns), (gain, rest))], -2)
-    whole, m = transposed(np.linalg.qr(transposed(whole), "r")), tril.shape[-1]
+    whole, m = transposed(qr_triangle(transposed(whole))), tril.shape[-1]
     whole = whole * np.where(diagonal(whole) < 0, -1.0, 1.0)[..., None, :]
     return whole[..., :m, :m], whole[..., m:, :m], whole[..., m:, m:]
 

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
@@ -121,3 +122,9 @@ def columns(matrices: Array, ndim: int) -> Array:
 
 def from_columns(points: Array) -> Array:
     return points.transpose(*range(1, points.ndim), 0)
+
+
+def qr_triangle(matrices: Array) -> Array:
+    """`R` alone. NumPy's types know only the pair."""
+    triangle: Any = np.linalg.qr(matrices, "r")
+    return triangle

@@ -12,7 +12,7 @@ from ..._dispatch.devices import CPU, Device, filled, transposed
 from ..._dispatch.plans.matrices import run
 from ..._formulas.gaussians import dense as kernels
 from ..._formulas.gaussians import dense_gradients
-from ..._ir.typing import Array
+from ..._ir.typing import Array, ArrayOrScalar
 from . import crossovers
 from .batches import (
     apply,
@@ -32,7 +32,7 @@ def is_small(device: Device, matrices: Array) -> bool:
     return crossovers.kernel_factorises(device, matrices.shape[-1], math.prod(matrices.shape[:-2]))
 
 
-def _log_diagonal(tril: Array, valid: Array) -> Array:
+def _log_diagonal(tril: Array, valid: ArrayOrScalar) -> Array:
     total = sum_of_logs(diagonal(tril))
     return np.where(valid & np.isfinite(total), total, np.nan)
 

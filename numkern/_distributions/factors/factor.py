@@ -6,6 +6,8 @@ import abc
 import functools
 import math
 from collections.abc import Callable
+from functools import reduce
+from operator import add
 from typing import Any
 
 import numpy as np
@@ -15,7 +17,7 @@ from ..._dispatch.devices import CPU, Device, filled, sum_to
 from ..._dispatch.plans.matrices import run
 from ..._dispatch.plans.task import Shape
 from ..._formulas.gaussians import diagonal as diagonal_kernels
-from ..._ir.typing import Array
+from ..._ir.typing import Array, ArrayOrScalar
 from ..caching import cached_property
 from . import crossovers
 from .batches import (
@@ -41,7 +43,7 @@ def all_finite(device: Device, numbers: Array) -> bool:
 
 
 def refuse_first(
-    device: Device, name: str, bad: Array, fault: Callable[[Shape], str], corner: Shape = ()
+    device: Device, name: str, bad: ArrayOrScalar, fault: Callable[[Shape], str], corner: Shape = ()
 ) -> None:
     """Raise for the first true entry of `bad`, if there is one. `fault(index)` says what is wrong.
 
@@ -251,10 +253,11 @@ class Factor(abc.ABC):
         """Of their columns from the origin, added up in float64."""
         points = self.columns_of(matrices)
         step = max(1, max(LEAST_NUMBERS, matrices.size) // max(math.prod(points.batch[1:]), 1))
-        return sum(
+        sums = (
             self.half_distance(points.x[start : start + step], self.origin).sum(0, dtype=np.float64)
             for start in range(0, max(points.batch[0], 1), step)
         )
+        return reduce(add, sums)
 
     def half_trace(self, other: Factor) -> Array:
         """`trace(P @ other.S) / 2`."""
@@ -297,10 +300,10 @@ class Factor(abc.ABC):
         points = Points(self, self.columns_of(matrices).x, self.origin, careful)
         return from_columns(self.pullback(points, g, careful).by_x()).reshape(matrices.shape)
 
-    # Each kind has these too, as cached properties.
-    covariance: Array
-    tril: Array
-    precision_diagonal: Array
+    # Each kind has these too, as attributes or as properties, which no one annotation allows.
+    covariance: Any
+    tril: Any
+    precision_diagonal: Any
     split_half_logdet: Any  # a small number, and an exact multiple of `log(2)` to add to it
 
     @abc.abstractmethod

@@ -89,7 +89,7 @@ class LowRank(Factor):
         return self._for_densities.density(x, loc, half_logdet, shift)
 
     @cached_property
-    def split_half_logdet(self) -> tuple[Array, Array]:
+    def split_half_logdet(self) -> tuple[Array, Array | int]:
         if self.device.download((abs(self.half_logdet) <= 2 * self.d).all()):  # the trace is rounded as much
             return self.half_logdet, 0
         return self._for_densities.split_half_logdet()

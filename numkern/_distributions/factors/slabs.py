@@ -7,10 +7,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Sequence
+from functools import reduce
+from operator import add
 
 import numpy as np
 
-from ..._dispatch.arrays.axes import common_shape, padded
+from ..._dispatch.arrays.axes import before_last, common_shape, padded
 from ..._dispatch.devices import sum_to
 from ..._dispatch.plans.task import Shape
 from ..._ir.typing import Array
@@ -38,7 +40,7 @@ class Slabs:
     def _cut(self, vectors: Array, start: int) -> Array:
         if vectors.ndim <= -self._axis or vectors.shape[self._axis - 1] == 1:
             return vectors
-        return vectors[(..., slice(start, start + self._step), *[slice(None)] * -self._axis)]
+        return before_last(vectors, -self._axis, slice(start, start + self._step))
 
     def cuts(self, *vectors: Array) -> Iterator[Sequence[Array]]:
         """Each slab's part of the vectors, or all of them if there are no slabs."""
@@ -46,12 +48,12 @@ class Slabs:
             return iter([vectors])
         return ([self._cut(each, start) for each in vectors] for start in range(0, self._extent, self._step))
 
-    def _parts(self, function: Callable[..., Array], vectors: Sequence[Array]) -> Array:
+    def _parts(self, function: Callable[..., Array], vectors: Sequence[Array]) -> Iterator[Array]:
         return (function(*slab) for slab in self.cuts(*vectors))
 
     def summed(self, function: Callable[..., Array], *vectors: Array) -> Array:
         """`function(*vectors)`, which is a sum over the points."""
-        return sum(map(wide, self._parts(function, vectors))) if self else function(*vectors)
+        return reduce(add, map(wide, self._parts(function, vectors))) if self else function(*vectors)
 
     def numbers(self, function: Callable[..., Array], *vectors: Array) -> Array:
         """`function(*vectors)`, which has a number for each point under each Gaussian."""

@@ -88,7 +88,8 @@ def _in_one_pass(device: Device, x: Array, weights: Array, ridge: float, full: b
     sample = functools.reduce(pooling.merged, _parts(device, *some, full=False, careful=False))
     centre = converted(sample.centre + sample.offset, x.dtype)
     scale = converted(1 / np.where(sample.total == 0, 1, sample.total), x.dtype)
-    chunk, sums = crossovers.points_per_pass(d, count, gaussians, full), [0.0] * 3
+    chunk = crossovers.points_per_pass(d, count, gaussians, full)
+    sums: list[Any] = [0.0] * 3
     for rows, part in in_chunks(device, x, weights, chunk, d * (d if full else 2)):
         kernel = dense.sums_about if full else diagonal.sums_about
         found = run(device, kernel, rows, part, centre[..., None, :], scale[..., None])

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
@@ -74,7 +75,8 @@ class ByMoments(Pullback):
             factor.device, factor.d, x.shape[-2], math.prod(gaussians), len(core) == 2
         )
         whitener, loc = self._whitener.reshape(*factor.batch, 1, *core), points.loc[..., None, :]
-        first = second = 0
+        first: Any = 0
+        second: Any = 0
         for rows, weights in in_chunks(factor.device, x, g[..., 0], chunk, math.prod(core)):
             sums = run(factor.device, self._kernel, whitener, rows, loc, weights)
             first = first + sums[0].sum(len(gaussians), dtype=np.float64)

@@ -46,7 +46,7 @@ def find_support(device: Device, matrices: Array, tolerance: float, stored: np.d
     bad[short] |= indefinite
 
     def fault(index: tuple[int, ...]) -> str:
-        if not finite[index]:
+        if not np.asarray(finite)[index]:
             return "is not finite"
         return "is not positive semidefinite" if symmetric[index] else "is not symmetric"
 

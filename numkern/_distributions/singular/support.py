@@ -14,7 +14,7 @@ from ..._dispatch.arrays.dtypes import epsilon, precision_for
 from ..._dispatch.devices import CPU, transposed
 from ..._ir.typing import Array
 from ..factors import cholesky
-from ..factors.batches import diagonal
+from ..factors.batches import diagonal, qr_triangle
 from .detection import MARGIN
 
 _SOLVER_ERROR = 8 * np.finfo(float).eps  # of a computed eigenvalue, relative to the largest
@@ -60,7 +60,7 @@ def _orthonormal(vectors: np.ndarray, deviations: np.ndarray) -> tuple[np.ndarra
     With the largest rows first, and the columns turned to leave zeros beside them, no small row is swamped.
     """
     order = np.argsort(-deviations, -1)[..., None]
-    turned = transposed(np.linalg.qr(transposed(np.take_along_axis(vectors, order, 1)), "r"))
+    turned = transposed(qr_triangle(transposed(np.take_along_axis(vectors, order, 1))))
     basis, triangle = np.linalg.qr(np.take_along_axis(deviations[..., None], order, 1) * turned)
     return np.take_along_axis(basis, np.argsort(order, 1), 1), np.log(abs(diagonal(triangle))).sum(-1)
 

@@ -56,8 +56,7 @@ def is_varying(moves: View) -> bool:
 
 def at_step(moves: View, t: Word) -> View:
     """The matrix that leads out of a step."""
-    matrix: View = moves[t] if is_varying(moves) else moves
-    return matrix
+    return moves[t] if is_varying(moves) else moves
 
 
 def matrices_of(moves: View) -> Iterator[Word]:
@@ -123,8 +122,7 @@ class Chain(NamedTuple):
 
     def any_ends_at(self, t: Word) -> Mask:
         early = t + 1 < self.length.shortest
-        found: Mask = branch(early, lambda: ~early, lambda: any_lane(self.ends_at(t)), likely=True)
-        return found
+        return branch(early, lambda: ~early, lambda: any_lane(self.ends_at(t)), likely=True)
 
     def band_at(self, t: Word) -> Band:
         """It is empty where there is no matrix, so that nothing is read."""

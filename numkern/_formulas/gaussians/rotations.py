@@ -95,8 +95,7 @@ def _multiply_by_triangle(matrix: View, tril: View, product: View) -> None:
 
 def _half_logdet(tril: View) -> Vector:
     """NaN unless it is a valid factor."""
-    number: Vector = half_logdet.formula(tril)
-    return number
+    return half_logdet.formula(tril)
 
 
 @matrix_kernel("(m,m),(m,d)->(m,m),()", scratch="(m,d),(d,2)")

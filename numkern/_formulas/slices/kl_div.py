@@ -92,8 +92,7 @@ def _times_p(
         return select(target == -inf, 0, reduce(add, (exp_times(target, *each) for each in products)))
 
     def ordinary() -> Vector:
-        result: Vector = exp_nonpositive(target) * reduce(add, (reduce(mul, each) for each in products))
-        return result
+        return exp_nonpositive(target) * reduce(add, (reduce(mul, each) for each in products))
 
     size = abs(target) if input is None else fma(abs(input), _ORDINARY / _HUGE, abs(target))
     if is_value:  # its test need not wait for the exp

@@ -124,8 +124,7 @@ def _larger(earlier: State, later: State) -> State:
 
 @reduction("x_max", "t_max", "steepest", combine=_larger, identity=(LOWEST,) * 3)
 def _maxima(part: Part, x: Entries, t: Entries) -> State:
-    maxima: State = part.max(lambda x, t: (x, t, t - x), x, t)
-    return maxima
+    return part.max(lambda x, t: (x, t, t - x), x, t)
 
 
 @summed("x_total", "t_total", "pull", "excess")

@@ -62,8 +62,7 @@ class Terms:
     def largest_and_others(self, x_max: Vector, largest: Vector | None = None) -> State:
         """The largest term, which is 1 if the part holds `x_max`, and the sum of the others."""
         sums = partial(self._sums, x_max, largest, add_bias)
-        found: State = self.part.if_any(x_max == inf, partial(sums, gap), partial(sums, sub))
-        return found
+        return self.part.if_any(x_max == inf, partial(sums, gap), partial(sums, sub))
 
     def rest(self, x_max: Vector) -> Vector:
         return self.largest_and_others(x_max, x_max.like(1))[1]

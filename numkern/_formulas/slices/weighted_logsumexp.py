@@ -81,12 +81,11 @@ def _normalise(part: Part, x: Entries, b: Entries) -> State:
     # A sum in this range has lost nothing to overflow or underflow.
     safe = (top + rest > maximum(heaviest, 1) / _SAFE_RANGE) & (top + rest < _SAFE_RANGE)
     power = exponent(top)
-    state: State = part.if_any(
+    return part.if_any(
         ~safe,
         lambda: _sum_in_full_range(part, x, b, x_max),
         lambda: (x_max, power, top * power_of_two(-power), rest * power_of_two(-power)),
     )
-    return state
 
 
 @slicewise("value", "log_size", "sign", "scale")

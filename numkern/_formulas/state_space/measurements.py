@@ -107,16 +107,14 @@ class Measurements:
 
     def deviation(self, k: Word) -> Vector:
         """Of the error of mixed measurement `k`."""
-        deviation: Vector = self._deviations[k]
-        return deviation
+        return self._deviations[k]
 
     def value(self, k: Word) -> Vector:
         return self.mixed(self._centred, k)
 
     def mixed(self, numbers: View, k: Word) -> Vector:
         """`(mixing @ numbers)[k]`."""
-        entry: Vector = branch(self._is_mixed, lambda: inner(self.mixing[k], numbers), lambda: numbers[k])
-        return entry
+        return branch(self._is_mixed, lambda: inner(self.mixing[k], numbers), lambda: numbers[k])
 
     def sources(self, k: Word) -> Iterator[tuple[Word, Vector]]:
         """For a `for` statement over the measurements that are mixed into number `k`, with their weights."""

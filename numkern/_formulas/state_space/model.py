@@ -22,8 +22,7 @@ class Parameter(NamedTuple):
     varies: bool
 
     def at(self, t: Word) -> View:
-        view: View = self.view[t] if self.varies else self.view
-        return view
+        return self.view[t] if self.varies else self.view
 
     def each_step(self) -> Iterator[tuple[Word, View]]:
         """For a `for` statement over each step and its array. One that does not vary has only step 0."""

@@ -186,8 +186,7 @@ class Pool(_Pooling):
         """What to divide by, in a launch that has none before it to give `counts`."""
         if not self.fault:
             return None
-        count: Word = branch(self.n.mean > 0, lambda: self.count(self.ids, first, end), lambda: first.like(1))
-        return count
+        return branch(self.n.mean > 0, lambda: self.count(self.ids, first, end), lambda: first.like(1))
 
     def _averaged(self, x: Vector, segment: Word, counted: Word | None) -> Vector:
         if self.counts:
@@ -244,8 +243,7 @@ class Max(OverSegments):
 
         def at_padding() -> Mask:
             inside = entry.value < end
-            padded: Mask = branch(inside, lambda: ~self.picks(self.ids.integer(entry.value)), lambda: inside)
-            return padded
+            return branch(inside, lambda: ~self.picks(self.ids.integer(entry.value)), lambda: inside)
 
         for _ in repeat_while(first.builder, at_padding):
             entry.value += 1

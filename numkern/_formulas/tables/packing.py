@@ -18,8 +18,7 @@ class _Moving(RowKernel):
     def _packed(self, item: Word) -> Word:
         n = self.n
         k, entry = branch(item < n.entries, lambda: (item.like(0), item), lambda: divmod(item, n.entries))
-        packed: Word = k * n.length + self.places.integer(entry)
-        return packed
+        return k * n.length + self.places.integer(entry)
 
 
 class PackNumbers(_Moving):

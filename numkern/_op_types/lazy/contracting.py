@@ -137,8 +137,7 @@ def _cost(contraction: Contraction, layouts: Layouts, whole: Extents, axis: int)
         2 if layouts.get("left" if axis == -2 else "right", out).strides[-2] == out.dtype.itemsize else 6
     )
     copying = 0 if _is_adjacent(layouts, "out", axis) else 3 * whole.rows * whole.columns
-    cost: int = panels * whole.terms * (ceil_div(whole.rows, height) * height + filling) + copying
-    return cost
+    return panels * whole.terms * (ceil_div(whole.rows, height) * height + filling) + copying
 
 
 def _is_adjacent(layouts: Layouts, name: str, axis: int) -> bool:

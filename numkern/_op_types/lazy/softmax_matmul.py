@@ -157,8 +157,7 @@ class SoftmaxMatmulOp(BatchedOp):
     def can_repeat(self, call: Call) -> bool:
         if isinstance(call.arrays["x"], LazyMatrix):
             return False
-        fits: bool = Arguments(call.arrays, self.required).examine(self._fits_the_kernels)
-        return fits
+        return Arguments(call.arrays, self.required).examine(self._fits_the_kernels)
 
     def rule(self, call: Call) -> BatchedRule | SoftmaxMatmulRule:  # type: ignore[override]
         return super().rule(call) if self.can_repeat(call) else SoftmaxMatmulRule(call.arrays, self.required)

@@ -80,7 +80,7 @@ class BlockStages:
         made = on_device(self.block.device, self._tiles | others).run(_describe, options)
         return dict(zip(wanted, made, strict=True))
 
-    def fill(self, wanted: str, target: Array, kernel: Kernel | None = None, **others: Array) -> Array:
+    def fill(self, wanted: str, target: Array, kernel: Kernel | None = None, /, **others: Array) -> Array:
         """The same, for one result. Its `target` may be an operand.
 
         Another `kernel` may stand in for the op's.

@@ -10,7 +10,7 @@ import abc
 import math
 from collections.abc import Iterator
 from math import inf
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -138,7 +138,10 @@ def add_weighted(
         scale = None
     right = None if rows is None else transposed(rows)
     if summed:
-        weights, right = (None if x is None else _folded(x, summed, batch) for x in (weights, right))
+        weights, right = (
+            _folded(weights, summed, batch),
+            None if right is None else _folded(right, summed, batch),
+        )
     contract(
         block.device,
         contraction,
@@ -169,10 +172,11 @@ class LazyTiles(Tiles):
         self._read(whole, arguments, stacked, whole.precision)
         whole.prepare_for_tiles(self._prefix + ("y" if whole.axis == -1 else "x"))
 
-    def _parts(self, block: Block) -> list[Array]:
+    def _parts(self, block: Block) -> list[Any]:
+        """`x`, `y`, `scale` and `bias`, which may be None. So may any of their tangents."""
         return [block.get(name) for name in self.placings]
 
-    def _tangents(self, block: Block) -> list[Array]:
+    def _tangents(self, block: Block) -> list[Any]:
         return [block.get(tangent(name)) for name in self.placings]
 
     def _shape(self, block: Block, *others: Array | None) -> Shape:

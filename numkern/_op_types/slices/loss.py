@@ -113,11 +113,10 @@ class _Shares:
         return label_weights(self._device, labels, weight, self._classes, self._ignore_index, True)
 
     def __call__(self, labels: Array | None = None, weight: Array | None = None) -> Array:
-        shares = weights = None if labels is None else self._weigh(labels, weight)
-        if labels is None or weights is None:
+        if labels is None or (weights := self._weigh(labels, weight)) is None:
             return self._device.upload(self._equal)
-        if self._kernel_weighs and (shares := self._weigh(labels, None)) is None:
-            shares = self._device.upload(np.ones(()))
+        shares = self._weigh(labels, None) if self._kernel_weighs else weights
+        shares = self._device.upload(np.ones(())) if shares is None else shares
         shares = over_total(shares, weights.sum()) if self._is_mean else shares
         # Arithmetic on a single label gives a NumPy scalar, and kernels take only arrays.
         return np.array(shares) if isinstance(shares, np.generic) else shares

@@ -71,7 +71,7 @@ class BagRule(TableRule):
             arguments, entries, out, table=g, ids=bags, factors=factors, winners=winners
         )
 
-    def _sample_gradient(self, arguments: Arguments, table: Array, out: Array | None) -> Array:
+    def _sample_gradient(self, arguments: Arguments, table: Array | None, out: Array | None) -> Array:
         entries, lookups = self._checked(), self.lookups
         result = RowResult("out", lookups.shape, self._gradient_dtype(SAMPLE))
         if table is None or not lookups.table[1]:

@@ -117,6 +117,11 @@ class Segments:
         counts, owners = self.counts(), self.owners()
         return run(self._arguments, task, ids=self._ids, weights=weights, counts=counts, owners=owners)[0]
 
+    def first_targets(self, count: int) -> Array:
+        """For runs: a copy of the rows that the first `count` hit."""
+        assert self.targets is not None
+        return first_integers(self._arguments, self.targets, count)
+
 
 class CheckedIndices:
     """Checked copies of the indices and offsets. No other thread can change these, so kernels trust them."""

@@ -51,7 +51,10 @@ class TableOp(Op):
         arrays = (call := super().sort(values)).arrays
         if isinstance(offsets := arrays.get("offsets"), Groups):
             arrays["offsets"] = _as_offsets(offsets, arrays["indices"])
-        return call._replace(options=TableOptions(**dict(zip(self.options, call.options, strict=True))))
+        return call._replace(options=TableOptions(**super().options_by_name(call)))
+
+    def options_by_name(self, call: Call) -> dict[str, Any]:
+        return TableOptions(*call.options)._asdict()
 
     def rule(self, call: Call) -> TableRule:
         options = TableOptions(*call.options)

@@ -15,7 +15,7 @@ from ..._formulas.tables.embedding import Pool
 from ..._ir.rows import Constants
 from ..._ops.sparse_rows import SparseRows
 from ..rule import Rule, SeparateGradients
-from .entries import CheckedIndices, first_integers
+from .entries import CheckedIndices
 from .lookups import Lookups, TableOptions, examine, remembered
 from .pooling import pooled, zeros
 
@@ -81,5 +81,5 @@ class TableRule(SeparateGradients):
             values = zeros(arguments, shape, dtype, out)
         if not self._sparse:
             return values
-        rows = first_integers(arguments, entries.runs().targets, shape[0])
+        rows = entries.runs().first_targets(shape[0])
         return SparseRows(self.arguments.give(rows), values, self.lookups.table)

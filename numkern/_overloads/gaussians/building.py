@@ -47,10 +47,7 @@ def _factoriser(name: str, kernels: PromotedKernels, stored: np.dtype) -> Callab
                 row[j] = entry
         return tril, -half
 
-    factorise: Callable[[Any], Any] = jit(
-        {TRIL: from_tril, COVARIANCE: from_covariance, PRECISION: from_precision}[name], **OPTIONS
-    )
-    return factorise
+    return jit({TRIL: from_tril, COVARIANCE: from_covariance, PRECISION: from_precision}[name], **OPTIONS)
 
 
 @function(MultivariateNormal, prefer_literal=True)

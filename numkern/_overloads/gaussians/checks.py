@@ -29,8 +29,7 @@ attribute = functools.partial(overload_attribute, GaussianType, jit_options=OPTI
 
 
 def refusal(message: str) -> Exception:
-    error: Exception = TypingError(f"numkern's Gaussians in @njit code: {message}")
-    return error
+    return TypingError(f"numkern's Gaussians in @njit code: {message}")
 
 
 def array_of(name: str, kind: Any, ndim: int, or_fewer: bool = False, or_more: bool = False) -> Layout:
@@ -74,5 +73,4 @@ class PromotedKernels:
         self.dtype: np.dtype = promote(list(arguments))
 
     def __getitem__(self, kernel: MatrixKernel) -> Callable[[tuple[Any, ...]], Any]:
-        run: Callable[[tuple[Any, ...]], Any] = on_items(kernel, self.dtype)
-        return run
+        return on_items(kernel, self.dtype)

@@ -145,8 +145,7 @@ class Frame:
         return linked_address(self.context, self.builder, code, count)
 
     def call(self, code: Code, *words: Word | int) -> Word:
-        result: Word = invoke(self.address_of(code, len(words)), words)
-        return result
+        return invoke(self.address_of(code, len(words)), words)
 
     def call_compiled(self, function: Any, *arguments: tuple[Any, ir.Value]) -> tuple[Any, ir.Value]:
         """Call an `@njit` function on types and values. Its result lasts until the `scope` ends."""

@@ -47,13 +47,9 @@ class Strided(Entries):
             shared = functools.partial(load_splat, address, missing)
             if not self.mirrors:
                 return shared()
-            x: Vector = branch(
-                self.lane_stride < 0, lambda: load_last(address, count, missing).reversed(), shared
-            )
-            return x
+            return branch(self.lane_stride < 0, lambda: load_last(address, count, missing).reversed(), shared)
 
-        loaded: Vector = branch(self.lane_stride > 0, lambda: load_first(address, count, missing), otherwise)
-        return loaded
+        return branch(self.lane_stride > 0, lambda: load_first(address, count, missing), otherwise)
 
     def write(self, part: Part, step: Word, x: Vector) -> None:
         address, count = self.address + step * self.stride, part.left(step)

@@ -30,8 +30,7 @@ class _Computed(Entries):
     number: int
 
     def read(self, part: Part, step: Word) -> Vector:
-        result: Vector = several(self.stage.formula(*part.values(self.operands, step)))[self.number]
-        return result
+        return several(self.stage.formula(*part.values(self.operands, step)))[self.number]
 
 
 @dataclass

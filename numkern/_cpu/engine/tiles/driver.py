@@ -60,8 +60,7 @@ class ThreadSpace(NamedTuple):
 
 
 def _frame_bytes(job: TileJob) -> Word:
-    size: Word = 2 * job.origins * WORD + CACHE_LINE + job.scratch_bytes + job.stack_bytes
-    return size
+    return 2 * job.origins * WORD + CACHE_LINE + job.scratch_bytes + job.stack_bytes
 
 
 def _frame_in(job: TileJob, memory: Word) -> ThreadSpace:

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import functools
 import math
+import operator
 
 import numpy as np
 
+from numkern._dispatch.arrays.axes import before_last
 from numkern._dispatch.arrays.dtypes import FLOAT64
 from numkern._dispatch.devices import CPU, Device, filled
 from numkern._dispatch.plans.matrices import run
@@ -47,19 +49,14 @@ def _from_each_state(pieces: Chains) -> tuple[Array, Array, Array]:
     return pieces.with_axis()._replace(initial=pieces.device.upload(starts)).forward()
 
 
-def _steps(x: Array, ndim: int, part: slice) -> Array:
-    """A part of the axis of time, which `ndim` axes follow."""
-    return x[(..., part, *(slice(None),) * ndim)]
-
-
-def _transfers(pieces: Chains) -> tuple[Array, Array, Array, Array]:
+def _transfers(pieces: Chains) -> tuple[Array, Array, Array, Array | float]:
     """`forward` from each state of each piece, and more evidence that does not depend on those states.
 
     A chain that mixes soon forgets where it started, to within rounding. The rest of a piece then runs once.
     """
     if pieces.device is CPU and pieces.emission.shape[-2] >= 3 * _MEMORY:  # a GPU would wait for the answer
         head, tail = (
-            pieces.along_time(functools.partial(_steps, part=part))
+            pieces.along_time(functools.partial(before_last, index=part))
             for part in (slice(_MEMORY), slice(_MEMORY, None))
         )
         onward, high, low = _from_each_state(head)
@@ -110,10 +107,11 @@ class Sequences:
 
     def jvp(self, v: Arrays) -> Array:
         one, kept = filled(self._device, 1, (), self._dtype), len(self.whole.batch)
-        return sum(
+        terms = (
             np.where(x == 0, 0, x * v[name]).sum(tuple(range(kept, x.ndim)), dtype=FLOAT64)
             for name, x in self.gradients(one, {}, tuple(v), summed=False).items()
         )
+        return functools.reduce(operator.add, terms)
 
 
 class InPieces(Sequences):
@@ -125,12 +123,12 @@ class InPieces(Sequences):
         """Along the axis of time, which `ndim` axes follow."""
         axis = x.ndim - 1 - ndim
         if padding := self._count * self._piece - x.shape[axis]:
-            x = np.concatenate([x, _steps(x, ndim, slice(padding))], axis)
+            x = np.concatenate([x, before_last(x, ndim, slice(padding))], axis)
         return x.reshape((*x.shape[:axis], self._count, self._piece, *x.shape[axis + 1 :]))
 
     def _uncut(self, x: Array, ndim: int, steps: int) -> Array:
         axis = x.ndim - 2 - ndim
-        return _steps(x.reshape((*x.shape[:axis], -1, *x.shape[axis + 2 :])), ndim, slice(steps))
+        return before_last(x.reshape((*x.shape[:axis], -1, *x.shape[axis + 2 :])), ndim, slice(steps))
 
     def _together(self, posterior: Array, counts: Array) -> tuple[Array, Array]:
         posterior = self._uncut(posterior, 1, self._steps)

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from numkern._dispatch.arrays.axes import common_shape
+from numkern._dispatch.arrays.axes import before_last, common_shape
 from numkern._dispatch.arrays.dtypes import FLOAT64
 from numkern._dispatch.devices import CPU, Device, filled, transposed
 from numkern._dispatch.plans.matrices import run
@@ -32,7 +32,7 @@ _BLOCK = 64  # rows of a band that one product takes
 
 def with_axis(x: Array, core_ndim: int) -> Array:
     """With a new last axis in its batch."""
-    return x[(..., None, *(slice(None),) * core_ndim)]
+    return before_last(x, core_ndim, None)
 
 
 def spread(device: Device, x: Array, shape: Shape) -> Array:
@@ -99,8 +99,7 @@ class Moves(NamedTuple):
 
     @property
     def batch(self) -> Shape:
-        shape: Shape = self.arriving.shape[: -2 - self.varying]
-        return shape
+        return self.arriving.shape[: -2 - self.varying]
 
     def changed(self, change: Callable[[Array, int], Array]) -> Moves:
         """`change` gets each array, and how many axes it has for one step."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -41,7 +41,8 @@ class _EntryWeights(NamedTuple):
     doubt: Array | None
 
 
-def _each(change: Callable[[Array], Array], arrays: tuple[Array | None, ...]) -> list[Array]:
+def _each(change: Callable[[Array], Array], arrays: tuple[Array | None, ...]) -> list[Any]:
+    """None stays None."""
     return [x if x is None else change(x) for x in arrays]
 
 
@@ -135,7 +136,7 @@ class Derivatives:
             other = _SideArray(*_each(lambda x: _folded(x, shared, ndim, -2), other))
             entries = _EntryWeights(*_each(lambda x: _folded(x, shared, ndim, -1), entries))
         arrays = {"factor": own.factor, "shares": times(entries.share, other.factor)}
-        if own.v is not None:
+        if own.moved is not None and other.moved is not None and entries.moved_share is not None:
             moved_shares = times(entries.share, other.moved) + times(entries.moved_share, other.factor)
             arrays |= {"moved": own.moved, "moved_shares": moved_shares}
         (quick,) = staged(formulas.GRADIENT, ("gradient",), **arrays)
@@ -153,4 +154,4 @@ def _without_nans(operand: _SideArray) -> _SideArray:
 def _lines(own: _SideArray, other: _SideArray) -> list[Array]:
     """For a kernel whose item is one line of `own`, with all the lines of `other`."""
     arrays = [own.x, other.x[..., None, :, :]]
-    return arrays if other.v is None else [*arrays, own.v, other.v[..., None, :, :]]
+    return arrays if own.v is None or other.v is None else [*arrays, own.v, other.v[..., None, :, :]]

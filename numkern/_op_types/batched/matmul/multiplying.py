@@ -43,19 +43,18 @@ def matmul(device: Device, a: Array, b: Array, lower: bool = False) -> Array:
     return _tiling(_described(a), _described(b), False, lower)(a, b)[0] if in_tiles(device, a, b) else a @ b
 
 
-def _describe_stages(
-    layouts: Layouts, kernel: Kernel, wanted: tuple[str, ...], axis: int | None, reduces: bool
-) -> Task:
+def _describe_stages(layouts: Layouts, kernel: Kernel, wanted: tuple[str, ...], axis: int | None) -> Task:
     shape, dtype = common_shape(*(x.shape for x in layouts.values())), next(iter(layouts.values())).dtype
     operands, axes = tuple((name, name) for name in layouts), () if axis is None else (axis % len(shape),)
+    reduces = "value" in kernel.per_slice
     return Slicing(kernel, operands, shape, axes, dtype, dtype, reduces).task(layouts, wanted)
 
 
 def staged(
-    kernel: Kernel, wanted: tuple[str, ...], axis: int | None = None, reduces: bool = False, **arrays: Array
+    kernel: Kernel, wanted: tuple[str, ...], axis: int | None = None, /, **arrays: Array
 ) -> tuple[Array, ...]:
     """Some results of a kernel on slices along `axis`, for a device's arrays of one precision."""
-    return Operands(Arguments(arrays, ())).run(_describe_stages, (kernel, wanted, axis, reduces))
+    return Operands(Arguments(arrays, ())).run(_describe_stages, (kernel, wanted, axis))
 
 
 @functools.lru_cache(PLANS_KEPT)

@@ -54,9 +54,9 @@ class MatmulPoint(Point):
         if not self._has_terms:
             return (self._filled(-math.inf, self._shape),)
         if len(kept["b"]) == 1:
-            return staged(LOGSUMEXP, ("value",), -1, reduces=True, x=self._a, bias=transposed(self._b))
+            return staged(LOGSUMEXP, ("value",), -1, x=self._a, bias=transposed(self._b))
         if len(kept["a"]) == 1:
-            return staged(LOGSUMEXP, ("value",), -2, reduces=True, x=self._b, bias=transposed(self._a))
+            return staged(LOGSUMEXP, ("value",), -2, x=self._b, bias=transposed(self._a))
         return super().results() if self.in_lanes else (log_product(device, self._a, self._b),)
 
     def jvp(self, v: Arrays) -> Array:

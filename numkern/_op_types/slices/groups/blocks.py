@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from numkern._dispatch import Arguments, Slicing
+from numkern._dispatch.arrays.axes import before_last
 from numkern._dispatch.arrays.dtypes import floating
 from numkern._dispatch.arrays.out import deliver
 from numkern._dispatch.devices import CPU, empty
@@ -57,7 +58,7 @@ def _is_broadcast(array: Array, axis: int) -> bool:
 
 
 def _part(array: Array, axis: int, places: slice) -> Array:
-    return array if _is_broadcast(array, axis) else array[(..., places, *[slice(None)] * (-1 - axis))]
+    return array if _is_broadcast(array, axis) else before_last(array, -1 - axis, places)
 
 
 class _BlockedRule(GroupedRule):
