@@ -438,6 +438,11 @@ def test_no_moves_on_both_devices(device, shape, time_varying):
     arrays = model(np.random.default_rng(0), *shape, time_varying)
     got = everything(arrays, device, time_varying=time_varying)
     assert_close(
-        got[:1], [logsumexp(arrays["emission"] + arrays["initial"] + arrays["final"]) if shape[0] else 0]
+        got[:1],
+        [
+            np.logaddexp.reduce(arrays["emission"] + arrays["initial"] + arrays["final"], None)
+            if shape[0]
+            else 0
+        ],
     )
     assert_close(got, everything(arrays, time_varying=time_varying))
