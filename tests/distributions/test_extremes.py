@@ -188,6 +188,16 @@ class TestRange:
             want = float(reference.exact_kl(**both))
         assert abs(device.call(reference.divergence, **rescaled(both, 450)) - want) < 32 * np.finfo(float).eps
 
+    @pytest.mark.parametrize("p_noise", [1e-8, 1e-4, 1])
+    def test_a_low_rank_kl_where_the_factors_nearly_explain_a_coordinate(self, p_noise, rng):
+        """That entry of `diag(P)` cancels, which spoils the trace only if p's noise is far larger there."""
+        p, q = (random_parameters(rng, "low_rank", 8) for _ in range(2))
+        p["cov_diag"][0], q["cov_diag"][0] = p_noise, 1e-8
+        q["cov_factor"][0] = 1, 0, 0  # which keeps the capacitance well conditioned
+        with reference.precisely:
+            want = float(reference.exact_kl(**pair(p, q)))
+        assert_close(reference.divergence(**pair(p, q)), want, 32)
+
     @both_ways
     @pytest.mark.parametrize("number", [nan, inf])
     def test_bad_noise_reaches_no_earlier_coordinate(self, device, number, rng):

@@ -187,6 +187,15 @@ class Capacitance:
         )
         return (1 - row_sums(loadings, loadings) / self._wide_noise) / self._wide_noise
 
+    def noise_trace(self, noise: Array) -> Array | None:
+        """`trace(P @ diag(noise))`, unless it cancels. It may not, where some entries of `diag(P)` do."""
+        trace = row_sums(noise, self.precision_diagonal)
+        if self._has_spare_digits:
+            return trace
+        uncancelled, d = row_sums(noise, 1 / self._wide_noise), self._factor.shape[-2]
+        is_accurate = uncancelled / _MOST_SOLVING_LOSS <= np.maximum(trace, d)
+        return trace if self._device.download((is_accurate & (uncancelled < np.inf)).all()) else None
+
     def logdet_gradients(self, g: Array) -> LowRankGradients:
         """Of `g * half_logdet`."""
         rows = self._factor, self._noise, self._root[..., None, :, :], g[..., None]

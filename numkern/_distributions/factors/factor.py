@@ -262,7 +262,11 @@ class Factor(abc.ABC):
     def half_trace(self, other: Factor) -> Array:
         """`trace(P @ other.S) / 2`."""
         total = self._half_distances(other.root)
-        return total if other.noise is None else total + 0.5 * row_sums(other.noise, self.precision_diagonal)
+        return total if other.noise is None else total + 0.5 * self.noise_trace(other.noise)
+
+    def noise_trace(self, noise: Array) -> Array:
+        """`trace(P @ diag(noise))`."""
+        return row_sums(noise, self.precision_diagonal)
 
     @cached_property
     def precision(self) -> Array:

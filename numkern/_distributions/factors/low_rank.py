@@ -85,6 +85,12 @@ class LowRank(Factor):
     def precision_diagonal(self) -> Array:
         return self.solver.precision_diagonal
 
+    def noise_trace(self, noise: Array) -> Array:
+        quick = (
+            self._for_densities.noise_trace(noise) if isinstance(self._for_densities, Capacitance) else None
+        )
+        return super().noise_trace(noise) if quick is None else quick
+
     def density(self, x: Array, loc: Array, half_logdet: Array, shift: float) -> Array:
         return self._for_densities.density(x, loc, half_logdet, shift)
 
