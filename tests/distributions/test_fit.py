@@ -67,11 +67,12 @@ def test_sizes_and_several_launches(name, count, d, monkeypatch, rng):
 
 @each_class
 @pytest.mark.parametrize(
-    "case", ["plain", "periodic", "unsampled", "empty", "constant", "tiny weights", "gap"]
+    "case", ["plain", "all points", "periodic", "unsampled", "empty", "constant", "tiny weights", "gap"]
 )
 def test_a_large_fit_in_one_pass(name, dtype, case, monkeypatch, rng):
     """It sums about the mean of every 31st point, which must not matter where that sample misleads."""
     monkeypatch.setattr(crossovers, "kernel_fits_in_one_pass", lambda *sizes: True)
+    monkeypatch.setattr(crossovers, "SAMPLED_POINTS", np.inf if case == "all points" else 0)
     x = (rng.standard_normal((2000, 1, 5)) + np.finfo(dtype).eps ** -0.7).astype(dtype)
     weights, kept = rng.random((2000, 9)).astype(dtype), np.arange(9)
     if case == "periodic":

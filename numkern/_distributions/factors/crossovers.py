@@ -16,6 +16,7 @@ _GPU_SIDE, _GPU_FACTOR_ENTRIES = 32, 512
 
 # Points under each Gaussian. A gradient's kernel takes a few one by one, and sums the moments of more.
 FEW_POINTS = 16
+SAMPLED_POINTS = 2048  # from this many on, a fit takes its centre from a sample
 
 
 def kernel_copies(device: Device, array: Array) -> bool:
@@ -103,8 +104,10 @@ def kernel_fits(device: Device, d: int, gaussians: int) -> bool:
 
 
 def kernel_fits_in_one_pass(device: Device, d: int, points: int, gaussians: int, full: bool) -> bool:
-    """It first fits a sample of the points, which only a large job pays for."""
-    is_large = points >= 2048 and points * gaussians * d * (d if full else 1) >= 2**22
+    """It first finds the mean of the points or of a sample, which only a large job pays for."""
+    is_large = (
+        points >= SAMPLED_POINTS or (full and gaussians * d * d >= 2**16)
+    ) and points * gaussians * d * (d if full else 1) >= 2**22
     return device is CPU and is_large and (not full or kernel_fits(device, d, gaussians))
 
 

@@ -84,7 +84,8 @@ def _in_one_pass(device: Device, x: Array, weights: Array, ridge: float, full: b
     (count, d), gaussians = x.shape[-2:], math.prod(common_shape(x.shape[:-2], weights.shape[:-1]))
     if not crossovers.kernel_fits_in_one_pass(device, d, count, gaussians, full):
         return None
-    some = x[..., ::_SAMPLE_STEP, :], weights[..., ::_SAMPLE_STEP]
+    step = _SAMPLE_STEP if count >= crossovers.SAMPLED_POINTS else 1
+    some = x[..., ::step, :], weights[..., ::step]
     sample = functools.reduce(pooling.merged, _parts(device, *some, full=False, careful=False))
     centre = converted(sample.centre + sample.offset, x.dtype)
     scale = converted(1 / np.where(sample.total == 0, 1, sample.total), x.dtype)
