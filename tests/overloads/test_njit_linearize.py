@@ -100,7 +100,9 @@ def test_mixed_dtypes_numbers_and_masks(rng):
     x, where = rng.standard_normal((5, 40)).astype("f4"), rng.random(40) < 0.7
     for bias in rng.integers(3, size=40, dtype="i1"), rng.standard_normal((5, 1)), 0.5:
         varying = {"x": np.where(where, x, np.float32(nan)), "bias": bias, "where": where, "axis": 1}
-        assert_derivatives_like_python(nk.log_softmax, varying, ("bias", "x"), 2**30)
+        # log_softmax ignores a bias that a whole slice shares, so that gradient would be only rounding.
+        op = nk.log_softmax if np.shape(bias) == (40,) else nk.logcumsumexp
+        assert_derivatives_like_python(op, varying, ("bias", "x"), 2**30)
     for reduction, axis in ("mean", 0), ("batchmean", None):
         varying = {"input": -rng.random((4, 5)), "target": rng.random(5), "axis": axis}
         assert_derivatives_like_python(nk.kl_div, varying, ("input", "target"), reduction=reduction)
