@@ -30,6 +30,7 @@ _SIZES: dict[str, tuple[int, int, int, int | None]] = {
     "low-rank batch": (1, 256, 512, 8),
     "low-rank batch, rank 64": (1, 48, 1024, 64),
     "low-rank batch, rank 128": (1, 16, 1536, 128),
+    "low-rank batch, few coordinates": (1, 50_000, 10, 3),
     "low-rank points": (4096, 1, 512, 8),
 }
 
