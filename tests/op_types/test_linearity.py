@@ -24,6 +24,10 @@ LAYOUTS = [((9, 40), 1), ((70, 5), 1), ((12, 40), 0), ((2, 3000), 1)]
 # How far a kernel's sums may exceed the result and the sum of the direction. A scan's terms are relative to a
 # level that lags behind the running maximum.
 HEADROOM, SCAN_HEADROOM = 2.0**8, 2.0**20
+# A lazy matrix's own tangent must be representable. Its entries may be this many times the parts' tangents.
+LAZY_GAIN = 2.0**16
+# A Gaussian's error is relative to at least 1. This one's variances are 1e-18, so a tiny cotangent underflows.
+FOOTROOM = {"gaussian kl out of range": 2.0**60}
 
 
 def draw_point(data, case, dtype):
@@ -50,12 +54,16 @@ def as_floats(results):
     return [np.asarray(x.toarray() if isinstance(x, SparseRows) else x, np.float64) for x in results]
 
 
-def assert_linear(data, derive, direction, headroom):
-    """At both ends of the range and somewhere between. Scaling by a power of two is exact."""
+def assert_linear(data, derive, direction, headroom, footroom=1, largest_term=0):
+    """At both ends of the range and somewhere between. Scaling by a power of two is exact.
+
+    A result that may cancel is judged beside the `largest_term` that it sums.
+    """
     info, plain = np.finfo(direction[0].dtype), as_floats(derive(direction))
-    sizes = [np.abs(x[np.isfinite(x)]).max(initial=0) for x in plain]
+    sizes = [np.abs(x[np.isfinite(x)]).max(initial=largest_term) for x in plain]
     total = max(1, *sizes) * sum(np.abs(x).sum(dtype=float) for x in direction)
-    lowest, highest = info.minexp + 1, info.maxexp - int(np.ceil(np.log2(total * headroom)))
+    lowest = info.minexp + 1 + int(np.log2(footroom))
+    highest = info.maxexp - int(np.ceil(np.log2(total * headroom)))
     for power in lowest, data.draw(st.integers(lowest, max(lowest, highest))), max(lowest, highest):
         scaled = as_floats(derive(tuple(np.ldexp(x, power) for x in direction)))
         for got, want, size in zip(scaled, plain, sizes, strict=True):
@@ -81,17 +89,21 @@ def test_derivatives_scale_with_their_direction(name, data):
     arrays, settings, g = draw_point(data, case, np.dtype(data.draw(st.sampled_from(["f4", "f8"]))))
     linear, (g,) = case.linearize(arrays, settings), draw_directions(data, rng, [g])
     is_scan = isinstance(OPS.get(name.split()[0]), ScanOp)
-    check = functools.partial(assert_linear, data, headroom=SCAN_HEADROOM if is_scan else HEADROOM)
+    headroom = SCAN_HEADROOM if is_scan else HEADROOM
+    check = functools.partial(assert_linear, data, headroom=headroom, footroom=FOOTROOM.get(name, 1))
     note("vjp")
     check(lambda own: linear.vjp(*own), (g,))
     v, offered = draw_directions(data, rng, list(arrays.values())), case.calls(arrays, g, settings)
+    along_v = {"headroom": headroom * LAZY_GAIN} if name.startswith("lazy") else {}
     if "jvp" in offered:
         note("jvp")
-        check(linear.jvp, v)
+        check(linear.jvp, v, **along_v)
     if "hvp" in offered:
         note("hvp")
-        check(lambda own: linear.hvp(g, own), v)
-        check(lambda own: linear.hvp(*own, v), (g,))
+        # A huge direction takes log_matmul's exact way, whose terms cancel with other roundings.
+        terms = {"largest_term": 1} if name.startswith("log_matmul") else {}
+        check(lambda own: linear.hvp(g, own), v, **along_v, **terms)
+        check(lambda own: linear.hvp(*own, v), (g,), **along_v, **terms)
 
 
 @pytest.mark.parametrize("form", FORMS)
