@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import abc
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -62,12 +63,23 @@ class GaussianRule(Rule):
             sum_to(result, like.shape), out
         )
 
+    def _from_smaller_cotangent(self, g: Array, name: str, gradient: Array) -> Array:
+        """A large `g` may overflow on the way to a finite gradient, so such entries are found again."""
+        largest = float(self.arguments.device.download(abs(g).max())) if g.size else 0
+        if not 2 <= largest < math.inf:
+            return gradient
+        unit = 2.0 ** math.floor(math.log2(largest) - 1)
+        return np.where(np.isfinite(gradient), gradient, self._gradients(g / unit, True)(name) * unit)
+
     def vjp(self, arguments: Arguments, outs: Outs) -> tuple[Array, ...]:
         def gradient(name: str, careful: bool) -> Array:
-            return gradients(careful)(name)
+            found = gradients(careful)(name)
+            is_final = not careful or all_finite(arguments.device, found)
+            return found if is_final else self._from_smaller_cotangent(g, name, found)
 
         with arguments.device.computing():
-            gradients = functools.cache(functools.partial(self._gradients, self._cotangent(arguments)))
+            g = self._cotangent(arguments)
+            gradients = functools.cache(functools.partial(self._gradients, g))
             return tuple(
                 self._as_gradient(self._found(functools.partial(gradient, name)), name, out)
                 for name, out in outs.items()

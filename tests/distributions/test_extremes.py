@@ -188,6 +188,12 @@ class TestRange:
             want = float(reference.exact_kl(**both))
         assert abs(device.call(reference.divergence, **rescaled(both, 450)) - want) < 32 * np.finfo(float).eps
 
+    def test_a_large_cotangent_overflows_no_finite_gradient(self, rng):
+        p, q = (rescaled(random_parameters(rng, "scale_tril", 4), -100) for _ in range(2))
+        linear = nk.linearize(nk.kl_divergence, build(**p), build(**q), wrt=("p.scale_tril", "q.scale_tril"))
+        for got, want in zip(linear.vjp(2.0**880), linear.vjp(), strict=True):
+            assert_close(np.ldexp(got, -880), want, 200)
+
     @pytest.mark.parametrize("p_noise", [1e-8, 1e-4, 1])
     def test_a_low_rank_kl_where_the_factors_nearly_explain_a_coordinate(self, p_noise, rng):
         """That entry of `diag(P)` cancels, which spoils the trace only if p's noise is far larger there."""

@@ -26,7 +26,7 @@ LAYOUTS = [((9, 40), 1), ((70, 5), 1), ((12, 40), 0), ((2, 3000), 1)]
 HEADROOM, SCAN_HEADROOM = 2.0**8, 2.0**20
 # A lazy matrix's own tangent must be representable. Its entries may be this many times the parts' tangents.
 LAZY_GAIN = 2.0**16
-# A Gaussian's error is relative to at least 1. This one's variances are 1e-18, so a tiny cotangent underflows.
+# A Gaussian's error is relative to at least 1. With variances of 1e-18, a tiny cotangent underflows.
 FOOTROOM = {"gaussian kl out of range": 2.0**60}
 
 
