@@ -29,6 +29,15 @@ from .values import CheckedCall
 Gradients = Callable[[str], Array]  # by each name
 
 
+def _unit_of(g: np.ndarray) -> float:
+    """A power of two near the largest finite entry, but none that would make the smallest one underflow."""
+    sizes = abs(g[np.isfinite(g) & (g != 0)])
+    if not sizes.size:
+        return 1
+    largest, smallest = (math.frexp(size)[1] for size in (sizes.max(), sizes.min()))
+    return 2.0 ** (min(largest - 1, smallest - np.finfo(g.dtype).minexp) - 1)
+
+
 class GaussianRule(Rule):
     """A derivative is found the quick way first, and again with care if that one is not finite.
 
@@ -63,23 +72,20 @@ class GaussianRule(Rule):
             sum_to(result, like.shape), out
         )
 
-    def _from_smaller_cotangent(self, g: Array, name: str, gradient: Array) -> Array:
-        """A large `g` may overflow on the way to a finite gradient, so such entries are found again."""
-        largest = float(self.arguments.device.download(abs(g).max())) if g.size else 0
-        if not 2 <= largest < math.inf:
-            return gradient
-        unit = 2.0 ** math.floor(math.log2(largest) - 1)
-        return np.where(np.isfinite(gradient), gradient, self._gradients(g / unit, True)(name) * unit)
-
     def vjp(self, arguments: Arguments, outs: Outs) -> tuple[Array, ...]:
+        @functools.cache
+        def gradients(careful: bool, unit: float = 1) -> Gradients:
+            return self._gradients(g if unit == 1 else g / unit, careful)
+
         def gradient(name: str, careful: bool) -> Array:
             found = gradients(careful)(name)
-            is_final = not careful or all_finite(arguments.device, found)
-            return found if is_final else self._from_smaller_cotangent(g, name, found)
+            if not careful or all_finite(device, found) or (unit := _unit_of(device.download(g))) <= 1:
+                return found
+            # A large `g` may have overflowed on the way to a finite gradient.
+            return np.where(np.isfinite(found), found, gradients(True, unit)(name) * unit)
 
-        with arguments.device.computing():
+        with (device := arguments.device).computing():
             g = self._cotangent(arguments)
-            gradients = functools.cache(functools.partial(self._gradients, g))
             return tuple(
                 self._as_gradient(self._found(functools.partial(gradient, name)), name, out)
                 for name, out in outs.items()

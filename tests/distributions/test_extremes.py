@@ -194,6 +194,17 @@ class TestRange:
         for got, want in zip(linear.vjp(2.0**880), linear.vjp(), strict=True):
             assert_close(np.ldexp(got, -880), want, 200)
 
+    def test_a_large_cotangent_leaves_its_neighbours_alone(self, device):
+        def gradient(variance, x, g, wrt):
+            given = (device.put(np.float32(each)) for each in (np.zeros_like(variance), variance))
+            return device.linearize(nk.DiagonalNormal(*given).log_prob, np.float32(x), wrt=wrt).vjp(
+                np.float32(g)
+            )
+
+        assert gradient([1e-30], [[0], [1e20]], [1e38, 1e-10], "value").tolist() == [[0], [-inf]]
+        by_variance = gradient([[100], [100]], np.full((3, 2, 1), 30), [[3e38, nan]] * 3, "cov_diag")
+        assert_close(by_variance, [[3 * 3e38 * (9 - 1) / 200], [nan]])
+
     @pytest.mark.parametrize("p_noise", [1e-8, 1e-4, 1])
     def test_a_low_rank_kl_where_the_factors_nearly_explain_a_coordinate(self, p_noise, rng):
         """That entry of `diag(P)` cancels, which spoils the trace only if p's noise is far larger there."""

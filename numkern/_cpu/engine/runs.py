@@ -55,7 +55,7 @@ class _Run(NamedTuple):
 
 
 def _are_tiny(runs: list[_Run]) -> Mask:
-    """Whether to move their entries one by one, which needs no masks if all have one length."""
+    """Whether to move their entries one by one, which needs no masks. The runs are sorted by length."""
     return runs[0].length.equals(runs[-1].length) & (runs[0].length < _SIDE)
 
 

@@ -43,9 +43,8 @@ def move_transposed(
     held = FLOAT32 if stored == FLOAT32 else precision
     if inward:
         parts = [read_as(item, side, stored, held) for item in items]
-        for address, row in zip(
-            rows, transpose_parts([joined(parts[k::side]) for k in range(side)]), strict=True
-        ):
+        squares = transpose_parts([joined(parts[k::side]) for k in range(side)])
+        for address, row in zip(rows, squares, strict=True):
             write_as(address, row, precision)
     else:
         squares = transpose_parts([read_as(address, len(items), precision, held) for address in rows])

@@ -60,9 +60,9 @@ class StateVariable:
             field.value = number
 
 
-def _split(index: Word, extent: Word, laps: Word) -> tuple[Word, Word]:
-    """`divide`, of an index under `laps * extent`. It takes no code if `laps` is fixed at 1."""
-    return branch(laps.equals(1), lambda: (index.like(0), index), lambda: divide(index, extent))
+def _split(index: Word, extent: Word, next_extent: Word) -> tuple[Word, Word]:
+    """`divide`. If the next axis is 1 long, so are all after it, and the index is under `extent`."""
+    return branch(next_extent.equals(1), lambda: (index.like(0), index), lambda: divide(index, extent))
 
 
 def _unravel(index: Word, extents: Sequence[Word]) -> list[Word]:

@@ -188,7 +188,11 @@ class Capacitance:
         return (1 - row_sums(loadings, loadings) / self._wide_noise) / self._wide_noise
 
     def noise_trace(self, noise: Array) -> Array | None:
-        """`trace(P @ diag(noise))`, unless it cancels. It may not, where some entries of `diag(P)` do."""
+        """`trace(P @ diag(noise))`, or None if it loses too many digits.
+
+        An entry of `diag(P)` may cancel without harming the sum. The KL takes `d` from that sum, so an error
+        that is small beside `d` does no harm either.
+        """
         trace = row_sums(noise, self.precision_diagonal)
         if self._has_spare_digits:
             return trace

@@ -105,10 +105,10 @@ def kernel_fits(device: Device, d: int, gaussians: int) -> bool:
 
 def kernel_fits_in_one_pass(device: Device, d: int, points: int, gaussians: int, full: bool) -> bool:
     """It first finds the mean of the points or of a sample, which only a large job pays for."""
-    is_large = (
-        points >= SAMPLED_POINTS or (full and gaussians * d * d >= 2**16)
-    ) and points * gaussians * d * (d if full else 1) >= 2**22
-    return device is CPU and is_large and (not full or kernel_fits(device, d, gaussians))
+    is_dear_to_pool = full and gaussians * d * d >= 2**16  # the other way merges each chunk's matrices
+    is_large = points * gaussians * d * (d if full else 1) >= 2**22
+    pays = is_large and (points >= SAMPLED_POINTS or is_dear_to_pool)
+    return device is CPU and pays and (not full or kernel_fits(device, d, gaussians))
 
 
 def points_per_pass(d: int, points: int, gaussians: int, full: bool) -> int:

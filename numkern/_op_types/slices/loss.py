@@ -46,7 +46,9 @@ def along_classes(array: Any, slicing: Slicing) -> Any:
 
 @functools.cache
 def _kept_numbers(count: int, dtype: np.dtype) -> np.ndarray:
-    return np.arange(count, dtype=dtype)
+    numbers = np.arange(count, dtype=dtype)
+    numbers.flags.writeable = False
+    return numbers
 
 
 def positions(slicing: Slicing) -> Any:

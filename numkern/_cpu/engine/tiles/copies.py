@@ -44,11 +44,14 @@ def copy_routine(
     `inward` is from the array to the buffer. A `mirrored` array is contiguous backwards.
     """
     source_dtype, target_dtype = (stored, precision) if inward else (precision, stored)
-    ends_in_order = slice(None, None, 1 if inward else -1)  # from source and target, to array and buffer
     order = slice(None, None, -1 if mirrored else 1)
 
     def addresses(ends: Any, line: Any, lane: Any) -> list[Any]:
         return [address + line * view.line_stride + lane * view.lane_stride for address, view in ends]
+
+    def array_first(source: Any, target: Any) -> tuple[Any, Any]:
+        """The array's and the buffer's. Given those two, it gives the source's and the target's again."""
+        return (source, target) if inward else (target, source)
 
     def lowest(address: Word, count: int) -> Word:
         """Of `count` numbers of the array, which start in memory at the last if it is mirrored."""
@@ -62,26 +65,26 @@ def copy_routine(
         )
 
     def move_vectors(ends: Any, lines: Word, width: Word) -> None:
-        count, (_, array) = lanes(precision), ends[ends_in_order][0]
+        count, (_, array) = lanes(precision), array_first(*ends)[0]
         for line in each(lines):
             for lane in _overlapping(width, count):
-                in_array, in_buffer = addresses(ends, line, lane)[ends_in_order]
+                in_array, in_buffer = array_first(*addresses(ends, line, lane))
                 prefetch_line(in_array + array.ahead, level=2)
-                source, target = [lowest(in_array, count), in_buffer][ends_in_order]
+                source, target = array_first(lowest(in_array, count), in_buffer)
                 numbers = read_as(source, count, source_dtype, precision)
                 write_as(target, numbers.pick(range(count)[order]), target_dtype)
 
     def move_patches(ends: Any, lines: Word, width: Word, side: int) -> None:
-        (_, array), (_, buffer) = ends[ends_in_order]
+        (_, array), (_, buffer) = array_first(*ends)
         for line in _overlapping(lines, side):
             for lane in _overlapping(width, ITEMS):
-                in_array, in_buffer = addresses(ends, line, lane)[ends_in_order]
+                in_array, in_buffer = array_first(*addresses(ends, line, lane))
                 items = [lowest(in_array, side) + k * array.lane_stride for k in range(ITEMS)]
                 rows = [in_buffer + k * buffer.line_stride for k in range(side)]
                 move_transposed(items, rows[order], stored, precision, inward)
             with when(~array.ahead.equals(0)):
                 for lane in each(width):
-                    prefetch_line(addresses(ends, line, lane)[ends_in_order][0] + array.ahead, level=2)
+                    prefetch_line(array_first(*addresses(ends, line, lane))[0] + array.ahead, level=2)
 
     # The least lines and lanes that each quick way needs, in order of preference.
     ways: dict[tuple[int, int], Callable[..., None]] = {}

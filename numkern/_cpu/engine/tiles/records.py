@@ -80,7 +80,6 @@ def read_view(origins: Any, views: Any, index: int) -> tuple[Any, OperandRecord]
     fields = len(OperandRecord._fields)
     view = OperandRecord(*(read_word(views + (index * fields + field) * WORD) for field in range(fields)))
     address = read_word(origins + view.origin * WORD) + view.offset
-    away = select(
-        view.fetched_origin.equals(SCRATCH), 0, read_word(origins + view.fetched_origin * WORD) - address
-    )
+    fetched = read_word(origins + view.fetched_origin * WORD)
+    away = select(view.fetched_origin.equals(SCRATCH), 0, fetched - address)
     return address, view._replace(ahead=view.ahead + away)

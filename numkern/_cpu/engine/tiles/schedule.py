@@ -206,11 +206,8 @@ class Schedule:
             buffer, width = buffer._replace(lane_stride=0), ONE
         if not array.line_stride and tiling.lines:
             lines = ONE
-        return _Value(
-            self._fetching(buffer, operand),
-            Role.ENTRIES,
-            (self._copy(operand, array, buffer, (lines, width)),),
-        )
+        copy = self._copy(operand, array, buffer, (lines, width))
+        return _Value(self._fetching(buffer, operand), Role.ENTRIES, (copy,))
 
     def _entry_target(self, name: str) -> OperandRecord:
         if name in self._outputs and name in self._values:  # a later stage finishes it in place

@@ -17,8 +17,11 @@ BUFFERED_TILE_BYTES = 8 * KIB  # a few buffers fit the first-level cache togethe
 TILE_BYTES = 16 * KIB
 WHOLE_SLICE_BYTES = 256 * KIB  # a slice that the second-level cache holds between two passes
 WHOLE_STRIDED_BYTES = 128 * KIB  # and as much of strided slices, side by side
-WHOLE_STRIP_BYTES = {4: 80 * KIB, 8: 256 * KIB}  # the same if that saves an exp, by the size of a number
-STRIP_BYTES = 40 * KIB  # such a tile is narrowed to this, so that the cache holds the next one too
+# By the size of a number: strided slices stay whole up to this where that spares each entry a second exp.
+ONE_EXP_BYTES = {4: 80 * KIB, 8: 256 * KIB}
+STRIP_BYTES = (
+    40 * KIB
+)  # whole strided slices are taken in strips of this, so that the cache holds the next one too
 ROW_TILE_BYTES = 8 * KIB * KIB  # that the last-level cache holds between two passes, beside the result
 KEPT_BYTES = 16 * KIB * KIB  # of exps, beyond which they come back from memory no sooner than they are made
 STRIDED_LINES = 32  # enough to pay for combining
@@ -170,7 +173,7 @@ def choose(work: Work, scanning: bool) -> Tiling:
         # A launch for the state alone follows suit, so that it gives the same bits.
         made = {name for stage in work.stages() for name in stage.makes}
         if work.kernel.stores("value") and made.issuperset(work.kernel.state):
-            room, narrowest = WHOLE_STRIP_BYTES[size], VECTOR_BYTES
+            room, narrowest = ONE_EXP_BYTES[size], VECTOR_BYTES
         if direct and length > STRIDED_LINES and any(map(uncut.is_crowded, varying)):
             length = _even(length, CROWDED_LINES, 1)
         elif direct and (length * min(line * size, narrowest) <= room or small):
