@@ -17,11 +17,8 @@ BUFFERED_TILE_BYTES = 8 * KIB  # a few buffers fit the first-level cache togethe
 TILE_BYTES = 16 * KIB
 WHOLE_SLICE_BYTES = 256 * KIB  # a slice that the second-level cache holds between two passes
 WHOLE_STRIDED_BYTES = 128 * KIB  # and as much of strided slices, side by side
-# By the size of a number: strided slices stay whole up to this where that spares each entry a second exp.
-ONE_EXP_BYTES = {4: 80 * KIB, 8: 256 * KIB}
-STRIP_BYTES = (
-    40 * KIB
-)  # whole strided slices are taken in strips of this, so that the cache holds the next one too
+NARROW_STRIP_BYTES = 80 * KIB  # up to this, a strip that is one vector wide is as quick as a wider one
+STRIP_BYTES = 40 * KIB  # strips are narrowed to this if they can be, so that the cache holds the next one too
 ROW_TILE_BYTES = 8 * KIB * KIB  # that the last-level cache holds between two passes, beside the result
 KEPT_BYTES = 16 * KIB * KIB  # of exps, beyond which they come back from memory no sooner than they are made
 STRIDED_LINES = 32  # enough to pay for combining
@@ -144,6 +141,22 @@ def _directions(work: Work) -> tuple[bool, int, int]:
     return False, nearest if extent(nearest) >= per_vector else longest, run
 
 
+def _room_for_strips(work: Work) -> tuple[int, int]:
+    """The most bytes in a strip of whole strided slices, and the fewest in one of its lines.
+
+    Long narrow strips are slow to come from memory. But whole slices can keep their exps, for the value or
+    for the gradient, which in float64 pays. A launch for the state alone does likewise, for the same bits.
+    """
+    kernel, size = work.kernel, work.precision.itemsize
+    made = {name for stage in work.stages() for name in stage.makes}
+    if not (kernel.stores(KEPT) and made.issuperset(kernel.state)):
+        return WHOLE_STRIDED_BYTES, SHORTEST_LINE_BYTES
+    if size == 8 and kernel.stores("value"):
+        return WHOLE_SLICE_BYTES, VECTOR_BYTES
+    is_cached = work.size * size <= ROW_TILE_BYTES
+    return WHOLE_STRIDED_BYTES if size == 8 and is_cached else NARROW_STRIP_BYTES, VECTOR_BYTES
+
+
 def choose(work: Work, scanning: bool) -> Tiling:
     horizontal, slice_axis, run_axis = _directions(work)
     slices, length = work.axes[slice_axis].extent, work.axes[run_axis].extent
@@ -168,12 +181,7 @@ def choose(work: Work, scanning: bool) -> Tiling:
         length = _even(length, max(SCANNED_LINES, BUFFERED_TILE_BYTES // size // slices), 1)
     elif interleaved:
         line = _even(slices, (STRIDED_LINE_BYTES if direct else SHORTEST_LINE_BYTES) // size, per_vector)
-        room, narrowest = WHOLE_STRIDED_BYTES, SHORTEST_LINE_BYTES
-        # Narrow strips are slow to come from memory, but a whole slice saves every other exp of such a value.
-        # A launch for the state alone follows suit, so that it gives the same bits.
-        made = {name for stage in work.stages() for name in stage.makes}
-        if work.kernel.stores("value") and made.issuperset(work.kernel.state):
-            room, narrowest = ONE_EXP_BYTES[size], VECTOR_BYTES
+        room, narrowest = _room_for_strips(work)
         if direct and length > STRIDED_LINES and any(map(uncut.is_crowded, varying)):
             length = _even(length, CROWDED_LINES, 1)
         elif direct and (length * min(line * size, narrowest) <= room or small):
