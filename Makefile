@@ -21,6 +21,7 @@ OLDEST_PACKAGES = $(shell sed -n '/^install_requires/,/^$$/s/>=/==/p' setup.cfg)
 
 ON_CPU = -m pytest -q -n auto --dist loadfile -k "not gpu and not cuda"
 PROPERTIES = tests/test_checked.py tests/op_types/test_linearity.py
+PTX = tests/cuda/test_compiled.py tests/cuda/test_install.py
 EXAMPLES = $(filter-out examples/weight_rounding.py examples/%_nuts.py,$(sort $(wildcard examples/*.py)))
 
 .PHONY: test test-ptx test-widths test-oldest test-newest test-slow test-properties test-install test-all
@@ -31,7 +32,7 @@ test: $(VENV)/test.installed $(VENV)/cuda.tried
 	$(BIN)/python -m pytest -n auto --dist loadfile $(ARGS)
 
 test-ptx: $(VENV)/test.installed $(VENV)/cuda.tried
-	$(BIN)/python -m pytest -m slow tests/cuda $(ARGS)
+	$(BIN)/python -m pytest -m slow $(PTX) $(ARGS)
 
 test-widths: $(VENV)/test.installed
 ifeq ($(shell uname -m),x86_64)
@@ -50,8 +51,8 @@ test-newest:
 	.venv-newest/bin/python $(ON_CPU) $(ARGS)
 
 # One at a time, because some of these take 5 GB.
-test-slow: $(VENV)/test.installed
-	$(BIN)/python -m pytest -m slow $(addprefix --ignore ,$(PROPERTIES) tests/cuda) $(ARGS)
+test-slow: $(VENV)/test.installed $(VENV)/cuda.tried
+	$(BIN)/python -m pytest -m slow $(addprefix --ignore ,$(PROPERTIES) $(PTX)) $(ARGS)
 
 test-properties: $(VENV)/test.installed
 	NUMKERN_EXAMPLES=300 $(BIN)/python -m pytest -n auto -m slow $(PROPERTIES) $(ARGS)
