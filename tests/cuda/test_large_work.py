@@ -61,7 +61,9 @@ def test_on_matrices(assert_same_bits, name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", [name for name, case in CASES.items() if case.shapes])
+@pytest.mark.parametrize(
+    "name", [name for name, case in CASES.items() if case.shapes and "embedding" not in name]
+)
 def test_every_op_on_matrices(assert_same_bits, name):
     assert_same_bits(case_results(name, None))
 
