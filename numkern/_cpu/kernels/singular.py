@@ -57,6 +57,7 @@ class _Elimination:
                 row, column = self._largest()
                 going.value = row != _NONE
                 self._clear(row, column, tolerance)
+                self._retire(row)
 
     def _weigh(self, units: View) -> None:
         tiny = np.finfo(units.zero.dtype).tiny
@@ -72,35 +73,56 @@ class _Elimination:
         """The row and column of the next pivot."""
         size, row, column = (Variable(self.pivots.zero.like(_NONE)) for _ in range(3))
         for i in each(self.basis.length):
-            for j in each(self.pivots.length):
-                entry, weight = abs(self.real_entry(i, j)), self._row_weights[i]
-                own = entry * weight * self._column_weights[j]
-                larger = (entry > 0) & (weight > 0) & (self.pivots[j] == _NONE) & (own > size.value)
-                size.value = select(larger, own, size.value)
-                row.value = select(larger, own.like(i), row.value)
-                column.value = select(larger, own.like(j), column.value)
+            with when(any_lane((weight := self._row_weights[i]) > 0)):
+                for j in each(self.pivots.length):
+                    entry = abs(self.real_entry(i, j))
+                    own = entry * weight * self._column_weights[j]
+                    larger = (entry > 0) & (weight > 0) & (self.pivots[j] == _NONE) & (own > size.value)
+                    with when(any_lane(larger)):  # which is rare, so that the entries do not wait in turn
+                        size.value = select(larger, own, size.value)
+                        row.value = select(larger, own.like(i), row.value)
+                        column.value = select(larger, own.like(j), column.value)
         return row.value, column.value
 
     def _clear(self, row: Vector, column: Vector, tolerance: Vector | None) -> None:
         """Divide the pivot's column by the pivot, and subtract it from others so that their row is 0."""
-        basis, errors, divided, divided_errors = self.basis, self.errors, self._column, self._column_errors
+        divided, divided_errors = self._column, self._column_errors
         multiples, multiple_errors = self._row, self._row_errors
-        for whole, part in (basis, multiples), (errors, multiple_errors):
+        for whole, part in (self.basis, multiples), (self.errors, multiple_errors):
             _pick(whole, row, part)
-        for whole, part in (basis, divided), (errors, divided_errors):
+        for whole, part in (self.basis, divided), (self.errors, divided_errors):
             _pick(whole.T, column, part)
         pivot, pivot_error = Variable(row.like(1)), Variable(row.like(0))
         for j in each(multiples.length):
             is_new = column == column.like(j)
             pivot.value = select(is_new, multiples[j], pivot.value)
             pivot_error.value = select(is_new, multiple_errors[j] / abs(multiples[j]), pivot_error.value)
-        for i in each(basis.length):
-            share = select(abs(divided[i]) > divided_errors[i], divided[i], 0) / pivot.value
-            share_error, takes_part = divided_errors[i] / abs(pivot.value), self._row_weights[i] > 0
-            for j in each(multiples.length):
-                is_new, is_free = column == column.like(j), self.pivots[j] == _NONE
+        for i in each(divided.length):
+            with when(any_lane((divided[i] != 0) | (divided_errors[i] != 0))):
+                share = select(abs(divided[i]) > divided_errors[i], divided[i], 0) / pivot.value
+                share_error = divided_errors[i] / abs(pivot.value)
+                self._subtract(i, column, share, share_error, pivot_error.value, tolerance)
+        for j in each(multiples.length):
+            self.pivots[j] = select(column == column.like(j), row, self.pivots[j])
+
+    def _subtract(
+        self,
+        i: Word,
+        column: Vector,
+        share: Vector,
+        share_error: Vector,
+        pivot_error: Vector,
+        tolerance: Vector | None,
+    ) -> None:
+        """Take `share` times the pivot's row from row `i`, and leave `share` in the pivot's `column`."""
+        basis, errors, multiples, multiple_errors = self.basis, self.errors, self._row, self._row_errors
+        takes_part = self._row_weights[i] > 0
+        for j in each(multiples.length):
+            is_new, is_free = column == column.like(j), self.pivots[j] == _NONE
+            changes = (multiples[j] != 0) | (multiple_errors[j] != 0)
+            with when(any_lane(changes & is_free if tolerance is None else changes)):
                 multiple = select(takes_part | (abs(multiples[j]) > multiple_errors[j]), multiples[j], 0)
-                multiple_error = maximum(multiple_errors[j], abs(multiple) * pivot_error.value)
+                multiple_error = maximum(multiple_errors[j], abs(multiple) * pivot_error)
                 # A doubtful pivot only mixes the other rows' columns. It must not cost them a direction.
                 multiple_error = select(
                     takes_part, multiple_error, minimum(multiple_error, _MOST_DOUBT * abs(multiple))
@@ -113,8 +135,14 @@ class _Elimination:
                 added = maximum(abs(share) * multiple_error, share_error * abs(multiple))
                 error = select(is_free, maximum(errors[i, j], added), errors[i, j])
                 errors[i, j] = select(is_new, select(share == 0, 0, share_error), error)
-        for j in each(multiples.length):
-            self.pivots[j] = select(column == column.like(j), row, self.pivots[j])
+
+    def _retire(self, row: Vector) -> None:
+        """A pivot's row is exactly 0 in the columns that are still free, so later steps can pass it by."""
+        for i in each(self.basis.length):
+            with when(any_lane(is_here := row == row.like(i))):
+                self._row_weights[i] = select(is_here, 0, self._row_weights[i])
+                for j in each(self.pivots.length):
+                    self.errors[i, j] = select(is_here & (self.pivots[j] == _NONE), 0, self.errors[i, j])
 
     def keep(self, columns: Mask, j: Word) -> None:
         """Set column `j` to 0 in the other lanes."""
