@@ -5,6 +5,8 @@ import numpy as np
 import pandas as pd
 import pytest
 from numpy import inf, nan
+from scipy.linalg import solve_discrete_lyapunov
+from scipy.stats import norm
 
 import numkern as nk
 import numkern.dask
@@ -356,6 +358,22 @@ def test_refused_arrays(name, matrix, message, rng):
             op(**model)
     with pytest.raises(ValueError, match=f"^{name} {message}$"):
         nk.linearize(nk.kalman_log_prob, **model).vjp()
+
+
+@pytest.mark.parametrize("name", ["transition_cov", "observation_cov", "initial_cov"])
+def test_a_subnormal_variance_counts_as_0(name):
+    got, want = (nk.kalman_log_prob([2, 3, 5], **LEVEL | {name: variance}) for variance in (1e-310, 0.0))
+    np.testing.assert_array_equal(got, want)
+
+
+def test_an_arma_start_from_scipys_solver(rng):
+    transition, noise, y = np.eye(10, k=1), np.diag(np.eye(10)[0]), rng.normal(size=3)
+    for first, second in rng.uniform(-0.45, 0.45, (40, 2)):
+        transition[:2, 0] = first, second
+        start = solve_discrete_lyapunov(transition, noise)
+        np.fill_diagonal(start, abs(start.diagonal()))
+        found = nk.kalman_log_prob(y, transition, noise, noise[0], 0, np.zeros(10), start)
+        assert found[2] == pytest.approx(norm.logpdf(y[2], first * y[1] + second * y[0]), rel=1e-12)
 
 
 @pytest.mark.parametrize(

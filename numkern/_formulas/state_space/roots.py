@@ -78,9 +78,12 @@ class Elimination:
             again = self.is_indefinite.value
             norm = self._start(cov, seen, again)
             yield self._pivots(select(again, norm.like(tolerances.negative), tolerances.lost))
-            left = Variable(self._no)
+            left, allowed = (
+                Variable(self._no),
+                maximum(norm * (_SPREAD * tolerances.negative), norm.like(TINY)),
+            )
             for index in entries(self._rest):
-                left.value |= abs(self._rest[index]) > norm * (_SPREAD * tolerances.negative)
+                left.value |= abs(self._rest[index]) > allowed
             self.is_indefinite.value = left.value
             count.value += 1
 
@@ -133,11 +136,16 @@ class Elimination:
     def judge(self, parameter: Parameter, cov: View, step: Word | int, verdict: Verdict) -> None:
         """Report what is wrong with the matrix that was eliminated last."""
         negative, asymmetric = Variable(self._no), Variable(self._no)
+        tolerances, largest = _Tolerances.of(cov), Variable(cov.zero)
         for i in rolled(cov.length):
             negative.value |= cov[i, i] < 0
+            largest.value = maximum(largest.value, cov[i, i])
+        # A solver's result is symmetric only to within the rounding of its largest entries.
+        rounding = largest.value * tolerances.negative
+        for i in rolled(cov.length):
             self._row[i] = deviation = sqrt(cov[i, i])
             for j in rolled(i):
-                allowed = deviation * self._row[j] * _Tolerances.of(cov).asymmetry
+                allowed = maximum(deviation * self._row[j] * tolerances.asymmetry, rounding)
                 asymmetric.value |= abs(cov[i, j] - cov[j, i]) > allowed
         verdict.report(negative.value, parameter, Problem.NEGATIVE, step)
         verdict.report(asymmetric.value, parameter, Problem.ASYMMETRIC, step)
