@@ -44,9 +44,8 @@ def _refuse_special(name: str, value: Any, has_where: bool = False, depth: int =
     elif is_a(value, "numpy.ma", "MaskedArray"):
         raise _masked(name, has_where)
     elif is_a(value, "scipy.sparse", "sparray") or is_a(value, "scipy.sparse", "spmatrix"):
-        raise TypeError(
-            f"{name} is a sparse matrix; make it dense with toarray(), or pass its rows as groups"
-        )
+        other_way = ", or pass its rows as groups" if has_where else ""  # only ops on slices have either
+        raise TypeError(f"{name} is a sparse matrix; make it dense with toarray(){other_way}")
     elif is_a(value, "dask.array", "Array"):
         raise TypeError(f"{name} is a Dask array; use the functions in numkern.dask")
     elif is_a(value, "autograd.tracer", "Box"):

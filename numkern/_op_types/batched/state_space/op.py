@@ -18,7 +18,9 @@ from ..signature import BATCHES
 # The kernels' axes as messages name them. An unbatched array may leave out those that are marked.
 _WORDS = {"t": "steps", "u": "steps-1", "d": "states?", "m": "measurements?"}
 _MAY_VARY = tuple(name for name, axes in AXES.items() if axes.time)
-_HINTS = dict.fromkeys(COVARIANCES, "for one variance use np.eye, and for one in each coordinate np.diag") | {
+_VARIANCES = "for one variance use np.eye, and for one in each coordinate np.diag"
+_HINTS = dict.fromkeys(COVARIANCES, f"{_VARIANCES}; for one at each step see time_varying") | {
+    "initial_cov": _VARIANCES,
     "observation": "a batch of scalar series needs y[..., None]",
     BATCHES: "an array with an axis of time must be named in time_varying",
 }
