@@ -9,7 +9,7 @@ old_bindings_cuda12 = 12.9.4
 old_bindings_cuda13 = 13.0.3
 
 # The same code at narrower widths: 128-bit registers, and AVX2 on a machine that has AVX-512.
-WIDTHS ?= sse4 avx2
+WIDTHS ?= sse4 $(if $(shell grep -s -m1 avx512f /proc/cpuinfo),avx2)
 sse4 = NUMBA_CPU_NAME=x86-64 NUMBA_CPU_FEATURES=+sse4.2
 avx2 = NUMBA_CPU_NAME=haswell NUMBA_CPU_FEATURES=+avx,+avx2,+fma,+f16c
 
