@@ -60,7 +60,7 @@ def test_every_op_at_every_shape(name, lazy, axis, shape, dtype, rng):
         *calls(rng, matrix, axis)[name],
         tolerance=400 * eps(dtype),
         stack=3,
-        cancels=axis == -2 and name in ("smoothed", "log_softmax", "kl"),
+        cancels=axis == -2 and name in ("weighted", "smoothed", "log_softmax", "kl"),
     )
 
 
