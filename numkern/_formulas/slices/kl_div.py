@@ -14,7 +14,6 @@ from ..._ir.stages import Kernel, State, elementwise, slicewise
 from ..._lanes import Vector, exp_nonpositive, exp_times, fma, if_any, log, product, select
 
 _ORDINARY = 87.0  # the exp of anything smaller is a normal number, even in float32
-_HUGE = 1e12  # and a factor under this leaves the others nearly all their range
 _INPUTS = "input", "target", "share", "mean_of_nothing"
 
 
@@ -77,12 +76,10 @@ KL_DIV = Kernel(
 )
 
 
-def _times_p(
-    target: Vector, input: Vector | None, *terms: tuple[Vector | None, ...], is_value: bool = False
-) -> Vector:
+def _times_p(target: Vector, *terms: tuple[Vector | None, ...]) -> Vector:
     """`exp(target)` times a sum of products, right also where a part of it would leave the range.
 
-    A term that has an absent tangent among its factors is left out. `input` is None if no factor has it.
+    A term that has an absent tangent among its factors is left out.
     """
     products: list[Any] = [term for term in terms if all(factor is not None for factor in term)]
     if not products:
@@ -91,15 +88,10 @@ def _times_p(
     def in_full_range() -> Vector:
         return select(target == -inf, 0, reduce(add, (exp_times(target, *each) for each in products)))
 
-    def ordinary() -> Vector:
-        return exp_nonpositive(target) * reduce(add, (reduce(mul, each) for each in products))
-
-    size = abs(target) if input is None else fma(abs(input), _ORDINARY / _HUGE, abs(target))
-    if is_value:  # its test need not wait for the exp
-        return if_any(~(size < _ORDINARY), in_full_range, ordinary)
-    # `0 * found` is NaN where a huge tangent or cotangent overflowed before `p` could bring it down.
-    found = ordinary()
-    return if_any(~(fma(found, 0, size) < _ORDINARY), in_full_range, lambda: found)
+    factor = reduce(add, (reduce(mul, each) for each in products))
+    # `0 * factor` is NaN where a product overflowed before `p` could bring it down.
+    is_ordinary = fma(factor, 0, abs(target)) < _ORDINARY
+    return if_any(~is_ordinary, in_full_range, lambda: exp_nonpositive(target) * factor)
 
 
 def _log_ratio(input: Vector, target: Vector, plus: float, share: Vector) -> State:
@@ -110,17 +102,17 @@ def _log_ratio(input: Vector, target: Vector, plus: float, share: Vector) -> Sta
 
 @elementwise("value")
 def _log_value(input: Vector, target: Vector, share: Vector) -> Vector:
-    return _times_p(target, input, _log_ratio(input, target, 0, share), is_value=True)
+    return _times_p(target, _log_ratio(input, target, 0, share))
 
 
 @elementwise("vjp_input")
 def _log_vjp_input(target: Vector, g: Vector, share: Vector) -> Vector:
-    return _times_p(target, None, (g * -share,))
+    return _times_p(target, (g * -share,))
 
 
 @elementwise("vjp_target")
 def _log_vjp_target(input: Vector, target: Vector, g: Vector, share: Vector) -> Vector:
-    return _times_p(target, input, (*_log_ratio(input, target, 1, share), g))
+    return _times_p(target, (*_log_ratio(input, target, 1, share), g))
 
 
 @elementwise("jvp")
@@ -131,19 +123,19 @@ def _log_jvp(
     v_input: Vector | None = None,
     v_target: Vector | None = None,
 ) -> Vector:
-    return _times_p(target, input, (-share, v_input), (*_log_ratio(input, target, 1, share), v_target))
+    return _times_p(target, (-share, v_input), (*_log_ratio(input, target, 1, share), v_target))
 
 
 @elementwise("hvp_input")
 def _log_hvp_input(target: Vector, g: Vector, share: Vector, v_target: Vector | None = None) -> Vector:
-    return _times_p(target, None, (g * -share, v_target))
+    return _times_p(target, (g * -share, v_target))
 
 
 @elementwise("hvp_target")
 def _log_hvp_target(
     input: Vector, target: Vector, g: Vector, share: Vector, v_target: Vector, v_input: Vector | None = None
 ) -> Vector:
-    return _times_p(target, input, (*_log_ratio(input, target, 2, share), g, v_target), (g * -share, v_input))
+    return _times_p(target, (*_log_ratio(input, target, 2, share), g, v_target), (g * -share, v_input))
 
 
 LOG_KL_DIV = Kernel(
