@@ -6,7 +6,7 @@ import inspect
 import operator
 from collections.abc import Callable, Container
 from types import MethodType
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 
@@ -67,6 +67,11 @@ class Linearization:
     """
 
     _is_used = False  # whether a derivative has been asked for
+    _ahead: Any = None  # the result of `vjp()`, if reading `value` made it
+    _awaits_vjp = False  # whether `value` came first, and could have made that
+    # Whether the last such value was followed by a `vjp()` with no `out` or other `g`. A loop's next turn
+    # usually does the same, and a wrong guess costs only time.
+    _ahead_pays: ClassVar[bool] = True
 
     def __init__(self, rule: Rule, wrt: str | tuple[str, ...]) -> None:
         self._rule = rule
@@ -87,7 +92,8 @@ class Linearization:
         if self._value is None:
             self._check_unchanged()
             if self._rule.gradient_gives_value and not self._is_used:
-                self._ahead = self.vjp()
+                self._ahead = self.vjp() if Linearization._ahead_pays else None
+                self._awaits_vjp, Linearization._ahead_pays = True, False
             self._value = self._rule.value_before(self._names)
         return self._value
 
@@ -100,9 +106,11 @@ class Linearization:
         if stacked is False and out is None:
             self._check_unchanged()
             self._is_used = True
-            # Taken in one step, because the arrays are handed over and two threads must not both get them.
-            if (ahead := vars(self).pop("_ahead", None)) is not None and _is_one(g):
-                return ahead
+            if self._awaits_vjp and _is_one(g):
+                Linearization._ahead_pays = True
+                # Taken in one step, because two threads must not both get the arrays.
+                if (ahead := vars(self).pop("_ahead", None)) is not None:
+                    return ahead
             if gradients := self._rule.plain_vjp(g, self._names):
                 return gradients if self._several else gradients[0]
         rule, arguments, stack = self._with({"g": 1.0 if g is None else g}, stacked)

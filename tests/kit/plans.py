@@ -3,11 +3,13 @@
 import sys
 
 from numkern._dispatch.plans.shortcuts import Shortcuts
+from numkern._op_types.linearize import Linearization
 from numkern._op_types.op import DECLARED
 
 
 def forget_plans():
     """A cache with a limit holds plans. One without holds compiled code, which stays."""
+    Linearization._ahead_pays = True
     modules = [module for name, module in list(sys.modules.items()) if name.startswith("numkern.")]
     for owner in (*modules, *DECLARED.values()):
         for each in list(vars(owner).values()):

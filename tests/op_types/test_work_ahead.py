@@ -9,6 +9,8 @@ from scipy import special
 import numkern as nk
 from numkern._cpu.runtime import compiler
 
+from ..kit.memory import kept_and_peak_bytes
+
 GRADIENTS = {
     nk.logsumexp: lambda p, g, axis: p * np.expand_dims(g, axis),
     nk.softmax: lambda p, g, axis: p * (g - (p * g).sum(axis, keepdims=True)),
@@ -72,6 +74,21 @@ def test_a_mean_loss_hands_its_gradient_over_once(g, rng):
         assert_array_equal(first, nk.linearize(nk.cross_entropy, x, labels).vjp(g))
         first[...] = 0
         assert_allclose(linear.vjp(g), want, 1e-5)
+
+
+def test_a_loop_that_has_no_use_for_that_gradient_stops_making_it(rng):
+    x, labels = rng.standard_normal((1000, 1000), "f4"), rng.integers(1000, size=1000)
+    want, out = nk.linearize(nk.cross_entropy, x, labels).vjp(), np.empty_like(x)
+
+    def makes_it_ahead(**options):
+        linear = nk.linearize(nk.cross_entropy, x, labels)
+        kept, _ = kept_and_peak_bytes(lambda: linear.value)
+        assert_array_equal(linear.vjp(**options), want)
+        return kept >= x.nbytes
+
+    for options in {"out": out}, {}, {"out": out}:
+        found = [makes_it_ahead(**options) for _ in range(6)]
+        assert found[3:] == [not options] * 3  # an earlier call may hold the copies that a recording makes
 
 
 @pytest.mark.parametrize("op", [nk.logsumexp, nk.cross_entropy])
