@@ -206,6 +206,17 @@ def test_only_the_entries_that_need_it_go_term_by_term(low, dtype, rng, monkeypa
         a[3, :20] = b[20:, 5] = -500  # which leaves one entry with no term near the maxima
 
 
+@pytest.mark.parametrize(("spread", "used"), [(30, []), (1000, ["float32"] * 2)])
+def test_float64_serves_only_where_it_has_room_for_the_factors(spread, used, rng, monkeypatch):
+    dtypes = []
+    monkeypatch.setattr(derivatives, "run", lambda *args: dtypes.append(args[2].dtype) or run(*args))
+    a, b = rng.normal(0, spread, (2, 40, 40)).astype("f4")
+    weights = scipy.special.softmax(terms_of(a, b)[0], 1).astype(float)
+    got = nk.linearize(nk.log_matmul, a, b, wrt=("a", "b")).vjp()
+    assert_allclose(got, (weights.sum(2), weights.sum(0)), 1e-5, 1e-36)
+    assert dtypes == used
+
+
 def test_long_sums_in_the_kernels_for_one_item_do_not_drift(monkeypatch):
     monkeypatch.setattr(matmul.MatmulPoint, "in_lanes", True)
     a = np.float32([[0.3] * 100_000, [0.7] * 100_000])

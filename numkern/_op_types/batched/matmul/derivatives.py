@@ -21,6 +21,8 @@ Tangents = tuple[Array, ...]  # of `a` and of `b`, or nothing for a vjp
 
 # An entry in doubt costs about this many of those that go through the products in float64.
 _COST_OF_DOUBT = 16
+# And in float64 this many times as much, since a vector has half the lanes and one in doubt slows them all.
+_COST_OF_WIDTH = 4
 
 
 class _SideArray(NamedTuple):
@@ -78,8 +80,12 @@ class Derivatives:
         return float(self._device.download(doubt.sum())) / math.prod(doubt.shape)
 
     def _is_better_widened(self, doubted: float) -> bool:
-        """What is out of float32's range is seldom out of float64's."""
-        return self._a.dtype != FLOAT64 and doubted * _COST_OF_DOUBT > 1
+        """What is out of float32's range is seldom out of float64's. If it is, it costs more there."""
+        if self._a.dtype == FLOAT64 or doubted * _COST_OF_DOUBT <= 1:
+            return False
+        totals = self._widened._totals
+        still, _ = staged(formulas.ENTRIES, ("doubt", "share"), **totals, g=np.zeros_like(totals["total"]))
+        return self._doubted(still) * _COST_OF_WIDTH < doubted
 
     def _moving(self, v: Tangents) -> tuple[_SideArray, _SideArray, dict[str, Array]]:
         """Both operands, and the totals with the two parts of their tangents."""
