@@ -62,6 +62,25 @@ def test_derivatives_with_a_bias_and_a_mask(op, rng):
     check_op(Cpu(), getattr(nk, op), point, axis=0, groups=groups, where=rng.random((groups.size, 2)) < 0.9)
 
 
+@pytest.mark.parametrize("op", MAIN)
+@pytest.mark.parametrize("order", "CF")
+def test_runs_of_one_length_are_read_where_they_lie(op, order, rng):
+    x, groups = np.asarray(rng.standard_normal((12, 3)), order=order), nk.Groups.from_lengths([4] * 3)
+    want = getattr(reference, op)(wide(x).reshape(3, 4, 3), 1).reshape(-1, 3)
+    for _ in range(4):  # the later calls repeat a recording
+        assert_close(got := getattr(nk, op)(x, 0, groups=groups), want)
+        assert not np.shares_memory(got, x)
+    point = {MAIN[op]: x, "bias": rng.standard_normal((12, 1))}
+    check_op(Cpu(), getattr(nk, op), point, axis=0, groups=groups, where=rng.random((12, 3)) < 0.9)
+    assert_close(getattr(nk, op)(x, 0, groups=groups, out=x[: len(want)]), want)
+
+
+def test_one_long_run_is_not_copied():
+    x, groups = np.zeros(2**20), nk.Groups.from_lengths([2**20])
+    assert_allclose(nk.logsumexp(x, groups=groups), 20 * log(2), rtol=1e-15)
+    assert kept_and_peak_bytes(lambda: nk.logsumexp(x, groups=groups))[1] < x.nbytes / 8
+
+
 def in_runs(rng):
     """Enough for several pieces, with empty, short and long runs in each."""
     lengths = np.r_[0, (2 * rng.pareto(0.9, 1500)).astype(int) % 300, 64, 65, 0]

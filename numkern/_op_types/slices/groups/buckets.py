@@ -69,6 +69,8 @@ class Buckets:
         self.picks = Picks(
             packed, _inverse(packed, size), by_class, _inverse(by_class, len(lengths)), padding
         )
+        # Consecutive runs of one length already lie as a bucket does.
+        self.are_in_place = order is None and len(self.each) == 1 and not padding.size
         self._uploaded: dict[Device, Picks] = {}
 
     def picks_on(self, device: Device) -> Picks:

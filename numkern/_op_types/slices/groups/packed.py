@@ -57,6 +57,9 @@ class PackedRule(GroupedRule):
         """Padding is -inf for `logs`, and otherwise 0."""
         shape, (before, after) = self._shape(per_group), self._sides
         array = self._device.convert(array, array.dtype)
+        is_as_packed = array.shape == stack + shape and array.dtype == self._precision
+        if is_as_packed and self._groups._buckets.are_in_place:
+            return array.reshape(*stack, before, shape[self._axis], after)
         if array.shape != stack + shape:
             own = array.shape[len(stack) :]
             array = np.broadcast_to(
@@ -65,15 +68,16 @@ class PackedRule(GroupedRule):
         places, packed = self._picks.groups if per_group else self._picks.entries, self._new(per_group, stack)
         loose = array.reshape(*stack, before, places.shape[0], after)
         self._moving(loose, places).fill(_describe_packing, (), packed)
-        if not per_group:
+        if not per_group and self._picks.padding.shape[0]:
             filler = filled(self._device, -np.inf if logs else 0, (), self._precision)
             self._moving(filler, self._picks.padding).fill(_describe_packing, (), packed)
         return packed
 
     def _unpack(self, packed: Any, per_group: bool, dtype: np.dtype) -> Any:
         places = self._picks.groups if per_group else self._picks.entries
-        (array,) = self._moving(packed, places).run(_describe_unpacking, (dtype,))
-        return array.reshape(packed.shape[:-3] + self._shape(per_group))
+        if not (self._groups._buckets.are_in_place and dtype == packed.dtype):
+            (packed,) = self._moving(packed, places).run(_describe_unpacking, (dtype,))
+        return packed.reshape(packed.shape[:-3] + self._shape(per_group))
 
     def _new(self, per_group: bool, stack: Shape = ()) -> Any:
         picks, (before, after) = (
