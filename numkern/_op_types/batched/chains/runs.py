@@ -75,13 +75,16 @@ class Whole:
         return next(iter(parts))
 
 
-def _buckets_for(groups: Groups, sequences: int, states: int) -> Buckets:
+def _buckets_for(groups: Groups, items: int, states: int) -> Buckets:
     """A launch costs more than a little padding does, so short runs share one."""
-    short = 2 ** (_SPARE_WORK // (2 * max(sequences, 1) * (states + 4) ** 2)).bit_length()
+    spare_steps = 2 ** (_SPARE_WORK // (2 * max(items, 1) * (states + 4) ** 2)).bit_length()
     known = _known_buckets.setdefault(groups, {})
-    if short not in known:
-        known[short] = Buckets(groups.lengths, None, short)
-    return known[short]
+    if spare_steps not in known:
+        lengths, short = groups.lengths[groups.lengths > 0], 1
+        while short < lengths.max(initial=0) and np.maximum(2 * short - lengths, 0).sum() <= spare_steps:
+            short *= 2
+        known[spare_steps] = Buckets(groups.lengths, None, short)
+    return known[spare_steps]
 
 
 def _slabs(bucket: Bucket, states: int) -> Iterator[Bucket]:
@@ -100,7 +103,7 @@ class Runs:
     def __init__(self, site: Site, prepare: Prepare, groups: Groups) -> None:
         self._site, self._prepare, (self._varying,) = site, prepare, site.options
         device, states, self._batch = site.device, site.batching.sizes["states"], site.batching.batch
-        buckets = _buckets_for(groups, site.batching.items * groups.count, states)
+        buckets = _buckets_for(groups, site.batching.items, states)
         self._picks, self._empty = buckets.picks_on(device), int((groups.lengths == 0).sum())
         self._slabs = [slab for bucket in buckets.each if bucket.length for slab in _slabs(bucket, states)]
         self._lengths = device.upload(groups.lengths[buckets.picks.packed_groups].astype(site.precision))
