@@ -38,6 +38,7 @@ METHODS = {
     "astype": lambda self, dtype, *, order="K", copy=True: None,
     "copy": lambda self, *, order="C": None,
     "max": lambda self, axis=None, *, keepdims=False: None,
+    "min": lambda self, axis=None, *, keepdims=False: None,
     "reshape": lambda self, *shape: None,
     "sum": lambda self, axis=None, dtype=None, *, keepdims=False: None,
     "swapaxes": lambda self, axis1, axis2: None,

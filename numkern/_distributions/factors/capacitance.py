@@ -114,9 +114,15 @@ class Capacitance:
         root_logs, root_power = split_logdet(self._device, diagonal(self._root))
         return 0.5 * noise_logs - root_logs, 0.5 * noise_power - root_power
 
+    @cached_property
+    def _least_kept(self) -> float:
+        """The reciprocal of the most that a solve loses, or NaN."""
+        noise = self._wide_noise if self._has_spare_digits else self._noise
+        kept = self.precision_diagonal * noise
+        return float(self._device.download(kept.min())) if kept.size else 1.0
+
     def _loses_at_most(self, factor: float) -> bool:
-        kept = self.precision_diagonal * self._wide_noise
-        return bool(self._device.download((kept >= 1 / factor).all()))
+        return self._least_kept >= 1 / factor
 
     def solves_accurately(self) -> bool:
         return self.trusted and (self._has_spare_digits or self._loses_at_most(_MOST_SOLVING_LOSS))

@@ -63,6 +63,11 @@ def tries_float32(device: Device, d: int, rank: int, matrices: int) -> bool:
     return device is CPU and d >= 2 * rank and matrices * d * rank**2 >= 2**22
 
 
+def float32_may_square(d: int, rank: int) -> bool:
+    """The derivatives' test is stricter. With few coordinates to a column, some matrix fails it."""
+    return d >= 6 * rank
+
+
 def kernel_applies_factor(device: Device, d: int, rank: int) -> bool:
     """For the work of `d * rank` on each point."""
     if device is not CPU:

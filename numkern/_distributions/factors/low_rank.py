@@ -63,7 +63,8 @@ class LowRank(Factor):
     @cached_property
     def _capacitance(self) -> Capacitance:
         """The one for derivatives, which need more digits than densities do."""
-        return self._first if self._tried_float32 and self._first.squares_accurately() else self._in_float64
+        may_serve = self._tried_float32 and crossovers.float32_may_square(*self.root.shape[-2:])
+        return self._first if may_serve and self._first.squares_accurately() else self._in_float64
 
     @cached_property
     def solver(self) -> Capacitance | Triangle:
