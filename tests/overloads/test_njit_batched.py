@@ -137,6 +137,25 @@ def test_what_is_unsupported_is_named(use, message):
         numba.njit(use)(np.zeros((1, 1)))
 
 
+@pytest.mark.parametrize("states", [15, 16, 17, 23, 40])
+@pytest.mark.parametrize("reach", [3, 9, 40])
+def test_one_chain_of_many_states(states, reach, rng):
+    """From 16 states on, and in a band as wide, vectors run along the rows of the moves."""
+    emission, transition = rng.standard_normal((9, states)), rng.standard_normal((states, states))
+    transition[abs(np.subtract.outer(range(states), range(states))) > reach] = -np.inf
+    forward = emission[0]
+    for row in emission[1:]:
+        forward = np.logaddexp.reduce(forward[:, None] + transition) + row
+    want = np.logaddexp.reduce(forward)
+    assert_allclose(
+        [chain_in_njit(emission, transition), nk.chain_logsumexp(emission, transition)], want, 1e-14
+    )
+    assert_allclose(nk.chain_logsumexp(emission.astype("f4"), transition.astype("f4")), want, 1e-6)
+
+
+chain_in_njit = numba.njit(lambda emission, transition: nk.chain_logsumexp(emission, transition))
+
+
 def test_fastmath_stays_outside_a_chain():
     total = numba.njit(lambda emission, transition: nk.chain_logsumexp(emission, transition), fastmath=True)
     assert total(np.array([[1e308], [1e308], [-1e308], [-1e308], [5.0]]), np.zeros((1, 1))) == 5

@@ -51,3 +51,22 @@ def move_transposed(
         for k, item in enumerate(items):
             first = k - k % side
             write_as(item, squares[k % side].pick(range(first, first + side)), stored)
+
+
+def _pair_sums(x: Vector, y: Vector, count: int) -> Vector:
+    """Each holds `count` unfinished sums in turn. The result holds those of both, in half as many parts."""
+    starts = range(0, x.lanes, 2 * count)
+    picks = [side + start + k for start in starts for side in (0, x.lanes) for k in range(count)]
+    return x.pick(picks, y) + x.pick([k + count for k in picks], y)
+
+
+def lane_sums(parts: list[Vector]) -> Vector:
+    """The sum of each one's lanes. Together they take far fewer shuffles than one by one."""
+    count = 1
+    while len(parts) > 1:
+        parts = [_pair_sums(x, y, count) for x, y in zip(parts[::2], parts[1::2], strict=True)]
+        count *= 2
+    (sums,) = parts
+    while sums.lanes > count:
+        sums = sums.pick(range(sums.lanes // 2)) + sums.pick(range(sums.lanes // 2, sums.lanes))
+    return sums

@@ -9,7 +9,7 @@ from typing import Any, ClassVar, Protocol
 
 from llvmlite import ir
 
-from numkern._lanes import Vector, fma
+from numkern._lanes import Mask, Vector, fma
 from numkern._lanes.statements import rolled
 from numkern._lanes.values import Word, each
 
@@ -57,6 +57,10 @@ class Storage(abc.ABC):
     def is_alone(self) -> bool:
         """For scratch: whether a core of the CPU has just one item, and so no use for its lanes."""
         return False
+
+    def multiply_alone(self, matrix: View, x: View, y: View, band: Band) -> Mask:
+        """If `is_alone`: set `y = matrix @ x` by whole vectors where that pays, and tell whether it did."""
+        raise NotImplementedError
 
     def narrowed(self) -> Storage:
         """For a part of a wide form that has no loop `along` a row, and so no use for many lanes."""

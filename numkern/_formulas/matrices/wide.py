@@ -10,10 +10,11 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Iterator
+from functools import partial
 
 from numkern._lanes import Mask, Vector, any_lane, maximum, minimum
 from numkern._lanes.statements import rolled, span, when
-from numkern._lanes.values import INT32, Word, each
+from numkern._lanes.values import INT32, Word, branch, each
 
 from .band import Band, Range
 from .sums import has_registers_to_spare, row_dots
@@ -66,15 +67,27 @@ def fill(row: View, number: float, within: Range | None = None) -> None:
 
 
 def products(matrix: View, x: View, spare: View, band: Band) -> Iterator[tuple[Word, Vector]]:
-    """For a `for` statement along `matrix @ x`. The wide form keeps that in `spare` meanwhile."""
+    """For a `for` statement along `matrix @ x`. It may be kept in the scratch `spare` meanwhile."""
     if lane_group := x.storage.lane_group:
         lane_group.multiply(matrix, x, spare, band)
         yield from ((i, spare[i]) for i in along(spare))
         return
     together = 8 if has_registers_to_spare(x) else x.storage.rows
-    for first in span(0, matrix.length, together):
+    is_done = spare.storage.multiply_alone(matrix, x, spare, band) if spare.storage.is_alone else None
+
+    def summed(first: Word) -> tuple[Vector, ...]:
         start, stop = band.columns(first, together)
-        totals = row_dots(matrix.T.rows_from(start).T, first, x.rows_from(start), stop - start, together)
+        return (*row_dots(matrix.T.rows_from(start).T, first, x.rows_from(start), stop - start, together),)
+
+    def read(first: Word) -> tuple[Vector, ...]:
+        return tuple(spare[(first + k).minimum(matrix.length - 1)] for k in range(together))
+
+    for first in span(0, matrix.length, together):
+        totals = (
+            summed(first)
+            if is_done is None
+            else branch(is_done, partial(read, first), partial(summed, first))
+        )
         for k, total in enumerate(totals):
             with when(first + k < matrix.length):
                 yield first + k, total

@@ -8,20 +8,23 @@ from dataclasses import dataclass, replace
 import numpy as np
 from llvmlite import ir
 
-from numkern._cpu.runtime.memory import load_splat, write
+from numkern._cpu.runtime.memory import load_first, load_splat, store_first, write
 from numkern._formulas.matrices import Storage, Variable, View, Word, span, when
-from numkern._lanes import Vector, fma
-from numkern._lanes.statements import rolled
+from numkern._formulas.matrices.band import Band
+from numkern._lanes import Mask, Vector, fma
+from numkern._lanes.statements import rolled, steps
 from numkern._lanes.target import REGISTER_BYTES
 from numkern._lanes.values import FLOAT_TYPES, INT32
 
 from ..formats import read_as, write_as
+from ..transposing import lane_sums
 
 # A cache line. On AVX2 that is two registers, which leaves room to sum four rows at once.
 ENTRY_BYTES = 64
 
 # The rows of a tile, and the columns of one under the diagonal. AVX-512 has twice as many registers.
 _ROWS, _STRIP = 4, 4 if REGISTER_BYTES == 64 else 2
+_FEW_ROWS = 15  # one item gains nothing by vectors along so few
 _RECTANGLE = [(j, k) for j in range(_ROWS) for k in range(_STRIP)]
 _TRIANGLE = [(j, k) for j in range(_ROWS) for k in range(j + 1)]
 
@@ -68,6 +71,28 @@ class InLanes(Storage):
             whole.apply(View(whole, view.address, [vectors], [vectors.like(ENTRY_BYTES)]), function)
             entries = entries.rows_from(vectors * whole.lanes)
         super().apply(entries, function)
+
+    def multiply_alone(self, matrix: View, x: View, y: View, band: Band) -> Mask:
+        size, zero = self.precision.itemsize, InLanes(self.precision, None, False).zero(x.address.builder)
+        pays = (matrix.length > _FEW_ROWS) & (band.below + band.above > _FEW_ROWS)
+        for view in matrix, x, y:
+            assert isinstance(view.storage, InLanes)
+            pays &= x.address.like(view.strides[-1]).equals(size) & pays.like(
+                view.storage.shared == self.precision
+            )
+        with when(pays):
+            for first in span(0, matrix.length, _ROWS):
+                rows = [matrix[(first + k).minimum(matrix.length - 1)] for k in range(_ROWS)]
+                (start, stop), totals = band.columns(first, _ROWS), [Variable(zero) for _ in rows]
+                for j in steps(start, stop, zero.lanes):
+                    entries, *parts = (
+                        load_first(row.address + j * size, stop - j, zero) for row in (x, *rows)
+                    )
+                    for part, total in zip(parts, totals, strict=True):
+                        total.value = fma(part, entries, total.value)
+                sums = lane_sums([total.value for total in totals])
+                store_first(y.address + first * size, matrix.length - first, sums)
+        return pays
 
     def add_outer_products(self, matrix: View, rows: View, weights: View, count: Word) -> None:
         """A register's lanes at a time, which leaves room for a tile of sums that share their loads."""

@@ -15,30 +15,12 @@ from numkern._lanes.statements import rolled
 from numkern._lanes.target import REGISTER_BYTES
 
 from ..formats import write_as
+from ..transposing import lane_sums
 from .schedule import ALONE_BYTES
 from .storage import InLanes
 
 # With this many, the sums wait for each other least and still fit in registers.
 _ROWS = 8 if REGISTER_BYTES == 64 else 4
-
-
-def _pair_sums(x: Vector, y: Vector, count: int) -> Vector:
-    """Each holds `count` unfinished sums in turn. The result holds those of both, in half as many parts."""
-    starts = range(0, x.lanes, 2 * count)
-    picks = [side + start + k for start in starts for side in (0, x.lanes) for k in range(count)]
-    return x.pick(picks, y) + x.pick([k + count for k in picks], y)
-
-
-def _lane_sums(parts: list[Vector]) -> Vector:
-    """The sum of each one's lanes. Together they take far fewer shuffles than one by one."""
-    count = 1
-    while len(parts) > 1:
-        parts = [_pair_sums(x, y, count) for x, y in zip(parts[::2], parts[1::2], strict=True)]
-        count *= 2
-    (sums,) = parts
-    while sums.lanes > count:
-        sums = sums.pick(range(sums.lanes // 2)) + sums.pick(range(sums.lanes // 2, sums.lanes))
-    return sums
 
 
 class _Stretch(Word):
@@ -77,6 +59,4 @@ class AlongRows(InLanes):
             for j in self.along(band.columns(first, _ROWS)):
                 for k, total in enumerate(totals):
                     total.value = fma(matrix[first + k, j], x[j], total.value)
-            write_as(
-                y.rows_from(first).address, _lane_sums([total.value for total in totals]), self.precision
-            )
+            write_as(y.rows_from(first).address, lane_sums([total.value for total in totals]), self.precision)
