@@ -92,10 +92,16 @@ def empty(device: Device, shape: Shape, dtype: np.dtype) -> Array:
     return step(device.allocator(Layout(shape, strides, dtype)))
 
 
+@functools.lru_cache(1024)
+def _repeated(number: float, shape: Shape, dtype: np.dtype) -> np.ndarray:
+    """Read-only, so all calls can share it."""
+    return np.ndarray(shape, dtype, dtype.type(number).tobytes(), 0, (0,) * len(shape))
+
+
 def filled(device: Device, number: float, shape: Shape, dtype: np.dtype) -> Array:
     """A constant array that takes no memory."""
-    if device is CPU:  # this takes a fifth of the time of `broadcast_to`
-        return constant(np.ndarray(shape, dtype, dtype.type(number).tobytes(), 0, (0,) * len(shape)))
+    if device is CPU:
+        return constant(_repeated(number, shape, dtype))
     return np.broadcast_to(device.upload(np.full((), number, dtype)), shape)
 
 

@@ -94,12 +94,12 @@ class Op(abc.ABC):
     def call(self, *values: Any) -> Any:
         """`evaluate`, or a shortcut to its result if the call is like an earlier one."""
         shortcuts = self._values
-        return shortcuts.known.get(shortcuts.key_of(values), shortcuts.find)(values)
+        return (shortcuts.known.get(shortcuts.key_of(values)) or shortcuts.find)(values)
 
     def linearized(self, *args: Any, **keywords: Any) -> Rule:
         """`rule`, or a shortcut to one, from arguments as the public function takes them."""
         values, shortcuts = self.values_of(*args, **keywords), self._rules
-        return shortcuts.known.get(shortcuts.key_of(values), shortcuts.find)(values)
+        return (shortcuts.known.get(shortcuts.key_of(values)) or shortcuts.find)(values)
 
     def sort(self, values: Values) -> Call:
         places = self.places

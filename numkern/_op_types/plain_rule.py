@@ -35,7 +35,10 @@ class PlainRule(Rule):
 
     def __init__(self, op: PlainOp, value_shape: Shape, values: Values) -> None:
         self._op, self._values = op, values
-        self.arguments = Arguments.of_numpy({name: values[k] for name, k in op.places})
+        arrays = {}
+        for name, k in op.places:  # a comprehension would cost a frame
+            arrays[name] = values[k]
+        self.arguments = Arguments.of_numpy(arrays)
         self.differentiable, self.value_shape = op.differentiable, value_shape
         self.gradient_gives_value = op.gradient_gives_value
 

@@ -26,6 +26,19 @@ def _reduced_shape(shape: Shape, axes: Shape, keepdims: bool) -> Shape:
     return tuple(1 if k in axes else extent for k, extent in enumerate(shape) if keepdims or k not in axes)
 
 
+@functools.cache
+def _reduces_mask(
+    kernel: Kernel,
+    operands: tuple[tuple[str, str], ...],
+    constants: tuple[str, ...],
+    results: tuple[str, ...],
+) -> bool:
+    if "where" not in kernel.names:
+        return False
+    stages = kernel.resolve([*(name for _, name in operands), *constants, "where"], results)
+    return any(stage.kind is Kind.REDUCTION and "where" in stage.takes for stage in stages)
+
+
 class Scan(NamedTuple):
     """Kernels know only the inclusive scan, front to back.
 
@@ -80,11 +93,7 @@ class Slicing(NamedTuple):
     @property
     def counts_entries(self) -> bool:
         """Whether the op tells an entry that `where` leaves out from one at -inf, as a mean does."""
-        if "where" not in self.kernel.names:
-            return False
-        given = [*(name for _, name in self.operands), *dict(self.constants), "where"]
-        stages = self.kernel.resolve(given, self.results)
-        return any(stage.kind is Kind.REDUCTION and "where" in stage.takes for stage in stages)
+        return _reduces_mask(self.kernel, self.operands, (*dict(self.constants),), self.results)
 
     def averaging(self, axes: Shape) -> Slicing:
         count = math.prod(self.shape[k] for k in axes)

@@ -48,13 +48,15 @@ class Core(NamedTuple):
     booleans: bool = False
 
     def shape(self, sizes: dict[str, int]) -> Shape:
-        return tuple(axis.extent(sizes) for axis in self.axes)
+        return tuple([axis.extent(sizes) for axis in self.axes])
 
     def kept(self, ndim: int, sizes: dict[str, int]) -> tuple[CoreAxis, ...]:
         """The axes that an array of `ndim` dimensions has. It leaves out the first that can have length 1."""
+        if ndim >= len(self.axes):
+            return self.axes
         optional = [k for k, axis in enumerate(self.axes) if axis.optional]
         optional.sort(key=lambda k: (sizes.get(self.axes[k].name, 1) != 1, self.axes[k].name not in sizes))
-        omitted = optional[: max(len(self.axes) - ndim, 0)]
+        omitted = optional[: len(self.axes) - ndim]
         return tuple(axis for k, axis in enumerate(self.axes) if k not in omitted)
 
 
