@@ -18,6 +18,10 @@ def _on_numbers(function: Callable[[np.ndarray], object]) -> Callable[[int], Cal
     return lambda n: functools.partial(function, np.ones(n))
 
 
+def _table_gradient(indices: np.ndarray) -> object:
+    return nk.linearize(nk.embedding, indices, _TABLE).vjp()
+
+
 @functools.cache
 def _gaussian() -> nk.MultivariateNormal:
     return nk.MultivariateNormal(np.zeros(2), _COVARIANCE)
@@ -33,6 +37,10 @@ _CALLS: dict[str, Callable[[int], Callable[[], object]]] = {
     "cross_entropy": lambda n: functools.partial(nk.cross_entropy, np.ones((n, 5)), np.zeros(n, int)),
     "embedding": lambda n: functools.partial(nk.embedding, np.zeros(n, int), _TABLE),
     "embedding_bag": lambda n: functools.partial(nk.embedding_bag, np.zeros((n, 3), int), _TABLE),
+    "embedding vjp": lambda n: functools.partial(_table_gradient, np.zeros(n, int)),
+    "groups": lambda n: functools.partial(nk.logsumexp, np.ones(n), groups=nk.Groups(np.arange(n) // 5)),
+    "log_matmul": lambda n: functools.partial(nk.log_matmul, np.ones((n, 2)), np.ones((2, 1))),
+    "chain_logsumexp": lambda n: functools.partial(nk.chain_logsumexp, np.ones((n, 2)), _COVARIANCE),
     "log_prob": lambda n: functools.partial(_gaussian().log_prob, np.ones((n, 2))),
 }
 

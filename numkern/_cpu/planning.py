@@ -9,14 +9,14 @@ from .._ir.rows import RowWork
 from .._ir.runs import RunWork
 from .._ir.slices import Launcher, Work
 from .engine import matrices, runs
-from .engine.rows import plan_rows
+from .engine.rows import plan_any_count, plan_rows
 from .engine.tiles import any_size, jobs, tiling
 from .kernels.complex_logsumexp import ComplexKernel
 from .kernels.indices import plan_sort
 from .runtime.fingerprint import fingerprinter
 from .runtime.parallel import CORES, SERIAL_BYTES
 
-__all__ = ["CORES", "SERIAL_BYTES", "fingerprinter", "plan", "plan_any_size"]
+__all__ = ["CORES", "SERIAL_BYTES", "fingerprinter", "plan", "plan_any_count", "plan_any_size"]
 
 
 def plan(work: Work | RowWork | MatrixWork) -> Launcher:

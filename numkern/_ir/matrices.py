@@ -7,12 +7,15 @@ from __future__ import annotations
 
 import copy
 import functools
+import itertools
 import math
 import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
+
+from .placeholders import times
 
 Shape = tuple[int, ...]
 
@@ -26,7 +29,12 @@ def _parse_cores(text: str) -> list[tuple[str, ...]]:
 
 
 def packed_strides(shape: Shape, itemsize: int) -> Shape:
-    return tuple(itemsize * math.prod(shape[k + 1 :]) for k in range(len(shape)))
+    return (*itertools.accumulate(shape[:0:-1], times, initial=itemsize),)[::-1] if shape else ()
+
+
+def core_shape(core: tuple[str, ...], sizes: dict[str, int]) -> Shape:
+    """An axis is named by a key of `sizes`, or by its extent."""
+    return tuple([sizes[axis] if axis in sizes else int(axis) for axis in core])
 
 
 class MatrixKernel:
@@ -50,6 +58,12 @@ class MatrixKernel:
 
     def __repr__(self) -> str:
         return self.name
+
+    @functools.cached_property
+    def lengths(self) -> set[str]:
+        """The axes that come first in each core that has them, as a sequence's steps do."""
+        cores = self.inputs + self.results + self.scratch
+        return {core[0] for core in cores if core} - {axis for core in cores for axis in core[1:]}
 
     @functools.cached_property
     def wide(self) -> MatrixKernel:
@@ -121,4 +135,4 @@ class MatrixWork(NamedTuple):
 
     def scratch_shapes(self, block: int) -> list[Shape]:
         sizes = self.sizes | {"block": block}
-        return [tuple(int(sizes.get(axis, axis)) for axis in core) for core in self.kernel.scratch]
+        return [core_shape(core, sizes) for core in self.kernel.scratch]

@@ -49,10 +49,17 @@ class Placeholder(int):
 
 
 def times(size: int, factor: int) -> int:
-    """A product that is a placeholder if `size` is."""
+    """A product that is a placeholder if one of the two is."""
+    if isinstance(factor, Placeholder):
+        size, factor = factor, size
     if isinstance(size, Placeholder):
         return Placeholder(size.stand_in, *size.substitution[:-1], size.substitution.factor * factor)
     return size * factor
+
+
+def filled_in(shape: Iterable[int], numbers: Sequence[int]) -> tuple[int, ...]:
+    """For a shape whose placeholders each stand for just one of the launch's `numbers`."""
+    return tuple([numbers[n.substitution.number] if isinstance(n, Placeholder) else n for n in shape])
 
 
 def count_pieces(extent: int, chunk: int, others: Iterable[int] = ()) -> int:

@@ -9,6 +9,7 @@ from numkern._cpu.runtime import memory, parallel
 from numkern._cpu.runtime.bounds_check import OutOfBoundsError
 from numkern._cpu.runtime.compiler import traced_task
 from numkern._cpu.runtime.native import Table, Words, allocate, array_data, copy_bytes, release
+from numkern._dispatch.plans import launch
 from numkern._lanes.statements import when
 from numkern._lanes.target import lanes
 from numkern._lanes.values import FLOAT64, zeros
@@ -95,10 +96,11 @@ def test_a_real_kernel_that_is_given_a_short_array(monkeypatch):
     plan = jobs.plan
 
     def plan_for_a_short_input(work):
-        launch = plan(work)
-        return lambda arrays: launch((arrays[0][:-1], *arrays[1:]))
+        whole = plan(work)
+        return lambda arrays: whole((arrays[0][:-1], *arrays[1:]))
 
     monkeypatch.setattr(jobs, "plan", plan_for_a_short_input)
+    monkeypatch.setattr(launch, "plan_by_pattern", lambda *_: None)
     with pytest.raises(
         OutOfBoundsError, match=r"read \d+ bytes at offset \d+ of its array 0, which spans 8016"
     ):

@@ -8,10 +8,19 @@ from scipy.stats import norm
 
 import numkern as nk
 from numkern._cpu import planning
+from numkern._dispatch.plans import launch
+
+from ..kit.plans import forget_plans
 
 
 class Roundabout(np.ndarray):
     """Only NumPy's own class takes a shortcut, so these arrays get a plan of their own."""
+
+
+@pytest.fixture
+def own_plans(monkeypatch):
+    """A `Roundabout` then shares no lowering with other shapes either."""
+    monkeypatch.setattr(launch, "plan_by_pattern", lambda *_: None)
 
 
 def roundabout(arrays):
@@ -64,7 +73,7 @@ CALLS = {
 
 
 @pytest.mark.parametrize("call", CALLS)
-def test_every_shape_gives_the_bits_of_its_own_plan(call):
+def test_every_shape_gives_the_bits_of_its_own_plan(call, own_plans):
     op, builders, options, dtype = CALLS[call]
     rng = np.random.default_rng(0)
     for shape in SHAPES:
@@ -103,7 +112,7 @@ EXTENTS = 1, 2, 3, 5, 8, 17, 23, 24, 40, 70, 300, 1100
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_new_shapes_of_any_layout_are_right(layout):
+def test_new_shapes_of_any_layout_are_right(layout, own_plans):
     rng = np.random.default_rng(0)
     shapes = [rng.choice(EXTENTS, ndim) for ndim in (2, 3) for _ in range(120)]
     for x in [LAYOUTS[layout](rng.standard_normal(shape)) for shape in shapes if shape.prod() < 20_000]:
@@ -117,6 +126,25 @@ def test_new_shapes_of_any_layout_are_right(layout):
             wanted = np.log(np.exp(np.flip(x, axis)).cumsum(axis))
             assert_allclose(np.flip(found, axis), wanted, rtol=1e-13, atol=1e-14)
             assert_allclose(nk.linearize(nk.logsumexp, x, axis).vjp(), special.softmax(x, axis), rtol=1e-13)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_calls_of_several_launches_give_the_bits_of_their_own_plans(layout, monkeypatch):
+    def results():
+        rng = np.random.default_rng(0)
+        for shape in [rng.choice(EXTENTS[:7], ndim) for ndim in (2, 3) for _ in range(40)]:
+            x, bias = LAYOUTS[layout](rng.standard_normal(shape)), rng.standard_normal(shape[-1])
+            for axis in range(x.ndim):
+                labels = rng.integers(shape[axis], size=np.delete(shape, axis))
+                loss = nk.linearize(nk.cross_entropy, x, labels, axis, label_smoothing=0.1)
+                total = nk.linearize(nk.logsumexp, x, axis, bias=bias, wrt="bias")
+                yield from (loss.value, loss.vjp(), total.vjp(), total.jvp(bias))
+
+    shared = list(results())
+    forget_plans()
+    monkeypatch.setattr(launch, "plan_by_pattern", lambda *_: None)
+    for found, wanted in zip(shared, results(), strict=True):
+        same_bits(found, wanted)
 
 
 def test_a_result_keeps_its_inputs_order():

@@ -11,6 +11,7 @@ import numpy as np
 from llvmlite import ir
 
 from numkern._ir.matrices import Shape
+from numkern._ir.placeholders import OpenLauncher, Placeholder
 from numkern._ir.rows import Constants, RowKernel, RowWork, item_offset
 from numkern._ir.slices import Launcher, ceil_div
 from numkern._lanes import Vector, any_lane, select
@@ -32,6 +33,7 @@ _SPLITS = [
     for split in [(4, 4), (8, 8), (16, 16), (32, 32), (64, 32), (64, 64), (128, 64), (128, 128)]
     if sum(split) <= 8 * REGISTER_BYTES
 ]
+_KINDS_KEPT = 1024
 _STRIPES = 16  # items that are dealt out in turn reach up to this many threads
 
 
@@ -259,8 +261,26 @@ def _vector_for(work: RowWork) -> tuple[int, Shape]:
     return 2 * first // size, (first // size, second // size)
 
 
-def plan_rows(work: RowWork) -> Launcher:
-    n, row_bytes, (lanes, split) = work.n, work.n.columns * work.precision.itemsize, _vector_for(work)
+def _plan(work: RowWork, nbytes: int) -> OpenLauncher:
+    lanes, split = _vector_for(work)
     task = _compiled(work.kernel, work.precision, lanes, tuple(_storages(work)), split)  # type: ignore[arg-type]
-    job = Table([[*n, *(field for operand in work.operands for field in operand.fields)]])
-    return parallel.launcher(task, job, n.items, max(n.items, n.entries) * row_bytes)
+    job = Table([[*work.n, *(field for operand in work.operands for field in operand.fields)]])
+    return parallel.launcher(task, job, work.n.items, nbytes)
+
+
+@functools.lru_cache(_KINDS_KEPT)
+def _open_plan(work: RowWork) -> OpenLauncher:
+    n = Constants(*(Placeholder(1, k) for k in range(len(work.n))))
+    return _plan(work._replace(n=n._replace(columns=work.n.columns)), 0)
+
+
+def plan_any_count(work: RowWork) -> OpenLauncher:
+    """On one thread, for any `n` that has these columns. A launch's numbers are that `n`."""
+    return _open_plan(work._replace(n=Constants(0, work.n.columns)))  # type: ignore[arg-type]
+
+
+def plan_rows(work: RowWork) -> Launcher:
+    nbytes = max(work.n.items, work.n.entries) * work.n.columns * work.precision.itemsize
+    if nbytes < parallel.SERIAL_BYTES:
+        return functools.partial(plan_any_count(work), *map(int, work.n))
+    return _plan(work, nbytes)

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from llvmlite import ir
 
+from numkern._ir.placeholders import OpenLauncher, Placeholder
 from numkern._ir.runs import SHORT_RUN, RunOperand, RunPass, RunTables, RunWork
 from numkern._ir.slices import Launcher
 from numkern._ir.stages import Kernel, Way
@@ -203,10 +204,16 @@ def _task(variant: _Variant) -> int:
     return traced_task(runs, f"{variant.kernel.name}.runs", variant)
 
 
+@functools.lru_cache
+def _plan_any_size(variant: _Variant) -> OpenLauncher:
+    """On one thread. A launch's numbers are the fields of a `_RunJob`, and then all the rows' pieces."""
+    *job, pieces = (Placeholder(1, k) for k in range(len(_RunJob._fields) + 1))
+    return parallel.launcher(_task(variant), Table([job]), pieces, 0)
+
+
 def plan_runs(work: RunWork) -> Launcher:
-    task, job = (
-        _task(_Variant(work.kernel, work.precision, work.operands, work.passes)),
-        _RunJob(work.entries, work.runs, work.pieces, work.longest),
-    )
-    nbytes = work.rows * (work.entries + work.runs) * work.precision.itemsize
-    return parallel.launcher(task, Table([job]), work.rows * work.pieces, nbytes)
+    variant = _Variant(work.kernel, work.precision, work.operands, work.passes)
+    job, pieces = _RunJob(work.entries, work.runs, work.pieces, work.longest), work.rows * work.pieces
+    if (nbytes := work.rows * (work.entries + work.runs) * work.precision.itemsize) < parallel.SERIAL_BYTES:
+        return functools.partial(_plan_any_size(variant), *job, pieces)
+    return parallel.launcher(_task(variant), Table([job]), pieces, nbytes)

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
-from functools import partial
 
 import numpy as np
 from llvmlite import ir
 
+from numkern._ir.placeholders import OpenLauncher, Placeholder
 from numkern._ir.rows import PADDING, RowWork
 from numkern._ir.slices import Launcher, ceil_div
 from numkern._lanes import select
@@ -65,7 +66,7 @@ def sort_entries(job: Word, arrays: Word, start: Word, stop: Word) -> None:
         with_passes_left(passes)[entry] = ((ids[entry] - PADDING) << entry_bits) | entry
     for done in each(passes):
         source, target = with_passes_left(passes - done), with_passes_left(passes - done - 1)
-        _sort_by_digit(partial(digit_of, done * bits), source, target, places, entries, digits)
+        _sort_by_digit(functools.partial(digit_of, done * bits), source, target, places, entries, digits)
     runs, last = Variable(entries.like(0)), Variable(entries.like(PADDING))
     for k in each(entries):
         row, order[k] = key_of(order[k]) + PADDING, order[k] & entry_mask
@@ -75,9 +76,14 @@ def sort_entries(job: Word, arrays: Word, start: Word, stop: Word) -> None:
     found[0] = runs.value
 
 
+@functools.lru_cache
+def _sorter(passes: int, bits: int) -> OpenLauncher:
+    """A launch's number is that of its entries."""
+    return parallel.launcher(traced_task(sort_entries), Table([[Placeholder(1, 0), passes, bits]]), 1, 0)
+
+
 def plan_sort(work: RowWork) -> Launcher:
-    entries, key_bits = work.n.entries, max(work.n.rows.bit_length(), 1)
+    entries, key_bits = int(work.n.entries), max(work.n.rows.bit_length(), 1)
     passes = ceil_div(key_bits, DIGIT_BITS)
-    bits = ceil_div(key_bits, passes)
-    run = parallel.launcher(traced_task(sort_entries), Table([[entries, passes, bits]]), 1, 0)
-    return lambda arrays: run((*arrays, np.empty(entries, np.int64), np.empty(1 << bits, np.int64)))
+    run = _sorter(passes, bits := ceil_div(key_bits, passes))
+    return lambda arrays: run(entries, (*arrays, np.empty(entries, np.int64), np.empty(1 << bits, np.int64)))

@@ -14,6 +14,7 @@ from ..arrays.arguments import PLANS_KEPT, Arguments, examined, layouts_from, la
 from ..arrays.out import Out
 from ..devices import CPU, Device
 from .lowering import lower
+from .patterns import plan_by_pattern
 from .recording import active, launched
 from .rows import RowTask, plan_rows
 from .task import Task
@@ -30,17 +31,19 @@ class _Plan(NamedTuple):
     in_place: bool  # whether the first result may replace an input entry for entry
 
 
+def named_picker(names: tuple[str, ...]) -> Callable[[dict[str, Any]], Arrays]:
+    if len(names) > 1:
+        return operator.itemgetter(*names)
+    return (lambda arrays: (arrays[names[0]],)) if names else lambda arrays: ()
+
+
 def _planned(
     launch: Launcher, names: tuple[str, ...], makers: list[Callable[[], Any]], in_place: bool
 ) -> _Plan:
     """The usual cases are spelt out, because a small call is mostly Python."""
     first = names[0] if names else ""
     make: Callable[[], Any] = makers[0] if makers else tuple
-    pick = (
-        operator.itemgetter(*names)
-        if len(names) > 1
-        else lambda arrays: tuple([arrays[name] for name in names])
-    )
+    pick = named_picker(names)
 
     def one_to_one(arrays: dict[str, Any]) -> Arrays:
         launch((arrays[first], result := make()))
@@ -70,6 +73,8 @@ def _plan(
     task = describe(layouts, *options)
     if isinstance(task, RowTask):
         return _planned(*plan_rows(device, task, layouts), in_place=False)
+    if device is CPU and (small := plan_by_pattern(task, layouts)):
+        return _planned(*small, task.in_place)
     work, inputs, results, _ = lower(task, layouts)
     launch = device.plan(work) if work.slices else lambda arrays: None
     makers = [device.allocator(layout) for layout in results["out" in layouts :]]

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from ..._cpu.planning import SERIAL_BYTES
-from ..._ir.matrices import MatrixKernel, MatrixOperand, MatrixWork, packed_strides
-from ..._ir.placeholders import OpenLauncher, Placeholder, power_of_two_from
+from ..._ir.matrices import MatrixKernel, MatrixOperand, MatrixWork, core_shape, packed_strides
+from ..._ir.placeholders import OpenLauncher, Placeholder, filled_in, power_of_two_from, times
 from ..._ir.slices import Axis, Launcher
 from ..arrays.arguments import PLANS_KEPT
 from ..arrays.axes import broadcast_strides, common_shape, merged
@@ -40,7 +40,7 @@ def _work(
         batches.append(layout.shape[:split])
         sizes.update(zip(core, layout.shape[split:], strict=True))
     batch = common_shape(*batches)
-    shapes = [batch + tuple(int(sizes.get(axis, axis)) for axis in core) for core in kernel.results]
+    shapes = [batch + core_shape(core, sizes) for core in kernel.results]
     results = [Layout(shape, packed_strides(shape, precision.itemsize), precision) for shape in shapes]
     pairs = list(zip(inputs + results, map(len, kernel.inputs + kernel.results), strict=True))
     steps = zip(*(_batch_strides(layout, ndim, len(batch)) for layout, ndim in pairs), strict=True)
@@ -60,40 +60,72 @@ def _layouts(described: Described) -> list[Layout]:
     return [Layout(*described[k : k + 3]) for k in range(0, len(described), 3)]
 
 
+def _with_open_length(layout: Layout, core: tuple[str, ...], number: int, scaled: bool) -> Layout:
+    """The core's first extent becomes the launch's `number`. If `scaled`, it multiplies batch strides."""
+    shape, strides, split = list(layout.shape), list(layout.strides), len(layout.shape) - len(core)
+    length = shape[split] = Placeholder(shape[split], number)
+    if scaled:
+        strides[:split] = [stride and times(length, stride) for stride in strides[:split]]
+    return Layout(tuple(shape), tuple(strides), layout.dtype)
+
+
 @functools.lru_cache(PLANS_KEPT)
 def _open_plan(
-    kernel: MatrixKernel, constants: tuple[float, ...], described: Described, stand_in: int
+    kernel: MatrixKernel,
+    constants: tuple[float, ...],
+    rounded: Described,
+    most_items: int,
+    opened: tuple[tuple[int, bool], ...],
 ) -> tuple[OpenLauncher, list[tuple[Shape, np.dtype]]] | None:
-    """For up to `stand_in` items along the batch's first axis, with the results' other axes, if small."""
-    work, results = _work(kernel, constants, _layouts(described))
+    """With the results' shapes and dtypes, if the work is small.
+
+    A launch's numbers are the extent of the batch's first axis, and then a length for each input in `opened`.
+    """
+    inputs = _layouts(rounded)
+    for number, (k, scaled) in enumerate(opened, 1):
+        inputs[k] = _with_open_length(inputs[k], kernel.inputs[k], number, scaled)
+    work, results = _work(kernel, constants, inputs)
     if not work.items or work.cost > SERIAL_BYTES:
         return None
-    first = Placeholder(stand_in, 0, work.extents[0] // stand_in)  # it may have been merged with the next
+    if most_items == 1:
+        return CPU.plan(work), [(each.shape, each.dtype) for each in results]
+    count = Placeholder(most_items, 0)
+    first = Placeholder(most_items, 0, work.extents[0] // most_items)  # it may have been merged with the next
     launch = CPU.plan(work._replace(extents=(first, *work.extents[1:])))
-    return launch, [(each.shape[1:], each.dtype) for each in results]
+    return launch, [((count, *each.shape[1:]), each.dtype) for each in results]
 
 
-def _plan_any_count(
+def _plan_any_size(
     kernel: MatrixKernel, constants: tuple[float, ...], described: Described
 ) -> tuple[Launcher, Makers] | None:
-    """Small batches share a plan for each power of two, so that a new number of points costs little."""
-    ranks = [len(shape) - len(core) for shape, core in zip(described[::3], kernel.inputs, strict=True)]
-    rank, rounded, count = max(ranks), list(described), 0
-    for k, shape in enumerate(described[::3] if rank else ()):
-        if ranks[k] == rank and shape[0] > 1:
-            count = shape[0]
-            rounded[3 * k] = power_of_two_from(count), *shape[1:]
-    if not count or not (plan := _open_plan(kernel, constants, tuple(rounded), power_of_two_from(count))):
+    """Small calls share a plan for each power of two, of the batch's first axis and of `kernel.lengths`."""
+    splits = [len(shape) - len(core) for shape, core in zip(described[::3], kernel.inputs, strict=True)]
+    rank, rounded, numbers, opened = max(splits), list(described), [1], []
+    for k, (core, split) in enumerate(zip(kernel.inputs, splits, strict=True)):
+        shape, strides = described[3 * k : 3 * k + 2]
+        if split == rank > 0 and shape[0] > 1:
+            numbers[0] = shape[0]
+            shape = power_of_two_from(shape[0]), *shape[1:]
+        if core and core[0] in kernel.lengths and (length := shape[split]) > 1:
+            shape = *shape[:split], power_of_two_from(length), *shape[split + 1 :]
+            if scaled := not any(stride % length for stride in strides[:split]):
+                strides = *(stride // length for stride in strides[:split]), *strides[split:]
+            numbers.append(length)
+            opened.append((k, scaled))
+        rounded[3 * k : 3 * k + 2] = shape, strides
+    key = tuple(rounded), power_of_two_from(numbers[0]), tuple(opened)
+    if numbers == [1] or not (plan := _open_plan(kernel, constants, *key)):
         return None
     launch, results = plan
-    return partial(launch, count), [partial(np.empty, (count, *rest), dtype) for rest, dtype in results]
+    makers: Makers = [partial(np.empty, filled_in(shape, numbers), dtype) for shape, dtype in results]
+    return partial(launch, *numbers), makers
 
 
 @functools.lru_cache(PLANS_KEPT)
 def _plan(
     device: Device, kernel: MatrixKernel, constants: tuple[float, ...], described: Described
 ) -> tuple[Launcher, Makers]:
-    if device is CPU and (shared := _plan_any_count(kernel, constants, described)):
+    if device is CPU and (shared := _plan_any_size(kernel, constants, described)):
         return shared
     work, results = _work(kernel, constants, _layouts(described))
     return device.plan(work) if work.items else lambda arrays: None, list(map(device.allocator, results))

@@ -8,9 +8,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..._cpu import planning
 from ..._formulas.tables.embedding import Clear
 from ..._ir.matrices import packed_strides
-from ..._ir.placeholders import OpenLauncher, Placeholder
+from ..._ir.placeholders import OpenLauncher
 from ..._ir.rows import Constants, RowKernel, RowOperand, RowWork
 from ..._ir.slices import Axis, Launcher
 from ..arrays.axes import broadcast_strides, merged
@@ -53,10 +54,13 @@ class RowTask(NamedTuple):
 
 
 def _operand(task: RowTask, name: str, layout: Layout) -> RowOperand:
-    shape = dict(task.broadcast).get(name, layout.shape)
-    strides, size = broadcast_strides(layout.shape, layout.strides, len(shape)), layout.dtype.itemsize
+    shape, size = dict(task.broadcast).get(name, layout.shape), layout.dtype.itemsize
+    has_rows = task.kernel.operands()[name]
+    if shape == layout.shape and len(shape) == 1 + has_rows and min(shape) > 1:  # nothing to merge
+        return RowOperand(name, layout.dtype, layout.strides[1] if has_rows else size, layout.strides[:1], ())
+    strides = broadcast_strides(layout.shape, layout.strides, len(shape))
     axes = [Axis(extent, False, (stride,)) for extent, stride in zip(shape, strides, strict=True)]
-    columns = axes.pop() if task.kernel.operands()[name] else Axis(1, False, ())
+    columns = axes.pop() if has_rows else Axis(1, False, ())
     # Any stride serves one item or none, so take the usual one.
     items = merged(axis for axis in reversed(axes) if axis.extent) or [Axis(1, False, (size,))]
     steps, extents = tuple(axis.strides[0] for axis in items), tuple(axis.extent for axis in items[:-1])
@@ -66,6 +70,24 @@ def _operand(task: RowTask, name: str, layout: Layout) -> RowOperand:
 def _packed(result: RowResult) -> Layout:
     extents = tuple(max(extent, 1) for extent in result.shape)
     return Layout(result.shape, packed_strides(extents, result.dtype.itemsize), result.dtype)
+
+
+def _named(task: RowTask, layouts: Layouts) -> Layouts:
+    """The kernel's operands, in the order of a launch's arrays."""
+    renamed = dict(task.renamed)
+    named = {renamed.get(name, name): layout for name, layout in layouts.items() if name != "out"}
+    named |= {result.name: _packed(result) for result in task.results}
+    if "out" in layouts:
+        check_out(layouts["out"], task.results[0].shape, task.results[0].dtype)
+        named[task.results[0].name] = layouts["out"]
+    return named | {"fault": _FAULT} if task.checks else named
+
+
+def _work(task: RowTask, named: Layouts) -> RowWork:
+    task.kernel.check_operands([*named, *dict(task.broadcast)])
+    return RowWork(
+        task.kernel, task.precision, tuple([_operand(task, *each) for each in named.items()]), task.n
+    )
 
 
 def _launcher(device: Device, work: RowWork) -> Launcher:
@@ -100,19 +122,9 @@ def plan_rows(
     device: Device, task: RowTask, layouts: Layouts
 ) -> tuple[Launcher, tuple[str, ...], list[Callable[[], Any]]]:
     """The launcher, the arrays to pass it first, and makers of the results apart from `out`."""
-    inputs = tuple(name for name in layouts if name != "out")
-    named = {dict(task.renamed).get(name, name): layouts[name] for name in inputs}
-    named |= {result.name: _packed(result) for result in task.results}
-    first, has_out = task.results[0] if task.results else _NO_RESULT, "out" in layouts
-    if has_out:
-        check_out(layouts["out"], first.shape, first.dtype)
-        named[first.name] = layouts["out"]
-    if task.checks:
-        named["fault"] = _FAULT
-    task.kernel.check_operands([*named, *dict(task.broadcast)])
-    work = RowWork(
-        task.kernel, task.precision, tuple(_operand(task, *each) for each in named.items()), task.n
-    )
+    inputs, has_out = tuple(name for name in layouts if name != "out"), "out" in layouts
+    first, named = task.results[0] if task.results else _NO_RESULT, _named(task, layouts)
+    work = _work(task, named)
     cleared = first.zeroed and (has_out or math.prod(first.shape) * first.dtype.itemsize in _RECYCLED_BYTES)
     launch = _after_clearing(device, work, first.shape, len(inputs)) if cleared else _launcher(device, work)
     makers = [
@@ -129,5 +141,4 @@ def plan_any_count(task: RowTask, layouts: Layouts) -> Callable[..., None]:
 
     The arrays must be laid out as these are, apart from their number of items.
     """
-    placeholders = Constants(*(Placeholder(number, k) for k, number in enumerate(task.n)))
-    return plan_rows(CPU, task._replace(n=placeholders._replace(columns=task.n.columns)), layouts)[0]
+    return _raising_faults(CPU, planning.plan_any_count(_work(task, _named(task, layouts))))

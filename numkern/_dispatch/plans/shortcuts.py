@@ -17,7 +17,7 @@ from numpy import ndarray
 from ..._cpu.planning import fingerprinter
 from ..._ir.placeholders import picker
 from ..arrays.arguments import PLANS_KEPT
-from .task import Shape
+from .task import Layout, Shape
 
 _PLAIN = frozenset((type(None), bool, int, float, str))
 _MOST_ITEMS = 8  # a longer tuple is more likely data, which a key would keep alive
@@ -42,10 +42,10 @@ def _are_plain(items: tuple[Any, ...]) -> bool:
     return len(items) <= _MOST_ITEMS and all(type(item) in (int, str) for item in items)
 
 
-def _arrangement(array: ndarray) -> tuple[int, ...]:
+def arrangement(array: ndarray | Layout) -> tuple[int, ...]:
     """Tells the axes' order in memory, their directions, and where there are gaps between entries."""
     steps = (*map(abs, strides := array.strides),)
-    distances = 0, array.itemsize, *steps, *map(operator.mul, steps, array.shape)
+    distances = 0, array.dtype.itemsize, *steps, *map(operator.mul, steps, array.shape)
     return (*map(sorted(distances).index, distances), *map(operator.eq, strides, steps))
 
 
@@ -55,7 +55,7 @@ def pattern_of(values: Values) -> tuple[tuple[Any, ...], Shape] | None:
     extents: Shape = 0, 1
     for value in values:
         if (kind := type(value)) is ndarray:
-            pattern += value.ndim, value.dtype, value.flags.c_contiguous or _arrangement(value)
+            pattern += value.ndim, value.dtype, value.flags.c_contiguous or arrangement(value)
             extents += value.shape
         elif kind in _PLAIN or (kind is tuple and _are_plain(value)) or _is_named(value):
             pattern += kind, value
@@ -82,7 +82,7 @@ def _no_key(values: Values) -> None:
 class Shortcuts:
     """Quick ways to `general(values)`, from the family that `family_of` finds once a pattern has worked.
 
-    A caller runs `known.get(key_of(values), find)(values)`, written out because a method would cost a frame.
+    A caller runs `(known.get(key_of(values)) or find)(values)`, written out because a method costs a frame.
     If `general` `only_checks`, the first call takes the shortcut too, and so compiles what later ones launch.
     """
 

@@ -70,6 +70,7 @@ class _OneTaskRule(PlainRule):
     """Launches what a `SliceRule` would. If it needs one after all, it hands over its state."""
 
     _state: dict[str, Any] | None = None
+    _kept: Array | None = None  # the exps, if the value's launch stored them
 
     def __init__(
         self, family: RuleFamily, extents: Shape, value_shape: Shape, planned: dict[Any, Any], values: Values
@@ -78,17 +79,19 @@ class _OneTaskRule(PlainRule):
         self._family, self._extents, self._planned = family, extents, planned
         PlainRule.__init__(self, family.op, value_shape, values)
 
-    def _run(self, arrays: dict[str, Any], *task: Any) -> list[Any]:
+    def _run(self, arrays: dict[str, Any], *task: Any) -> tuple[Array, ...]:
         """The results of `_describe(..., *task)`."""
         if (planned := self._planned.get(task)) is None:
             family = self._family
             if (plans := family.plans.get(task)) is None:
                 options = family.examine, family.options, *task
                 plans = family.plans[task] = Plans(_describe, options, arrays, self._extents)
-            planned = self._planned[task] = plans.inputs, *plans.at(arrays, self._extents)
-        inputs, launch, makers = planned
-        results = [arrays["out"]] if "out" in arrays else [make() for make in makers]
-        launch((*map(arrays.__getitem__, inputs), *results))
+            planned = self._planned[task] = plans.pick, *plans.at(arrays, self._extents)
+        pick, launch, makers = planned
+        results: tuple[Array, ...] = (arrays["out"],) if "out" in arrays else ()
+        for make in makers:
+            results += (make(),)
+        launch(pick(arrays) + results)
         return results
 
     def _value(self, *also: str) -> tuple[Any, list[Array]]:
@@ -120,8 +123,9 @@ class _OneTaskRule(PlainRule):
 
     def _plain_gradients(self, g: Array, names: tuple[str, ...]) -> Gradients:
         family, arrays = self._family, self.arguments.arrays
-        if not family.gradients.keys() >= {*names}:
-            return ()
+        for name in names:
+            if name not in family.gradients:
+                return ()
         if self._state is None:
             first = family.state_first
             state = dict(zip(first, self._run(arrays, first), strict=True)) if first else {}
@@ -132,8 +136,9 @@ class _OneTaskRule(PlainRule):
         for name in names:
             task: tuple[Any, ...] = family.gradients[name], name, g.dtype, g.ndim
             own = arrays
+            has_kept = self._kept is not None and name == family.from_kept
             # Taken in one step, because the array is handed over and two threads must not both get it.
-            if name == family.from_kept and (kept := vars(self).pop("_kept", None)) is not None:
+            if has_kept and (kept := vars(self).pop("_kept", None)) is not None:
                 task, own = (*task, KEPT), arrays | {KEPT: kept, "out": kept}
             (gradient,) = self._run(own, *task)
             gradients += (gradient if gradient.ndim else gradient[()],)

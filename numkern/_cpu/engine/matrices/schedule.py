@@ -13,7 +13,7 @@ import numpy as np
 
 from numkern._cpu.runtime.native import Table
 from numkern._ir.matrices import PADDED_BYTES, MatrixOperand, MatrixWork, Shape, packed_strides
-from numkern._ir.placeholders import count_pieces
+from numkern._ir.placeholders import count_pieces, times
 from numkern._ir.slices import ceil_div
 from numkern._lanes.target import REGISTER_BYTES
 
@@ -116,11 +116,11 @@ def _runs(operand: MatrixOperand, lane_stride: int) -> tuple[CoreRuns, int]:
         operand.core, operand.core_strides
     )
     if layer_stride == rows * row_stride:
-        layers, rows = 1, layers * rows
+        layers, rows = 1, times(layers, rows)
     if columns == 1:
         return CoreRuns(lane_stride, 1, 0, rows, row_stride), layers
     if row_stride == columns * column_stride:
-        return CoreRuns(lane_stride, 1, 0, rows * columns, column_stride), layers
+        return CoreRuns(lane_stride, 1, 0, times(rows, columns), column_stride), layers
     return CoreRuns(lane_stride, rows, row_stride, columns, column_stride), layers
 
 
