@@ -15,6 +15,7 @@ import numpy as np
 
 from numkern._formulas.gaussians.rotations import copy, find_rotations, rotate
 from numkern._formulas.matrices import Variable, View, Word, each, matrix_kernel, sum_of_logs, when
+from numkern._formulas.matrices.wide import along, fill
 from numkern._lanes import Mask, Vector, any_lane, fma, maximum, minimum, select
 
 _NONE = -1  # stands for no index
@@ -33,13 +34,21 @@ def _pick(rows: View, index: Vector, found: View) -> None:
 class _Elimination:
     """Gaussian elimination on the columns of a basis, with complete pivoting.
 
-    Afterwards `pivots` has each column's pivot row. A column without one is zero in the rows that took part.
+    Fill in `basis` and `errors`, and `run` it. Afterwards `pivots` has each column's pivot row. A column
+    without one is zero in the rows that took part.
     """
 
     def __init__(self, basis: View, errors: View, pivots: View, by_row: View, by_column: View) -> None:
         self.basis, self.errors, self.pivots = basis, errors, pivots
         self._row_weights, self._column, self._column_errors = (by_row[k] for k in range(3))
-        self._column_weights, self._row, self._row_errors = (by_column[k] for k in range(3))
+        self._column_weights, self._row, self._row_errors, self._numbers = (by_column[k] for k in range(4))
+        for matrix in basis, errors, by_column:  # this clears the padding of their rows too
+            for i in each(matrix.length):
+                fill(matrix[i], 0)
+        fill(pivots, 0)
+        fill(self._numbers, np.inf)
+        for j in each(pivots.length):
+            self._numbers[j] = pivots.zero.like(j)
 
     def real_entry(self, i: Word, j: Word) -> Vector:
         return select(abs(self.basis[i, j]) > self.errors[i, j], self.basis[i, j], 0)
@@ -72,16 +81,23 @@ class _Elimination:
     def _largest(self) -> tuple[Vector, Vector]:
         """The row and column of the next pivot."""
         size, row, column = (Variable(self.pivots.zero.like(_NONE)) for _ in range(3))
+
+        def compared(i: Word, j: Word) -> tuple[Vector, Mask]:
+            entry, weight = abs(self.real_entry(i, j)), self._row_weights[i]
+            own = entry * weight * self._column_weights[j]
+            return own, (entry > 0) & (weight > 0) & (self.pivots[j] == _NONE) & (own > size.value)
+
         for i in each(self.basis.length):
-            with when(any_lane((weight := self._row_weights[i]) > 0)):
+            has_larger = Variable(size.value != size.value)
+            with when(any_lane(self._row_weights[i] > 0)):
+                for j in along(self.pivots):
+                    has_larger.value |= compared(i, j)[1]
+            with when(any_lane(has_larger.value)):  # which is rare, so that the entries do not wait in turn
                 for j in each(self.pivots.length):
-                    entry = abs(self.real_entry(i, j))
-                    own = entry * weight * self._column_weights[j]
-                    larger = (entry > 0) & (weight > 0) & (self.pivots[j] == _NONE) & (own > size.value)
-                    with when(any_lane(larger)):  # which is rare, so that the entries do not wait in turn
-                        size.value = select(larger, own, size.value)
-                        row.value = select(larger, own.like(i), row.value)
-                        column.value = select(larger, own.like(j), column.value)
+                    own, larger = compared(i, j)
+                    size.value = select(larger, own, size.value)
+                    row.value = select(larger, own.like(i), row.value)
+                    column.value = select(larger, own.like(j), column.value)
         return row.value, column.value
 
     def _clear(self, row: Vector, column: Vector, tolerance: Vector | None) -> None:
@@ -117,8 +133,8 @@ class _Elimination:
         """Take `share` times the pivot's row from row `i`, and leave `share` in the pivot's `column`."""
         basis, errors, multiples, multiple_errors = self.basis, self.errors, self._row, self._row_errors
         takes_part = self._row_weights[i] > 0
-        for j in each(multiples.length):
-            is_new, is_free = column == column.like(j), self.pivots[j] == _NONE
+        for j in along(multiples):
+            is_new, is_free = column == self._numbers[j], self.pivots[j] == _NONE
             changes = (multiples[j] != 0) | (multiple_errors[j] != 0)
             with when(any_lane(changes & is_free if tolerance is None else changes)):
                 multiple = select(takes_part | (abs(multiples[j]) > multiple_errors[j]), multiples[j], 0)
@@ -151,16 +167,18 @@ class _Elimination:
             self.errors[i, j] = select(columns, self.errors[i, j], 0)
 
 
-@matrix_kernel("(d,n),(d,n)->(d,n),(d,n)", scratch="(n),(3,d),(3,n),(d)", large=True)
+@matrix_kernel("(d,n),(d,n)->(d,n),(d,n)", scratch="(d,n),(d,n),(n),(3,d),(4,n),(d)", large=True, padded=True)
 def triangular_basis(root: View, root_errors: View, basis: View, errors: View, *scratch: View) -> None:
     """A basis from a root, in which no column has both a wide coordinate and the whole of a narrow one."""
-    *space, units = scratch
-    copy(root, basis)
-    copy(root_errors, errors)
+    found, units = _Elimination(*scratch[:-1]), scratch[-1]
+    copy(root, found.basis)
+    copy(root_errors, found.errors)
     units.fill(1)
-    (elimination := _Elimination(basis, errors, *space)).run(units)
+    found.run(units)
     for j in each(root.shape[1]):
-        elimination.keep(elimination.pivots[j] != _NONE, j)
+        found.keep(found.pivots[j] != _NONE, j)
+    copy(found.basis, basis)
+    copy(found.errors, errors)
 
 
 def _find_support(found: _Elimination, seen: View, units: View, rest: View, rest_errors: View) -> None:
@@ -211,8 +229,9 @@ def _factorise(rest: View, reduced: View, deviations: View, factor: View, row: V
 
 @matrix_kernel(
     "(k,n),(k,n),(k,n),(k)->(k,k),(k,k),(k,n),(k,n),(k,n)",
-    scratch="(k,n),(k,n),(n),(3,k),(3,n),(k),(n),(n,2)",
+    scratch="(k,n),(k,n),(n),(3,k),(4,n),(k),(n),(n,2)",
     large=True,
+    padded=True,
 )
 def split(root: View, basis: View, errors: View, seen: View, *others: Any) -> None:
     """Split a Gaussian into the coordinates that are `seen`, and the rest given those.
