@@ -102,9 +102,13 @@ class Scaled:
                 kept[t, j] = predicted
             part.value = maximum(part.value, score)
         top = max_over(joint, part.value)
+        if is_alone := self._edge.storage.is_alone and not joint.storage.lane_group:
+            for j in along(joint):  # one item's exps are quicker together, by whole vectors
+                self._edge[j] = joint[j] - top
+            self._edge.apply(exp_nonpositive)
         for j in along(joint):
             score = joint[j]
-            joint[j] = x = self.predicted[j] * exp_nonpositive(score - top)
+            joint[j] = x = self.predicted[j] * (self._edge[j] if is_alone else exp_nonpositive(score - top))
             total.value += x
             least.value = minimum(least.value, select(score > -inf, x, 1))
         return top, sum_over(joint, total.value), min_over(joint, least.value)
