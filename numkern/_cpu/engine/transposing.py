@@ -1,4 +1,4 @@
-"""Move adjacent numbers of several items into the lanes, an item to a lane, and back."""
+"""Move adjacent numbers of several items into the lanes, an item to a lane, and back, or sum across them."""
 
 from __future__ import annotations
 

@@ -77,9 +77,8 @@ class InLanes(Storage):
         pays = (matrix.length > _FEW_ROWS) & (band.below + band.above > _FEW_ROWS)
         for view in matrix, x, y:
             assert isinstance(view.storage, InLanes)
-            pays &= x.address.like(view.strides[-1]).equals(size) & pays.like(
-                view.storage.shared == self.precision
-            )
+            is_adjacent = x.address.like(view.strides[-1]).equals(size)
+            pays &= is_adjacent & pays.like(view.storage.shared == self.precision)
         with when(pays):
             for first in span(0, matrix.length, _ROWS):
                 rows = [matrix[(first + k).minimum(matrix.length - 1)] for k in range(_ROWS)]
