@@ -51,7 +51,8 @@ class KnownShape:
     @skips_what_is_missing
     def setup(self, name: str) -> None:
         self.call = _CALLS[name](10)
-        self.call()
+        for _ in range(4):  # a shape is known once its steps have been recorded
+            self.call()
 
     def time_call(self, name: str) -> None:
         self.call()
