@@ -106,11 +106,13 @@ class Linearization:
         if stacked is False and out is None:
             self._check_unchanged()
             self._is_used = True
-            if self._awaits_vjp and _is_one(g):
-                Linearization._ahead_pays = True
-                # Taken in one step, because two threads must not both get the arrays.
-                if (ahead := vars(self).pop("_ahead", None)) is not None:
-                    return ahead
+            if self._awaits_vjp:
+                # Taken in one step, because two threads must not both get the arrays. Another `g` frees them.
+                ahead = vars(self).pop("_ahead", None)
+                if _is_one(g):
+                    Linearization._ahead_pays = True
+                    if ahead is not None:
+                        return ahead
             if gradients := self._rule.plain_vjp(g, self._names):
                 return gradients if self._several else gradients[0]
         rule, arguments, stack = self._with({"g": 1.0 if g is None else g}, stacked)

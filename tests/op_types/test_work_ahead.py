@@ -10,6 +10,7 @@ import numkern as nk
 from numkern._cpu.runtime import compiler
 
 from ..kit.memory import kept_and_peak_bytes
+from ..kit.plans import forget_plans
 
 GRADIENTS = {
     nk.logsumexp: lambda p, g, axis: p * np.expand_dims(g, axis),
@@ -74,6 +75,15 @@ def test_a_mean_loss_hands_its_gradient_over_once(g, rng):
         assert_array_equal(first, nk.linearize(nk.cross_entropy, x, labels).vjp(g))
         first[...] = 0
         assert_allclose(linear.vjp(g), want, 1e-5)
+
+
+def test_another_cotangent_frees_that_gradient(rng):
+    x, labels = rng.standard_normal((900, 1000), "f4"), rng.integers(1000, size=900)
+    after_value(nk.cross_entropy, x, labels).vjp(0.5)  # which compiles
+    forget_plans()
+    linear = nk.linearize(nk.cross_entropy, x, labels)
+    kept, peak = kept_and_peak_bytes(lambda: (linear.value, linear.vjp(0.5)))
+    assert kept < x.nbytes < peak
 
 
 def test_a_loop_that_has_no_use_for_that_gradient_stops_making_it(rng):
